@@ -1,0 +1,1 @@
+"""The Hydra presets, found as pkg://paceline.configs."""

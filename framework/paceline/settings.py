@@ -1,0 +1,103 @@
+"""Checks for the values of config keys, shared by each part's dataclass."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from paceline.errors import ConfigError
+
+KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
+
+# A bare letter is binary, as in Docker and SLURM.
+_UNITS = {
+    "b": 1,
+    **{"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12},
+    **{"kib": KiB, "mib": MiB, "gib": GiB, "tib": TiB},
+    **{"k": KiB, "m": MiB, "g": GiB, "t": TiB},
+}
+_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z%]*)")
+
+
+@dataclass(frozen=True)
+class Size:
+    """A number of bytes, or a fraction of a device."""
+
+    amount: float
+    is_fraction: bool
+
+    def bytes_of(self, device_bytes: int) -> int:
+        return int(self.amount * device_bytes if self.is_fraction else self.amount)
+
+
+def parse_size(key: str, value: object) -> Size:
+    """Read `0.9`, `90%`, `20GiB` or `512 MB`, in any letter case."""
+    forms = "Give a fraction of the device, such as 0.9 or 90%, or a size with a unit, such as 8GiB."
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in ("", "%", *_UNITS):
+        raise ConfigError(f"{key}={value} is not a size. {forms}")
+    amount, unit = float(match[1]), match[2]
+    if not 0 < amount < math.inf:
+        raise ConfigError(f"{key}={value} is not above zero and finite. {forms}")
+    if unit in _UNITS:
+        return Size(amount * _UNITS[unit], is_fraction=False)
+    fraction = amount / 100 if unit else amount
+    if fraction > 1:
+        raise ConfigError(f"{key}={value} is more than the whole device. {forms}")
+    return Size(fraction, is_fraction=True)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB)):
+        if abs(count) >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def check_integer(key: str, value: object, least: int) -> int:
+    # Hydra reads 1e4 as a float.
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f"{key}={value} is not allowed. Give a whole number of at least {least}.")
+    return value
+
+
+def check_number(
+    key: str, value: object, *, above: float = -math.inf, least: float = -math.inf, below: float = math.inf
+) -> float:
+    if (
+        not isinstance(value, bool)
+        and isinstance(value, int | float)
+        and least <= value < below
+        and value > above
+    ):
+        return float(value)
+    bounds = {"above": above, "of at least": least, "below": below}
+    wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound))
+    raise ConfigError(f"{key}={value} is not allowed. Give a number {wanted}.")
+
+
+def check_flag(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{key}={value} is not allowed. Give true or false.")
+    return value
+
+
+def check_choice(
+    key: str, value: object, choices: tuple[str, ...], aliases: Mapping[str, str] | None = None
+) -> str:
+    """Return the choice that `value` spells, in any letter case."""
+    word = str(value).strip().lower()
+    word = (aliases or {}).get(word, word)
+    if word not in choices:
+        raise ConfigError(f"{key}={value} is not allowed. Choose one of: {', '.join(choices)}.")
+    return word
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists them all."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
