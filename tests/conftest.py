@@ -1,0 +1,50 @@
+"""The `cpu`, `sim` and `cuda` launchers. docs/testing.md describes them."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+from harness import Launcher
+from harness.platforms import Cpu, Platform, RealGpus, SimulatedGpus
+
+PlatformSource = Callable[[type[Platform]], Platform]
+
+
+@pytest.fixture(scope="session")
+def shared_platform(tmp_path_factory: pytest.TempPathFactory) -> Iterator[PlatformSource]:
+    """Gives the one instance of each kind of platform, made when a test first asks for it."""
+    made: dict[type[Platform], Platform] = {}
+
+    def get(kind: type[Platform]) -> Platform:
+        if kind not in made:
+            made[kind] = kind(tmp_path_factory.mktemp("zygote"))
+        made[kind].require(world=1)
+        return made[kind]
+
+    yield get
+    for platform in made.values():
+        platform.zygote.close()
+
+
+@pytest.fixture
+def cpu(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
+    """Launches ranks that see no GPU."""
+    return Launcher(shared_platform(Cpu), tmp_path)
+
+
+@pytest.fixture
+def sim(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
+    """Launches ranks on simulated GPUs, for tests that need the simulator's switches or counters."""
+    return Launcher(shared_platform(SimulatedGpus), tmp_path)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(SimulatedGpus, id="simulated"),
+        pytest.param(RealGpus, id="real", marks=pytest.mark.gpu),
+    ]
+)
+def cuda(request: pytest.FixtureRequest, shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
+    """Runs the test twice: on simulated GPUs, and on real ones where there are enough."""
+    return Launcher(shared_platform(request.param), tmp_path)
