@@ -1,0 +1,1 @@
+"""Controls and measures what one rank holds on its device."""

@@ -1,0 +1,57 @@
+"""The counters and options of torch's CUDA caching allocator."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Counters(NamedTuple):
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+
+
+def read_counters(device: torch.device) -> Counters:
+    """Read the allocator's own books. This does not touch the GPU."""
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    return Counters(allocated["current"], reserved["current"], allocated["peak"], reserved["peak"])
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options in force, whether they came from either environment variable or from a call."""
+
+    text: str
+    expandable_segments: bool
+    max_split_bytes: int | None
+    collects_garbage: bool
+
+    def apply(self, *additions: str) -> None:
+        """Put these options in force, with `additions` such as `"key:value"`."""
+        # torch resets most options that a call omits, but keeps this one.
+        expandable = (
+            "" if "expandable_segments" in self.text else f"expandable_segments:{self.expandable_segments}"
+        )
+        set_options(",".join(part for part in (self.text.strip(", "), expandable, *additions) if part))
+
+
+def read_options() -> Options:
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    return Options(
+        text=settings["PYTORCH_CUDA_ALLOC_CONF"],
+        expandable_segments=settings["expandable_segments"],
+        max_split_bytes=settings["max_split_size"] if settings["max_split_size"] > 0 else None,
+        collects_garbage=settings["garbage_collection_threshold"] > 0,
+    )
+
+
+def set_options(text: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(text)
+
+
+def is_native() -> bool:
+    """False under cudaMallocAsync or a user's own allocator, which have neither options nor segments."""
+    return torch.cuda.get_allocator_backend() == "native"

@@ -1,0 +1,58 @@
+"""The `memory` group of the config."""
+
+from dataclasses import dataclass
+
+from paceline.errors import ConfigError
+from paceline.settings import check_flag, parse_size
+
+
+@dataclass
+class MemoryConfig:
+    """A size is a fraction of the device (`0.9`, `90%`) or has a unit (`20GiB`)."""
+
+    # The most that the whole process may hold on its device, as nvidia-smi counts it.
+    limit: float | str | None = None
+    # How much the process claims at start and keeps, its context and communicator included.
+    preallocate: float | str | None = None
+    # The share of the limit, or of the device, above which unused cached blocks go back.
+    cache_fraction: float | str | None = None
+    # Whether to measure the same script on one device as well.
+    baseline: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("memory.baseline", self.baseline)
+        self.cache_share()
+        limit = None if self.limit is None else parse_size("memory.limit", self.limit)
+        claim = None if self.preallocate is None else parse_size("memory.preallocate", self.preallocate)
+        if limit and claim and limit.is_fraction == claim.is_fraction and claim.amount > limit.amount:
+            raise self.above_limit()
+
+    def limit_bytes(self, device_bytes: int) -> int | None:
+        return _bytes("memory.limit", self.limit, device_bytes)
+
+    def preallocate_bytes(self, device_bytes: int) -> int | None:
+        return _bytes("memory.preallocate", self.preallocate, device_bytes)
+
+    def cache_share(self) -> float | None:
+        if self.cache_fraction is None:
+            return None
+        try:
+            size = parse_size("memory.cache_fraction", self.cache_fraction)
+        except ConfigError:
+            size = None
+        if size is None or not size.is_fraction:
+            raise ConfigError(
+                f"memory.cache_fraction={self.cache_fraction} is not allowed. "
+                "Give a share above 0 and at most 1, such as 0.8 or 80%."
+            )
+        return size.amount
+
+    def above_limit(self) -> ConfigError:
+        return ConfigError(
+            f"memory.preallocate={self.preallocate} is above memory.limit={self.limit}. "
+            f"Lower memory.preallocate to {self.limit} or less, or raise the limit."
+        )
+
+
+def _bytes(key: str, value: float | str | None, device_bytes: int) -> int | None:
+    return None if value is None else parse_size(key, value).bytes_of(device_bytes)

@@ -1,0 +1,215 @@
+"""Puts `memory.limit`, `memory.preallocate` and `memory.cache_fraction` into effect on a GPU.
+
+Each setting speaks of the whole process, while torch's allocator knows only its own share. So every
+figure given to the allocator is the setting less `outside_bytes`: the context, NCCL and other libraries.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from paceline.errors import ConfigError
+from paceline.memory import allocator
+from paceline.memory.config import MemoryConfig
+from paceline.memory.reservation import SEGMENT_BYTES, Reservation
+from paceline.settings import MiB, format_bytes
+
+# Of the limit, kept from the allocator: libraries grow between two readings.
+LIMIT_MARGIN = 0.01
+# Of the limit, kept from the reservation: other streams cannot use it, and small requests may outgrow theirs.
+LIMIT_HEADROOM = 0.01
+# Of the device, kept from the reservation, for NCCL's later connections and for kernels that load late.
+DEVICE_HEADROOM, MAX_DEVICE_HEADROOM_BYTES = 0.04, 1024 * MiB
+# Of the reservation, for requests of up to 1 MiB.
+SMALL_SHARE, MAX_SMALL_BYTES = 0.025, 1024 * MiB
+# The allocator's segment for any request between 1 and 10 MiB.
+USUAL_SEGMENT_BYTES = 20 * MiB
+# Giving the cache back after this many iterations in a row means that each of them needs it.
+THRASHING_ITERATIONS = 5
+
+
+class Manager:
+    def __init__(self, config: MemoryConfig, device: torch.device, ranks_on_device: int) -> None:
+        self.limit_bytes: int | None = None
+        self.preallocated_bytes: int | None = None
+        self.cache_threshold_bytes: int | None = None
+        self.reservation = Reservation(device)
+        self._config, self._device, self._ranks_on_device = config, device, ranks_on_device
+        self._device_bytes = self._outside_bytes = 0
+        self._user_fraction = 1.0
+        self._own_fraction: float | None = None
+        self._user_options: allocator.Options | None = None
+        self._own_options: allocator.Options | None = None
+        self._max_split_bytes: int | None = None
+        self._after_trim: tuple[int, int] | None = None
+        self._trims_in_a_row = self._most_trims_in_a_row = 0
+
+    def apply(self, outside_bytes: int) -> None:
+        """Raises ConfigError where a setting cannot be met."""
+        config = self._config
+        self._outside_bytes = outside_bytes
+        self._device_bytes = torch.cuda.mem_get_info(self._device)[1]
+        asked_bytes = config.preallocate_bytes(self._device_bytes)
+        if (limit_bytes := config.limit_bytes(self._device_bytes)) is not None:
+            if asked_bytes is not None and asked_bytes > limit_bytes:
+                raise config.above_limit()
+            self._set_limit(limit_bytes)
+        if asked_bytes is not None:
+            self._preallocate(asked_bytes)
+        if (share := config.cache_share()) is not None:
+            self._set_cache_threshold(share)
+
+    def follow(self, outside_bytes: int) -> None:
+        """Keep the process within its limit as the memory outside the allocator changes."""
+        changed, self._outside_bytes = outside_bytes != self._outside_bytes, outside_bytes
+        if self.limit_bytes is not None:
+            self._cap_allocator()
+            # A lower cap frees nothing by itself.
+            if changed and self._process_bytes() > self.limit_bytes:
+                torch.cuda.empty_cache()
+
+    def trim(self, counters: allocator.Counters) -> None:
+        """Give back the cache if it is above the threshold.
+
+        The allocator's own collection runs only on a cache miss, and never on expandable segments.
+        """
+        if self.cache_threshold_bytes is None:
+            return
+        above = counters.reserved_bytes + self._outside_bytes > self.cache_threshold_bytes
+        # Emptying waits for the GPU, so it is not repeated while it could free nothing new.
+        if self._after_trim is not None:
+            allocated_bytes, reserved_bytes = self._after_trim
+            above &= counters.reserved_bytes > reserved_bytes or counters.allocated_bytes < allocated_bytes
+        self._trims_in_a_row = self._trims_in_a_row + 1 if above else 0
+        if above:
+            torch.cuda.empty_cache()
+            after = allocator.read_counters(self._device)
+            self._after_trim = (after.allocated_bytes, after.reserved_bytes)
+            self._most_trims_in_a_row = max(self._most_trims_in_a_row, self._trims_in_a_row)
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        if self._max_split_bytes is not None:
+            yield (
+                "max_split_size",
+                f"Under the allocator's max_split_size_mb, tensors of about {format_bytes(self._max_split_bytes)} "
+                "or more cannot use memory.preallocate, and come on top of it. Unset that option to let them.",
+            )
+        if self._most_trims_in_a_row >= THRASHING_ITERATIONS:
+            yield (
+                "cache_thrashing",
+                f"memory.cache_fraction={self._config.cache_fraction} is below what one iteration needs, so the "
+                "cache was given back and fetched again at every step. Raise it to train faster.",
+            )
+
+    def close(self) -> None:
+        """Undo the settings, but for any that the user has changed since."""
+        self.reservation.release()
+        if self._own_fraction is not None and self._fraction() == self._own_fraction:
+            torch.cuda.set_per_process_memory_fraction(self._user_fraction, self._device)
+        if self._user_options is not None and allocator.read_options() == self._own_options:
+            self._user_options.apply()
+        self._own_fraction = self._user_options = None
+
+    def _set_limit(self, limit_bytes: int) -> None:
+        setting, index = f"memory.limit={self._config.limit}", self._device.index
+        if limit_bytes > self._device_bytes:
+            raise ConfigError(
+                f"{setting} is more than the {format_bytes(self._device_bytes)} of GPU {index}. "
+                "Lower it, or give a fraction of the device, such as 0.9."
+            )
+        if self._process_bytes() > limit_bytes:
+            torch.cuda.empty_cache()
+        held_bytes = self._process_bytes()
+        least_bytes = (held_bytes + USUAL_SEGMENT_BYTES + SEGMENT_BYTES) / (1 - LIMIT_MARGIN)
+        if limit_bytes < least_bytes:
+            raise ConfigError(
+                f"{setting} leaves no room for tensors: it allows {format_bytes(limit_bytes)}, and the process "
+                f"already holds {format_bytes(held_bytes)} on GPU {index}, of which the context and the "
+                f"communicator take {format_bytes(self._outside_bytes)}. "
+                f"Raise it to {math.ceil(least_bytes / MiB)}MiB plus what the model needs."
+            )
+        self.limit_bytes = limit_bytes
+        self._cap_allocator()
+
+    def _preallocate(self, asked_bytes: int) -> None:
+        setting = f"memory.preallocate={self._config.preallocate}"
+        if not allocator.is_native():
+            raise ConfigError(
+                f"{setting} needs torch's native allocator, not {torch.cuda.get_allocator_backend()}. "
+                "Remove the backend option from PYTORCH_CUDA_ALLOC_CONF, or unset memory.preallocate."
+            )
+        # Cached segments have no pin, so they must not count towards the reservation.
+        torch.cuda.empty_cache()
+        available_bytes = self._available_bytes()
+        if asked_bytes > available_bytes:
+            raise self._not_free(asked_bytes)
+        user_cap_bytes = self._user_cap_bytes()
+        if asked_bytes - self._outside_bytes > user_cap_bytes:
+            raise ConfigError(
+                f"{setting} needs {format_bytes(asked_bytes)}, but torch's per-process memory fraction "
+                f"is {self._user_fraction:g}, or {format_bytes(user_cap_bytes)}. Lower memory.preallocate, "
+                "or use memory.limit in place of that fraction."
+            )
+        cap_bytes = self._cap_bytes()
+        device_headroom = min(DEVICE_HEADROOM * self._device_bytes, MAX_DEVICE_HEADROOM_BYTES)
+        reserved_bytes = min(
+            math.ceil((asked_bytes - self._outside_bytes) / SEGMENT_BYTES) * SEGMENT_BYTES,
+            cap_bytes - max(LIMIT_HEADROOM * cap_bytes, USUAL_SEGMENT_BYTES),
+            available_bytes - self._outside_bytes - device_headroom,
+        )
+        try:
+            self.reservation.claim(int(reserved_bytes), int(min(SMALL_SHARE * asked_bytes, MAX_SMALL_BYTES)))
+        except torch.OutOfMemoryError:
+            self.reservation.release()
+            raise self._not_free(asked_bytes) from None
+        self.preallocated_bytes = self._process_bytes()
+        self._max_split_bytes = allocator.read_options().max_split_bytes
+
+    def _not_free(self, asked_bytes: int) -> ConfigError:
+        available_bytes = self._available_bytes()
+        shared = f" for each of its {self._ranks_on_device} ranks" if self._ranks_on_device > 1 else ""
+        fraction = math.floor(100 * available_bytes / self._device_bytes) / 100
+        return ConfigError(
+            f"memory.preallocate={self._config.preallocate} needs {format_bytes(asked_bytes)}, but "
+            f"GPU {self._device.index} has {format_bytes(available_bytes)} free{shared}. "
+            f"Lower it to {fraction or f'{available_bytes // MiB}MiB'}, or free the GPU."
+        )
+
+    def _set_cache_threshold(self, share: float) -> None:
+        whole_bytes = self.limit_bytes or self._device_bytes
+        self.cache_threshold_bytes = max(int(share * whole_bytes), self.preallocated_bytes or 0)
+        if not allocator.is_native() or (options := allocator.read_options()).collects_garbage:
+            return
+        # The allocator collects only under a cap, and takes the threshold as a share of that cap.
+        self._cap_allocator()
+        threshold = (self.cache_threshold_bytes - self._outside_bytes) / self._cap_bytes()
+        if threshold < 0.999:
+            options.apply(f"garbage_collection_threshold:{max(threshold, 0.001):.6f}")
+            self._user_options, self._own_options = options, allocator.read_options()
+
+    def _cap_allocator(self) -> None:
+        torch.cuda.set_per_process_memory_fraction(self._cap_bytes() / self._device_bytes, self._device)
+        self._own_fraction = self._fraction()
+
+    def _cap_bytes(self) -> int:
+        """The most that the allocator may reserve. It is below the device's size, which would mean no cap."""
+        cap_bytes = min(self._user_cap_bytes(), self._device_bytes - SEGMENT_BYTES)
+        if self.limit_bytes is not None:
+            cap_bytes = min(cap_bytes, int(self.limit_bytes * (1 - LIMIT_MARGIN)) - self._outside_bytes)
+        return max(cap_bytes, SEGMENT_BYTES)
+
+    def _user_cap_bytes(self) -> int:
+        if (fraction := self._fraction()) != self._own_fraction:
+            self._user_fraction = fraction
+        return int(self._user_fraction * self._device_bytes)
+
+    def _fraction(self) -> float:
+        return torch.cuda.get_per_process_memory_fraction(self._device)
+
+    def _process_bytes(self) -> int:
+        return allocator.read_counters(self._device).reserved_bytes + self._outside_bytes
+
+    def _available_bytes(self) -> int:
+        free_bytes = torch.cuda.mem_get_info(self._device)[0]
+        return min(free_bytes + self._process_bytes(), self._device_bytes // self._ranks_on_device)

@@ -1,0 +1,193 @@
+"""The one object through which a run controls and measures its memory."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch.optim import Optimizer
+
+from paceline.memory.config import MemoryConfig
+from paceline.memory.cpu import CpuMeter
+from paceline.memory.gpu import GpuMeter
+from paceline.memory.items import itemise
+from paceline.memory.tensors import ModelTensors
+from paceline.records.memory import Finding, MemoryRecord
+
+# The second iteration is the first with optimizer state, and the third with all that a loop carries over.
+EARLY_ITERATIONS = 3
+# Polling the system takes at most this share of the time, whatever a poll costs on this machine.
+POLL_SHARE, MAX_POLL_INTERVAL_S = 0.005, 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Memory:
+    """Make it before the process binds its GPU. Then call `bound`, `connected` and `attach`, in that order.
+
+    Only a setting raises: a ConfigError from `connected`, and on CPU a PacelineError from `attach`,
+    `begin_iteration` or `check_limit` once the limit is passed. A failure in measuring becomes a finding.
+    """
+
+    def __init__(self, config: MemoryConfig, device: torch.device, rank: int, ranks_on_device: int) -> None:
+        self._rank = rank
+        self._device = device if device.type == "cuda" else torch.device("cpu")
+        self._meter = GpuMeter(config, device, ranks_on_device) if device.type == "cuda" else CpuMeter(config)
+        self._model: ModelTensors | None = None
+        self._read_sync_bytes: Callable[[], int] = lambda: 0
+        self._sync_bytes = self._parameter_bytes = self._iterations = 0
+        self._is_bound = self._in_iteration = self._has_synced = False
+        self._next_poll_s = 0.0
+        self._failure: str | None = None
+        self._final_record: MemoryRecord | None = None
+        self._attempt(self._meter.before_binding)
+
+    def bound(self) -> None:
+        """Make the context exist, and measure it."""
+        self._is_bound = True
+        self._attempt(self._meter.bound)
+
+    def connected(self) -> None:
+        """Measure the communicator, whose collectives have run by now, and apply the settings."""
+        self._attempt(self._meter.connected)
+        self._meter.apply_settings()
+
+    def attach(
+        self, model: torch.nn.Module, optimizers: Sequence[Optimizer], sync_bytes: Callable[[], int]
+    ) -> None:
+        """`sync_bytes()` gives what the sync part holds on this device."""
+        self._read_sync_bytes = sync_bytes
+        self._attempt(lambda: self._watch(model, optimizers))
+        self.check_limit()
+
+    @property
+    def parameter_bytes(self) -> int:
+        """The size of the model's parameters, with tied weights counted once."""
+        return self._parameter_bytes
+
+    def begin_iteration(self, step: int) -> None:
+        """The early iterations are this process's first ones, so a resumed run has them too."""
+        self.end_iteration()
+        if self._final_record is not None:
+            return
+        self._meter.check_limit()
+        self._in_iteration = True
+        self._iterations += 1
+        if self._iterations <= EARLY_ITERATIONS:
+            self._attempt(lambda: self._meter.begin_early_iteration(self._existing_tensors()))
+
+    def end_iteration(self) -> None:
+        """Does nothing outside an iteration, and never raises, so a generator's finaliser may call it."""
+        if not self._in_iteration:
+            return
+        self._in_iteration = False
+        self._attempt(self._meter.end_iteration)
+        if self._iterations <= EARLY_ITERATIONS:
+            self._measure()
+        elif time.monotonic() >= self._next_poll_s:
+            self._attempt(self._poll)
+        if self._iterations >= EARLY_ITERATIONS and self._model is not None:
+            self._model.unhook_stepped()
+
+    def syncing(self) -> AbstractContextManager[None]:
+        """A context to put round every sync."""
+        early = self._in_iteration and self._iterations <= EARLY_ITERATIONS
+        if self._final_record is None and (early or not self._has_synced):
+            return self._measured_sync()
+        return nullcontext()
+
+    def check_limit(self) -> None:
+        """Measure now. On CPU, raise PacelineError if the process has been above `memory.limit`."""
+        self._measure()
+        self._meter.check_limit()
+
+    def record(self) -> MemoryRecord:
+        """The peaks so far, or those at `close`."""
+        if self._final_record is not None:
+            return self._final_record
+        self._measure()
+        usage, settings = self._meter.usage(self._sync_bytes), self._meter.settings()
+        sizes = self._model.sizes if self._model else {"parameters": 0, "gradients": 0, "optimizer": 0}
+        return MemoryRecord(
+            self._rank,
+            usage.peak_allocated_bytes,
+            usage.peak_reserved_bytes,
+            usage.process_bytes,
+            items=itemise(usage, {**sizes, "sync": self._sync_bytes}),
+            process_source=usage.process_source,
+            limit_bytes=settings.limit_bytes,
+            preallocated_bytes=settings.preallocated_bytes,
+            cache_threshold_bytes=settings.cache_threshold_bytes,
+        )
+
+    def findings(self) -> list[Finding]:
+        self._measure()
+        warnings = list(self._meter.warnings())
+        if self._failure is not None:
+            warnings.append(("measurement", self._failure))
+        return [Finding(kind, self._rank, message) for kind, message in warnings]
+
+    def close(self) -> None:
+        """Undo the process-wide settings and release the reservation."""
+        if self._final_record is not None:
+            return
+        self.end_iteration()
+        self._final_record = self.record()
+        if self._model is not None:
+            self._model.close()
+        self._model, self._read_sync_bytes = None, lambda: 0
+        self._attempt(self._meter.close)
+
+    def _watch(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if self._model is not None:
+            self._model.close()
+        self._model = ModelTensors(model, optimizers, self._device, self._note_failure)
+
+    def _existing_tensors(self) -> list[torch.Tensor]:
+        return self._model.all() if self._model else []
+
+    @contextmanager
+    def _measured_sync(self) -> Iterator[None]:
+        self._has_synced = True
+        stack = ExitStack()
+        self._attempt(lambda: stack.enter_context(self._meter.syncing(self._existing_tensors())))
+        try:
+            yield
+        finally:
+            self._attempt(stack.close)
+            self._attempt(self._measure_sync)
+
+    def _measure(self) -> None:
+        # Before binding, a look at the GPU could create a context on the wrong one.
+        if self._is_bound and self._final_record is None:
+            for part in (self._measure_model, self._measure_sync, self._poll):
+                self._attempt(part)
+
+    def _measure_model(self) -> None:
+        if self._model is not None:
+            self._parameter_bytes = self._model.parameter_bytes
+            self._model.measure()
+
+    def _measure_sync(self) -> None:
+        self._sync_bytes = max(self._sync_bytes, int(self._read_sync_bytes()))
+
+    def _poll(self) -> None:
+        start_s = time.monotonic()
+        try:
+            self._meter.poll()
+        finally:
+            end_s = time.monotonic()
+            self._next_poll_s = end_s + min((end_s - start_s) / POLL_SHARE, MAX_POLL_INTERVAL_S)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        if self._failure is None:
+            self._failure = f"Measuring memory failed, so some figures may be missing or low: {error!r}."
+            log.warning("%s Training goes on.", self._failure)
+            log.debug("The failure in measuring memory:", exc_info=error)

@@ -1,0 +1,80 @@
+"""The sizes of a model's parameters, gradients and optimizer state, taken from the tensors themselves."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from paceline.tracing import tensors_in
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    """The size of `tensors`. Those that are tied count once."""
+    sizes = {(tensor.device, tensor.data_ptr(), tensor.nbytes) for tensor in tensors}
+    return sum(size for _, _, size in sizes)
+
+
+class ModelTensors:
+    """Remembers the largest size seen of each kind. It leaves no hook or attribute on the model."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self.sizes = {"parameters": 0, "gradients": 0, "optimizer": 0}
+        self._model, self._optimizers, self._device = model, list(optimizers), device
+        self._on_error = on_error
+        # Between iterations the gradients are usually None. They exist before a step, or, where the
+        # optimizer calls a closure, after it.
+        self._hooks = {
+            id(optimizer): (
+                optimizer.register_step_pre_hook(self._at_step),
+                optimizer.register_step_post_hook(self._at_step),
+            )
+            for optimizer in {id(optimizer): optimizer for optimizer in optimizers}.values()
+        }
+        self._stepped: set[int] = set()
+
+    @property
+    def parameter_bytes(self) -> int:
+        return bytes_of(tensors_in(list(self._model.parameters())))
+
+    def all(self) -> list[torch.Tensor]:
+        return list(tensors_in([self._by_kind(), list(self._model.buffers())]))
+
+    def measure(self) -> None:
+        for kind, values in self._by_kind().items():
+            size = bytes_of(tensor for tensor in tensors_in(values) if tensor.device == self._device)
+            # Parameters follow a later `model.to(dtype)`.
+            self.sizes[kind] = size if kind == "parameters" else max(size, self.sizes[kind])
+
+    def unhook_stepped(self) -> None:
+        """Leave alone each optimizer that has been seen to step, so that its later steps cost nothing."""
+        while self._stepped:
+            for hook in self._hooks.pop(self._stepped.pop(), ()):
+                hook.remove()
+
+    def close(self) -> None:
+        self._stepped.update(self._hooks)
+        self.unhook_stepped()
+
+    def _by_kind(self) -> dict[str, list[object]]:
+        parameters = list(self._model.parameters())
+        return {
+            "parameters": [*parameters],
+            "gradients": [parameter.grad for parameter in parameters],
+            "optimizer": [optimizer.state for optimizer in self._optimizers],
+        }
+
+    def _at_step(self, optimizer: Optimizer, *_: object) -> None:
+        # Measuring inside a compiled step would break its graph.
+        if torch.compiler.is_compiling():
+            return
+        self._stepped.add(id(optimizer))
+        try:
+            self.measure()
+        except Exception as error:
+            self._on_error(error)

@@ -1,0 +1,1 @@
+"""Shows a run's folder to people. Nothing here imports torch."""
