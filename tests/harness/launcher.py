@@ -87,7 +87,7 @@ class Launcher:
         overrides = env if isinstance(env, Sequence) else [env or {}] * world
         call = pickle.dumps((fn, args, kwargs))
         with _scratch_folder() as scratch, _torchrun_variables(world) as placements:
-            shared = self._platform.environment(world, scratch)
+            shared = self._platform.environment(world, scratch, values)
             specs = [
                 RankSpec(
                     call=call,
@@ -97,7 +97,6 @@ class Launcher:
                     output_file=scratch / f"output-{rank}",
                     result_file=scratch / f"result-{rank}",
                     simulated=self.simulated,
-                    values=values,
                 )
                 for rank, (placement, override) in enumerate(zip(placements, overrides, strict=True))
             ]
@@ -127,7 +126,7 @@ class Launcher:
             process = subprocess.Popen(
                 command,
                 cwd=self._cwd,
-                env=_overridden(self._platform.script_environment(world, scratch, values), env or {}),
+                env=_overridden(self._platform.environment(world, scratch, values), env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

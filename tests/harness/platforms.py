@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import gpusim
 from harness.zygote import Zygote
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -29,21 +30,21 @@ class Platform:
     simulated = False
 
     def __init__(self, scratch: Path) -> None:
-        self.zygote = Zygote(self.environment(world=1, scratch=scratch))
+        env = self.environment(world=1, scratch=scratch, values=False)
+        # Ranks differ in this, so each adapts torch to the simulator after the fork.
+        env.pop("GPUSIM_VALUES", None)
+        self.zygote = Zygote(env)
 
-    def environment(self, world: int, scratch: Path) -> dict[str, str]:
+    def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
         """The variables for one launch, which may keep state in the empty folder `scratch`."""
         return inherited_environment()
-
-    def script_environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
-        return self.environment(world, scratch)
 
     def require(self, world: int) -> None:
         """Skip the test if `world` ranks cannot run here."""
 
 
 class Cpu(Platform):
-    def environment(self, world: int, scratch: Path) -> dict[str, str]:
+    def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
         return inherited_environment() | {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -57,5 +58,14 @@ class RealGpus(Platform):
 class SimulatedGpus(Platform):
     simulated = True
 
-    def __init__(self, scratch: Path) -> None:
-        pytest.skip("the simulated GPU is not available")
+    def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
+        try:
+            simulator = gpusim.environment(scratch, values=values)
+        except gpusim.Unavailable as reason:
+            if os.environ.get("PACELINE_REQUIRE_SIMULATOR") == "1":
+                pytest.fail(f"PACELINE_REQUIRE_SIMULATOR=1, but {reason}", pytrace=False)
+            pytest.skip(str(reason))
+        env = inherited_environment() | simulator | {"GPUSIM_DEVICES": str(max(2, world))}
+        # An inherited value speaks of the real GPUs.
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        return env

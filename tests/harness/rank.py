@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
+from gpusim.adapt import adapt_torch
+
 # A real-time signal, so that the code under test keeps SIGUSR1 and SIGUSR2.
 DUMP_STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 
@@ -30,7 +32,6 @@ class RankSpec:
     output_file: Path
     result_file: Path
     simulated: bool
-    values: bool
 
 
 def run(spec: RankSpec) -> NoReturn:
@@ -80,14 +81,10 @@ def _call_and_save(spec: RankSpec) -> int:
 
 
 def _call(spec: RankSpec) -> Any:
+    if spec.simulated:
+        adapt_torch()
     fn, args, kwargs = pickle.loads(spec.call)
-    if not spec.simulated:
-        return fn(*args, **kwargs)
-
-    import gpusim
-
-    with gpusim.prepared_torch(values=spec.values):
-        return fn(*args, **kwargs)
+    return fn(*args, **kwargs)
 
 
 def _exit_code(error: BaseException) -> int:
