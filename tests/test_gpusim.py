@@ -366,13 +366,21 @@ def use_assorted_ops(device):
         "norms": torch._foreach_norm([first, second]),
         "round trip": [pinned.to(device, torch.float32, non_blocking=True), second.to("cpu", torch.half)],
         "sized by values": [first[first > 0], first.sign().unique(), first.sort().indices],
-        "scalars": [first.equal(first), first.equal(second), first.isfinite().all().item(), first.tolist()],
+        "scalars": [first.equal(first), first.equal(second), first.isfinite().all().item(), second.tolist()],
         "small products": [first[0] @ second[0], first @ second[0], first[:, :, None] @ second[:, None]],
     }
 
 
 def test_assorted_ops_match_the_cpu(cuda):
     torch.testing.assert_close(cuda(use_assorted_ops, 1, "cuda"), [use_assorted_ops("cpu")])
+
+
+def print_halves():
+    return repr(torch.arange(3, device="cuda") / 2)
+
+
+def test_tensors_print_their_values(cuda):
+    assert cuda(print_halves) == ["tensor([0.0000, 0.5000, 1.0000], device='cuda:0')"]
 
 
 def drop_out():

@@ -6,13 +6,14 @@ import threading
 
 import torch
 
-from gpusim.values import RealValues
+from gpusim.values import RealValues, on_host
 
 
 def adapt_torch() -> None:
     """Turn cuDNN off and, if GPUSIM_VALUES is 1, make CUDA ops compute for the rest of this process."""
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    _print_from_the_host()
     if os.environ.get("GPUSIM_VALUES") != "1":
         return
     # The fused attention kernels have no CPU twins.
@@ -22,6 +23,12 @@ def adapt_torch() -> None:
     mode.__enter__()
     atexit.register(mode.__exit__, None, None, None)
     _compute_in_new_threads()
+
+
+def _print_from_the_host() -> None:
+    """Printing turns dispatch modes off, and then sizes a buffer by a count that no kernel computed."""
+    render = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda tensor, indent: render(on_host(tensor), indent)
 
 
 def _compute_in_new_threads() -> None:

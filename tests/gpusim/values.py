@@ -72,7 +72,7 @@ def _allocate_then_compute(op: OpOverload, args: Any, kwargs: Any, device: torch
         for result, value in zip(_leaves(results), _leaves(computed), strict=True):
             # One backend may leave a by-product empty where the other fills it.
             if result is not None and value is not None and result.numel() and value.numel():
-                _on_host(result).copy_(value)
+                on_host(result).copy_(value)
     return results
 
 
@@ -82,7 +82,7 @@ def _compute_then_allocate(op: OpOverload, args: Any, kwargs: Any, device: torch
 
     def to_device(value: torch.Tensor) -> torch.Tensor:
         result = torch.empty_like(value, device=device)
-        _on_host(result).copy_(value)
+        on_host(result).copy_(value)
         return result
 
     # A GPU has to wait here too, to learn the result's size.
@@ -91,11 +91,11 @@ def _compute_then_allocate(op: OpOverload, args: Any, kwargs: Any, device: torch
 
 
 def _compute(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    host_kwargs = {name: _mapped(_on_host, value) for name, value in kwargs.items()}
-    return cpu_twin(op)(*_mapped(_on_host, args), **host_kwargs)
+    host_kwargs = {name: _mapped(on_host, value) for name, value in kwargs.items()}
+    return cpu_twin(op)(*_mapped(on_host, args), **host_kwargs)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     """The CPU's stand-in for one argument."""
     if isinstance(value, torch.Tensor):
         return _host_alias(value) if value.is_cuda else value
