@@ -90,7 +90,10 @@ class _Observer(TorchDispatchMode):
     """Runs each op unchanged, and then shows it to `callback`."""
 
     supports_higher_order_operators = True
-    callback: Callable[[object, object, dict[str, Any], object], None] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.callback: Callable[[object, object, dict[str, Any], object], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -67,4 +67,4 @@ class OutsideGauge:
 
 
 def has_context(device: torch.device) -> bool:
-    return bool(torch._C._cuda_hasPrimaryContext(device.index))
+    return bool(torch._C._cuda_hasPrimaryContext(device.index))  # type: ignore[attr-defined]

@@ -125,8 +125,8 @@ class GpuMeter:
             yield (
                 "over_limit",
                 f"The process reached {format_bytes(self._peak_process_bytes)}, above "
-                f"memory.limit={self._config.limit}, with memory that torch's allocator cannot refuse or give "
-                "back. Lower the limit, or memory.preallocate, by the difference.",
+                f"memory.limit={self._config.limit}, with memory that torch's allocator cannot refuse or "
+                "give back. Lower the limit, or memory.preallocate, by the difference.",
             )
 
     def close(self) -> None:

@@ -92,14 +92,22 @@ class Manager:
         if self._max_split_bytes is not None:
             yield (
                 "max_split_size",
-                f"Under the allocator's max_split_size_mb, tensors of about {format_bytes(self._max_split_bytes)} "
-                "or more cannot use memory.preallocate, and come on top of it. Unset that option to let them.",
+                f"Under the allocator's max_split_size_mb, tensors of about "
+                f"{format_bytes(self._max_split_bytes)} or more cannot use memory.preallocate, and come on "
+                "top of it. Unset that option to let them.",
+            )
+        if self.reservation.starved_small_requests():
+            yield (
+                "small_tensors",
+                f"An allocation failed, and tensors of up to 1 MiB had outgrown their {SMALL_SHARE:.1%} of "
+                f"memory.preallocate={self._config.preallocate}. They cannot use the rest of it, so lower "
+                "memory.preallocate to leave them room.",
             )
         if self._most_trims_in_a_row >= THRASHING_ITERATIONS:
             yield (
                 "cache_thrashing",
-                f"memory.cache_fraction={self._config.cache_fraction} is below what one iteration needs, so the "
-                "cache was given back and fetched again at every step. Raise it to train faster.",
+                f"memory.cache_fraction={self._config.cache_fraction} is below what one iteration needs, so "
+                "the cache was given back and fetched again at every step. Raise it to train faster.",
             )
 
     def close(self) -> None:
@@ -124,9 +132,9 @@ class Manager:
         least_bytes = (held_bytes + USUAL_SEGMENT_BYTES + SEGMENT_BYTES) / (1 - LIMIT_MARGIN)
         if limit_bytes < least_bytes:
             raise ConfigError(
-                f"{setting} leaves no room for tensors: it allows {format_bytes(limit_bytes)}, and the process "
-                f"already holds {format_bytes(held_bytes)} on GPU {index}, of which the context and the "
-                f"communicator take {format_bytes(self._outside_bytes)}. "
+                f"{setting} leaves no room for tensors: it allows {format_bytes(limit_bytes)}, and the "
+                f"process already holds {format_bytes(held_bytes)} on GPU {index}, of which the context and "
+                f"the communicator take {format_bytes(self._outside_bytes)}. "
                 f"Raise it to {math.ceil(least_bytes / MiB)}MiB plus what the model needs."
             )
         self.limit_bytes = limit_bytes

@@ -123,7 +123,8 @@ class Memory:
 
     def findings(self) -> list[Finding]:
         self._measure()
-        warnings = list(self._meter.warnings())
+        warnings: list[tuple[str, str]] = []
+        self._attempt(lambda: warnings.extend(self._meter.warnings()))
         if self._failure is not None:
             warnings.append(("measurement", self._failure))
         return [Finding(kind, self._rank, message) for kind, message in warnings]

@@ -21,6 +21,7 @@ MIN_LARGE_BYTES = 12 * MiB
 class Reservation:
     def __init__(self, device: torch.device) -> None:
         self.pinned_bytes = 0
+        self._small_pool_bytes = 0
         self._device = device
         self._pins: list[torch.UntypedStorage] = []
 
@@ -44,6 +45,14 @@ class Reservation:
             options.apply()
             torch.cuda.reset_peak_memory_stats(self._device)
             self.pinned_bytes = torch.cuda.memory_allocated(self._device) - before.allocated_bytes
+        self._small_pool_bytes = torch.cuda.memory_stats(self._device)["reserved_bytes.small_pool.current"]
+
+    def starved_small_requests(self) -> bool:
+        """Whether an allocation has failed, and small requests have outgrown their share."""
+        if not self._pins:
+            return False
+        stats = torch.cuda.memory_stats(self._device)
+        return bool(stats["num_ooms"] and stats["reserved_bytes.small_pool.peak"] > self._small_pool_bytes)
 
     def release(self) -> None:
         """Give back every segment in which no tensor lives."""
@@ -53,9 +62,12 @@ class Reservation:
             torch.cuda.empty_cache()
 
     def _fill_small(self, reserved_bytes: int, fillers: list[torch.UntypedStorage]) -> None:
-        while self._missing(reserved_bytes) > 0:
-            fillers += [self._block(MiB), self._block(MiB - SMALL_PIN_BYTES)]
-            self._pins.append(self._block(SMALL_PIN_BYTES))
+        while (missing := self._missing(reserved_bytes)) > 0:
+            fillers.append(self._block(MiB))
+            # Otherwise the filler went into an older hole, and opened no segment.
+            if self._missing(reserved_bytes) < missing:
+                fillers.append(self._block(MiB - SMALL_PIN_BYTES))
+                self._pins.append(self._block(SMALL_PIN_BYTES))
 
     def _fill_large(
         self, reserved_bytes: int, max_split_bytes: int | None, fillers: list[torch.UntypedStorage]
