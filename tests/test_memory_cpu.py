@@ -94,6 +94,23 @@ def test_tied_weights_count_once_and_the_model_stays_plain():
     assert not optimizer._optimizer_step_pre_hooks
 
 
+def test_a_compiled_optimizer_step_is_not_broken_up():
+    model = nn.Linear(10, 10)
+    model.bias.requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters())
+    graphs = []
+    step = torch.compile(optimizer.step, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    memory = start()
+    memory.attach(model, [optimizer], lambda: 0)
+    for index in range(5):
+        memory.begin_iteration(index)
+        model(torch.ones(10)).sum().backward()
+        step()
+        optimizer.zero_grad()
+    memory.close()
+    assert (len(graphs), memory.record().items["gradients"]) == (1, 400)
+
+
 def test_calls_in_any_order_leave_nothing_behind():
     memory = Memory(MemoryConfig(), torch.device("cpu"), rank=3, ranks_on_device=1)
     assert memory.record().process_bytes is None

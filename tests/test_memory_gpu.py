@@ -182,9 +182,10 @@ def test_the_reservation_serves_all_sizes_and_lasts(cuda, options):
 def reserve_after_the_script_allocated():
     blocks = [block(size) for size in [1000, 3 * MiB, 30 * MiB] * 4]
     del blocks[::2]
-    start(preallocate="2GiB")
+    memory = start(preallocate="2GiB")
     torch.cuda.empty_cache()
     assert 2 * GiB <= held_bytes() <= 2 * GiB + 4 * MiB
+    memory.close()
 
 
 @pytest.mark.parametrize("options", [None, "expandable_segments:True", "roundup_power2_divisions:2"], ids=str)

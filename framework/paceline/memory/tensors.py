@@ -37,6 +37,7 @@ class ModelTensors:
             for optimizer in {id(optimizer): optimizer for optimizer in optimizers}.values()
         }
         self._stepped: set[int] = set()
+        self._steps_unseen = False
 
     @property
     def parameter_bytes(self) -> int:
@@ -50,6 +51,9 @@ class ModelTensors:
             size = bytes_of(tensor for tensor in tensors_in(values) if tensor.device == self._device)
             # Parameters follow a later `model.to(dtype)`.
             self.sizes[kind] = size if kind == "parameters" else max(size, self.sizes[kind])
+        if self._steps_unseen and not self.sizes["gradients"]:
+            trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+            self.sizes["gradients"] = bytes_of(tensors_in(trained))
 
     def unhook_stepped(self) -> None:
         """Leave alone each optimizer that has been seen to step, so that its later steps cost nothing."""
@@ -70,8 +74,9 @@ class ModelTensors:
         }
 
     def _at_step(self, optimizer: Optimizer, *_: object) -> None:
-        # Measuring inside a compiled step would break its graph.
+        # Measuring inside a compiled step would break its graph. The trained parameters' size stands in.
         if torch.compiler.is_compiling():
+            self._steps_unseen = True
             return
         self._stepped.add(id(optimizer))
         try:
