@@ -1,1 +1,42 @@
-"""Data-parallel training for PyTorch."""
+"""Data-parallel training for PyTorch that syncs every N minibatches and explains each rank's memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline.config import Config
+    from paceline.entry import main
+    from paceline.errors import ConfigError, PacelineError, PeerError
+    from paceline.memory.config import MemoryConfig
+    from paceline.run import Run
+    from paceline.sync.rules import Average, NoSync
+    from paceline.training.config import DataConfig
+
+__all__ = [
+    "Average",
+    "Config",
+    "ConfigError",
+    "DataConfig",
+    "MemoryConfig",
+    "NoSync",
+    "PacelineError",
+    "PeerError",
+    "Run",
+    "main",
+]
+
+# Names load on first use, so that `paceline report` does not wait for torch.
+_HOMES = ("errors", "memory.config", "sync.rules", "training.config", "config", "run", "entry")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

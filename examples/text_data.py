@@ -1,0 +1,45 @@
+"""Text as bytes, cut into examples for a language model."""
+
+import codecs
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+import paceline
+
+
+def read_text(path: str | None) -> bytes:
+    """The file as UTF-8, or with no path the source of Python's standard library."""
+    if path is None:
+        return b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    try:
+        raw = Path(str(path)).expanduser().read_bytes()
+    except OSError as error:
+        raise paceline.ConfigError(
+            f"data.path={path} cannot be read: {error.strerror}. Give a text file."
+        ) from None
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raw = raw.decode("utf-16", errors="replace").encode()
+    return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def load_examples(path: str | None, length: int, most: int) -> tuple[TensorDataset, TensorDataset]:
+    """Up to `most` pairs of (bytes, next bytes) from all over the text: 95% to train on, 5% held out."""
+    text = read_text(path)
+    count = len(text) // (length + 1)
+    if count < 2:
+        raise paceline.ConfigError(
+            f"data.path={path} has {len(text)} bytes, and data.length={length} needs at least "
+            f"{2 * (length + 1)}. Give a longer text, or lower data.length."
+        )
+    rows = torch.frombuffer(bytearray(text), dtype=torch.uint8)[: count * (length + 1)].view(count, -1)
+    chosen = rows[torch.randperm(count)[:most]].long()
+    held_out = max(len(chosen) // 20, 1)
+    return _pairs(chosen[held_out:]), _pairs(chosen[:held_out])
+
+
+def _pairs(rows: Tensor) -> TensorDataset:
+    return TensorDataset(rows[:, :-1], rows[:, 1:])

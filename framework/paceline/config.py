@@ -1,0 +1,116 @@
+"""The whole config, gathered from each part's own dataclass."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from os import PathLike, fspath
+from typing import Any
+
+from paceline.errors import ConfigError
+from paceline.memory.config import MemoryConfig
+from paceline.settings import check_choice, check_integer, check_number, suggest
+from paceline.sync.rules import Average, NoSync, SyncRule, rules_by_name
+from paceline.training.config import DataConfig
+from paceline.world.device import check_device
+
+_GROUPS: dict[str, Any] = {"data": DataConfig, "memory": MemoryConfig}
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Every key of docs/config.md. Values are checked when it is made, and again when a run starts."""
+
+    run_dir: str | PathLike[str] | None = None
+    seed: int = 0
+    timeout_s: float = 600.0
+    device: str = "auto"
+    backend: str = "auto"
+    sync: SyncRule = field(default_factory=Average)
+    data: DataConfig = field(default_factory=DataConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+
+    def __post_init__(self) -> None:
+        if self.run_dir is not None:
+            self.run_dir = fspath(self.run_dir) if isinstance(self.run_dir, PathLike) else str(self.run_dir)
+        self.seed = check_integer("seed", self.seed, least=0)
+        self.timeout_s = check_number("timeout_s", self.timeout_s, above=0)
+        self.device = check_device(self.device)
+        self.backend = check_choice("backend", self.backend, ("auto", "nccl", "gloo"))
+        for key, kind in {"sync": SyncRule, **_GROUPS}.items():
+            value = getattr(self, key)
+            if isinstance(value, Mapping):
+                value = _build_group(key, value)
+            if not isinstance(value, kind):
+                example = "Average(every=10)" if key == "sync" else f"{kind.__name__}(...)"
+                raise ConfigError(
+                    f"{key}={value!r} is not a {kind.__name__}. In Python, give paceline.{example}."
+                )
+            # The copy is checked, so a value assigned after the group was made is too.
+            setattr(self, key, replace(value))
+
+
+def to_mapping(config: Config) -> dict[str, Any]:
+    """The config as config.yaml holds it."""
+    mapping = {
+        key: _fields(value) if is_dataclass(value) else value for key, value in _fields(config).items()
+    }
+    return mapping | {"sync": rule_to_mapping(type(config.sync), _fields(config.sync))}
+
+
+def rule_to_mapping(rule: type[SyncRule], values: dict[str, Any]) -> dict[str, Any]:
+    return {"name": rule.name, **values}
+
+
+def from_mapping(mapping: Mapping[str, Any]) -> Config:
+    """Keys at the top and in `data` that Paceline does not know are the user's own."""
+    missing = [key for key in _names(Config) if key not in mapping]
+    if missing:
+        raise ConfigError(
+            f"The config has no {missing[0]}. Start your file with `defaults: [paceline, _self_]`."
+        )
+    values = {key: mapping[key] for key in _names(Config)}
+    for key in ("sync", *_GROUPS):
+        if not isinstance(values[key], Mapping):
+            fix = (
+                f"Choose a rule in the defaults list: `- override sync: {values[key]}`."
+                if key == "sync"
+                else ""
+            )
+            raise ConfigError(
+                f"{key} is a group of keys, but it is set to {values[key]!r}. {fix or 'Set its keys.'}"
+            )
+    values["data"] = {key: value for key, value in values["data"].items() if key in _names(DataConfig)}
+    return Config(**values)
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in mapping.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def for_baseline(config: Config, run_dir: str) -> Config:
+    return replace(config, run_dir=run_dir, sync=NoSync(), memory=MemoryConfig(limit=config.memory.limit))
+
+
+def _build_group(group: str, mapping: Mapping[str, Any]) -> Any:
+    values = dict(mapping)
+    if group == "sync":
+        rules = rules_by_name()
+        kind = rules[check_choice("sync", values.pop("name", Average.name), tuple(rules))]
+    else:
+        kind = _GROUPS[group]
+    for key in values:
+        if key not in _names(kind):
+            of_rule = f" of sync={kind.name}" if group == "sync" else ""
+            known = [f"{group}.{name}" for name in _names(kind)]
+            raise ConfigError(f"{group}.{key} is not a key{of_rule}. {suggest(f'{group}.{key}', known)}")
+    return kind(**values)
+
+
+def _names(kind: Any) -> Iterable[str]:
+    return [each.name for each in fields(kind)]
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return {name: getattr(instance, name) for name in _names(instance)}

@@ -1,0 +1,158 @@
+"""Starting and ending the parts of a run, in order."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline.checkpoint import save_weights
+from paceline.config import Config, flatten, for_baseline, to_mapping
+from paceline.errors import PacelineError
+from paceline.memory.monitor import Memory
+from paceline.records.folder import MODEL_FILE
+from paceline.report.progress import Progress
+from paceline.results import Results, Tally
+from paceline.sizing.baseline import measure_baseline
+from paceline.sizing.trial import Trial, own_command
+from paceline.sync import meetings
+from paceline.sync.controller import Controller
+from paceline.training.evaluation import Evaluator
+from paceline.training.loop import Loop
+from paceline.training.metrics import Metrics
+from paceline.training.randomness import part_ways, seed_all
+from paceline.training.sources import Sources
+from paceline.training.step import Stepper
+from paceline.world.agreement import require_same
+from paceline.world.world import World
+
+log = logging.getLogger(__name__)
+
+_runs_in_process = itertools.count()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run came from: the whole config with the user's own keys, and a command that repeats it."""
+
+    mapping: Mapping[str, Any]
+    command: Sequence[str] | None
+
+
+class Parts:
+    results: Results
+    memory: Memory
+    controller: Controller
+    sources: Sources
+    metrics: Metrics
+    loop: Loop
+    evaluator: Evaluator
+    stepper: Stepper
+
+    def __init__(self, config: Config, origin: Origin | None) -> None:
+        self.trial = Trial.of_this_process()
+        self.config = for_baseline(config, self.trial.folder) if self.trial else replace(config)
+        self.model: nn.Module | None = None
+        self.world = World(self.config.timeout_s)
+        # A trial ends in its script's first run, so it cannot stand for a later one.
+        is_first = next(_runs_in_process) == 0
+        self._origin = origin or Origin({}, own_command() if is_first else None)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.world.close)
+
+    def start(self) -> None:
+        config, world, trial = self.config, self.world, self.trial
+        if trial:
+            trial.end_with_parent()
+        world.connect()
+        mapping = _merged(self._origin.mapping, to_mapping(config))
+        # Rank 0's folder counts, so a name with the time in it may differ.
+        settings = dict(sorted(flatten(mapping | {"run_dir": None}).items()))
+        require_same(world.gather(settings), "configs", "Start every rank with the same files and overrides.")
+        world.choose_device(config.device, config.backend)
+        self.results = results = Results(world, config.run_dir, self._cleanup)
+        results.write_config(mapping)
+        log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
+        if config.memory.baseline:
+            results.baseline, results.findings = measure_baseline(world, self._origin.command, results.dir)
+
+        self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
+        self._cleanup.callback(memory.close)
+        world.bind_device()
+        memory.bound()
+        world.open_default_group()
+        self.controller = controller = Controller(config.sync, world, memory.syncing)
+        memory.connected()
+
+        self.metrics = Metrics(results.metrics.write)
+        progress = Progress(world.rank == 0 and not trial, self.metrics.latest)
+        self._cleanup.callback(progress.close)
+        self.sources = Sources(config.data, config.seed, world)
+        trial_steps = trial.steps if trial else None
+        self.loop = Loop(world, controller, self.sources, memory, progress, trial_steps)
+        self.evaluator = Evaluator(world, controller, self.sources, progress, trial_steps)
+        world.gather(None)  # No rank's script starts if another's settings cannot be met.
+        seed_all(config.seed)
+
+    def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
+        self.stepper = Stepper(optimizers, stateful)
+        self.controller.attach(model, optimizers)
+        self.memory.attach(model, optimizers, self.controller.held_bytes)
+        for hook in self.loop.watch(optimizers):
+            self._cleanup.callback(hook.remove)
+        part_ways(self.config.seed, self.world.rank)
+        self.model = model
+
+    def finish(self) -> None:
+        loop, controller, memory = self.loop, self.controller, self.memory
+        if self.trial:
+            self.trial.report(memory.record().to_dict())
+            return
+        loop.settle(everything=True)
+        self.metrics.flush(wait=True)
+        tally = Tally(
+            controller.clock.steps,
+            loop.samples,
+            loop.seconds,
+            controller.syncs,
+            memory.record(),
+            memory.findings(),
+        )
+        tallies = controller.meetings.meet(meetings.FINISHING, tally)
+        if self.world.rank == 0:
+            self._save_model()
+            self.results.write("finished", tallies, memory.parameter_bytes, self.sources.batch_size)
+            self.results.show()
+        self.world.gather(None)  # The files exist by the time any rank goes on.
+
+    def fail(self, error: BaseException) -> None:
+        self.world.fail(error)
+        if not hasattr(self, "results"):
+            return
+        log.error(
+            "The run has failed: %s", error, exc_info=None if isinstance(error, PacelineError) else error
+        )
+        started = hasattr(self, "loop")
+        if self.world.failed_first:
+            self.results.write_failure(error, self.controller.clock.steps if started else None)
+        if started:
+            # The device may be broken too, and nothing here may hide the first error.
+            with contextlib.suppress(Exception):
+                self.metrics.flush(wait=self.world.size == 1)
+                if self.loop.has_closed and self.world.rank == 0:
+                    self._save_model()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _save_model(self) -> None:
+        if self.model is not None:
+            save_weights(self.model, self.results.dir / MODEL_FILE)
+
+
+def _merged(users: Mapping[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    return {**users, **ours, "data": {**users.get("data", {}), **ours["data"]}}

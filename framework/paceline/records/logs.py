@@ -1,0 +1,47 @@
+"""Each rank's log file. It takes the user's `logging` messages too, since Hydra's logging is off."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def logging_to(run_dir: Path, rank: int) -> Iterator[None]:
+    root = logging.getLogger()
+    file = logging.FileHandler(run_dir / f"rank{rank}.log", encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    # A user who has set up logging keeps their console and their level.
+    handlers = [file] if root.handlers else [file, _Console(rank)]
+    logger = logging.getLogger("paceline") if root.handlers else root
+    level = logger.level
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    for handler in handlers:
+        root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        for handler in handlers:
+            root.removeHandler(handler)
+            with contextlib.suppress(OSError):
+                handler.close()
+
+
+class _Console(logging.Handler):
+    """Shows every rank's warnings, and the user's other messages from rank 0."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._rank = rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_ours = record.name.partition(".")[0] == "paceline"
+        # Paceline's errors are raised as well as logged, and would show twice.
+        if is_ours and record.levelno != logging.WARNING:
+            return
+        if record.levelno >= logging.WARNING:
+            print(f"[rank {self._rank}] {record.levelname.title()}: {self.format(record)}", file=sys.stderr)
+        elif self._rank == 0:
+            print(self.format(record), file=sys.stderr)

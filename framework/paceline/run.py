@@ -1,0 +1,174 @@
+"""`paceline.Run`: what a training script calls."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.lifecycle import Origin, Parts
+from paceline.settings import check_integer
+from paceline.training.evaluation import ScoreFn
+from paceline.training.sources import Collate, check_source
+from paceline.training.step import LossFn
+
+
+class Run:
+    """One training run on this rank. Use it as a context manager, or get it from `@paceline.main`.
+
+    Every rank must make the same calls of `attach`, `epochs`, `batches`, `evaluate` and `sync`, in the
+    same order. If they do not, or if one rank fails, all raise a `PacelineError` that names the rank.
+    """
+
+    def __init__(self, config: Config | None = None) -> None:
+        if config is not None and not isinstance(config, Config):
+            raise PacelineError(f"Run got a {type(config).__name__}. Give it a paceline.Config.")
+        self._config = config or Config()
+        self._origin: Origin | None = None
+        self._started: Parts | None = None
+
+    def __enter__(self) -> Self:
+        if self._started is not None:
+            raise PacelineError("This run has already started. Make a new paceline.Run for each run.")
+        self._started = parts = Parts(self._config, self._origin)
+        try:
+            parts.start()
+        except BaseException as error:
+            parts.fail(error)
+            parts.close()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        parts = self._parts
+        try:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                parts.finish()
+            else:
+                parts.fail(error)
+        except BaseException as late_error:
+            parts.fail(late_error)
+            raise
+        finally:
+            parts.close()
+        if parts.trial and error is None:
+            raise SystemExit(0)
+
+    @property
+    def rank(self) -> int:
+        return self._parts.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._parts.world.size
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.world.device
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder, which is the same on every rank."""
+        return self._parts.results.dir
+
+    @property
+    def steps(self) -> int:
+        """This rank's finished iterations, so not the current one."""
+        return self._parts.controller.clock.steps
+
+    @property
+    def batch_size(self) -> int:
+        """Examples per rank in one batch."""
+        return self._parts.config.data.batch_size
+
+    @property
+    def is_trial(self) -> bool:
+        """True in the process that measures the baseline. Skip downloads and trackers there."""
+        return self._parts.trial is not None
+
+    def attach(self, model: nn.Module, *optimizers: Optimizer, **stateful: Any) -> None:
+        """Give every rank rank 0's weights and buffers. Nothing is wrapped or replaced.
+
+        `run.step` steps what is attached as `scheduler`, or under a name that ends in `_scheduler`.
+        """
+        if self._parts.model is not None:
+            raise PacelineError("run.attach was already called. Put several networks in one nn.ModuleDict.")
+        for value, kind in [(model, nn.Module), *((optimizer, Optimizer) for optimizer in optimizers)]:
+            if not isinstance(value, kind):
+                raise PacelineError(
+                    f"run.attach got a {type(value).__name__} where it needs a torch {kind.__name__}. Call "
+                    "run.attach(model, optimizer, scheduler=scheduler), "
+                    "with several networks in one nn.ModuleDict."
+                )
+        self._parts.attach(model, optimizers, stateful)
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Count from 0 to n - 1. The sync period runs on across the passes inside."""
+        return self._attached("epochs").loop.epochs(check_integer("run.epochs: n", n, least=0))
+
+    def batches(self, source: Any, collate_fn: Collate = None) -> Iterator[Any]:
+        """One pass over `source`, on this rank's device. Syncs happen between iterations.
+
+        When the outermost of `epochs` and `batches` ends, every rank holds the consensus model.
+        """
+        check_source(source, collate_fn)
+        return self._attached("batches").loop.batches(source, collate_fn)
+
+    def steps_per_epoch(self, source: Any) -> int:
+        """How many batches one pass gives this rank. It works before `attach`, for schedules."""
+        steps = self._parts.sources.steps(source)
+        if steps is None:
+            raise PacelineError(
+                f"This {type(source).__name__} has no length, so its steps cannot be counted. "
+                "Give it a __len__, or give the schedule a number of steps yourself."
+            )
+        return steps
+
+    def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None) -> Tensor:
+        """Forward, backward, and a step of the optimizer and its scheduler. Returns the detached loss."""
+        return self._attached("step").stepper.step(loss_fn, batch, optimizer)
+
+    def evaluate(self, fn: ScoreFn, source: Any, collate_fn: Collate = None) -> dict[str, float]:
+        """Score the consensus model on each example once. It never changes training.
+
+        `fn(batch)` returns a dict of means, or of `(mean, weight)`. Every rank gets the same result.
+        """
+        return self._settled("evaluate").evaluator.evaluate(fn, source, collate_fn)
+
+    def due(self, n: int) -> bool:
+        """True about every n steps, on all ranks together: the guard for `evaluate` inside a pass."""
+        return self._parts.controller.clock.due(check_integer("run.due: n", n, least=1))
+
+    def log(self, /, **values: Any) -> None:
+        """Record numbers or strings in metrics.jsonl, without waiting for other ranks or for the GPU."""
+        self._parts.metrics.log(self.steps, values)
+
+    def sync(self) -> None:
+        """Sync now. The ranks count equally if none has finished an iteration since the last sync."""
+        self._settled("sync").controller.sync_now()
+
+    @property
+    def _parts(self) -> Parts:
+        if self._started is None:
+            raise PacelineError("This run has not started. Use it as `with paceline.Run(config) as run:`.")
+        return self._started
+
+    def _attached(self, method: str) -> Parts:
+        parts = self._parts
+        if parts.model is None:
+            raise PacelineError(
+                f"run.{method} came before run.attach. Call run.attach(model, optimizer) first."
+            )
+        return parts
+
+    def _settled(self, method: str) -> Parts:
+        parts = self._attached(method)
+        parts.loop.settle()
+        return parts

@@ -1,0 +1,1 @@
+"""Measuring the user's script in fresh processes."""

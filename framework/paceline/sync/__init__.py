@@ -1,0 +1,1 @@
+"""Keeping the replicas together: when (controller), how (rules) and over what (transports)."""

@@ -1,0 +1,87 @@
+"""Before ranks do anything together, each says on the host what it has come for.
+
+So a mismatch ends in an error that names the ranks, and never in a collective that hangs.
+"""
+
+from typing import Any, NamedTuple
+
+from paceline.errors import PacelineError
+from paceline.sync.clock import Clock
+from paceline.world.world import World
+
+# Each purpose completes the sentence "rank 1 is ...".
+ATTACHING = "in run.attach"
+NEXT_EPOCH = "starting an epoch"
+NEXT_PASS = "starting a pass"
+IDLE = "at the end of its batches"
+PERIODIC_SYNC = "syncing"
+ASKED_SYNC = "in run.sync"
+EVALUATING = "in run.evaluate"
+CLOSING = "leaving the training loop"
+FINISHING = "ending the run"
+
+# A rank whose batches have run out takes part in these without the user's code.
+_OPEN_TO_IDLE = (PERIODIC_SYNC, ASKED_SYNC)
+
+
+class Ticket(NamedTuple):
+    purpose: str
+    position: int
+    steps: int
+    broke: bool
+    value: Any
+
+
+class Meetings:
+    def __init__(self, world: World, clock: Clock) -> None:
+        self._world, self._clock = world, clock
+        self._break: tuple[int, int] | None = None
+
+    def meet(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every rank's value, once all have come."""
+        return [ticket.value for ticket in self.tickets(purpose, value)]
+
+    def tickets(self, purpose: str, value: Any, broke: bool = False) -> list[Ticket]:
+        self._world.check()
+        clock = self._clock
+        own = (purpose, clock.position, clock.steps, broke, value)
+        tickets = [Ticket(*fields) for fields in self._world.gather(own)]
+        _require_one_purpose(tickets)
+        for ticket in tickets:
+            if ticket.broke:
+                self._break = (clock.passes, ticket.position)
+        return tickets
+
+    def announce_break(self) -> None:
+        self._world.post("break", (self._clock.passes, self._clock.position))
+
+    def another_rank_broke(self) -> bool:
+        """True only once this rank is past the break, so ranks that all break at one step all reach it."""
+        for notice in (self._break, self._world.notices.get("break")):
+            if notice and notice[0] == self._clock.passes and self._clock.position > notice[1]:
+                return True
+        return False
+
+
+def purpose_of(tickets: list[Ticket]) -> str:
+    """What the ranks that are still training have come for."""
+    return next((ticket.purpose for ticket in tickets if ticket.purpose != IDLE), IDLE)
+
+
+def _require_one_purpose(tickets: list[Ticket]) -> None:
+    purpose = purpose_of(tickets)
+    for rank, ticket in enumerate(tickets):
+        if ticket.purpose == purpose or (ticket.purpose == IDLE and purpose in _OPEN_TO_IDLE):
+            continue
+        other = next(index for index, candidate in enumerate(tickets) if candidate.purpose == purpose)
+        if ticket.broke:
+            state, fix = "left its loop early", "Call run.stop() to end training from one rank."
+        elif ticket.purpose == IDLE:
+            state, fix = "has run out of batches", "Make that call between passes, or even out the streams."
+        else:
+            state = f"is {ticket.purpose}"
+            fix = "Make the same calls on every rank; inside a pass, guard them with run.due."
+        raise PacelineError(
+            f"The ranks are out of step: rank {rank} {state} after {ticket.steps} steps, "
+            f"but rank {other} is {purpose} after {tickets[other].steps}. {fix}"
+        )

@@ -1,0 +1,183 @@
+"""This rank's copy of the model: which of its tensors a sync touches, and how."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.errors import PacelineError
+from paceline.sync.layout import in_memory_order
+
+News = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class Replica:
+    """The model is never changed, only read; `refresh` follows what the user has changed in it.
+
+    Frozen parameters are left out until they are seen to move, as an EMA copy does. That keeps
+    them exact, and keeps an adapter's base model off the wire.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        self.model, self.optimizers, self._device = model, optimizers, device
+        self.version = 0
+        self._parameter_names: dict[int, str] = {}
+        self._read()
+        self._check_optimizers()
+        self._trained = dict.fromkeys(name for name, p in self.parameters.items() if p.requires_grad)
+        self._moved: set[str] = set()
+        self._fingerprints: dict[str, object] = {}
+        self._sort()
+
+    def describe(self) -> dict[str, str]:
+        return dict(self._description)
+
+    def refresh(self) -> None:
+        if self._addresses() != self._known_addresses:
+            self._read()
+            self._sort()
+
+    def remember_frozen(self) -> None:
+        self._fingerprints = _fingerprints(self._frozen)
+
+    def news(self) -> News:
+        """The names of parameters that were left out, but are now trainable; and of those that moved."""
+        self.refresh()
+        thawed = tuple(
+            name for name, p in self.parameters.items() if p.requires_grad and name not in self._trained
+        )
+        prints = _fingerprints(self._frozen)
+        return thawed, tuple(name for name in prints if prints[name] != self._fingerprints.get(name))
+
+    def hear(self, news: Iterable[News]) -> None:
+        """Take in what changed on any rank, so that all ranks sync the same tensors."""
+        for thawed, moved in news:
+            if thawed or moved:
+                self._trained.update(dict.fromkeys(thawed))
+                self._moved.update(moved)
+                self._sort()
+
+    def _sort(self) -> None:
+        self.version += 1
+        self.trained = {name: self.parameters[name] for name in self._trained if name in self.parameters}
+        idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
+        self._frozen = {name: p for name, p in idle.items() if name not in self._moved}
+        others = {name: p for name, p in idle.items() if name in self._moved} | self._buffers
+        self.averaged = {name: t for name, t in others.items() if _can_average(t)}
+        self.copied = {name: t for name, t in others.items() if not _can_average(t)}
+
+    def _read(self) -> None:
+        self.parameters: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self.caches: dict[str, Tensor] = {}
+        self._description: dict[str, str] = {}
+        self._tables: list[dict[str, Any]] = []
+        self._children: list[dict[str, Any]] = []
+        parameter_names: dict[int, str] = {}
+        first_names: dict[tuple[int, int, torch.dtype], str] = {}
+        for prefix, module in self.model.named_modules():
+            children, parameters, buffers, cache_names = _tables_of(module)
+            self._children.append(children)
+            self._tables += [parameters, buffers]
+            for key, tensor in (parameters | buffers).items():
+                if tensor is None:
+                    continue
+                name = f"{prefix}.{key}" if prefix else key
+                if key in cache_names:
+                    self.caches[name] = tensor
+                    continue
+                self._check(name, tensor, is_parameter=key in parameters)
+                self._description[name] = describe(tensor)
+                if key in parameters:
+                    parameter_names[id(tensor)] = name
+                first = first_names.setdefault((tensor.data_ptr(), tensor.numel(), tensor.dtype), name)
+                if tensor.numel() and first != name:
+                    self._description[name] = f"tied to {first}"
+                elif tensor.numel():
+                    (self.parameters if key in parameters else self._buffers)[name] = tensor
+        self._check_replaced(parameter_names)
+        self._parameter_names = parameter_names
+        self._known_addresses = self._addresses()
+        self.digest = digest(self._description)
+
+    def _addresses(self) -> list[int]:
+        found = [id(child) for table in self._children if table for child in table.values()]
+        tensors = [t for table in self._tables if table for t in table.values() if t is not None]
+        return found + [t.data_ptr() if t.layout is torch.strided else 0 for t in tensors]
+
+    def _check(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise PacelineError(
+                f"{name} has no shape yet. Run one batch through the model before run.attach."
+            )
+        if tensor.device != self._device and (is_parameter or tensor.device.type != "cpu"):
+            raise PacelineError(
+                f"{name} is on {tensor.device}, but this rank trains on {self._device}. "
+                "Call model.to(run.device) before making the optimizer, and keep it there."
+            )
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            raise PacelineError(
+                f"{name} is sparse or quantized, and cannot be synced. Store it as a dense tensor."
+            )
+
+    def _optimized(self) -> list[Tensor]:
+        return [
+            p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]
+        ]
+
+    def _check_optimizers(self) -> None:
+        for parameter in self._optimized():
+            if id(parameter) not in self._parameter_names:
+                raise PacelineError(
+                    f"An optimizer updates a tensor of shape {tuple(parameter.shape)} that is not in the "
+                    "model, so it would never be synced. Make the optimizer from model.parameters(), "
+                    "and put several networks in one nn.ModuleDict."
+                )
+
+    def _check_replaced(self, names_now: dict[int, str]) -> None:
+        for parameter in self._optimized():
+            name = self._parameter_names.get(id(parameter))
+            if id(parameter) not in names_now and name in self._description:
+                raise PacelineError(
+                    f"{name} was replaced after run.attach, so the optimizer updates a tensor that the "
+                    "model no longer uses. Load weights without assign=True, or before making the optimizer."
+                )
+
+
+def describe(tensor: Tensor) -> str:
+    layout = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
+    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}{layout}"
+
+
+def digest(value: object) -> bytes:
+    """Short enough for every meeting; the value itself is compared only when digests differ."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+
+
+def _tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]:
+    """The module's live tables. Watching them is ten times quicker than walking the model at each sync."""
+    tables: Any = module._modules, module._parameters, module._buffers
+    # TorchScript modules have proxies in place of dicts.
+    children, parameters, buffers = (t if isinstance(t, dict) else dict(t.items()) for t in tables)
+    return children, parameters, buffers, module._non_persistent_buffers_set
+
+
+def _can_average(tensor: Tensor) -> bool:
+    return tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
+
+
+def _fingerprints(tensors: dict[str, Tensor]) -> dict[str, object]:
+    """A wrapping sum of the bits sees the smallest change, and the norm sees what that sum cancels."""
+    if not tensors:
+        return {}
+    parts = []
+    for tensor in tensors.values():
+        view = in_memory_order(tensor)
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[view.element_size()]
+        checksum = view.view(bits).sum(dtype=bits)
+        size = torch.linalg.vector_norm(view).view(bits) if _can_average(view) else checksum
+        parts += [checksum.long(), size.long()]
+    return dict(zip(tensors, torch.stack(parts).view(-1, 2).tolist(), strict=True))

@@ -1,0 +1,71 @@
+"""Batches of any nesting: tuples, lists, dicts, dataclasses and Hugging Face encodings."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        if batch.device.type != "cpu":
+            return batch.to(device)
+        # A copy from pageable memory may wait for the GPU; one from pinned memory never does.
+        pinned = batch.pin_memory() if batch.layout is torch.strided and _is_dense(batch) else batch
+        return pinned.to(device, non_blocking=True)
+    if hasattr(batch, "to") and not isinstance(batch, Mapping):
+        return batch.to(device)
+    return map_parts(lambda part: to_device(part, device), batch)
+
+
+def count_examples(batch: Any) -> int | None:
+    """The length of the batch's first tensor or array, or else of its first list of plain values."""
+    if isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])
+    if hasattr(batch, "shape"):
+        return int(batch.shape[0]) if len(batch.shape) else None
+    for part in parts_of(batch):
+        count = count_examples(part)
+        if count is not None:
+            return count
+    return len(batch) if isinstance(batch, list) and batch else None
+
+
+def parts_of(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, tuple | list):
+        return batch
+    if isinstance(batch, Mapping):
+        return batch.values()
+    return (value for _, value in _fields_of(batch))
+
+
+def map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
+    """A container of the same type, with each of its parts changed. Anything else stays as it is."""
+    if isinstance(batch, tuple | list):
+        parts = [change(part) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, part in batch.items():
+            changed[key] = change(part)
+        return changed
+    if fields := list(_fields_of(batch)):
+        batch = copy.copy(batch)
+        for name, part in fields:
+            object.__setattr__(batch, name, change(part))
+    return batch
+
+
+def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        for field in dataclasses.fields(batch):
+            yield field.name, getattr(batch, field.name)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Pinning keeps the strides, and so cannot copy an expanded tensor."""
+    return 0 not in tensor.stride()

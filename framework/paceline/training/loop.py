@@ -1,0 +1,204 @@
+"""The iterators behind `run.epochs` and `run.batches`, which drive everything between iterations."""
+
+import dis
+import inspect
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from paceline.errors import PacelineError
+from paceline.memory.monitor import Memory
+from paceline.report.progress import Progress
+from paceline.sync import meetings
+from paceline.sync.controller import Controller
+from paceline.training.batch import to_device
+from paceline.training.sources import Collate, Sources
+from paceline.world.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Scope:
+    """One loop of the user's that has begun and not yet ended."""
+
+    is_pass: bool
+    abandoned: bool = False
+
+
+class Loop:
+    def __init__(
+        self,
+        world: World,
+        controller: Controller,
+        sources: Sources,
+        memory: Memory,
+        progress: Progress,
+        trial_steps: int | None,
+    ) -> None:
+        self.samples = 0
+        self.seconds = 0.0
+        self.has_closed = False
+        self._world, self._controller, self._clock = world, controller, controller.clock
+        self._sources, self._memory, self._progress = sources, memory, progress
+        self._trial_steps = trial_steps
+        self._scopes: list[_Scope] = []
+        self._examples = 0
+        self._stepped = False
+        self._pass_started = 0.0
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> list[Any]:
+        """An iteration that `break` cuts short counts if an optimizer stepped in it."""
+
+        def note_step(*_: object) -> None:
+            self._stepped = True
+
+        return [optimizer.register_step_post_hook(note_step) for optimizer in optimizers]
+
+    def epochs(self, count: int) -> Iterator[int]:
+        self.settle()
+        scope = self._open(is_pass=False)
+        try:
+            for epoch in range(count):
+                self._end_inside(scope)
+                self._controller.meetings.meet(meetings.NEXT_EPOCH)
+                self._progress.show_epoch(epoch, count)
+                yield epoch
+                self._require_open(scope)
+        except BaseException as error:
+            self._leave_early(scope, error)
+            raise
+        self._end(scope, broke=False)
+        self._end_trial_if(not self._scopes)
+
+    def batches(self, source: Any, collate: Collate) -> Iterator[Any]:
+        self.settle()
+        for earlier in [scope for scope in self._scopes if scope.is_pass]:
+            self._end(earlier, broke=True)
+        controller, clock, device = self._controller, self._clock, self._world.device
+        meet = partial(controller.meetings.meet, meetings.NEXT_PASS)
+        controller.begin_pass()
+        feed = self._sources.for_training(source, collate, clock.passes - 1, meet)
+        scope = self._open(is_pass=True)
+        self._progress.begin_pass(self._sources.steps(source))
+        self._pass_started, start, on_cpu = time.perf_counter(), clock.position, device.type == "cpu"
+        ran_out = False
+        try:
+            while controller.may_go_on():
+                if ran_out := (item := next(feed, None)) is None:
+                    break
+                self._begin_iteration(examples=item[1])
+                # No reference stays here, so the batch lives only as long as the user keeps it.
+                held, item = [item[0] if on_cpu else to_device(item[0], device)], None
+                yield held.pop()
+                self._require_open(scope)
+                self._end_iteration(finished=True)
+                self._end_trial_if(clock.steps == self._trial_steps)
+        except BaseException as error:
+            self._leave_early(scope, error)
+            raise
+        self._end(scope, broke=not ran_out)
+        if ran_out and clock.position == start:
+            self._report_empty_pass()
+        self._end_trial_if(not self._scopes)
+
+    def settle(self, everything: bool = False) -> None:
+        """End the loops that the user has left. Every call that meets other ranks does this first."""
+        for scope in self._scopes:
+            if everything or scope.abandoned:
+                self._end(scope, broke=True)
+                return
+
+    def _open(self, is_pass: bool) -> _Scope:
+        self._scopes.append(_Scope(is_pass))
+        self.has_closed = False
+        return self._scopes[-1]
+
+    def _require_open(self, scope: _Scope) -> None:
+        if scope not in self._scopes:
+            raise PacelineError(
+                "This loop ended when another run.batches began. Only one pass runs at a time: "
+                "use run.evaluate for held-out data, and zip several sources before passing them to run.batches."
+            )
+
+    def _begin_iteration(self, examples: int) -> None:
+        self._examples, self._stepped = examples, False
+        self._clock.begin_iteration()
+        self._memory.begin_iteration(self._clock.steps)
+
+    def _end_iteration(self, finished: bool) -> None:
+        try:
+            self._controller.end_iteration(finished)
+        finally:
+            self._memory.end_iteration()
+        if finished:
+            self.samples += self._examples
+            self._progress.advance()
+
+    def _leave_early(self, scope: _Scope, cause: BaseException) -> None:
+        """After `break`, sync now. After an exception, never wait for other ranks: that could hide it."""
+        if scope not in self._scopes:
+            return
+        scope.abandoned = True
+        if scope.is_pass:
+            self._memory.end_iteration()
+        if isinstance(cause, GeneratorExit) and _left_by_statement(sys._getframe(1).f_back):
+            try:
+                self.settle()
+            except BaseException as error:
+                # Python ignores what a finaliser raises, so the run's next call raises this.
+                self._world.fail(error)
+
+    def _end_inside(self, scope: _Scope) -> None:
+        while self._scopes[-1] is not scope:
+            self._end(self._scopes[-1], broke=True)
+
+    def _end(self, scope: _Scope, broke: bool) -> None:
+        self._end_inside(scope)
+        self._scopes.pop()
+        if scope.is_pass:
+            if self._clock.in_iteration:
+                self._end_iteration(finished=self._stepped)
+            self._controller.end_pass(broke)
+            self.seconds += time.perf_counter() - self._pass_started
+        if not self._scopes:
+            self._controller.close()
+            self._progress.close()
+            self.has_closed = True
+
+    def _report_empty_pass(self) -> None:
+        if self._clock.position == 0:
+            raise PacelineError(
+                "The source is empty: it gave no rank a batch. Check its path and any filter."
+            )
+        if self._world.rank == 0:
+            log.warning(
+                "This pass gave no rank a batch. A generator runs out, so make a new one for each pass."
+            )
+
+    def _end_trial_if(self, now: bool) -> None:
+        if now and self._trial_steps is not None:
+            raise SystemExit(0)
+
+
+def _left_by_statement(frame: FrameType | None) -> bool:
+    """Whether `break` or `return` dropped the iterator, rather than an exception on its way up.
+
+    A generator is told the same in both cases. But those statements drop it with an instruction that
+    cannot raise. Where this cannot tell, the loop is ended by the run's next call instead.
+    """
+    wrapped = False
+    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame, wrapped = frame.f_back, True
+    if frame is None:
+        return False
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    # A wrapper such as islice that has had enough drops it within FOR_ITER.
+    return instruction in ("POP_TOP", "POP_ITER") or (instruction == "FOR_ITER" and not wrapped)

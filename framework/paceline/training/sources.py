@@ -1,0 +1,218 @@
+"""Turning each kind of source into this rank's batches."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+
+from paceline.errors import PacelineError
+from paceline.training.config import DataConfig
+from paceline.training.dealing import Batches, count_rounds, even_out
+from paceline.training.loaders import Counted, Relay, counted, index_sampler, sharding_sampler
+from paceline.training.randomness import derive_seed
+from paceline.world.agreement import require_same
+from paceline.world.world import World
+
+Collate = Callable[[list[Any]], Any] | None
+Meet = Callable[[Any], list[Any]]
+
+
+class Sources:
+    """`meet` shows every rank's value to all; each pass calls it once, whatever the source is."""
+
+    def __init__(self, config: DataConfig, seed: int, world: World) -> None:
+        self._config, self._seed, self._rank, self._ranks = config, seed, world.rank, world.size
+        self._relays: WeakKeyDictionary[DataLoader[Any], Relay] = WeakKeyDictionary()
+        self.batch_size = config.batch_size
+
+    def steps(self, source: Any) -> int | None:
+        """How many batches a pass gives this rank, if that can be known."""
+        config = self._config
+        try:
+            if isinstance(source, DataLoader):
+                if _is_stream(source) or self._ranks == 1:
+                    return len(source)
+                if (plain := _plain_batching(source)) is None:
+                    return -(-len(source) // self._ranks)
+                return count_rounds(
+                    len(_sized(plain.sampler)), plain.batch_size, self._ranks, plain.drop_last
+                )
+            if isinstance(source, IterableDataset):
+                return count_rounds(len(_sized(source)), config.batch_size, 1, config.drop_last)
+            if _holds_examples(source):
+                return count_rounds(len(source), config.batch_size, self._ranks, config.drop_last)
+            return len(source)
+        except TypeError:
+            return None
+
+    def for_training(self, source: Any, collate: Collate, epoch: int, meet: Meet) -> Iterator[Counted]:
+        check_source(source, collate)
+        config = self._config
+        self.batch_size = _batch_size_of(source) or config.batch_size
+        if _is_stream(source):
+            _agree(meet, None)
+            if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
+                sampler.set_epoch(epoch)
+            return self._stream(source, collate, config.drop_last, epoch)
+        if isinstance(source, DataLoader):
+            return self._reshard(source, meet)
+        _agree(meet, len(source))
+        order: Any = range(len(source))
+        if config.shuffle:
+            order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
+        batches = Batches(order, config.batch_size, self._ranks, config.drop_last)
+        self._require_batches(batches, len(source))
+        return self._fetch(source, self._own(batches), collate, epoch)
+
+    def for_evaluation(self, source: Any, collate: Collate, meet: Meet) -> Iterator[Counted]:
+        """Each example goes to exactly one rank: none is dropped, and none repeated to even things out."""
+        check_source(source, collate)
+        if isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler:
+            # It pads its shards with repeats, so its data set is dealt afresh.
+            _agree(meet, examples := len(_sized(source.dataset)))
+            size = _batch_size_of(source)
+            batches: Sequence[Any] = Batches(range(examples), size, 1, False) if size else range(examples)
+        elif _is_stream(source):
+            _agree(meet, None)
+            return self._stream(source, collate, drop_last=False, epoch=0)
+        elif isinstance(source, DataLoader):
+            order, plain = self._draw(source, meet), _plain_batching(source)
+            batches = Batches(order, plain.batch_size, 1, False) if plain else order
+        else:
+            _agree(meet, len(source))
+            batches = Batches(range(len(source)), self._config.batch_size, 1, False)
+            return self._fetch(source, self._own(batches), collate, epoch=0)
+        return self._relay(source).load(self._own(batches))
+
+    def _own(self, batches: Sequence[Any]) -> Iterator[Any]:
+        return (batches[index] for index in range(self._rank, len(batches), self._ranks))
+
+    def _stream(self, source: Any, collate: Collate, drop_last: bool, epoch: int) -> Iterator[Counted]:
+        if isinstance(source, IterableDataset):
+            source = self._loader(
+                source, collate, epoch, batch_size=self._config.batch_size, drop_last=drop_last
+            )
+        return counted(source)
+
+    def _reshard(self, loader: DataLoader[Any], meet: Meet) -> Iterator[Counted]:
+        steps = self.steps(loader)
+        if self._ranks == 1:
+            _agree(meet, None)
+            if steps == 0:
+                self._require_batches([], len(_sized(loader.dataset)))
+            return counted(loader)
+        if steps is None:
+            # A sampler with no length may never end, so it cannot be drawn in advance.
+            _agree(meet, None)
+            return self._relay(loader).load(
+                itertools.islice(index_sampler(loader), self._rank, None, self._ranks)
+            )
+        order, plain = self._draw(loader, meet), _plain_batching(loader)
+        batches: Sequence[Any]
+        if plain:
+            batches = Batches(order, plain.batch_size, self._ranks, plain.drop_last)
+        else:
+            batches = even_out(order, self._ranks, can_split=loader.batch_sampler is not None)
+        self._require_batches(batches, len(order))
+        return self._relay(loader).load(self._own(batches))
+
+    def _draw(self, loader: DataLoader[Any], meet: Meet) -> list[Any]:
+        """Rank 0 alone runs the sampler, since the ranks' generators differ and a sampler may use any."""
+        plain = _plain_batching(loader)
+        sampler = plain.sampler if plain else index_sampler(loader)
+        examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+        drawn: list[Any] = _agree(
+            meet, examples, list(sampler) if self._rank == 0 else None, _batch_size_of(loader)
+        )
+        return drawn
+
+    def _relay(self, loader: DataLoader[Any]) -> Relay:
+        if not loader.persistent_workers:
+            return Relay(loader)
+        if loader not in self._relays:
+            self._relays[loader] = Relay(loader)
+        return self._relays[loader]
+
+    def _fetch(
+        self, dataset: Any, batches: Iterable[list[int]], collate: Collate, epoch: int
+    ) -> Iterator[Counted]:
+        if self._config.num_workers:
+            yield from Relay(self._loader(dataset, collate, epoch, batch_sampler=[])).load(batches)
+            return
+        # Without workers, a DataLoader would only add its cost to each step.
+        collate, get_many = collate or default_collate, getattr(dataset, "__getitems__", None)
+        for indices in batches:
+            yield (
+                collate(get_many(indices) if get_many else [dataset[index] for index in indices]),
+                len(indices),
+            )
+
+    def _loader(self, dataset: Any, collate: Collate, epoch: int, **batching: Any) -> DataLoader[Any]:
+        generator = torch.Generator().manual_seed(derive_seed(self._seed, self._rank, epoch))
+        workers = self._config.num_workers
+        return DataLoader(dataset, collate_fn=collate, num_workers=workers, generator=generator, **batching)
+
+    def _require_batches(self, batches: Sized, examples: int) -> None:
+        if not examples:
+            raise PacelineError(
+                "The data set is empty. Check its path, and any filter or split applied to it."
+            )
+        if not len(batches):
+            raise PacelineError(
+                f"The data set's {examples} examples do not fill one batch of {self.batch_size} on each of "
+                f"{self._ranks} ranks, so drop_last drops them all. Lower the batch size, or turn it off."
+            )
+
+
+def check_source(source: Any, collate: Collate) -> None:
+    if isinstance(source, str | os.PathLike) or not (isinstance(source, Iterable) or _holds_examples(source)):
+        raise PacelineError(
+            f"A {type(source).__name__} is not a source of batches. "
+            "Pass a data set, a DataLoader or an iterable of batches."
+        )
+    if collate and not (isinstance(source, IterableDataset) or _holds_examples(source)):
+        raise PacelineError(
+            f"collate_fn has no effect on a {type(source).__name__}, which already yields batches. "
+            "Collate there, or pass the data set itself."
+        )
+
+
+def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int | None = None) -> Any:
+    """Check that the ranks deal out the same data, and return rank 0's order."""
+    source = "the rank's own stream" if examples is None else f"{examples} examples"
+    values = meet((source, batch_size, order))
+    require_same(
+        [{"the source": source, "the batch size": size} for source, size, _ in values],
+        "data",
+        "Give every rank the whole data set, and Paceline shards it. "
+        "For a rank's own batches, pass iter(batches).",
+    )
+    return values[0][2]
+
+
+def _holds_examples(source: Any) -> bool:
+    return hasattr(source, "__len__") and hasattr(source, "__getitem__")
+
+
+def _is_stream(source: Any) -> bool:
+    if isinstance(source, DataLoader):
+        return isinstance(source.dataset, IterableDataset) or sharding_sampler(source) is not None
+    return isinstance(source, IterableDataset) or not _holds_examples(source)
+
+
+def _plain_batching(loader: DataLoader[Any]) -> BatchSampler | None:
+    return loader.batch_sampler if type(loader.batch_sampler) is BatchSampler else None
+
+
+def _batch_size_of(source: Any) -> int | None:
+    return getattr(source.batch_sampler, "batch_size", None) if isinstance(source, DataLoader) else None
+
+
+def _sized(value: Any) -> Any:
+    """torch types data sets and samplers as having no length, though most have one."""
+    return value

@@ -1,0 +1,1 @@
+"""Rank, device and process groups. The only part that reads torchrun's variables."""

@@ -1,0 +1,149 @@
+"""The ranks of one run, and how they connect and part."""
+
+import atexit
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from paceline.errors import PacelineError
+from paceline.world.device import choose_backend, choose_device, identify
+from paceline.world.launch import Launch, tell_torchrun
+from paceline.world.link import Link
+from paceline.world.watch import Watch
+
+T = TypeVar("T")
+
+# Importing torch from a cold disk can part the ranks by more than a short timeout_s.
+_LEAST_START_S = 60.0
+
+
+class World:
+    """At size 1 there is no store, link or process group, and every method is local."""
+
+    store: dist.Store
+    watch: Watch
+    link: Link
+    nccl: Any
+
+    def __init__(self, timeout_s: float) -> None:
+        self.launch = Launch.read()
+        self.rank, self.size, self.timeout_s = self.launch.rank, self.launch.size, timeout_s
+        self.device = torch.device("cpu")
+        self.backend = "gloo"
+        self.ranks_on_device = 1
+        self.failed_first = False
+        self._error: BaseException | None = None
+        self._links: list[Link] = []
+        self._watching = self._made_default_group = False
+        self._start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
+
+    def connect(self) -> None:
+        """Join the other ranks on the host. No GPU is touched."""
+        if self.size == 1:
+            return
+        if dist.is_initialized():
+            store = _default_group().get_group_store()
+        else:
+            store, _, _ = next(rendezvous("env://", timeout=self._start_timeout))
+        # torchrun's store keeps the keys of earlier attempts, and of this process's earlier runs.
+        store = dist.PrefixStore(f"paceline/{self.launch.restarts}", store)
+        self.store = dist.PrefixStore(str(store.add(f"runs/{self.rank}", 1)), store)
+        self.watch = Watch(self.store, self.rank, self.size, self.timeout_s)
+        self._watching = True
+        self.watch.await_ranks(self._start_timeout.total_seconds())
+        self.link = self.new_link()
+
+    def new_link(self) -> Link:
+        store = dist.PrefixStore(f"link{len(self._links)}", self.store)
+        self._links.append(Link(store, self.rank, self.size, self.watch, self.timeout_s))
+        return self._links[-1]
+
+    def choose_device(self, device: str, backend: str) -> None:
+        self.device = choose_device(device, self.launch)
+        identities = self.gather(identify(self.device))
+        self.backend = choose_backend(backend, identities)
+        self.ranks_on_device = identities.count(identities[self.rank])
+
+    def bind_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def open_default_group(self) -> None:
+        """The group lasts until the process ends, so a user's calls work after the run too."""
+        if self.size == 1:
+            return
+        self.gather(None)  # A rank that has failed is noticed here, not inside torch's set-up.
+        device_id = self.device if self.backend == "nccl" else None
+        if not dist.is_initialized():
+            dist.init_process_group(
+                self.backend,
+                store=dist.PrefixStore("default", self.store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=self._start_timeout,
+                device_id=device_id,
+            )
+            self._made_default_group = True
+            atexit.register(_destroy_default_group)
+        if self.backend == "nccl":
+            # Each communicator costs device memory, so Paceline shares the default one.
+            shared = "nccl" in dist.get_backend()
+            self.nccl = _default_group() if shared else dist.new_group(backend="nccl", device_id=device_id)
+
+    def gather(self, value: T) -> list[T]:
+        return [value] if self.size == 1 else self.link.gather(value)
+
+    @property
+    def notices(self) -> dict[str, Any]:
+        return self.watch.notices if self._watching else {}
+
+    def post(self, kind: str, notice: object) -> None:
+        if self._watching:
+            self.watch.post(kind, notice)
+
+    def show_progress(self) -> None:
+        """Tell ranks that wait for this one that it is not stuck."""
+        if self._watching:
+            self.watch.progress += 1
+
+    def check(self) -> None:
+        """Raise if this rank or another has failed."""
+        if self._error is not None:
+            raise self._error
+        if self._watching:
+            self.watch.check()
+
+    def fail(self, error: BaseException) -> None:
+        """Tell torchrun and the other ranks, and release any that wait for this one."""
+        if self._error is not None:
+            return
+        self._error = error
+        tell_torchrun(error)
+        cause = f"{type(error).__name__}: {error}"
+        self.failed_first = self.watch.post_failure(cause) if self._watching else self.rank == 0
+        for link in self._links:
+            link.hang_up()
+
+    def close(self) -> None:
+        if self._watching:
+            self.watch.close()
+            self._watching = False
+            vars(self).pop("link", None)
+            self._links.clear()
+        if self._error is not None and self._made_default_group and dist.is_initialized():
+            if self.backend == "nccl":
+                _default_group().abort()  # Destroying waits for pending collectives, which may never end.
+            dist.destroy_process_group()
+        self._error = PacelineError("This run has ended. Use it inside `with paceline.Run(...)`.")
+
+
+def _default_group() -> Any:
+    return dist.group.WORLD
+
+
+def _destroy_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
