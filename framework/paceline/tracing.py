@@ -92,7 +92,7 @@ class _Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.callback: Callable[[object, object, dict[str, Any], object], None] | None = None
 
     @classmethod
