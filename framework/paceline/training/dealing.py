@@ -48,15 +48,10 @@ def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool) -> Any:
 
 
 def even_out(batches: list[Any], ranks: int, can_split: bool) -> list[Any]:
-    """Make a sampler's own batches a multiple of `ranks` by halving the last ones, or else repeating."""
-    batches, missing = list(batches), -len(batches) % ranks
-    index = len(batches) - 1
-    while can_split and missing and index >= 0:
-        batch = batches[index]
-        if len(batch) > 1:
-            half = (len(batch) + 1) // 2
-            batches[index : index + 1] = [batch[:half], batch[half:]]
-            missing -= 1
-        if len(batch) <= 1 or index:
-            index -= 1
-    return batches + [batches[extra % len(batches)] for extra in range(missing)]
+    """Make a sampler's own batches a multiple of `ranks` by halving the largest, or else repeating."""
+    batches = list(batches)
+    while can_split and len(batches) % ranks and max(map(len, batches)) > 1:
+        index = max(reversed(range(len(batches))), key=lambda index: len(batches[index]))
+        batch, half = batches[index], len(batches[index]) // 2
+        batches[index : index + 1] = [batch[:half], batch[half:]]
+    return batches + [batches[extra % len(batches)] for extra in range(-len(batches) % ranks)]

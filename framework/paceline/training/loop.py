@@ -125,7 +125,7 @@ class Loop:
         if scope not in self._scopes:
             raise PacelineError(
                 "This loop ended when another run.batches began. Only one pass runs at a time: "
-                "use run.evaluate for held-out data, and zip several sources before passing them to run.batches."
+                "use run.evaluate for held-out data, and zip several sources before passing them in."
             )
 
     def _begin_iteration(self, examples: int) -> None:

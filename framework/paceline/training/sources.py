@@ -82,7 +82,7 @@ class Sources:
             return self._stream(source, collate, drop_last=False, epoch=0)
         elif isinstance(source, DataLoader):
             order, plain = self._draw(source, meet), _plain_batching(source)
-            batches = Batches(order, plain.batch_size, 1, False) if plain else order
+            batches = Batches(order, plain.batch_size, 1, False) if plain is not None else order
         else:
             _agree(meet, len(source))
             batches = Batches(range(len(source)), self._config.batch_size, 1, False)
@@ -114,7 +114,7 @@ class Sources:
             )
         order, plain = self._draw(loader, meet), _plain_batching(loader)
         batches: Sequence[Any]
-        if plain:
+        if plain is not None:
             batches = Batches(order, plain.batch_size, self._ranks, plain.drop_last)
         else:
             batches = even_out(order, self._ranks, can_split=loader.batch_sampler is not None)
@@ -124,7 +124,7 @@ class Sources:
     def _draw(self, loader: DataLoader[Any], meet: Meet) -> list[Any]:
         """Rank 0 alone runs the sampler, since the ranks' generators differ and a sampler may use any."""
         plain = _plain_batching(loader)
-        sampler = plain.sampler if plain else index_sampler(loader)
+        sampler = plain.sampler if plain is not None else index_sampler(loader)
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         drawn: list[Any] = _agree(
             meet, examples, list(sampler) if self._rank == 0 else None, _batch_size_of(loader)

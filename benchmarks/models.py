@@ -1,0 +1,45 @@
+"""The two benchmark models: one with few large tensors, and one with many small ones."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BATCH, LENGTH = 2, 32
+SHAPES = {
+    "large": {"vocabulary": 12_000, "width": 512, "layers": 6},  # 76 tensors, 95.7 MiB
+    "small": {"vocabulary": 20_000, "width": 64, "layers": 50},  # 604 tensors, 14.4 MiB
+}
+
+
+class Transformer(nn.Module):
+    def __init__(self, vocabulary: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Parameter(torch.zeros(2 * LENGTH, width))
+        self.blocks = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+                for _ in range(layers)
+            )
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, text: Tensor) -> Tensor:
+        """The loss."""
+        hidden = self.blocks(self.tokens(text) + self.positions[:LENGTH])
+        logits = F.linear(self.norm(hidden), self.tokens.weight)
+        return F.cross_entropy(logits.flatten(0, 1), text.flatten())
+
+
+def build(name: str, device: torch.device | str = "cpu") -> Transformer:
+    torch.manual_seed(0)
+    return Transformer(**SHAPES[name]).to(device)
+
+
+def batches(count: int, device: torch.device | str = "cpu"):
+    for _ in range(count):
+        yield torch.randint(1000, (BATCH, LENGTH)).to(device)
+
+
+def size_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())

@@ -1,0 +1,81 @@
+"""Run the benchmarks and print their tables: python benchmarks/run.py [SUITE...]
+
+Timings are medians of interleaved repeats, so run nothing else meanwhile. All traffic stays on loopback.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import models
+import peak_memory
+import torch
+
+HERE = Path(__file__).parent
+SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
+MiB = 2**20
+
+
+def launch(worker: str, *arguments: object, ranks: int = 2, under: list[str] | None = None) -> list:
+    """Each rank's result."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [*(under or []), sys.executable, *(torchrun if ranks > 1 else []), HERE / worker, *arguments]
+    with tempfile.TemporaryDirectory() as results:
+        settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        ended = subprocess.run(list(map(str, command)), env=os.environ | settings, capture_output=True, text=True)
+        if ended.returncode:
+            sys.exit(f"{worker} {arguments} failed:\n{ended.stdout}{ended.stderr}")
+        return [json.loads(Path(results, f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for row in dict.fromkeys(row for column in columns.values() for row in column):
+        print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |", flush=True)
+
+
+def sync() -> None:
+    columns = {}
+    for model in models.SHAPES:
+        times = launch("sync_time.py", model, 21)[0]
+        peer = times["PeriodicModelAverager"]
+        columns[model] = {name: f"{ms:.1f} ms ({peer / ms:.1f}x)" for name, ms in times.items()}
+    print_table("One averaging sync on 2 CPU ranks, and its speed-up over torch's averager", columns)
+
+
+def step() -> None:
+    times = launch("step_cost.py")[0]
+    plain, ours = times.values()
+    rows = {name: f"{us:.0f}" for name, us in times.items()} | {"Paceline's own cost": f"{ours - plain:.0f}"}
+    print_table("A step with no sync, on 2 CPU ranks", {"microseconds": rows})
+
+
+def memory() -> None:
+    devices: dict[str, tuple[str, list[str]]] = {"CPU": ("cpu", [])}
+    if torch.cuda.device_count() > 1:
+        devices[torch.cuda.get_device_name()] = ("cuda", [])
+    elif subprocess.run([*SIMULATOR, "true"]).returncode == 0:
+        devices["simulated device"] = ("cuda", SIMULATOR)
+    columns = {}
+    for label, (device, under) in devices.items():
+        for model in models.SHAPES:
+            columns[f"{label}, {model}"] = column = {}
+            alone, *variants = peak_memory.VARIANTS
+            (base,) = launch("peak_memory.py", alone, model, device, ranks=1, under=under)
+            for variant in variants:
+                peaks = [rank["peak_bytes"] for rank in launch("peak_memory.py", variant, model, device, under=under)]
+                above = max(peaks) - base["peak_bytes"]
+                column[variant] = f"{above / MiB:.1f} MiB ({above / base['parameter_bytes']:.2f} P)"
+    print_table("Peak allocated above one device, on 2 ranks", columns)
+
+
+SUITES = {suite.__name__: suite for suite in (sync, step, memory)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SUITES):
+        sys.exit(f"There is no suite {unknown.pop()}. Choose from: {', '.join(SUITES)}.")
+    for name in sys.argv[1:] or SUITES:
+        SUITES[name]()

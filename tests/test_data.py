@@ -1,0 +1,183 @@
+"""Each kind of source, seeds, and batches of any shape."""
+
+import collections
+import dataclasses
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, random_split
+
+import paceline
+import toy
+from paceline.training.batch import count_examples, to_device
+
+
+class Counting(IterableDataset):
+    def __init__(self, start, count):
+        self.numbers = range(start, start + count)
+
+    def __iter__(self):
+        return iter(self.numbers)
+
+
+def _own_generator(run):
+    return torch.Generator().manual_seed(run.rank)
+
+
+NUMBERS = list(range(101))
+SHARDED = {
+    "list": lambda run: NUMBERS,
+    "tensor": lambda run: torch.arange(101),
+    "shuffled loader": lambda run: DataLoader(NUMBERS, batch_size=7, shuffle=True),
+    "loader with a generator": lambda run: DataLoader(NUMBERS, 7, shuffle=True, generator=_own_generator(run)),
+    "weighted sampler": lambda run: DataLoader(NUMBERS, 7, sampler=WeightedRandomSampler([1] * 101, 101, False)),
+    "persistent workers": lambda run: DataLoader(NUMBERS, 7, shuffle=True, num_workers=1, persistent_workers=True),
+    "batch sampler": lambda run: DataLoader(NUMBERS, batch_sampler=[NUMBERS[:50], NUMBERS[50:]]),
+}
+
+
+def _two_passes(makers, **data):
+    with toy.new_run(data=paceline.DataConfig(batch_size=8, **data)) as run:
+        sources = {name: SHARDED[name](run) for name in makers}
+        steps = {name: run.steps_per_epoch(source) for name, source in sources.items()}
+        toy.attach(run)
+        return {
+            name: (steps[name], [[batch.tolist() for batch in run.batches(source)] for _ in run.epochs(2)])
+            for name, source in sources.items()
+        }
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_sharded_sources_give_each_example_once_and_every_rank_equal_steps(cpu, world):
+    ranks = cpu(_two_passes, world, list(SHARDED))
+    for name in SHARDED:
+        steps = ranks[0][name][0]
+        for epoch in range(2):
+            assert [len(rank[name][1][epoch]) for rank in ranks] == [steps] * world, name
+            assert sorted(x for rank in ranks for batch in rank[name][1][epoch] for x in batch) == NUMBERS, name
+        first, second = ranks[0][name][1]
+        if name != "batch sampler":
+            assert first != second, name
+            assert len(first[0]) == (8 if name in ("list", "tensor") else 7), name
+
+
+def test_data_keys_apply_to_a_data_set(cpu):
+    ranks = cpu(_two_passes, 2, ["list"], shuffle=False, drop_last=True, num_workers=1)
+    for rank, seen in enumerate(ranks):
+        batches = [NUMBERS[start : start + 8] for start in range(8 * rank, 96, 16)]
+        assert seen["list"] == (6, [batches, batches])
+
+
+def _streams():
+    with toy.new_run(data=paceline.DataConfig(batch_size=2)) as run:
+        toy.attach(run)
+        own = Counting(10 * run.rank, 3 + 2 * run.rank)
+        sharded = DataLoader(NUMBERS[:8], batch_size=4, sampler=DistributedSampler(NUMBERS[:8]))
+        return {
+            "bare": [batch.tolist() for batch in run.batches(own)],
+            "collated": list(run.batches(own, collate_fn=sum)),
+            "loader": [batch.tolist() for batch in run.batches(DataLoader(own, batch_size=4))],
+            "iterable": list(run.batches(iter("ab"[: run.rank + 1]))),
+            "sharded": [batch.tolist() for _ in run.epochs(2) for batch in run.batches(sharded)],
+        }
+
+
+def test_streams_are_each_ranks_own(cpu):
+    first, second = cpu(_streams, 2)
+    assert (first["bare"], second["bare"]) == ([[0, 1], [2]], [[10, 11], [12, 13], [14]])
+    assert (first["collated"], second["collated"]) == ([1, 2], [21, 25, 14])
+    assert (first["loader"], second["loader"]) == ([[0, 1, 2]], [[10, 11, 12, 13], [14]])
+    assert (first["iterable"], second["iterable"]) == (["a"], ["a", "b"])
+    for ours, theirs in zip(first["sharded"], second["sharded"], strict=True):
+        assert sorted(ours + theirs) == NUMBERS[:8]
+    assert first["sharded"][0] != first["sharded"][1]
+
+
+class WorkerIds(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return os.getpid()
+
+
+def _loader_settings():
+    with toy.new_run() as run:
+        toy.attach(run)
+        loader = DataLoader(WorkerIds(), 2, num_workers=1, persistent_workers=True, collate_fn=set)
+        pids = [pid for _ in run.epochs(2) for batch in run.batches(loader) for pid in batch]
+        return len(pids), len(set(pids)), os.getpid() in pids, len(list(loader))
+
+
+def test_a_resharded_loader_keeps_its_workers_and_collator_and_is_not_changed(cpu, tmp_path):
+    assert cpu(_loader_settings, 2) == [(4, 1, False, 4)] * 2
+    assert toy.read(tmp_path, "summary.json")["batch_size"] == 2
+
+
+def _draws():
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(1).item(), torch.rand(1, device=run.device).item()
+
+    with toy.new_run(seed=3) as run:
+        before = (*draw(), random_split(NUMBERS, [90, 11])[1].indices)
+        run.attach(torch.nn.Linear(1, 1).to(run.device))
+        return before, draw()
+
+
+def _check_draws(ranks):
+    before, after = zip(*ranks, strict=True)
+    assert all(draws == before[0] for draws in before)
+    assert all(len(set(generator)) == len(ranks) for generator in zip(*after, strict=True))
+
+
+def test_generators_agree_until_attach_and_differ_after(cpu):
+    _check_draws(cpu(_draws, 3))
+
+
+def test_gpu_generators_agree_until_attach_and_differ_after(cuda):
+    _check_draws(cuda(_draws, 2))
+
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    name: str
+
+
+def _move_nested():
+    one = torch.ones(3)
+    packed = torch.nn.utils.rnn.pack_sequence([one, one[:2]])
+    batch = [Pair(one, None), {"a": (one.expand(2, 3), "text")}, collections.UserDict(b=one), Record(one, "n"), packed]
+    pair, mapping, encoding, record, packed = to_device(batch, torch.device("cuda", 0))
+    moved = [pair.x, mapping["a"][0], encoding["b"], record.x, packed.data]
+    return (
+        [(tensor.device.type, tensor.sum().item()) for tensor in moved],
+        (type(encoding).__name__, mapping["a"][1], record.name),
+        (batch[2]["b"].device.type, packed.batch_sizes.device.type),
+    )
+
+
+def test_nested_batches_reach_the_gpu_with_their_types(cuda):
+    ((tensors, kept, on_host),) = cuda(_move_nested)
+    assert tensors == [("cuda", total) for total in (3, 6, 3, 3, 5)]
+    assert (kept, on_host) == (("UserDict", "text", "n"), ("cpu", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("batch", "count"),
+    [
+        ((torch.tensor(1), torch.ones(5, 2)), 5),
+        ([torch.ones(4), torch.ones(4)], 4),
+        ({"text": ["a", "b", "c"]}, 3),
+        (Record(np.ones((7, 2)), "n"), 7),
+        ("text", None),
+    ],
+)
+def test_examples_are_counted_in_any_batch(batch, count):
+    assert count_examples(batch) == count

@@ -1,0 +1,147 @@
+"""run.evaluate, run.due and run.log."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import paceline
+import toy
+from oracle import Oracle
+
+
+def _scores(model, batch):
+    chosen = batch[1] == 0
+    return {
+        "loss": toy.loss_of(model, batch),
+        "class_0_loss": (toy.loss_of(model, (batch[0][chosen], batch[1][chosen])), chosen.sum()),
+    }
+
+
+def _score_in_mid_period(count):
+    with toy.new_run(sync=paceline.Average(every=100), data=paceline.DataConfig(batch_size=3)) as run:
+        model, loss_fn = toy.attach(run)
+        data = toy.make_data(count, seed=7)
+        sampler = DistributedSampler(data, run.world_size, run.rank)
+        own = data[run.rank :: run.world_size]
+        sources = [
+            data,
+            DataLoader(data, batch_size=7, shuffle=True, drop_last=True),
+            DataLoader(data, batch_size=7, sampler=sampler),
+            iter([own] if len(own[0]) else []),
+        ]
+        for _ in run.epochs(1):
+            for batch in run.batches(toy.stream(run.rank, 4)):
+                run.step(loss_fn, batch)
+            return [run.evaluate(lambda batch: _scores(model, batch), source) for source in sources]
+    return None
+
+
+def _check_scores(ranks, count):
+    model = toy.make_model().eval()
+    model.load_state_dict(Oracle(len(ranks), every=100).train([4] * len(ranks))[0])
+    whole = _scores(model, toy.make_data(count, seed=7).tensors)
+    expected = {"loss": whole["loss"].item(), "class_0_loss": whole["class_0_loss"][0].item()}
+    assert all(repr(scores) == repr(ranks[0]) for scores in ranks)
+    for scores in ranks[0]:
+        assert scores == pytest.approx(expected, rel=1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize(("world", "count"), [(1, 101), (2, 101), (3, 101), (3, 2)])
+def test_the_consensus_model_scores_each_example_once(cpu, world, count):
+    _check_scores(cpu(_score_in_mid_period, world, count), count)
+
+
+def test_the_consensus_model_scores_each_example_once_on_gpus(cuda):
+    _check_scores(cuda(_score_in_mid_period, 2, 23), 23)
+
+
+def _train_and_evaluate(rule, periods, width):
+    results = []
+    for period in periods:
+        with toy.new_run(run_dir=f"run{period}", sync=rule) as run:
+            model = toy.make_model().append(torch.nn.Dropout(0.2)).append(torch.nn.Linear(3, width)).to(run.device)
+            run.attach(model, toy.make_optimizer(model))
+            model[0].eval()
+            valid = DataLoader(toy.make_data(9), batch_size=4, shuffle=True)
+
+            def score(batch, model=model):
+                assert not model[1].training and not torch.is_grad_enabled()
+                return {"loss": toy.loss_of(model, batch) + random.random() + torch.rand(1, device=run.device)}
+
+            for batch in run.batches(toy.stream(run.rank, 9)):
+                run.step(lambda batch, model=model: toy.loss_of(model, batch) * random.random(), batch)
+                if run.due(period):
+                    run.evaluate(score, valid)
+            assert model.training and not model[0].training
+            results.append(toy.weights_of(model))
+    return results
+
+
+@pytest.mark.parametrize("rule", [paceline.Average(every=5), paceline.NoSync()])
+def test_evaluating_more_often_changes_nothing(cpu, rule):
+    for often, never in cpu(_train_and_evaluate, 2, rule, (2, 500), width=100_000):
+        toy.assert_same(often, never)
+
+
+def test_evaluating_more_often_changes_nothing_on_gpus(cuda):
+    for often, never in cuda(_train_and_evaluate, 2, paceline.Average(every=5), (2, 500), width=5):
+        toy.assert_same(often, never)
+
+
+def _when_due():
+    with toy.new_run() as run:
+        toy.attach(run)
+        inside, between = [], []
+        for epoch in run.epochs(4):
+            inside += [(epoch, index) for index in run.batches(iter(range(3 + run.rank))) if run.due(5)]
+            between.append(run.due(7))
+        return inside, between, run.steps
+
+
+def test_ranks_are_due_together_even_after_uneven_passes(cpu):
+    assert cpu(_when_due, 2) == [
+        ([(1, 1), (2, 2)], [False, True, False, True], 12),
+        ([(1, 1), (2, 2), (3, 3)], [False, True, False, True], 16),
+    ]
+
+
+def _evaluate_after_a_stream_ended():
+    with toy.new_run() as run:
+        _, loss_fn = toy.attach(run)
+        for _ in run.batches(toy.stream(run.rank, [9, 2, 9][run.rank])):
+            if run.due(4):
+                run.evaluate(lambda batch: {"loss": loss_fn(batch)}, toy.make_data(9))
+
+
+def test_evaluating_after_a_stream_ended_names_its_rank(cpu):
+    outcomes = cpu.outcomes(_evaluate_after_a_stream_ended, 3)
+    toy.assert_all_fail(outcomes, "rank 1 has run out of batches after 2 steps", "run.evaluate")
+
+
+def _log():
+    with toy.new_run() as run:
+        toy.attach(run)
+        total = torch.zeros((), device=run.device)
+        for _ in run.batches(iter(range(600))):
+            total += run.rank + 1
+            run.log(total=total, note="a\nb", step=-1, broken=float("nan"))
+
+
+def _check_log(tmp_path):
+    rows = [row for row in toy.read(tmp_path, "metrics.jsonl") if "total" in row]
+    for rank in range(2):
+        own = [(row["step"], row["total"]) for row in rows if row["rank"] == rank]
+        assert own == [(step, (step + 1) * (rank + 1)) for step in range(600)]
+    assert {(row["format"], row["note"], row["logged_step"], row["broken"]) for row in rows} == {(1, "a\nb", -1, None)}
+
+
+def test_every_ranks_values_are_logged_as_they_were_then(cpu, tmp_path):
+    cpu(_log, 2)
+    _check_log(tmp_path)
+
+
+def test_values_on_the_gpu_are_logged_as_they_were_then(cuda, tmp_path):
+    cuda(_log, 2)
+    _check_log(tmp_path)
