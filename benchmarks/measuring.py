@@ -33,12 +33,17 @@ def interleaved_ms(
     table = torch.tensor(list(seconds.values()), dtype=torch.float64)
     if dist.is_initialized():
         dist.all_reduce(table, dist.ReduceOp.MAX)
-    return {name: 1000 * statistics.median(row[1:]) for name, row in zip(variants, table.tolist(), strict=True)}
+    return {
+        name: 1000 * statistics.median(row[1:]) for name, row in zip(variants, table.tolist(), strict=True)
+    }
 
 
 @contextlib.contextmanager
 def scratch_run(**settings: object) -> Iterator[paceline.Run]:
-    with tempfile.TemporaryDirectory() as folder, paceline.Run(paceline.Config(run_dir=folder, **settings)) as run:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        paceline.Run(paceline.Config(run_dir=folder, **settings)) as run,
+    ):
         yield run
 
 

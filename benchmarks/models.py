@@ -18,7 +18,9 @@ class Transformer(nn.Module):
         self.positions = nn.Parameter(torch.zeros(2 * LENGTH, width))
         self.blocks = nn.Sequential(
             *(
-                nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+                nn.TransformerEncoderLayer(
+                    width, 4, 4 * width, dropout=0.0, batch_first=True, norm_first=True
+                )
                 for _ in range(layers)
             )
         )

@@ -5,15 +5,15 @@ import itertools
 import os
 import sys
 
-import models
 import psutil
 import torch
 import torch.distributed as dist
-from measuring import hand_back, scratch_run
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
+import models
 import paceline
+from measuring import hand_back, scratch_run
 
 STEPS, PERIOD = 5, 2
 
@@ -43,7 +43,12 @@ def ddp(model, optimizer, device, **options) -> None:
 def averager(model, optimizer, device) -> None:
     join(device)
     periodic = PeriodicModelAverager(PERIOD)
-    train(model, optimizer, models.batches(STEPS, device), lambda: periodic.average_parameters(model.parameters()))
+    train(
+        model,
+        optimizer,
+        models.batches(STEPS, device),
+        lambda: periodic.average_parameters(model.parameters()),
+    )
 
 
 def accelerate_local_sgd(model, optimizer, device) -> None:
@@ -74,7 +79,9 @@ VARIANTS = {
     "PeriodicModelAverager": averager,
     "Accelerate LocalSGD": accelerate_local_sgd,
     "Paceline average": lambda *given: with_paceline(*given, paceline.Average),
-    "Paceline average, collective": lambda *given: with_paceline(*given, paceline.Average, transport="collective"),
+    "Paceline average, collective": lambda *given: with_paceline(
+        *given, paceline.Average, transport="collective"
+    ),
 }
 
 

@@ -10,9 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 import models
 import peak_memory
-import torch
 
 HERE = Path(__file__).parent
 SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
@@ -21,11 +22,19 @@ MiB = 2**20
 
 def launch(worker: str, *arguments: object, ranks: int = 2, under: list[str] | None = None) -> list:
     """Each rank's result."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
     command = [*(under or []), sys.executable, *(torchrun if ranks > 1 else []), HERE / worker, *arguments]
     with tempfile.TemporaryDirectory() as results:
         settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        ended = subprocess.run(list(map(str, command)), env=os.environ | settings, capture_output=True, text=True)
+        ended = subprocess.run(
+            list(map(str, command)), env=os.environ | settings, capture_output=True, text=True
+        )
         if ended.returncode:
             sys.exit(f"{worker} {arguments} failed:\n{ended.stdout}{ended.stderr}")
         return [json.loads(Path(results, f"{rank}.json").read_text()) for rank in range(ranks)]
@@ -66,7 +75,10 @@ def memory() -> None:
             alone, *variants = peak_memory.VARIANTS
             (base,) = launch("peak_memory.py", alone, model, device, ranks=1, under=under)
             for variant in variants:
-                peaks = [rank["peak_bytes"] for rank in launch("peak_memory.py", variant, model, device, under=under)]
+                peaks = [
+                    rank["peak_bytes"]
+                    for rank in launch("peak_memory.py", variant, model, device, under=under)
+                ]
                 above = max(peaks) - base["peak_bytes"]
                 column[variant] = f"{above / MiB:.1f} MiB ({above / base['parameter_bytes']:.2f} P)"
     print_table("Peak allocated above one device, on 2 ranks", columns)

@@ -3,9 +3,9 @@
 import itertools
 
 import torch
-from measuring import hand_back, interleaved_ms, scratch_run
 
 import paceline
+from measuring import hand_back, interleaved_ms, scratch_run
 
 STEPS = 200
 
@@ -34,7 +34,9 @@ def main() -> None:
             for _ in range(STEPS):
                 run.log(loss=run.step(lambda batch: loss_of(model, batch), next(stream)))
 
-        times = interleaved_ms({"A plain loop": plain, "run.batches, run.step and run.log": with_paceline}, 41)
+        times = interleaved_ms(
+            {"A plain loop": plain, "run.batches, run.step and run.log": with_paceline}, 41
+        )
         hand_back({name: 1000 * ms / STEPS for name, ms in times.items()})
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import sys
 
-import models
 import torch
 import torch.distributed as dist
-from measuring import hand_back, interleaved_ms, scratch_run
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
+import models
 import paceline
+from measuring import hand_back, interleaved_ms, scratch_run
 
 
 def paceline_sync(stack: contextlib.ExitStack, model: torch.nn.Module, rule: object):
@@ -51,7 +51,9 @@ def main(model_name: str, repeats: int) -> None:
     with contextlib.ExitStack() as stack:
         makers = {
             "PeriodicModelAverager": averager_sync,
-            "Paceline, shared memory": lambda m: paceline_sync(stack, m, paceline.Average(transport="shared")),
+            "Paceline, shared memory": lambda m: paceline_sync(
+                stack, m, paceline.Average(transport="shared")
+            ),
             "Paceline, gloo": lambda m: paceline_sync(stack, m, paceline.Average(transport="collective")),
         }
         replicas = {name: models.build(model_name) for name in makers}

@@ -6,10 +6,10 @@ torchrun --standalone --nproc-per-node gpu examples/train_bytes.py data.path=boo
 import torch
 import torch.nn.functional as F
 from omegaconf import DictConfig
-from text_data import load_examples
 from torch import Tensor, nn
 
 import paceline
+from text_data import load_examples
 
 
 class ByteTransformer(nn.Module):

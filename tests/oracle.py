@@ -55,7 +55,9 @@ class Oracle:
             assign(copies, self.mean(copies) if copies[0].is_floating_point() else max(copies).clone())
 
     def mean(self, copies):
-        return sum(work * copy.double() for work, copy in zip(self.work, copies, strict=True)) / sum(self.work)
+        return sum(work * copy.double() for work, copy in zip(self.work, copies, strict=True)) / sum(
+            self.work
+        )
 
 
 class Alone(Oracle):

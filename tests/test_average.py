@@ -240,8 +240,9 @@ def _many_syncs(transport):
     with toy.new_run(sync=paceline.Average(every=1, transport=transport)) as run:
         toy.attach(run)
         process, readings = psutil.Process(), []
-        for _ in run.batches(iter(range(2000))):
-            if run.steps in (400, 1999):
+        for _ in run.batches(iter(range(3500))):
+            # gloo's flight recorder keeps its last 2,000 collectives.
+            if run.steps in (2100, 3499):
                 gc.collect()
                 readings.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
         return readings

@@ -57,7 +57,9 @@ MISTAKES = {
     "run.batches came before run.attach": lambda run: run.batches([1]),
     "The data set is empty": lambda run: _batches_of(run, []),
     "The source is empty": lambda run: _batches_of(run, iter([])),
-    "drop_last drops them all": lambda run: _batches_of(run, torch.utils.data.DataLoader([1], 2, drop_last=True)),
+    "drop_last drops them all": lambda run: _batches_of(
+        run, torch.utils.data.DataLoader([1], 2, drop_last=True)
+    ),
     "A str is not a source": lambda run: _batches_of(run, "train.txt"),
     "collate_fn has no effect": lambda run: _batches_of(run, iter([1]), collate_fn=list),
     "Only one pass runs at a time": _nested_passes,

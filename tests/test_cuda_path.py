@@ -57,8 +57,12 @@ def _gpus_holding_this_process():
         total = torch.ones(1, device=run.device)
         torch.distributed.all_reduce(total)
     pynvml.nvmlInit()
-    lists = [pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(gpu)) for gpu in (0, 1)]
-    held = [gpu for gpu, processes in enumerate(lists) if os.getpid() in [process.pid for process in processes]]
+    lists = [
+        pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(gpu)) for gpu in (0, 1)
+    ]
+    held = [
+        gpu for gpu, processes in enumerate(lists) if os.getpid() in [process.pid for process in processes]
+    ]
     return held, torch.distributed.get_backend(), total.item()
 
 

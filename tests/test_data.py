@@ -8,7 +8,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, random_split
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    random_split,
+)
 
 import paceline
 import toy
@@ -32,9 +38,15 @@ SHARDED = {
     "list": lambda run: NUMBERS,
     "tensor": lambda run: torch.arange(101),
     "shuffled loader": lambda run: DataLoader(NUMBERS, batch_size=7, shuffle=True),
-    "loader with a generator": lambda run: DataLoader(NUMBERS, 7, shuffle=True, generator=_own_generator(run)),
-    "weighted sampler": lambda run: DataLoader(NUMBERS, 7, sampler=WeightedRandomSampler([1] * 101, 101, False)),
-    "persistent workers": lambda run: DataLoader(NUMBERS, 7, shuffle=True, num_workers=1, persistent_workers=True),
+    "loader with a generator": lambda run: DataLoader(
+        NUMBERS, 7, shuffle=True, generator=_own_generator(run)
+    ),
+    "weighted sampler": lambda run: DataLoader(
+        NUMBERS, 7, sampler=WeightedRandomSampler([1] * 101, 101, False)
+    ),
+    "persistent workers": lambda run: DataLoader(
+        NUMBERS, 7, shuffle=True, num_workers=1, persistent_workers=True
+    ),
     "batch sampler": lambda run: DataLoader(NUMBERS, batch_sampler=[NUMBERS[:50], NUMBERS[50:]]),
 }
 
@@ -57,7 +69,9 @@ def test_sharded_sources_give_each_example_once_and_every_rank_equal_steps(cpu, 
         steps = ranks[0][name][0]
         for epoch in range(2):
             assert [len(rank[name][1][epoch]) for rank in ranks] == [steps] * world, name
-            assert sorted(x for rank in ranks for batch in rank[name][1][epoch] for x in batch) == NUMBERS, name
+            assert sorted(x for rank in ranks for batch in rank[name][1][epoch] for x in batch) == NUMBERS, (
+                name
+            )
         first, second = ranks[0][name][1]
         if name != "batch sampler":
             assert first != second, name
@@ -119,7 +133,12 @@ def test_a_resharded_loader_keeps_its_workers_and_collator_and_is_not_changed(cp
 
 def _draws():
     def draw():
-        return random.random(), np.random.rand(), torch.rand(1).item(), torch.rand(1, device=run.device).item()
+        return (
+            random.random(),
+            np.random.rand(),
+            torch.rand(1).item(),
+            torch.rand(1, device=run.device).item(),
+        )
 
     with toy.new_run(seed=3) as run:
         before = (*draw(), random_split(NUMBERS, [90, 11])[1].indices)
@@ -153,7 +172,13 @@ class Record:
 def _move_nested():
     one = torch.ones(3)
     packed = torch.nn.utils.rnn.pack_sequence([one, one[:2]])
-    batch = [Pair(one, None), {"a": (one.expand(2, 3), "text")}, collections.UserDict(b=one), Record(one, "n"), packed]
+    batch = [
+        Pair(one, None),
+        {"a": (one.expand(2, 3), "text")},
+        collections.UserDict(b=one),
+        Record(one, "n"),
+        packed,
+    ]
     pair, mapping, encoding, record, packed = to_device(batch, torch.device("cuda", 0))
     moved = [pair.x, mapping["a"][0], encoding["b"], record.x, packed.data]
     return (

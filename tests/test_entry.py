@@ -146,7 +146,10 @@ def _check_report(tmp_path, ended, device):
         assert record["items"]["parameters"] == record["items"]["gradients"] == size
         assert record["items"]["optimizer"] == pytest.approx(2 * size, abs=1024)
     for record in report["ranks"]:
-        assert record["overhead_allocated_bytes"] == record["peak_allocated_bytes"] - baseline["peak_allocated_bytes"]
+        assert (
+            record["overhead_allocated_bytes"]
+            == record["peak_allocated_bytes"] - baseline["peak_allocated_bytes"]
+        )
         assert 0 < record["overhead_allocated_bytes"] <= 8 * MiB
     assert len([row for row in toy.read(tmp_path, "metrics.jsonl") if "loss" in row]) == 10
     return report
@@ -176,7 +179,9 @@ def test_each_job_of_a_sweep_gets_its_own_folder_and_baseline(cpu, tmp_path, scr
     ended = cpu.script(script(), "--multirun", "data.batch_size=1,1024", "memory.baseline=true")
     assert ended.returncode == 0, ended.stdout
     reports = [toy.read(folder, "memory.json", ".") for folder in (tmp_path / "outputs").iterdir()]
-    assert [report["ranks"][0]["overhead_allocated_bytes"] for report in reports] == [pytest.approx(0, abs=MiB)] * 2
+    assert [report["ranks"][0]["overhead_allocated_bytes"] for report in reports] == [
+        pytest.approx(0, abs=MiB)
+    ] * 2
 
 
 def test_a_trial_does_not_outlive_its_parent(tmp_path, script):

@@ -61,14 +61,21 @@ def _train_and_evaluate(rule, periods, width):
     results = []
     for period in periods:
         with toy.new_run(run_dir=f"run{period}", sync=rule) as run:
-            model = toy.make_model().append(torch.nn.Dropout(0.2)).append(torch.nn.Linear(3, width)).to(run.device)
+            model = (
+                toy.make_model()
+                .append(torch.nn.Dropout(0.2))
+                .append(torch.nn.Linear(3, width))
+                .to(run.device)
+            )
             run.attach(model, toy.make_optimizer(model))
             model[0].eval()
             valid = DataLoader(toy.make_data(9), batch_size=4, shuffle=True)
 
             def score(batch, model=model):
                 assert not model[1].training and not torch.is_grad_enabled()
-                return {"loss": toy.loss_of(model, batch) + random.random() + torch.rand(1, device=run.device)}
+                return {
+                    "loss": toy.loss_of(model, batch) + random.random() + torch.rand(1, device=run.device)
+                }
 
             for batch in run.batches(toy.stream(run.rank, 9)):
                 run.step(lambda batch, model=model: toy.loss_of(model, batch) * random.random(), batch)
@@ -134,7 +141,9 @@ def _check_log(tmp_path):
     for rank in range(2):
         own = [(row["step"], row["total"]) for row in rows if row["rank"] == rank]
         assert own == [(step, (step + 1) * (rank + 1)) for step in range(600)]
-    assert {(row["format"], row["note"], row["logged_step"], row["broken"]) for row in rows} == {(1, "a\nb", -1, None)}
+    assert {(row["format"], row["note"], row["logged_step"], row["broken"]) for row in rows} == {
+        (1, "a\nb", -1, None)
+    }
 
 
 def test_every_ranks_values_are_logged_as_they_were_then(cpu, tmp_path):

@@ -12,7 +12,7 @@ import torch
 import paceline
 import toy
 from oracle import Oracle
-from paceline.sync.transports.base import Transport
+from paceline.sync.transports.host import HostTransport
 
 TRANSPORTS = ["shared", "collective"]
 
@@ -65,14 +65,16 @@ def _grow(run, model):
 
 
 def _die_in_a_sync(run, model):
-    Transport._staging_for = lambda *_: _die(run, model)
+    HostTransport._answer = lambda *_: _die(run, model)
 
 
 def _freeze_in_a_sync(run, model):
-    Transport._staging_for = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    HostTransport._answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
-@pytest.mark.parametrize("rule", [paceline.Average(every=5), paceline.Average(every=10**9), paceline.NoSync()])
+@pytest.mark.parametrize(
+    "rule", [paceline.Average(every=5), paceline.Average(every=10**9), paceline.NoSync()]
+)
 def test_an_exception_on_one_rank_ends_all_with_its_message(cpu, tmp_path, rule):
     outcomes = cpu.outcomes(_fault_on_rank_1, 3, _raise, rule)
     toy.assert_all_fail(outcomes, "KeyError: 'the first cause'")

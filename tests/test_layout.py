@@ -24,12 +24,13 @@ def test_chunks_cover_each_element_once_and_nothing_else(seed):
     bases, views = zip(*(_random_view(rng) for _ in range(8)), strict=True)
     ranks, chunk_bytes = rng.randint(1, 4), rng.choice([32, 104, 4096])
     for chunk in layout.cut(map(layout.in_memory_order, views), chunk_bytes, ranks, exact=False):
-        assert chunk.slice_numel(ranks) * ranks * chunk.summed_as.itemsize <= chunk_bytes
+        assert chunk.slice_numel * ranks * chunk.summed_as.itemsize <= chunk_bytes
         staging = torch.empty(chunk.numel, dtype=chunk.dtype)
         chunk.pack(staging)
         for rank in range(ranks):
-            staging[chunk.owned(rank, ranks)] += 1
-        chunk.unpack(staging)
+            staging[chunk.owned(rank)] += 1
+        for rank, part in enumerate(chunk.slices):
+            part.unpack(staging[chunk.owned(rank)])
     for base, view in zip(bases, views, strict=True):
         assert (view == 1).all()
         assert base.sum() == view.numel()
@@ -39,7 +40,9 @@ def test_torchs_list_operations_do_what_syncs_rely_on():
     tensors = [torch.zeros(2), torch.zeros(1)]
     layout.copy_each(tensors, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])
     layout.scale_each(tensors, 2.0)
-    torch.testing.assert_close(layout.largest_magnitudes(tensors), torch.tensor([6, torch.nan]), equal_nan=True)
+    torch.testing.assert_close(
+        layout.largest_magnitudes(tensors), torch.tensor([6, torch.nan]), equal_nan=True
+    )
 
 
 def test_a_modules_tables_are_live():
@@ -47,7 +50,12 @@ def test_a_modules_tables_are_live():
     children, parameters, buffers, caches = _tables_of(module)
     module.child, module.weight = nn.ReLU(), nn.Parameter(torch.ones(1))
     module.register_buffer("cache", torch.ones(1), persistent=False)
-    assert (list(children), list(parameters), list(buffers), caches) == (["child"], ["weight"], ["cache"], {"cache"})
+    assert (list(children), list(parameters), list(buffers), caches) == (
+        ["child"],
+        ["weight"],
+        ["cache"],
+        {"cache"},
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])

@@ -113,6 +113,7 @@ class Parts:
             self.trial.report(memory.record().to_dict())
             return
         loop.settle(everything=True)
+        memory.check_limit()
         self.metrics.flush(wait=True)
         tally = Tally(
             controller.clock.steps,

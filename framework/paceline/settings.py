@@ -11,11 +11,10 @@ from paceline.errors import ConfigError
 KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
 
 # A bare letter is binary, as in Docker and SLURM.
-_UNITS = {
-    "b": 1,
-    **{"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12},
-    **{"kib": KiB, "mib": MiB, "gib": GiB, "tib": TiB},
-    **{"k": KiB, "m": MiB, "g": GiB, "t": TiB},
+_UNITS = {"b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
 _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z%]*)")
 

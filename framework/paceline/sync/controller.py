@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -101,7 +102,7 @@ class Controller:
                 if not self._syncs_at_all:
                     self._mixer.copy_from(0, list(at_risk.values()))
                 elif self._world.size > 1:
-                    self._mixer.average(_weights(tickets), self.clock.steps)
+                    self._mixer.average(_weights(tickets), [ticket.steps for ticket in tickets])
             yield
 
     def _meet(self, purpose: str, broke: bool = False) -> list[Ticket]:
@@ -116,7 +117,7 @@ class Controller:
 
     def _sync(self, tickets: list[Ticket]) -> None:
         with self._metered(), self._together():
-            self._mixer.average(_weights(tickets), self.clock.steps)
+            self._mixer.average(_weights(tickets), [ticket.steps for ticket in tickets])
         self._work = 0
         self.syncs += 1
 
@@ -126,6 +127,10 @@ class Controller:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 yield
+        except dist.DistBackendError as error:
+            cause = self._world.watch.explain(error)
+            self._world.fail(cause)
+            raise cause from None
         except BaseException as error:
             self._world.fail(error)
             raise

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,35 +36,66 @@ class Chunk:
 
     dtype: torch.dtype
     summed_as: torch.dtype
+    ranks: int
     pieces: list[Tensor] = field(default_factory=list)
     numel: int = 0
-    _views: dict[tuple[int, torch.dtype], list[Tensor]] = field(default_factory=dict)
+    _routes: dict[tuple[int, torch.dtype], "_Route"] = field(default_factory=dict)
 
-    def slice_numel(self, ranks: int) -> int:
-        return -(-self.numel // ranks)
+    @property
+    def slice_numel(self) -> int:
+        return -(-self.numel // self.ranks)
 
-    def owned(self, rank: int, ranks: int) -> slice:
-        step = self.slice_numel(ranks)
+    def owned(self, rank: int) -> slice:
+        step = self.slice_numel
         return slice(min(rank * step, self.numel), min((rank + 1) * step, self.numel))
 
+    @cached_property
+    def slices(self) -> list["Chunk"]:
+        slices = _fill(self.pieces, self.slice_numel, self.summed_as, ranks=1)
+        return slices + [Chunk(self.dtype, self.summed_as, 1) for _ in range(self.ranks - len(slices))]
+
+    @cached_property
+    def in_place(self) -> Tensor | None:
+        """The elements as one flat host tensor, if that needs no packing."""
+        if len(self.pieces) == 1 and _is_raw(self.pieces[0]):
+            return self.pieces[0]
+        return None
+
     def pack(self, staging: Tensor) -> None:
-        copy_each(self._views_of(staging), self.pieces)
+        route = self._route_to(staging)
+        if route.raw is None:
+            copy_each(route.views, self.pieces)
+        else:
+            for staged, piece in route.raw:
+                staged[:] = piece
 
     def unpack(self, staging: Tensor, pull: float = 1.0) -> None:
         """Move the pieces the share `pull` of the way to the staged values."""
-        if pull == 1.0:
-            copy_each(self.pieces, self._views_of(staging))
-        elif staging.device == self.pieces[0].device:
-            torch._foreach_lerp_(self.pieces, self._views_of(staging), pull)
+        if pull != 1.0 and self.pieces:
+            device = self.pieces[0].device
+            goals = (
+                self._route_to(staging).views if staging.device == device else self._split(staging.to(device))
+            )
+            torch._foreach_lerp_(self.pieces, goals, pull)
+        elif (route := self._route_to(staging)).raw is None:
+            copy_each(self.pieces, route.views)
         else:
-            torch._foreach_lerp_(self.pieces, self._split(staging.to(self.pieces[0].device)), pull)
+            for staged, piece in route.raw:
+                piece[:] = staged
 
-    def _views_of(self, staging: Tensor) -> list[Tensor]:
+    def _route_to(self, staging: Tensor) -> "_Route":
         # Staging buffers last as long as the run, and making 600 views costs more than filling them.
         key = (staging.data_ptr(), staging.dtype)
-        if key not in self._views:
-            self._views[key] = self._split(staging)
-        return self._views[key]
+        route = self._routes.get(key)
+        if route is None:
+            route = self._routes[key] = _Route(self._split(staging))
+        # A third use shows that the chunk serves more than one sync, so that raw views pay for themselves.
+        route.uses += 1
+        if route.uses == 3 and staging.dtype == self.dtype and all(map(_is_raw, [staging, *self.pieces])):
+            route.raw = [
+                (_raw(view), _raw(piece)) for view, piece in zip(route.views, self.pieces, strict=True)
+            ]
+        return route
 
     def _split(self, staging: Tensor) -> list[Tensor]:
         parts = staging[: self.numel].split_with_sizes([piece.numel() for piece in self.pieces])
@@ -72,19 +105,54 @@ class Chunk:
         ]
 
 
+@dataclass
+class _Route:
+    """Where each piece of a chunk lies in one staging buffer."""
+
+    views: list[Tensor]
+    # The same pairs as plain bytes. For small host tensors, memcpy is a third quicker than torch's copy.
+    raw: list[tuple[memoryview, memoryview]] | None = None
+    uses: int = 0
+
+
+def _is_raw(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.stride() == (1,)
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    # Tensor.numpy would make the user's storage unresizable for good.
+    return np.from_dlpack(tensor.view(torch.uint8)).data
+
+
 def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> list[Chunk]:
     """Ranks whose tensors have the same shapes, strides and dtypes get the same chunks."""
-    chunks: list[Chunk] = []
-    filling: dict[torch.dtype, Chunk] = {}
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for view in views:
-        summed_as = summing_dtype(view.dtype, exact)
-        capacity = chunk_bytes // summed_as.itemsize // ranks * ranks
+        by_dtype.setdefault(view.dtype, []).append(view)
+    chunks: list[Chunk] = []
+    for dtype, alike in by_dtype.items():
+        summed_as = summing_dtype(dtype, exact)
+        slice_numel = chunk_bytes // summed_as.itemsize // ranks
+        # Whole slices of large tensors come first, so that each of them is one piece.
+        whole: list[Tensor] = []
+        rest: list[Tensor] = []
+        for view in alike:
+            numel = view.numel()
+            split = numel - numel % slice_numel
+            whole.extend(_elements(view, 0, split) if split else ())
+            rest.extend(_elements(view, split, numel) if split < numel else ())
+        chunks += _fill(whole + rest, slice_numel * ranks, summed_as, ranks)
+    return chunks
+
+
+def _fill(views: list[Tensor], capacity: int, summed_as: torch.dtype, ranks: int) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for view in views:
         start, numel = 0, view.numel()
         while start < numel:
-            chunk = filling.get(view.dtype)
-            if chunk is None or chunk.numel == capacity:
-                chunk = filling[view.dtype] = Chunk(view.dtype, summed_as)
-                chunks.append(chunk)
+            if not chunks or chunks[-1].numel == capacity:
+                chunks.append(Chunk(view.dtype, summed_as, ranks))
+            chunk = chunks[-1]
             stop = min(numel, start + capacity - chunk.numel)
             chunk.pieces.extend(_elements(view, start, stop))
             chunk.numel += stop - start
@@ -112,7 +180,8 @@ def _elements(view: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:

@@ -1,7 +1,8 @@
 """This rank's copy of the model: which of its tensors a sync touches, and how."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, ValuesView
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,9 +47,7 @@ class Replica:
     def news(self) -> News:
         """The names of parameters that were left out, but are now trainable; and of those that moved."""
         self.refresh()
-        thawed = tuple(
-            name for name, p in self.parameters.items() if p.requires_grad and name not in self._trained
-        )
+        thawed = tuple(name for name, p in self._idle.items() if p.requires_grad)
         prints = _fingerprints(self._frozen)
         return thawed, tuple(name for name in prints if prints[name] != self._fingerprints.get(name))
 
@@ -63,7 +62,7 @@ class Replica:
     def _sort(self) -> None:
         self.version += 1
         self.trained = {name: self.parameters[name] for name in self._trained if name in self.parameters}
-        idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
+        self._idle = idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
         self._frozen = {name: p for name, p in idle.items() if name not in self._moved}
         others = {name: p for name, p in idle.items() if name in self._moved} | self._buffers
         self.averaged = {name: t for name, t in others.items() if _can_average(t)}
@@ -74,14 +73,13 @@ class Replica:
         self._buffers: dict[str, Tensor] = {}
         self.caches: dict[str, Tensor] = {}
         self._description: dict[str, str] = {}
-        self._tables: list[dict[str, Any]] = []
-        self._children: list[dict[str, Any]] = []
+        self._tables: list[ValuesView[Any]] = []
+        self._tensors: list[Tensor] = []
         parameter_names: dict[int, str] = {}
         first_names: dict[tuple[int, int, torch.dtype], str] = {}
         for prefix, module in self.model.named_modules():
             children, parameters, buffers, cache_names = _tables_of(module)
-            self._children.append(children)
-            self._tables += [parameters, buffers]
+            self._tables += [children.values(), parameters.values(), buffers.values()]
             for key, tensor in (parameters | buffers).items():
                 if tensor is None:
                     continue
@@ -91,6 +89,7 @@ class Replica:
                     continue
                 self._check(name, tensor, is_parameter=key in parameters)
                 self._description[name] = describe(tensor)
+                self._tensors.append(tensor)
                 if key in parameters:
                     parameter_names[id(tensor)] = name
                 first = first_names.setdefault((tensor.data_ptr(), tensor.numel(), tensor.dtype), name)
@@ -100,13 +99,12 @@ class Replica:
                     (self.parameters if key in parameters else self._buffers)[name] = tensor
         self._check_replaced(parameter_names)
         self._parameter_names = parameter_names
+        self._kept_alive = list(chain.from_iterable(self._tables))  # So that no id is used again.
         self._known_addresses = self._addresses()
         self.digest = digest(self._description)
 
     def _addresses(self) -> list[int]:
-        found = [id(child) for table in self._children if table for child in table.values()]
-        tensors = [t for table in self._tables if table for t in table.values() if t is not None]
-        return found + [t.data_ptr() if t.layout is torch.strided else 0 for t in tensors]
+        return [*map(id, chain.from_iterable(self._tables)), *map(Tensor.data_ptr, self._tensors)]
 
     def _check(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         if nn.parameter.is_lazy(tensor):

@@ -54,15 +54,17 @@ def environment_for_one_process() -> dict[str, str]:
     }
 
 
-def tell_torchrun(error: BaseException) -> bool:
+def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
     """Put the error in torchrun's closing summary. False if torchrun did not start this process."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if not path:
         return False
+    if os.path.exists(path):
+        return True  # The first error is the cause of any that follow it.
     message = f"{type(error).__name__}: {error}"
     shown = message if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
     # torchrun calls the earliest failure the root cause, and counts in whole seconds.
-    timestamp = int(time.time()) - (0 if isinstance(error, PeerError) else 1)
+    timestamp = int(time.time()) - (is_first and not isinstance(error, PeerError))
     details = {"py_callstack": shown, "timestamp": str(timestamp)}
     # torchrun may end this process at any moment, and cannot read half a file.
     partial = Path(f"{path}.partial")

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,8 +19,8 @@ FOREVER = timedelta(days=365)
 _GLANCE = timedelta(milliseconds=50)
 _UNUSED_TAG = 2**20
 _LENGTH = struct.Struct("<q")
-_SLOT_BYTES = 256
-_INLINE_BYTES = _SLOT_BYTES - _LENGTH.size
+SLOT_BYTES = 256
+_INLINE_BYTES = SLOT_BYTES - _LENGTH.size
 
 
 class Link:
@@ -32,9 +32,11 @@ class Link:
         self.group: Any = dist.ProcessGroupGloo(store, rank, size, max(self._timeout, timedelta(seconds=60)))
         # Paceline times its waits itself, to name the rank that is late.
         self.group.set_timeout(FOREVER)
-        self._mine, self._all = bytearray(_SLOT_BYTES), bytearray(_SLOT_BYTES * size)
+        self._mine, self._all = bytearray(SLOT_BYTES), bytearray(SLOT_BYTES * size)
+        # A quicker way to give every rank the others' slots, where a transport has one.
+        self.shortcut: Callable[[bytearray], bytes] | None = None
         self._outbox = [_as_tensor(self._mine)]
-        self._inbox = [list(_as_tensor(self._all).split(_SLOT_BYTES))]
+        self._inbox = [list(_as_tensor(self._all).split(SLOT_BYTES))]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. Each call starts with the same collective, so calls cannot mismatch in gloo."""
@@ -43,13 +45,16 @@ class Link:
         if len(payload) <= _INLINE_BYTES:
             self._mine[_LENGTH.size : _LENGTH.size + len(payload)] = payload
         self._watch.meetings += 1
-        self.wait_patiently(self.group.allgather(self._inbox, self._outbox))
+        if self.shortcut:
+            self._all[:] = self.shortcut(self._mine)
+        else:
+            self.wait_patiently(self.group.allgather(self._inbox, self._outbox))
         return [pickle.loads(self._payload_of(rank, payload)) for rank in range(self._size)]
 
     def _payload_of(self, rank: int, own: bytes) -> bytearray:
-        (length,) = _LENGTH.unpack_from(self._all, rank * _SLOT_BYTES)
+        (length,) = _LENGTH.unpack_from(self._all, rank * SLOT_BYTES)
         if length <= _INLINE_BYTES:
-            return self._all[rank * _SLOT_BYTES + _LENGTH.size :][:length]
+            return self._all[rank * SLOT_BYTES + _LENGTH.size :][:length]
         payload = bytearray(own) if rank == self._rank else bytearray(length)
         self.wait_patiently(self.group.broadcast(_as_tensor(payload), rank))
         return payload

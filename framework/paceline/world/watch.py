@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from paceline.errors import PeerError
 
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
+_BEATS_TO_NOTICE = 30
 _NOTICES = ("failure", "stop", "break")
 
 
@@ -37,6 +38,7 @@ class Watch:
         self.progress = 0
         self._store, self._rank, self._size, self._timeout_s = store, rank, size, timeout_s
         self._pulse = 0
+        self.release: Callable[[], None] | None = None
         self._closed = threading.Event()
         for kind in _NOTICES:
             store.compare_set(kind, "", "null")
@@ -77,12 +79,6 @@ class Watch:
         texts = self._store.multi_get([f"beat/{rank}" for rank in range(self._size)])
         return [Beat(*json.loads(text)) for text in texts]
 
-    def timed_out(self, ranks: Iterable[int]) -> PeerError:
-        return PeerError(
-            f"Waited timeout_s={self._timeout_s:g} for {name_ranks(ranks)}, with no sign of progress. "
-            "Look at that rank's log, or raise timeout_s if it is only slow."
-        )
-
     def explain(self, error: Exception) -> PeerError:
         """Find out whose fault a broken connection is."""
         try:
@@ -116,11 +112,16 @@ class Watch:
         self.notices = {kind: json.loads(text) for kind, text in notices if text != b"null"}
 
     def _keep_beating(self) -> None:
+        beats_since_failure = 0
         while not self._closed.wait(_PERIOD_S):
             try:
                 self._beat()
             except RuntimeError:
                 return  # The store is gone; the next wait for a rank says so.
+            beats_since_failure += "failure" in self.notices
+            # A rank that has still not noticed may be waiting for a GPU whose peer has gone.
+            if beats_since_failure == _BEATS_TO_NOTICE and self.release:
+                self.release()
 
 
 class Patience:
@@ -135,20 +136,24 @@ class Patience:
         self._next_look = self._started + min(1.0, timeout_s / 4)
         self._last_seen: dict[int, tuple[int, float]] = {}
 
-    def check(self) -> None:
+    def check(self, late: list[int] | None = None) -> None:
+        """Unless the caller knows better, the late ranks are those that have been to fewer meetings."""
         self._watch.check()
         now = time.monotonic()
         if now < self._next_look:
             return
         self._next_look = now + min(1.0, self._timeout_s / 4)
         beats = self._watch.beats()
-        late = [rank for rank, beat in enumerate(beats) if beat.meetings < self._watch.meetings]
+        late = late or [rank for rank, beat in enumerate(beats) if beat.meetings < self._watch.meetings]
         # With no rank late, the meeting itself is stuck, and any rank may be the cause.
         for rank in late or range(len(beats)):
             if rank not in self._last_seen or self._last_seen[rank][0] != beats[rank].progress:
                 self._last_seen[rank] = (beats[rank].progress, now)
         stuck = [rank for rank in late if now - self._last_seen[rank][1] > self._timeout_s]
         if stuck:
-            raise self._watch.timed_out(stuck)
+            raise PeerError(
+                f"Waited timeout_s={self._timeout_s:g} for {name_ranks(stuck)}, with no sign of progress. "
+                "Look at that rank's log, or raise timeout_s if it is only slow."
+            )
         if not late and now - max(seen for _, seen in self._last_seen.values()) > self._timeout_s:
             raise self._watch.explain(TimeoutError("no answer within timeout_s"))

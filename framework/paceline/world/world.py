@@ -92,6 +92,7 @@ class World:
             # Each communicator costs device memory, so Paceline shares the default one.
             shared = "nccl" in dist.get_backend()
             self.nccl = _default_group() if shared else dist.new_group(backend="nccl", device_id=device_id)
+            self.watch.release = self.nccl.abort
 
     def gather(self, value: T) -> list[T]:
         return [value] if self.size == 1 else self.link.gather(value)
@@ -121,7 +122,7 @@ class World:
         if self._error is not None:
             return
         self._error = error
-        tell_torchrun(error)
+        tell_torchrun(error, is_first="failure" not in self.notices)
         cause = f"{type(error).__name__}: {error}"
         self.failed_first = self.watch.post_failure(cause) if self._watching else self.rank == 0
         for link in self._links:

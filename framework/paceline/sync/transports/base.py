@@ -1,6 +1,5 @@
 """What a transport does: bring each slice's mean to its owner, and the owner's answer to everyone."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,12 @@ Update = Callable[[int, Tensor], Tensor]
 
 
 class NotFinite(Exception):
-    """This rank's values hold NaN or infinity, and were not sent."""
+    """A rank's values hold NaN or infinity. They have reached no other rank's tensors."""
+
+    def __init__(self, rank: int, view: Tensor) -> None:
+        """`view` is part of this rank's own copy of the tensor."""
+        super().__init__()
+        self.rank, self.view = rank, view
 
 
 @dataclass
@@ -47,7 +51,6 @@ class Transport(ABC):
 
     name: str
     chunk_bytes: int
-    staging: Tensor
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
@@ -57,6 +60,7 @@ class Transport(ABC):
         views = [in_memory_order(tensor) for tensor in tensors if tensor.numel()]
         return Plan(views, self.chunk_bytes, self.ranks, exact)
 
+    @abstractmethod
     def mix(
         self,
         plan: Plan,
@@ -69,17 +73,10 @@ class Transport(ABC):
 
         With `update`, the goal is `update(chunk_index, mean)` instead, computed by each slice's owner.
         """
-        total = sum(weights)
-        shares = [weight / total for weight in weights]
-        for index, chunk in enumerate(plan.chunks):
-            packed = self._staging_for(chunk)
-            if shares[self.rank]:
-                chunk.pack(packed)
-                if check_finite and not _is_finite(packed[: chunk.numel]):
-                    raise NotFinite
-            mean = self._reduce(chunk, packed, shares)
-            goal = self._share(chunk, update(index, mean) if update else mean)
-            chunk.unpack(goal, pull)
+
+    @abstractmethod
+    def bytes_on(self, device: torch.device) -> int:
+        """The staging memory that this rank holds there."""
 
     def broadcast(self, plan: Plan, source: int) -> None:
         self.mix(plan, self.only(source))
@@ -87,46 +84,6 @@ class Transport(ABC):
     def only(self, source: int) -> list[float]:
         return [float(rank == source) for rank in range(self.ranks)]
 
-    def bytes_on(self, device: torch.device) -> int:
-        return self.staging.nbytes if self.staging.device == device else 0
-
-    def _staging_for(self, chunk: Chunk) -> Tensor:
-        return self.staging.view(chunk.dtype)[: chunk.numel]
-
-    @abstractmethod
-    def _reduce(self, chunk: Chunk, packed: Tensor, shares: list[float]) -> Tensor:
-        """The mean of the slice that this rank owns, as `chunk.summed_as`."""
-
-    @abstractmethod
-    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
-        """The whole chunk, made of every owner's answer."""
-
-
-def combine(rows: Sequence[Tensor], shares: Sequence[float], dtype: torch.dtype, out: Tensor) -> Tensor:
-    """The weighted mean of each rank's row. It goes into `out` if that has the dtype for it."""
-    (first, so_far), *others = [(row, share) for row, share in zip(rows, shares, strict=True) if share]
-    if dtype != out.dtype:
-        total = first.to(dtype).mul_(so_far)
-        for row, share in others:
-            total.add_(row, alpha=share)
-        return total
-    if not others:
-        return out.copy_(first)
-    if len(others) == 1 and so_far == 0.5:
-        # Halving is exact, so this has the bits that DistributedDataParallel gives.
-        return torch.add(first, others[0][0], out=out).mul_(0.5)
-    # A running mean leaves values on which the ranks agree exactly as they are.
-    for row, share in others:
-        so_far += share
-        first = torch.lerp(first, row, share / so_far, out=out)
-    return out
-
-
-def all_finite(views: list[Tensor]) -> Tensor:
-    """A flag on the tensors' device."""
-    return largest_magnitudes(views).isfinite().all()
-
-
-def _is_finite(values: Tensor) -> bool:
-    # A sum is the quickest pass, but large finite values can overflow it.
-    return math.isfinite(values.sum()) or all(math.isfinite(bound) for bound in values.aminmax())
+    def _require_finite(self, views: list[Tensor]) -> None:
+        if views and not (finite := largest_magnitudes(views).isfinite()).all():
+            raise NotFinite(self.rank, views[finite.tolist().index(False)])

@@ -1,53 +1,85 @@
 """Slices over gloo's sends and receives. Its own reduce-scatter takes a temporary of the input's size."""
 
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from paceline.settings import MiB
+from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import Transport, combine
+from paceline.sync.transports.host import HostTransport, Rows, Slots
 from paceline.world.world import World
 
+_OFFER_TAG, _ANSWER_TAG = 1, 2
 
-class Gloo(Transport):
-    """Staging is on the host, for GPUs too, so ranks that share a GPU spend none of it on syncs."""
+
+class Gloo(HostTransport):
+    """A slice that is one piece is sent and received where it lies.
+
+    Staging is on the host, for GPUs too, so ranks that share a GPU spend none of it on syncs.
+    """
 
     name = "gloo"
-    chunk_bytes = 2 * MiB
+    lead = 1
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size)
         self._link = world.link
-        # Each rank starts with its neighbour, so that no rank gets everyone's data at once.
-        self._peers = [(self.rank + offset) % self.ranks for offset in range(1, self.ranks)]
-        self.staging = torch.zeros(self.chunk_bytes, dtype=torch.uint8, device="cpu")
-        self._inbox = torch.zeros_like(self.staging)
+        slot_bytes = 6 * MiB // (5 * self.ranks - 2) // KiB * KiB
+        self.chunk_bytes = slot_bytes * self.ranks
+        own = torch.zeros(3, self.ranks, slot_bytes, dtype=torch.uint8, device="cpu")
+        inbox = torch.zeros(2, self.ranks - 1, slot_bytes, dtype=torch.uint8, device="cpu")
+        self._staging_bytes = own.nbytes + inbox.nbytes
+        self._by_owner = Slots([list(lane) for lane in own], list(range(self.ranks)))
+        self._inbox = Slots([list(lane) for lane in inbox], [self.rank] * len(self.peers))
+        self._offering: deque[tuple[list[Any], Rows]] = deque()
+        self._answering: deque[tuple[list[Any], Rows]] = deque()
 
     def bytes_on(self, device: torch.device) -> int:
-        return 2 * super().bytes_on(device)
+        return self._staging_bytes if device.type == "cpu" else 0
 
-    def _reduce(self, chunk: Chunk, packed: Tensor, shares: list[float]) -> Tensor:
-        own = packed[chunk.owned(self.rank, self.ranks)]
-        rows = list(self._inbox.view(chunk.dtype)[: self.ranks * len(own)].view(self.ranks, len(own)))
-        self._trade(
-            incoming={peer: rows[peer] for peer in self._peers if shares[peer]},
-            outgoing=self._slices(chunk, packed) if shares[self.rank] else {},
-        )
-        rows[self.rank] = own
-        # The first row is the only one that the mean can overwrite before all are read.
-        return combine(rows, shares, chunk.summed_as, out=rows[0])
+    def _offer(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+        inbox, slots = self._inbox.of(index, chunk), self._by_owner.of(index, chunk)
+        rows = [(peer, row) for peer, row in zip(self.peers, inbox, strict=True) if weights[peer]]
+        transfers = self._receive(rows, _OFFER_TAG)
+        for peer in self.peers if weights[self.rank] else ():
+            if (offer := chunk.slices[peer].in_place) is None:
+                chunk.slices[peer].pack(offer := slots[peer])
+            transfers += self._send([(peer, offer)], _OFFER_TAG)
+        self._offering.append((transfers, rows))
 
-    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
-        whole = self._staging_for(chunk)
-        own = whole[chunk.owned(self.rank, self.ranks)].copy_(answer)
-        self._trade(incoming=self._slices(chunk, whole), outgoing=dict.fromkeys(self._peers, own))
-        return whole
-
-    def _slices(self, chunk: Chunk, whole: Tensor) -> dict[int, Tensor]:
-        return {peer: whole[chunk.owned(peer, self.ranks)] for peer in self._peers}
-
-    def _trade(self, incoming: dict[int, Tensor], outgoing: dict[int, Tensor]) -> None:
-        transfers = [self._link.receive(tensor, peer) for peer, tensor in incoming.items() if len(tensor)]
-        transfers += [self._link.send(tensor, peer) for peer, tensor in outgoing.items() if len(tensor)]
+    def _offers(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+        transfers, rows = self._offering.popleft()
         self._link.wait(transfers)
-        self.sent_bytes += sum(tensor.nbytes for tensor in outgoing.values())
+        return rows
+
+    def _desk(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        slot = self._by_owner.of(index, chunk)[self.rank]
+        return slot, slot
+
+    def _publish(self, index: int, chunk: Chunk, pull: float) -> None:
+        slots = self._by_owner.of(index, chunk)
+        direct: Rows = []
+        staged: Rows = []
+        for peer in self.peers:
+            if pull == 1.0 and (target := chunk.slices[peer].in_place) is not None:
+                direct.append((peer, target))
+            else:
+                staged.append((peer, slots[peer]))
+        transfers = self._receive(direct + staged, _ANSWER_TAG)
+        transfers += self._send([(peer, slots[self.rank]) for peer in self.peers], _ANSWER_TAG)
+        self._answering.append((transfers, staged))
+
+    def _collect(self, index: int, chunk: Chunk, pull: float) -> None:
+        transfers, staged = self._answering.popleft()
+        self._link.wait(transfers)
+        for peer, answer in staged:
+            chunk.slices[peer].unpack(answer, pull)
+
+    def _send(self, rows: Rows, tag: int) -> list[Any]:
+        return [self._link.send(row, peer, tag) for peer, row in rows if row.numel()]
+
+    def _receive(self, rows: Rows, tag: int) -> list[Any]:
+        return [self._link.receive(row, peer, tag) for peer, row in rows if row.numel()]

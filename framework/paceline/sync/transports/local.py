@@ -1,14 +1,12 @@
 """The transport of a world of one, which lets every rule run unchanged on a single device."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from paceline.settings import MiB
-from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import NotFinite, Plan, Transport, Update, all_finite
+from paceline.sync.transports.base import Plan, Transport, Update
 
 
 class Local(Transport):
@@ -18,13 +16,10 @@ class Local(Transport):
     def __init__(self, device: torch.device) -> None:
         super().__init__(rank=0, ranks=1)
         self._device = device
-
-    @cached_property
-    def staging(self) -> Tensor:  # type: ignore[override]
-        return torch.empty(self.chunk_bytes, dtype=torch.uint8, device=self._device)
+        self._staging: Tensor | None = None
 
     def bytes_on(self, device: torch.device) -> int:
-        return super().bytes_on(device) if "staging" in vars(self) else 0
+        return 0 if self._staging is None else self._staging.nbytes
 
     def mix(
         self,
@@ -34,13 +29,13 @@ class Local(Transport):
         pull: float = 1.0,
         check_finite: bool = False,
     ) -> None:
-        if check_finite and plan.views and not all_finite(plan.views):
-            raise NotFinite
-        if update:
-            super().mix(plan, weights, update, pull)
-
-    def _reduce(self, chunk: Chunk, packed: Tensor, shares: list[float]) -> Tensor:
-        return packed.to(chunk.summed_as)
-
-    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
-        return self._staging_for(chunk).copy_(answer)
+        if check_finite:
+            self._require_finite(plan.views)
+        if update is None:
+            return
+        if self._staging is None:
+            self._staging = torch.empty(self.chunk_bytes, dtype=torch.uint8, device=self._device)
+        for index, chunk in enumerate(plan.chunks):
+            packed = self._staging.view(chunk.dtype)[: chunk.numel]
+            chunk.pack(packed)
+            chunk.unpack(packed.copy_(update(index, packed.to(chunk.summed_as))), pull)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from paceline.settings import MiB
 from paceline.sync.layout import Chunk, scale_each
-from paceline.sync.transports.base import NotFinite, Plan, Transport, Update, all_finite
+from paceline.sync.transports.base import Plan, Transport, Update
 from paceline.world.world import World
 
-# NCCL refuses a group of more than 2,048 operations in some versions.
+# A bound on what NCCL has to plan for one launch.
 _TENSORS_PER_LAUNCH = 1024
 
 
@@ -23,7 +23,7 @@ class Nccl(Transport):
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size)
-        self._group = world.nccl
+        self._world, self._group = world, world.nccl
         # Half precision is summed in the first part, and gathered in the last third.
         self.staging = torch.zeros(self.chunk_bytes * 3 // 2, dtype=torch.uint8, device=world.device)
         self._connect()
@@ -47,16 +47,22 @@ class Nccl(Transport):
         pull: float = 1.0,
         check_finite: bool = False,
     ) -> None:
-        if check_finite and plan.views and not all_finite(plan.views):
-            raise NotFinite
+        if check_finite and plan.views:
+            self._require_finite(plan.views)
+            self._world.gather(None)  # Launching now could wait for ever for a rank that has just raised.
         if update is None and pull == 1.0:
             dense, plan = plan.dense_and_rest
             self._average_in_place(dense, weights)
-        super().mix(plan, weights, update, pull)
+        for index, chunk in enumerate(plan.chunks):
+            mean = self._reduce(chunk, weights[self.rank] / sum(weights))
+            chunk.unpack(self._share(chunk, update(index, mean) if update else mean), pull)
+
+    def bytes_on(self, device: torch.device) -> int:
+        return self.staging.nbytes
 
     def broadcast(self, plan: Plan, source: int) -> None:
         for chunk in plan.chunks:
-            packed = super()._staging_for(chunk)
+            packed = self.staging.view(chunk.dtype)[: chunk.numel]
             if self.rank == source:
                 chunk.pack(packed)
                 self.sent_bytes += packed.nbytes
@@ -76,19 +82,21 @@ class Nccl(Transport):
 
     def _staging_for(self, chunk: Chunk) -> Tensor:
         """Padded, since NCCL needs equal slices."""
-        return self.staging.view(chunk.summed_as)[: chunk.slice_numel(self.ranks) * self.ranks]
+        return self.staging.view(chunk.summed_as)[: chunk.slice_numel * self.ranks]
 
-    def _reduce(self, chunk: Chunk, packed: Tensor, shares: list[float]) -> Tensor:
-        _weigh([packed], shares[self.rank])
+    def _reduce(self, chunk: Chunk, share: float) -> Tensor:
+        packed = self._staging_for(chunk)
+        chunk.pack(packed)
+        _weigh([packed], share)
         self._reduce_scatter(packed.chunk(self.ranks)[self.rank], packed)
         self._count(packed.nbytes)
-        return packed[chunk.owned(self.rank, self.ranks)]
+        return packed[chunk.owned(self.rank)]
 
     def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
         whole = self._staging_for(chunk)
         if chunk.dtype != chunk.summed_as:
             whole = self.staging[self.chunk_bytes :].view(chunk.dtype)[: len(whole)]
-        whole[chunk.owned(self.rank, self.ranks)].copy_(answer)
+        whole[chunk.owned(self.rank)].copy_(answer)
         self._all_gather(whole, whole.chunk(self.ranks)[self.rank])
         self._count(whole.nbytes)
         return whole

@@ -11,6 +11,8 @@ import psutil
 import torch
 
 from paceline.errors import PeerError
+from paceline.world.link import SLOT_BYTES
+from paceline.world.watch import Patience
 from paceline.world.world import World
 
 _DIRECTORY = "/dev/shm"
@@ -33,7 +35,8 @@ class Segment:
 
     def __init__(self, world: World, data_bytes: int) -> None:
         self._world = world
-        header_bytes = -(-(_TOKEN_BYTES + _RANK_BYTES * world.size) // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._board = _TOKEN_BYTES + _RANK_BYTES * world.size
+        header_bytes = -(-(self._board + 2 * SLOT_BYTES * world.size) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._map = _map_on_all_ranks(world, header_bytes + data_bytes)
         self.data = torch.frombuffer(self._map, dtype=torch.uint8, offset=header_bytes)
         self._libc = ctypes.CDLL(None)
@@ -45,6 +48,15 @@ class Segment:
         self._pids, all_working = zip(*world.gather((os.getpid(), working)), strict=True)
         if not all(all_working):
             raise Unavailable("this system has no semaphores between processes")
+
+    def exchange(self, slot: bytearray) -> bytes:
+        """Every rank's slot. Two boards take turns, so that a quick rank overwrites nothing unread."""
+        world = self._world
+        board_bytes = SLOT_BYTES * world.size
+        board = self._board + self._arrivals[world.rank].value % 2 * board_bytes
+        self._map[board + SLOT_BYTES * world.rank : board + SLOT_BYTES * (world.rank + 1)] = slot
+        self.barrier()
+        return self._map[board : board + board_bytes]
 
     def barrier(self) -> None:
         """Semaphores, unlike flags, also order the ranks' writes to `data` on every processor."""
@@ -62,7 +74,7 @@ class Segment:
 
     def _sleep_until_posted(self) -> None:
         world = self._world
-        deadline = time.monotonic() + world.timeout_s
+        patience = Patience(world.watch, world.timeout_s)
         while True:
             until = (ctypes.c_long * 2)(*divmod(time.time_ns() + _GLANCE_NS, 10**9))
             if self._libc.sem_timedwait(self._own, until) == 0:
@@ -72,8 +84,7 @@ class Segment:
             late = [rank for rank, count in enumerate(self._arrivals) if count.value < mine]
             if any(_is_dead(self._pids[rank]) for rank in late):
                 raise world.watch.explain(PeerError("a rank's process has ended"))
-            if time.monotonic() > deadline:
-                raise world.watch.timed_out(late) if late else world.watch.explain(TimeoutError("timeout_s"))
+            patience.check(late)
 
 
 def _map_on_all_ranks(world: World, nbytes: int) -> mmap.mmap:

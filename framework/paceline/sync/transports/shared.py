@@ -1,56 +1,68 @@
 """Slices through shared memory, for CPU ranks on one host."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import Transport, combine
+from paceline.sync.transports.host import HostTransport, Rows, Slots
 from paceline.sync.transports.segment import Segment
 from paceline.world.world import World
 
+_MOST_TOUCHED_BYTES = 6 * MiB
+_PAGE_BYTES = 4 * KiB
 
-class Shared(Transport):
-    """Each rank packs a chunk into its own area, and the owners write their answers into a common one.
 
-    The two barriers of a round also keep the next round from overwriting what is still being read.
+class Shared(HostTransport):
+    """Each owner has an inbox with a slot for every other rank, and answers in the first of them.
+
+    Overwriting an offer, which is in the owner's cache by then, is a sixth quicker than filling a new slot.
+    One barrier per chunk is enough: what was written before it is read before the next.
     """
 
     name = "shared memory"
+    lead = 0
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size)
-        areas = self.ranks + 1
-        self.chunk_bytes = max(6 * MiB // areas // (4 * KiB) * (4 * KiB), 256 * KiB)
-        self._segment = Segment(world, areas * self.chunk_bytes)
-        self._areas = self._segment.data.view(areas, self.chunk_bytes)
-        self.staging = self._areas[self.rank]
-        self._views: dict[tuple[object, int], tuple[list[Tensor], Tensor, Tensor]] = {}
+        others = self.ranks - 1
+        # An answer is read until the next barrier. Of two ranks, its one reader is also its next writer.
+        lanes = 2 if self.ranks == 2 else 3
+        touched_slots = lanes * (3 * others - 1) + 1
+        slot_bytes = min(MiB, max(_MOST_TOUCHED_BYTES // touched_slots // _PAGE_BYTES, 1) * _PAGE_BYTES)
+        self.chunk_bytes, self._touched_bytes = slot_bytes * self.ranks, slot_bytes * touched_slots
+        self._segment = Segment(world, lanes * others * self.chunk_bytes)
+        world.link.shortcut = self._segment.exchange
+        inboxes = self._segment.data.view(lanes, self.ranks, others, slot_bytes)
+        self._inbox = Slots([list(lane[self.rank]) for lane in inboxes], [self.rank] * others)
+        self._outbox = Slots(
+            [[lane[peer, (self.rank - peer - 1) % self.ranks] for peer in self.peers] for lane in inboxes],
+            self.peers,
+        )
+        self._answers = Slots([[lane[peer, 0] for peer in self.peers] for lane in inboxes], self.peers)
+        self._own = Slots([[torch.zeros(slot_bytes, dtype=torch.uint8, device="cpu")]], [self.rank])
 
-    def bytes_on(self, device: object) -> int:
-        """What this rank touches: its own area, the answers, and its slice of each other area."""
-        return 3 * self.chunk_bytes - self.chunk_bytes // self.ranks
+    def bytes_on(self, device: torch.device) -> int:
+        """The pages that this rank touches, which its resident size counts though they are shared."""
+        return self._touched_bytes
 
-    def _reduce(self, chunk: Chunk, packed: Tensor, shares: list[float]) -> Tensor:
-        rows, own_answer, _ = self._views_for(chunk)
+    def _offer(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+        if weights[self.rank]:
+            for peer, slot in zip(self.peers, self._outbox.of(index, chunk), strict=True):
+                chunk.slices[peer].pack(slot)
+
+    def _advance(self) -> None:
         self._segment.barrier()
-        if shares[self.rank]:
-            self.sent_bytes += packed.nbytes - own_answer.nbytes
-        return combine(rows, shares, chunk.summed_as, out=own_answer)
 
-    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
-        _, own_answer, answers = self._views_for(chunk)
-        if answer is not own_answer:
-            own_answer.copy_(answer)
-        self._segment.barrier()
-        self.sent_bytes += own_answer.nbytes * (self.ranks - 1)
-        return answers
+    def _offers(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+        rows = zip(self.peers, self._inbox.of(index, chunk), strict=True)
+        return [(peer, row) for peer, row in rows if weights[peer]]
 
-    def _views_for(self, chunk: Chunk) -> tuple[list[Tensor], Tensor, Tensor]:
-        key = (chunk.dtype, chunk.numel)
-        if key not in self._views:
-            if len(self._views) > 64:
-                self._views.clear()
-            areas = self._areas.view(chunk.dtype)
-            *rows, own_answer = areas[:, chunk.owned(self.rank, self.ranks)]
-            self._views[key] = (rows, own_answer, areas[-1])
-        return self._views[key]
+    def _desk(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        return self._own.of(index, chunk)[0], self._inbox.of(index, chunk)[0]
+
+    def _collect(self, index: int, chunk: Chunk, pull: float) -> None:
+        for peer, answer in zip(self.peers, self._answers.of(index, chunk), strict=True):
+            chunk.slices[peer].unpack(answer, pull)
