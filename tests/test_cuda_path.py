@@ -48,22 +48,23 @@ def test_only_a_step_with_a_sync_waits_for_the_gpu(sim):
     assert sim(_waits_by_step, 2, paceline.Average(every=10)) == [[10, 20]] * 2
 
 
-def _gpus_holding_this_process():
-    with toy.new_run(data=paceline.DataConfig(batch_size=8, num_workers=1)) as run:
+def gpus_of_this_process():
+    pynvml.nvmlInit()
+    lists = [
+        pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(gpu)) for gpu in (0, 1)
+    ]
+    return [gpu for gpu, found in enumerate(lists) if os.getpid() in [process.pid for process in found]]
+
+
+def _gpus_holding_this_process(**settings):
+    with toy.new_run(data=paceline.DataConfig(batch_size=8, num_workers=1), **settings) as run:
         _, loss_fn = toy.attach(run)
         for batch in run.batches(toy.make_data(32)):
             run.log(loss=run.step(loss_fn, batch))
         run.evaluate(lambda batch: {"loss": loss_fn(batch)}, toy.make_data(9))
         total = torch.ones(1, device=run.device)
         torch.distributed.all_reduce(total)
-    pynvml.nvmlInit()
-    lists = [
-        pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(gpu)) for gpu in (0, 1)
-    ]
-    held = [
-        gpu for gpu, processes in enumerate(lists) if os.getpid() in [process.pid for process in processes]
-    ]
-    return held, torch.distributed.get_backend(), total.item()
+    return gpus_of_this_process(), torch.distributed.get_backend(), total.item()
 
 
 @pytest.mark.parametrize(

@@ -9,19 +9,37 @@ if TYPE_CHECKING:
     from paceline.errors import ConfigError, PacelineError, PeerError
     from paceline.memory.config import MemoryConfig
     from paceline.run import Run
-    from paceline.sync.rules import Average, NoSync
-    from paceline.training.config import DataConfig
+    from paceline.sync.rule import SyncRule
+    from paceline.sync.rules import (
+        AsyncDownpour,
+        AsyncEasgd,
+        Average,
+        Diloco,
+        Downpour,
+        Easgd,
+        Gradient,
+        NoSync,
+    )
+    from paceline.training.config import DataConfig, StopConfig
 
 __all__ = [
+    "AsyncDownpour",
+    "AsyncEasgd",
     "Average",
     "Config",
     "ConfigError",
     "DataConfig",
+    "Diloco",
+    "Downpour",
+    "Easgd",
+    "Gradient",
     "MemoryConfig",
     "NoSync",
     "PacelineError",
     "PeerError",
     "Run",
+    "StopConfig",
+    "SyncRule",
     "main",
 ]
 

@@ -8,11 +8,13 @@ from typing import Any
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest
-from paceline.sync.rules import Average, NoSync, SyncRule, rules_by_name
-from paceline.training.config import DataConfig
+from paceline.sync.rule import SyncRule, rules_by_name
+from paceline.sync.rules import Average, NoSync
+from paceline.training.config import DataConfig, StopConfig
 from paceline.world.device import check_device
 
-_GROUPS: dict[str, Any] = {"data": DataConfig, "memory": MemoryConfig}
+_GROUPS: dict[str, Any] = {"data": DataConfig, "memory": MemoryConfig, "stop": StopConfig}
+_PRECISIONS = {"float32": "fp32", "32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 @dataclass(kw_only=True)
@@ -24,17 +26,23 @@ class Config:
     timeout_s: float = 600.0
     device: str = "auto"
     backend: str = "auto"
+    precision: str = "fp32"
+    clip_norm: float | None = None
     sync: SyncRule = field(default_factory=Average)
     data: DataConfig = field(default_factory=DataConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    stop: StopConfig = field(default_factory=StopConfig)
 
     def __post_init__(self) -> None:
         if self.run_dir is not None:
             self.run_dir = fspath(self.run_dir) if isinstance(self.run_dir, PathLike) else str(self.run_dir)
-        self.seed = check_integer("seed", self.seed, least=0)
+        self.seed = check_integer("seed", self.seed, least=0, most=2**64 - 1)
         self.timeout_s = check_number("timeout_s", self.timeout_s, above=0)
         self.device = check_device(self.device)
         self.backend = check_choice("backend", self.backend, ("auto", "nccl", "gloo"))
+        self.precision = check_choice("precision", self.precision, ("fp32", "bf16", "fp16"), _PRECISIONS)
+        if self.clip_norm is not None:
+            self.clip_norm = check_number("clip_norm", self.clip_norm, above=0)
         for key, kind in {"sync": SyncRule, **_GROUPS}.items():
             value = getattr(self, key)
             if isinstance(value, Mapping):
@@ -90,7 +98,8 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def for_baseline(config: Config, run_dir: str) -> Config:
-    return replace(config, run_dir=run_dir, sync=NoSync(), memory=MemoryConfig(limit=config.memory.limit))
+    memory, stop = MemoryConfig(limit=config.memory.limit), StopConfig(max_steps=config.stop.max_steps)
+    return replace(config, run_dir=run_dir, sync=NoSync(), memory=memory, stop=stop)
 
 
 def _build_group(group: str, mapping: Mapping[str, Any]) -> Any:

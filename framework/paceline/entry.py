@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from typing import Any, cast
 
 import hydra
@@ -26,7 +26,7 @@ from paceline.lifecycle import Origin
 from paceline.run import Run
 from paceline.settings import suggest
 from paceline.sizing.trial import own_command
-from paceline.sync.rules import rules_by_name
+from paceline.sync.rule import rules_by_name
 from paceline.world.launch import Launch, tell_torchrun
 
 Task = Callable[[Run, Any], Any]
@@ -120,8 +120,14 @@ def _register_configs() -> None:
     # Plain mappings leave room for a user's own keys. The dataclasses check the types, with better messages.
     store.store("paceline_keys", {key: value for key, value in to_mapping(Config()).items() if key != "sync"})
     for name, rule in rules_by_name().items():
-        defaults = {each.name: "???" if each.default is MISSING else each.default for each in fields(rule)}
+        defaults = {each.name: _default_of(each) for each in fields(rule)}
         store.store(name, rule_to_mapping(rule, defaults), group="sync")
+
+
+def _default_of(field: Field[Any]) -> Any:
+    if field.default_factory is not MISSING:
+        return field.default_factory()
+    return "???" if field.default is MISSING else field.default
 
 
 def _command_of_this_job(arguments: list[str]) -> list[str] | None:

@@ -14,19 +14,23 @@ from paceline.checkpoint import save_weights
 from paceline.config import Config, flatten, for_baseline, to_mapping
 from paceline.errors import PacelineError
 from paceline.memory.monitor import Memory
-from paceline.records.folder import MODEL_FILE
+from paceline.records.folder import BEST_FILE, MODEL_FILE
 from paceline.report.progress import Progress
 from paceline.results import Results, Tally
 from paceline.sizing.baseline import measure_baseline
 from paceline.sizing.trial import Trial, own_command
 from paceline.sync import meetings
+from paceline.sync.asynchronous import AsyncController
+from paceline.sync.collectives import Collectives
 from paceline.sync.controller import Controller
+from paceline.training.best import Best
 from paceline.training.evaluation import Evaluator
 from paceline.training.loop import Loop
 from paceline.training.metrics import Metrics
+from paceline.training.precision import Scaler, autocast_for
 from paceline.training.randomness import part_ways, seed_all
 from paceline.training.sources import Sources
-from paceline.training.step import Stepper
+from paceline.training.step import Stepper, StepSettings
 from paceline.world.agreement import require_same
 from paceline.world.world import World
 
@@ -47,6 +51,9 @@ class Parts:
     results: Results
     memory: Memory
     controller: Controller
+    collectives: Collectives
+    scaler: Scaler
+    best: Best
     sources: Sources
     metrics: Metrics
     loop: Loop
@@ -85,24 +92,38 @@ class Parts:
         world.bind_device()
         memory.bound()
         world.open_default_group()
-        self.controller = controller = Controller(config.sync, world, memory.syncing)
+        self.metrics = Metrics(results.metrics.write)
+        self.controller = controller = (AsyncController if config.sync.asynchronous else Controller)(
+            config.sync, config.stop.max_steps, world, memory.syncing, self.metrics.log
+        )
         memory.connected()
 
-        self.metrics = Metrics(results.metrics.write)
+        self.collectives = Collectives(world, controller.meetings)
+        self.autocast = autocast_for(config.precision, world.device)
+        self.scaler = Scaler(world.device, enabled=config.precision == "fp16")
+        self.best = Best(config.stop, lambda: self._save_model(BEST_FILE), controller.stopping.request)
         progress = Progress(world.rank == 0 and not trial, self.metrics.latest)
         self._cleanup.callback(progress.close)
-        self.sources = Sources(config.data, config.seed, world)
+        self.sources = Sources(
+            config.data, config.seed, world, controller.open_queue, config.sync.asynchronous
+        )
         trial_steps = trial.steps if trial else None
         self.loop = Loop(world, controller, self.sources, memory, progress, trial_steps)
-        self.evaluator = Evaluator(world, controller, self.sources, progress, trial_steps)
+        self.evaluator = Evaluator(
+            world, controller, self.sources, progress, self.autocast, self.best, trial_steps
+        )
         world.gather(None)  # No rank's script starts if another's settings cannot be met.
         seed_all(config.seed)
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
-        self.stepper = Stepper(optimizers, stateful)
-        self.controller.attach(model, optimizers)
+        config, loop = self.config, self.loop
+        settings = StepSettings(config.precision, config.clip_norm, config.data.micro_batch_size)
+        self.stepper = Stepper(
+            settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop.dealt
+        )
+        self.controller.attach(model, optimizers, self.stepper.followers)
         self.memory.attach(model, optimizers, self.controller.held_bytes)
-        for hook in self.loop.watch(optimizers):
+        for hook in loop.watch(optimizers) + self.stepper.watch():
             self._cleanup.callback(hook.remove)
         part_ways(self.config.seed, self.world.rank)
         self.model = model
@@ -114,6 +135,7 @@ class Parts:
             return
         loop.settle(everything=True)
         memory.check_limit()
+        controller.finish()
         self.metrics.flush(wait=True)
         tally = Tally(
             controller.clock.steps,
@@ -124,9 +146,18 @@ class Parts:
             memory.findings(),
         )
         tallies = controller.meetings.meet(meetings.FINISHING, tally)
+        self._save_model(MODEL_FILE)
         if self.world.rank == 0:
-            self._save_model()
-            self.results.write("finished", tallies, memory.parameter_bytes, self.sources.batch_size)
+            self.best.require_seen()
+            self.results.write(
+                "stopped" if controller.meetings.stop_is_agreed else "finished",
+                tallies,
+                memory.parameter_bytes,
+                batch_size=self.sources.batch_size,
+                micro_batch_size=self.config.data.micro_batch_size,
+                best_score=self.best.score,
+                best_step=self.best.step,
+            )
             self.results.show()
         self.world.gather(None)  # The files exist by the time any rank goes on.
 
@@ -144,15 +175,15 @@ class Parts:
             # The device may be broken too, and nothing here may hide the first error.
             with contextlib.suppress(Exception):
                 self.metrics.flush(wait=self.world.size == 1)
-                if self.loop.has_closed and self.world.rank == 0:
-                    self._save_model()
+                if self.loop.has_closed:
+                    self._save_model(MODEL_FILE)
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _save_model(self) -> None:
-        if self.model is not None:
-            save_weights(self.model, self.results.dir / MODEL_FILE)
+    def _save_model(self, name: str) -> None:
+        if self.model is not None and self.world.rank == 0:
+            save_weights(self.model, self.results.dir / name)
 
 
 def _merged(users: Mapping[str, Any], ours: dict[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,8 @@ class Results:
             except OSError as error:
                 raise unwritable(self.dir, error) from None
 
-    def write(self, status: str, tallies: list[Tally], parameter_bytes: int, batch_size: int) -> None:
+    def write(self, status: str, tallies: list[Tally], parameter_bytes: int, **facts: Any) -> None:
+        """`facts` go into the summary."""
         findings = self.findings + [finding for tally in tallies for finding in tally.findings]
         records = [tally.memory for tally in tallies]
         MemoryReport.of(self._world.device.type, parameter_bytes, self.baseline, records, findings).write(
@@ -73,8 +74,8 @@ class Results:
             steps=max(tally.steps for tally in tallies),
             samples=samples,
             syncs=max(tally.syncs for tally in tallies),
-            batch_size=batch_size,
             samples_per_second=samples / seconds if samples and seconds else None,
+            **facts,
         )
         write_json(self.dir / SUMMARY_FILE, asdict(summary))
         log.info("The run has %s after %d steps.", status, summary.steps)

@@ -1,9 +1,10 @@
 """`paceline.Run`: what a training script calls."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +14,19 @@ from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.lifecycle import Origin, Parts
 from paceline.settings import check_integer
+from paceline.sync.collectives import Collectives
 from paceline.training.evaluation import ScoreFn
 from paceline.training.sources import Collate, check_source
 from paceline.training.step import LossFn
+
+T = TypeVar("T")
 
 
 class Run:
     """One training run on this rank. Use it as a context manager, or get it from `@paceline.main`.
 
-    Every rank must make the same calls of `attach`, `epochs`, `batches`, `evaluate` and `sync`, in the
-    same order. If they do not, or if one rank fails, all raise a `PacelineError` that names the rank.
+    Every rank must make the same calls in the same order, but for `log`, `stop` and an asynchronous rule's
+    `sync`. If they do not, or if one rank fails, all raise a `PacelineError` that names the rank.
     """
 
     def __init__(self, config: Config | None = None) -> None:
@@ -93,6 +97,16 @@ class Run:
         """True in the process that measures the baseline. Skip downloads and trackers there."""
         return self._parts.trial is not None
 
+    @property
+    def stopped(self) -> bool:
+        """Whether training has ended early. It changes on all ranks together, between passes."""
+        return self._parts.controller.meetings.stop_is_agreed
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler:
+        """For an own loop. It is enabled under `precision=fp16`, and does nothing otherwise."""
+        return self._parts.scaler
+
     def attach(self, model: nn.Module, *optimizers: Optimizer, **stateful: Any) -> None:
         """Give every rank rank 0's weights and buffers. Nothing is wrapped or replaced.
 
@@ -132,8 +146,25 @@ class Run:
         return steps
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None) -> Tensor:
-        """Forward, backward, and a step of the optimizer and its scheduler. Returns the detached loss."""
+        """Forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
+
+        `loss_fn(batch)` returns a mean loss, or `(loss, weight)`. The result is the batch's detached loss.
+        """
         return self._attached("step").stepper.step(loss_fn, batch, optimizer)
+
+    def forward(self) -> AbstractContextManager[Any]:
+        """The context for an own loop's forward pass: autocast, by `precision`."""
+        parts = self._parts
+        return parts.autocast() if parts.model is None else parts.stepper.forward()
+
+    def sync_gradients(
+        self, optimizer: Optimizer | None = None, weight: float | Tensor | None = None
+    ) -> None:
+        """For an own loop, after backward and before clipping. It does nothing where the rule needs none.
+
+        `weight` is this rank's share of the mean, such as a token count. The default is the batch's examples.
+        """
+        self._attached("sync_gradients").stepper.sync_gradients(optimizer, weight)
 
     def evaluate(self, fn: ScoreFn, source: Any, collate_fn: Collate = None) -> dict[str, float]:
         """Score the consensus model on each example once. It never changes training.
@@ -151,8 +182,32 @@ class Run:
         self._parts.metrics.log(self.steps, values)
 
     def sync(self) -> None:
-        """Sync now. The ranks count equally if none has finished an iteration since the last sync."""
+        """Sync now. The ranks count equally if none has finished an iteration since the last sync.
+
+        Under an asynchronous rule this is the calling rank's own exchange with the centre.
+        """
         self._settled("sync").controller.sync_now()
+
+    def stop(self) -> None:
+        """End training on all ranks, once each has finished the iterations that any has begun."""
+        self._parts.controller.stopping.request()
+
+    def all_reduce(self, tensor: Tensor | float, op: Any = "sum") -> Tensor:
+        """A new tensor: the sum, mean, max, min or prod over the ranks. `op` may be a torch ReduceOp."""
+        return self._collectives.all_reduce(tensor, op)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks. GPU tensors in it arrive on this rank's GPU."""
+        return self._collectives.gather(value)
+
+    def main_first(self) -> AbstractContextManager[None]:
+        """One rank on each node runs the block first, as for a download. The others run it afterwards."""
+        return self._collectives.main_first()
+
+    @property
+    def _collectives(self) -> Collectives:
+        self._parts.loop.settle()
+        return self._parts.collectives
 
     @property
     def _parts(self) -> Parts:

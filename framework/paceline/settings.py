@@ -54,12 +54,13 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def check_integer(key: str, value: object, least: int) -> int:
+def check_integer(key: str, value: object, least: int, most: float = math.inf) -> int:
     # Hydra reads 1e4 as a float.
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"{key}={value} is not allowed. Give a whole number of at least {least}.")
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ConfigError(f"{key}={value} is not allowed. Give a whole number {bounds}.")
     return value
 
 

@@ -17,6 +17,8 @@ from paceline.records.memory import Finding, MemoryRecord
 
 # The second iteration is the first with optimizer state, and the third with all that a loop carries over.
 EARLY_ITERATIONS = 3
+# A loop that accumulates gradients has seen it all once its optimizer has stepped in two iterations.
+EARLY_STEPS, MOST_EARLY_ITERATIONS = 2, 260
 # Polling the system takes at most this share of the time, whatever a poll costs on this machine.
 POLL_SHARE, MAX_POLL_INTERVAL_S = 0.005, 2.0
 
@@ -39,6 +41,8 @@ class Memory:
         self._sync_bytes = self._parameter_bytes = self._iterations = 0
         self._is_bound = self._in_iteration = self._has_synced = False
         self._next_poll_s = 0.0
+        self._steps_to_see = 0
+        self._began_early = False
         self._failure: str | None = None
         self._final_record: MemoryRecord | None = None
         self._attempt(self._meter.before_binding)
@@ -58,6 +62,7 @@ class Memory:
     ) -> None:
         """`sync_bytes()` gives what the sync part holds on this device."""
         self._read_sync_bytes = sync_bytes
+        self._steps_to_see = EARLY_STEPS if optimizers else 0
         self._attempt(lambda: self._watch(model, optimizers))
         self.check_limit()
 
@@ -66,33 +71,40 @@ class Memory:
         """The size of the model's parameters, with tied weights counted once."""
         return self._parameter_bytes
 
+    @property
+    def is_early(self) -> bool:
+        """Whether the next iteration may still hold more than those before it."""
+        waits_for_steps = self._steps_to_see > 0 and self._iterations < MOST_EARLY_ITERATIONS
+        return self._iterations < EARLY_ITERATIONS or waits_for_steps
+
     def begin_iteration(self, step: int) -> None:
         """The early iterations are this process's first ones, so a resumed run has them too."""
         self.end_iteration()
         if self._final_record is not None:
             return
         self._meter.check_limit()
-        self._in_iteration = True
+        self._in_iteration, self._began_early = True, self.is_early
         self._iterations += 1
-        if self._iterations <= EARLY_ITERATIONS:
+        if self._began_early:
             self._attempt(lambda: self._meter.begin_early_iteration(self._existing_tensors()))
 
-    def end_iteration(self) -> None:
+    def end_iteration(self, stepped: bool = False) -> None:
         """Does nothing outside an iteration, and never raises, so a generator's finaliser may call it."""
         if not self._in_iteration:
             return
         self._in_iteration = False
         self._attempt(self._meter.end_iteration)
-        if self._iterations <= EARLY_ITERATIONS:
+        self._steps_to_see -= stepped
+        if self._began_early:
             self._measure()
         elif time.monotonic() >= self._next_poll_s:
             self._attempt(self._poll)
-        if self._iterations >= EARLY_ITERATIONS and self._model is not None:
+        if not self.is_early and self._model is not None:
             self._model.unhook_stepped()
 
     def syncing(self) -> AbstractContextManager[None]:
         """A context to put round every sync."""
-        early = self._in_iteration and self._iterations <= EARLY_ITERATIONS
+        early = self._in_iteration and self._began_early
         if self._final_record is None and (early or not self._has_synced):
             return self._measured_sync()
         return nullcontext()

@@ -14,4 +14,6 @@ class Summary:
     micro_batch_size: int | None = None
     trials: int = 0
     samples_per_second: float | None = None
+    best_score: float | None = None
+    best_step: int | None = None
     error: str | None = None

@@ -39,8 +39,8 @@ class Progress:
     def begin_pass(self, total: int | None) -> None:
         self._total, self._done, self._started = total, 0, time.monotonic()
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, steps: int) -> None:
+        self._done += steps
         self._drawn = False
         if self._visible and time.monotonic() >= self._next_draw:
             self._draw()

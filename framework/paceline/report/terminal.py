@@ -132,7 +132,7 @@ def _notes(report: MemoryReport) -> Iterator[str]:
     yield from (note for source, note in _SOURCES.items() if source in sources)
     if report.baseline:
         yield "The baseline is the same script on one device. Overheads are above it."
-    else:
+    elif not any(finding.kind == "baseline" for finding in report.warnings):
         yield "No baseline was measured. Set memory.baseline=true to compare with one device."
 
 

@@ -58,6 +58,12 @@ def own_command() -> list[str] | None:
     return None if interactive or sys.argv[0] in ("", "-") or not arguments else [sys.executable, *arguments]
 
 
+def _starting_folder() -> str | None:
+    """Where a script with a relative path was started, which it may since have left."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    return script.removesuffix(sys.argv[0]) or None if script.endswith(os.sep + sys.argv[0]) else None
+
+
 def run_trial(
     command: Sequence[str], steps: int, log_path: Path, timeout_s: float, while_waiting: Callable[[], None]
 ) -> dict[str, Any]:
@@ -65,7 +71,12 @@ def run_trial(
         request = json.dumps(vars(Trial(folder, steps, os.getpid())))
         environment = environment_for_one_process() | {_VARIABLE: request}
         child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            command,
+            cwd=_starting_folder(),
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
         )
         deadline = time.monotonic() + timeout_s
         try:

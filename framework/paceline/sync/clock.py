@@ -1,10 +1,13 @@
 """Counting iterations, so that all ranks agree on when things are due."""
 
+from paceline.sync.queue import Queue
+
 
 class Clock:
     """`position` is the run's time: the iterations finished by the rank that has done the most.
 
-    It equals `steps` until some rank's stream ends early; that rank then skips ahead.
+    It equals `steps` until some rank's stream ends early; that rank then skips ahead. While ranks draw from
+    a queue, it counts the queue's rounds instead.
     """
 
     def __init__(self) -> None:
@@ -12,25 +15,41 @@ class Clock:
         self.position = 0
         self.passes = 0
         self.in_iteration = False
+        self.was_asked_due = False
+        self.queue: Queue | None = None
+        # How far this iteration moves the run's time, as this rank sees it.
+        self.stride = 1
         self._in_pass = False
-        self._pass_start = 0
+        self._pass_start = self._strides = 0
+        self._seen = (0, 0)
 
     def begin_pass(self) -> None:
         self.passes += 1
         self._in_pass, self._pass_start = True, self.position
 
-    def begin_iteration(self) -> None:
+    def begin_iteration(self, closes_queue: bool) -> None:
         self.in_iteration = True
+        sure = self.position
+        if self.queue:
+            present, sure_round = self.queue.start_iteration(closes_queue)
+            self.position = self._pass_start + present
+            sure = self._pass_start + sure_round if sure_round >= 0 else self._seen[1]
+        self._seen = (self._seen[1], sure)
+        self.stride = self.position + 1 - self._strides if self.queue else 1
+        self._strides = self.position + 1
 
     def end_iteration(self, finished: bool) -> None:
-        self.in_iteration = False
+        self.in_iteration, self.stride = False, 1
         self.steps += finished
         self.position += finished
 
     def end_pass(self, positions: list[int]) -> None:
-        self._in_pass, self.position = False, max(positions)
+        self._in_pass, self.position, self.queue = False, max(positions), None
 
     def due(self, n: int) -> bool:
+        self.was_asked_due = True
+        if self.queue:
+            return self._seen[1] // n > self._seen[0] // n
         if self._in_pass:
             return self.position > 0 and self.position % n == 0
         return self.position // n > self._pass_start // n

@@ -69,6 +69,10 @@ class Chunk:
             for staged, piece in route.raw:
                 staged[:] = piece
 
+    def pack_once(self, target: Tensor) -> None:
+        """Like `pack`, but it keeps no views of the target."""
+        copy_each(self._split(target), self.pieces)
+
     def unpack(self, staging: Tensor, pull: float = 1.0) -> None:
         """Move the pieces the share `pull` of the way to the staged values."""
         if pull != 1.0 and self.pieces:
@@ -143,6 +147,21 @@ def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> l
             rest.extend(_elements(view, split, numel) if split < numel else ())
         chunks += _fill(whole + rest, slice_numel * ranks, summed_as, ranks)
     return chunks
+
+
+def windows(views: list[Tensor], count: int, width: int) -> list[Tensor]:
+    """Views of `count` evenly spaced runs of up to `width` elements, or of all if there are no more."""
+    total = sum(view.numel() for view in views)
+    if total <= count * width:
+        return views
+    pieces: list[Tensor] = []
+    start, spacing = 0, total // count
+    for view in views:
+        while start < view.numel():
+            pieces.extend(_elements(view, start, min(start + width, view.numel())))
+            start += spacing
+        start -= view.numel()
+    return pieces
 
 
 def _fill(views: list[Tensor], capacity: int, summed_as: torch.dtype, ranks: int) -> list[Chunk]:

@@ -16,12 +16,17 @@ NEXT_PASS = "starting a pass"
 IDLE = "at the end of its batches"
 PERIODIC_SYNC = "syncing"
 ASKED_SYNC = "in run.sync"
+GRADIENTS = "syncing gradients"
 EVALUATING = "in run.evaluate"
+REDUCING = "in run.all_reduce"
+GATHERING = "in run.gather"
+TAKING_TURNS = "in run.main_first"
 CLOSING = "leaving the training loop"
 FINISHING = "ending the run"
 
 # A rank whose batches have run out takes part in these without the user's code.
-_OPEN_TO_IDLE = (PERIODIC_SYNC, ASKED_SYNC)
+_OPEN_TO_IDLE = (PERIODIC_SYNC, ASKED_SYNC, GRADIENTS)
+_BETWEEN_PASSES = (NEXT_EPOCH, NEXT_PASS, IDLE, CLOSING)
 
 
 class Ticket(NamedTuple):
@@ -29,12 +34,14 @@ class Ticket(NamedTuple):
     position: int
     steps: int
     broke: bool
+    wants_stop: bool
     value: Any
 
 
 class Meetings:
     def __init__(self, world: World, clock: Clock) -> None:
         self._world, self._clock = world, clock
+        self.wants_stop = self.stop_is_agreed = False
         self._break: tuple[int, int] | None = None
 
     def meet(self, purpose: str, value: Any = None) -> list[Any]:
@@ -44,16 +51,21 @@ class Meetings:
     def tickets(self, purpose: str, value: Any, broke: bool = False) -> list[Ticket]:
         self._world.check()
         clock = self._clock
-        own = (purpose, clock.position, clock.steps, broke, value)
+        own = (purpose, clock.position, clock.steps, broke, self.wants_stop, value)
         tickets = [Ticket(*fields) for fields in self._world.gather(own)]
         _require_one_purpose(tickets)
         for ticket in tickets:
             if ticket.broke:
                 self._break = (clock.passes, ticket.position)
+            if ticket.wants_stop and purpose_of(tickets) in _BETWEEN_PASSES:
+                self.stop_is_agreed = True
         return tickets
 
     def announce_break(self) -> None:
         self._world.post("break", (self._clock.passes, self._clock.position))
+
+    def has_seen_break(self) -> bool:
+        return self._break is not None and self._break[0] == self._clock.passes and not self.stop_is_agreed
 
     def another_rank_broke(self) -> bool:
         """True only once this rank is past the break, so ranks that all break at one step all reach it."""
@@ -74,8 +86,9 @@ def _require_one_purpose(tickets: list[Ticket]) -> None:
         if ticket.purpose == purpose or (ticket.purpose == IDLE and purpose in _OPEN_TO_IDLE):
             continue
         other = next(index for index, candidate in enumerate(tickets) if candidate.purpose == purpose)
-        if ticket.broke:
-            state, fix = "left its loop early", "Call run.stop() to end training from one rank."
+        if ticket.broke or ticket.purpose == CLOSING or purpose == CLOSING:
+            state = "left its loop early" if ticket.broke else f"is {ticket.purpose}"
+            fix = "Call run.stop() to end training from one rank."
         elif ticket.purpose == IDLE:
             state, fix = "has run out of batches", "Make that call between passes, or even out the streams."
         else:

@@ -1,39 +1,77 @@
 """What a sync does to the model, once the ranks have met."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.sync.layout import in_memory_order, largest_magnitudes
 from paceline.sync.replica import Replica
+from paceline.sync.rule import SyncRule
+from paceline.sync.shards import Shards, apply
 from paceline.sync.transports.base import NotFinite, Plan, Transport
 
 
 class Mixer:
-    def __init__(self, replica: Replica, transport: Transport, check_finite: bool) -> None:
-        self._replica, self._transport, self._check_finite = replica, transport, check_finite
+    """`weights` are the ranks' shares of a mean, and `steps` their iterations, for error messages."""
+
+    def __init__(self, rule: SyncRule, replica: Replica, transport: Transport, shards: Shards) -> None:
+        self._rule, self._replica, self._transport, self._shards = rule, replica, transport, shards
         self._plans: dict[str, Plan] = {}
         self._planned_version = -1
+        self._at_attach: dict[str, int] = {}
+
+    def remember_buffers(self) -> None:
+        """Infinity is at home in some buffers, such as an attention mask, and NaN in a few."""
+        if self._rule.check_finite:
+            self._at_attach = _oddness(self._replica.averaged)
 
     def copy_from(self, source: int, tensors: Sequence[Tensor]) -> None:
         self._transport.broadcast(self._transport.plan(tensors), source)
 
     def average(self, weights: Sequence[float], steps: Sequence[int]) -> None:
-        replica = self._replica
-        try:
-            self._transport.mix(self._plan("trained"), weights, check_finite=self._check_finite)
-        except NotFinite as fault:
-            raise _not_finite(_name_of(fault.view, replica.trained), fault.rank, steps) from None
-        self.average_buffers(weights, steps)
+        with naming(self._replica.trained, steps):
+            self._transport.mix(self._plan("trained"), weights, check_finite=self._rule.check_finite)
+
+    def apply_rule(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+        rule, transport, shards = self._rule, self._transport, self._shards
+        shares = weights if rule.weighs_work() else [1.0] * len(weights)
+        mix = partial(transport.mix, pull=rule.pull(transport.ranks), check_finite=rule.check_finite)
+        with naming(self._replica.trained, steps):
+            if rule.state:
+                newcomers = shards.follow()
+                for cohort in shards.cohorts:
+                    mix(cohort.plan, shares, partial(shards.update, cohort))
+                mix(transport.plan(newcomers), weights, pull=1.0)
+                shards.admit()
+            elif type(rule).update is SyncRule.update:
+                mix(self._plan("trained"), shares)
+            else:
+                mix(self._plan("trained"), shares, lambda _, mean: apply(rule, mean, {}, transport.ranks))
+
+    def average_newcomers(self, weights: Sequence[float]) -> None:
+        """Parameters that were unfrozen since the last sync have no centre yet."""
+        self._transport.mix(self._transport.plan(self._shards.follow()), weights)
+
+    def adopt_centre(self) -> None:
+        for cohort in self._shards.cohorts:
+            centre = cohort.state["centre"]
+            self._transport.mix(cohort.plan, self._transport.only(0), partial(_look_up, centre))
+
+    def require_finite(self, steps: Sequence[int]) -> None:
+        if self._rule.check_finite:
+            with naming(self._replica.trained, steps):
+                self._transport.require_finite(self._plan("trained").views)
 
     def average_buffers(self, weights: Sequence[float], steps: Sequence[int]) -> None:
         """Integer buffers, such as BatchNorm's counter, come whole from the rank that did the most."""
-        plan = self._plan("averaged")
-        # Infinity is at home in a buffer, such as an attention mask. Only NaN is a fault.
-        if self._check_finite and plan.views and _any_nan(plan.views):
-            name = next(name for name, t in self._replica.averaged.items() if t.isnan().any())
-            raise _not_finite(name, self._transport.rank, steps)
+        plan, rank = self._plan("averaged"), self._transport.rank
+        for name, oddness in _oddness(self._replica.averaged if self._rule.check_finite else {}).items():
+            if oddness > self._at_attach.get(name, 1):
+                raise not_finite(name, rank, steps[rank])
         self._transport.mix(plan, weights)
         self._transport.broadcast(self._plan("copied"), source=list(weights).index(max(weights)))
 
@@ -46,19 +84,34 @@ class Mixer:
         return self._plans[group]
 
 
-def _not_finite(name: str, rank: int, steps: Sequence[int]) -> PacelineError:
+@contextlib.contextmanager
+def naming(tensors: dict[str, Tensor], steps: Sequence[int]) -> Iterator[None]:
+    """Turn a transport's complaint into an error that names the tensor, the rank and the step."""
+    try:
+        yield
+    except NotFinite as fault:
+        below = [name for name, tensor in tensors.items() if tensor.data_ptr() <= fault.view.data_ptr()]
+        name = max(below, key=lambda name: tensors[name].data_ptr())
+        raise not_finite(name, fault.rank, steps[fault.rank]) from None
+
+
+def not_finite(name: str, rank: int, step: int) -> PacelineError:
     return PacelineError(
-        f"{name} holds NaN or infinity on rank {rank} at step {steps[rank]}, so the run stops before a "
+        f"{name} holds NaN or infinity on rank {rank} at step {step}, so the run stops before a "
         "sync spreads it. Lower the learning rate, clip gradients, or check that rank's data. "
         "sync.check_finite=false turns this check off."
     )
 
 
-def _name_of(view: Tensor, tensors: dict[str, Tensor]) -> str:
-    """The tensor that starts nearest below the view."""
-    below = [name for name, tensor in tensors.items() if tensor.data_ptr() <= view.data_ptr()]
-    return max(below, key=lambda name: tensors[name].data_ptr())
+def _look_up(slices: list[Tensor], index: int, mean: Tensor) -> Tensor:
+    return slices[index]
 
 
-def _any_nan(views: list[Tensor]) -> bool:
-    return bool(torch.stack([view.max().isnan().to(views[0].device) for view in views]).any())
+def _oddness(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """0 for a finite tensor, 1 for one with infinity, and 2 for one with NaN."""
+    oddness = {}
+    for device in {tensor.device for tensor in tensors.values()}:
+        views = {name: in_memory_order(t) for name, t in tensors.items() if t.device == device}
+        for name, size in zip(views, largest_magnitudes(list(views.values())).tolist(), strict=True):
+            oddness[name] = 2 if math.isnan(size) else int(math.isinf(size))
+    return oddness

@@ -1,7 +1,8 @@
 """This rank's copy of the model: which of its tensors a sync touches, and how."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence, ValuesView
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -40,6 +41,13 @@ class Replica:
         if self._addresses() != self._known_addresses:
             self._read()
             self._sort()
+
+    def name_of(self, parameter: Tensor) -> str:
+        return self._parameter_names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}")
+
+    def fingerprint(self) -> bytes:
+        """Equal on ranks that hold the same trained weights."""
+        return digest(_fingerprints(self.trained))
 
     def remember_frozen(self) -> None:
         self._fingerprints = _fingerprints(self._frozen)
@@ -97,6 +105,9 @@ class Replica:
                     self._description[name] = f"tied to {first}"
                 elif tensor.numel():
                     (self.parameters if key in parameters else self._buffers)[name] = tensor
+        for name, whole in _contained(self.parameters).items():
+            self._description[name] = f"part of {whole}"
+            del self.parameters[name]
         self._check_replaced(parameter_names)
         self._parameter_names = parameter_names
         self._kept_alive = list(chain.from_iterable(self._tables))  # So that no id is used again.
@@ -122,9 +133,7 @@ class Replica:
             )
 
     def _optimized(self) -> list[Tensor]:
-        return [
-            p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def _check_optimizers(self) -> None:
         for parameter in self._optimized():
@@ -145,6 +154,10 @@ class Replica:
                 )
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def describe(tensor: Tensor) -> str:
     layout = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}{layout}"
@@ -153,6 +166,37 @@ def describe(tensor: Tensor) -> str:
 def digest(value: object) -> bytes:
     """Short enough for every meeting; the value itself is compared only when digests differ."""
     return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+
+
+@contextlib.contextmanager
+def bindings_kept(model: nn.Module) -> Iterator[None]:
+    """Undo `self.count = self.count + 1` on a buffer. Caches may grow, as their modules expect."""
+    tables = [_tables_of(module)[2:] for module in model.modules()]
+    saved = [{name: t for name, t in buffers.items() if name not in caches} for buffers, caches in tables]
+    try:
+        yield
+    finally:
+        for (buffers, _), bindings in zip(tables, saved, strict=True):
+            buffers.update(bindings)
+
+
+def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:
+    """The names of parameters that lie inside another, and so are synced with it; and the other's name."""
+    contained: dict[str, str] = {}
+    whole, whole_end = None, 0
+    for name, tensor in sorted(parameters.items(), key=lambda item: (item[1].data_ptr(), -item[1].numel())):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = tensor.data_ptr() + (last + 1) * tensor.element_size()
+        if whole is None or tensor.data_ptr() >= whole_end:
+            whole, whole_end = (name, end) if last + 1 == tensor.numel() else (None, 0)
+        elif end > whole_end:
+            raise PacelineError(
+                f"{name} and {whole} overlap in memory, and would be synced twice. Make one parameter of "
+                "both, and slice it in forward."
+            )
+        elif parameters[whole].requires_grad or not tensor.requires_grad:
+            contained[name] = whole
+    return contained
 
 
 def _tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]:

@@ -1,8 +1,9 @@
-"""The `data` keys."""
+"""The `data` and `stop` keys."""
 
 from dataclasses import dataclass
 
-from paceline.settings import check_flag, check_integer
+from paceline.errors import ConfigError
+from paceline.settings import check_choice, check_flag, check_integer
 
 
 @dataclass(kw_only=True)
@@ -10,12 +11,38 @@ class DataConfig:
     """How examples become batches. A DataLoader keeps its own settings instead."""
 
     batch_size: int = 32
+    micro_batch_size: int | None = None
     shuffle: bool = True
     drop_last: bool = False
     num_workers: int = 0
 
     def __post_init__(self) -> None:
         self.batch_size = check_integer("data.batch_size", self.batch_size, least=1)
+        if self.micro_batch_size is not None:
+            self.micro_batch_size = check_integer("data.micro_batch_size", self.micro_batch_size, least=1)
         self.shuffle = check_flag("data.shuffle", self.shuffle)
         self.drop_last = check_flag("data.drop_last", self.drop_last)
         self.num_workers = check_integer("data.num_workers", self.num_workers, least=0)
+
+
+@dataclass(kw_only=True)
+class StopConfig:
+    """When training ends early. `metric` names a score of `run.evaluate`, and patience counts evaluations."""
+
+    max_steps: int | None = None
+    metric: str | None = None
+    mode: str = "min"
+    patience: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            self.max_steps = check_integer("stop.max_steps", self.max_steps, least=1)
+        self.metric = None if self.metric is None else str(self.metric)
+        self.mode = check_choice("stop.mode", self.mode, ("min", "max"))
+        if self.patience is not None:
+            self.patience = check_integer("stop.patience", self.patience, least=0)
+            if self.metric is None:
+                raise ConfigError(
+                    f"stop.patience={self.patience} has no score to watch. "
+                    "Set stop.metric to a name that run.evaluate returns."
+                )

@@ -32,14 +32,15 @@ def count_rounds(examples: int, size: int, ranks: int, drop_last: bool) -> int:
 def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool) -> Any:
     """Where each batch starts, and the last one ends, so that all ranks get equally many.
 
-    The last round shares out what is left. If that is under one example per rank, the last two do.
-    Where even that fails, the bounds run past the end, and the first examples are used again.
+    The last round shares out what is left. If that is under two examples per rank, which BatchNorm needs,
+    the last two rounds do. Where a rank would still get none, the bounds run past the end, and the first
+    examples are used again.
     """
     rounds = count_rounds(examples, size, ranks, drop_last)
     if drop_last or not rounds:
         return np.arange(rounds * ranks + 1) * size
     full_rounds = rounds - 1
-    if full_rounds and size > 1 and examples - full_rounds * size * ranks < ranks:
+    if full_rounds and ranks > 1 and examples - full_rounds * size * ranks < min(2, size - 1) * ranks:
         full_rounds -= 1
     start, tail = full_rounds * size * ranks, (rounds - full_rounds) * ranks
     small, larger = divmod(max(examples - start, tail), tail)

@@ -15,8 +15,11 @@ from paceline.errors import PacelineError
 from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
+from paceline.sync.replica import bindings_kept
 from paceline.training.batch import to_device
-from paceline.training.loaders import Counted
+from paceline.training.best import Best
+from paceline.training.loaders import Counted, generators_of
+from paceline.training.precision import Context
 from paceline.training.randomness import generators_kept
 from paceline.training.sources import Collate, Sources
 from paceline.world.world import World
@@ -34,22 +37,28 @@ class Evaluator:
         controller: Controller,
         sources: Sources,
         progress: Progress,
+        autocast: Context,
+        best: Best,
         most_batches: int | None,
     ) -> None:
         self._world, self._controller, self._sources = world, controller, sources
         self._progress, self._most_batches = progress, most_batches
+        self._autocast, self._best = autocast, best
 
     def evaluate(self, fn: ScoreFn, source: Any, collate: Collate) -> dict[str, float]:
         controller = self._controller
         meet = partial(controller.meetings.meet, meetings.EVALUATING)
-        with generators_kept(self._world.device), controller.consensus(), _scoring(controller.replica.model):
-            batches = self._sources.for_evaluation(source, collate, meet)
-            totals = meet(_add_up(fn, self._on_device(batches)))
-        if all(own is None for own in totals):
-            raise PacelineError(
-                "The source given to run.evaluate is empty. Check its path and any filter or split."
-            )
-        scores = _combine([own for own in totals if own])
+        model, generators = controller.replica.model, generators_of(source)
+        with generators_kept(self._world.device, generators), controller.consensus():
+            with bindings_kept(model), _scoring(model):
+                batches = self._sources.for_evaluation(source, collate, meet)
+                totals = meet(_add_up(self._autocast, fn, self._on_device(batches)))
+            if all(own is None for own in totals):
+                raise PacelineError(
+                    "The source given to run.evaluate is empty. Check its path and any filter or split."
+                )
+            scores = _combine([own for own in totals if own])
+            self._best.consider(scores, controller.clock.steps)
         log.info("Step %d: %s", controller.clock.steps, scores)
         self._progress.show_scores(controller.clock.steps, scores)
         return scores
@@ -79,13 +88,14 @@ def _scoring(model: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def _add_up(fn: ScoreFn, batches: Iterable[Counted]) -> Totals | None:
+def _add_up(autocast: Context, fn: ScoreFn, batches: Iterable[Counted]) -> Totals | None:
     """Each score's weighted sum and total weight. The device is not waited for until the end."""
     sums: dict[str, Any] = {}
     weights: dict[str, Any] = {}
     scores = None
     for batch, examples in batches:
-        scores = fn(batch)
+        with autocast():
+            scores = fn(batch)
         if not isinstance(scores, Mapping):
             raise PacelineError(
                 f"The function given to run.evaluate returned a {type(scores).__name__}. "

@@ -1,15 +1,20 @@
 """Making a DataLoader load the batches that Paceline chose."""
 
+import contextlib
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline.training.batch import count_examples
 
 Counted = tuple[Any, int]
+
+_SIGNS_OF_SHARDING = ("num_replicas", "world_size", "num_processes", "rank")
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -17,19 +22,57 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def _samplers(loader: DataLoader[Any]) -> list[Any]:
+    outer = index_sampler(loader)
+    return [outer, getattr(outer, "sampler", None), getattr(outer, "batch_sampler", None)]
+
+
+def generators_of(source: Any) -> list[torch.Generator]:
+    holders = [source, *_samplers(source)] if isinstance(source, DataLoader) else []
+    found = [getattr(holder, "generator", None) for holder in holders]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def listed_indices(loader: DataLoader[Any]) -> list[int] | None:
+    """The examples that a sampler such as SubsetRandomSampler was given, sorted."""
+    for sampler in _samplers(loader):
+        indices = getattr(sampler, "indices", sampler)
+        if isinstance(indices, list | tuple | range) or hasattr(indices, "tolist"):
+            with contextlib.suppress(TypeError, ValueError):
+                return sorted(map(int, indices.tolist() if hasattr(indices, "tolist") else indices))
+    return None
+
+
+def batches_ahead(loader: DataLoader[Any]) -> int:
+    """How many batches its workers are given before they are needed."""
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
 def sharding_sampler(loader: DataLoader[Any]) -> Any:
     """The loader's sampler that already shards, if there is one."""
-    outer = index_sampler(loader)
-    for sampler in (outer, getattr(outer, "sampler", None), getattr(outer, "batch_sampler", None)):
-        knows_ranks = any(hasattr(sampler, name) for name in ("num_replicas", "world_size", "num_processes"))
+    for sampler in _samplers(loader):
+        knows_ranks = any(hasattr(sampler, name) for name in _SIGNS_OF_SHARDING)
         if isinstance(sampler, DistributedSampler) or knows_ranks:
             return sampler
     return None
 
 
 def counted(batches: Iterable[Any]) -> Iterator[Counted]:
-    for batch in batches:
-        yield batch, count_examples(batch) or 1
+    """A plain DataLoader counts as it collates. For anything else, the count comes from the batch's shape."""
+    if type(batches) is DataLoader and batches.batch_sampler is not None and not batches.persistent_workers:
+        twin = copy.copy(batches)
+        twin.collate_fn = partial(_collate_and_count, batches.collate_fn)
+        for batch, examples in twin:
+            yield batch, examples
+    else:
+        for batch in batches:
+            yield batch, count_examples(batch) or 1
+
+
+def _collate_and_count(collate: Callable[[Any], Any], examples: Any) -> Counted:
+    batch = collate(examples)
+    # A data set's __getitems__ may have collated already.
+    return batch, len(examples) if isinstance(examples, list) else count_examples(batch) or 1
 
 
 class Relay:

@@ -24,6 +24,8 @@ from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 
+_MOST_PASSES_AFTER_STOP = 2000
+
 
 @dataclass(eq=False)
 class _Scope:
@@ -53,6 +55,11 @@ class Loop:
         self._examples = 0
         self._stepped = False
         self._pass_started = 0.0
+        self._passes_after_stop = 0
+
+    def dealt(self) -> int | None:
+        """The examples in this iteration's batch."""
+        return self._examples if self._clock.in_iteration else None
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         """An iteration that `break` cuts short counts if an optimizer stepped in it."""
@@ -69,6 +76,8 @@ class Loop:
             for epoch in range(count):
                 self._end_inside(scope)
                 self._controller.meetings.meet(meetings.NEXT_EPOCH)
+                if self._controller.meetings.stop_is_agreed:
+                    break
                 self._progress.show_epoch(epoch, count)
                 yield epoch
                 self._require_open(scope)
@@ -86,6 +95,12 @@ class Loop:
         meet = partial(controller.meetings.meet, meetings.NEXT_PASS)
         controller.begin_pass()
         feed = self._sources.for_training(source, collate, clock.passes - 1, meet)
+        self._passes_after_stop += controller.meetings.stop_is_agreed
+        if self._passes_after_stop > _MOST_PASSES_AFTER_STOP:
+            raise PacelineError(
+                "Training has stopped, but the script keeps starting passes, which give no batches. "
+                "Loop with run.epochs, or leave your own loop when run.stopped is true."
+            )
         scope = self._open(is_pass=True)
         self._progress.begin_pass(self._sources.steps(source))
         self._pass_started, start, on_cpu = time.perf_counter(), clock.position, device.type == "cpu"
@@ -100,7 +115,7 @@ class Loop:
                 yield held.pop()
                 self._require_open(scope)
                 self._end_iteration(finished=True)
-                self._end_trial_if(clock.steps == self._trial_steps)
+                self._end_trial_if(clock.steps >= (self._trial_steps or 0) and not self._memory.is_early)
         except BaseException as error:
             self._leave_early(scope, error)
             raise
@@ -130,17 +145,18 @@ class Loop:
 
     def _begin_iteration(self, examples: int) -> None:
         self._examples, self._stepped = examples, False
-        self._clock.begin_iteration()
+        self._controller.begin_iteration()
         self._memory.begin_iteration(self._clock.steps)
 
     def _end_iteration(self, finished: bool) -> None:
+        stride = self._clock.stride
         try:
             self._controller.end_iteration(finished)
         finally:
-            self._memory.end_iteration()
+            self._memory.end_iteration(self._stepped)
         if finished:
             self.samples += self._examples
-            self._progress.advance()
+            self._progress.advance(stride)
 
     def _leave_early(self, scope: _Scope, cause: BaseException) -> None:
         """After `break`, sync now. After an exception, never wait for other ranks: that could hide it."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -25,11 +25,14 @@ def part_ways(seed: int, rank: int) -> None:
 
 
 @contextlib.contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
+def generators_kept(device: torch.device, others: Sequence[torch.Generator]) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = [generator.get_state() for generator in others]
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        for generator, state in zip(others, states, strict=True):
+            generator.set_state(state)

@@ -1,33 +1,54 @@
 """Turning each kind of source into this rank's batches."""
 
 import itertools
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from paceline.errors import PacelineError
+from paceline.sync.replica import digest
 from paceline.training.config import DataConfig
 from paceline.training.dealing import Batches, count_rounds, even_out
-from paceline.training.loaders import Counted, Relay, counted, index_sampler, sharding_sampler
+from paceline.training.loaders import (
+    Counted,
+    Relay,
+    batches_ahead,
+    counted,
+    index_sampler,
+    listed_indices,
+    sharding_sampler,
+)
 from paceline.training.randomness import derive_seed
 from paceline.world.agreement import require_same
 from paceline.world.world import World
 
+log = logging.getLogger(__name__)
+
 Collate = Callable[[list[Any]], Any] | None
 Meet = Callable[[Any], list[Any]]
+# From the number of batches in a pass, and of those loaded ahead, to the indices of this rank's.
+OpenQueue = Callable[[int, int], Iterator[int]]
 
 
 class Sources:
-    """`meet` shows every rank's value to all; each pass calls it once, whatever the source is."""
+    """`meet` shows every rank's value to all; all ranks call it equally often, whatever their sources are."""
 
-    def __init__(self, config: DataConfig, seed: int, world: World) -> None:
+    def __init__(
+        self, config: DataConfig, seed: int, world: World, open_queue: OpenQueue, asynchronous: bool
+    ) -> None:
         self._config, self._seed, self._rank, self._ranks = config, seed, world.rank, world.size
-        self._relays: WeakKeyDictionary[DataLoader[Any], Relay] = WeakKeyDictionary()
+        self._open_queue = open_queue
+        # The ranks among which batches are evened out. Those that draw from a queue need no equal shares.
+        self._shares = 1 if asynchronous else world.size
+        self._relays: WeakKeyDictionary[DataLoader[Any], dict[str, Relay]] = WeakKeyDictionary()
+        self._counted: WeakSet[DataLoader[Any]] = WeakSet()
+        self._sharded: WeakSet[DataLoader[Any]] = WeakSet()
         self.batch_size = config.batch_size
 
     def steps(self, source: Any) -> int | None:
@@ -35,17 +56,16 @@ class Sources:
         config = self._config
         try:
             if isinstance(source, DataLoader):
-                if _is_stream(source) or self._ranks == 1:
+                if _is_stream(source) or self._ranks == 1 or source in self._sharded:
                     return len(source)
+                self._counted.add(source)
                 if (plain := _plain_batching(source)) is None:
                     return -(-len(source) // self._ranks)
-                return count_rounds(
-                    len(_sized(plain.sampler)), plain.batch_size, self._ranks, plain.drop_last
-                )
+                return self._rounds(len(_sized(plain.sampler)), plain.batch_size, plain.drop_last)
             if isinstance(source, IterableDataset):
                 return count_rounds(len(_sized(source)), config.batch_size, 1, config.drop_last)
             if _holds_examples(source):
-                return count_rounds(len(source), config.batch_size, self._ranks, config.drop_last)
+                return self._rounds(len(source), config.batch_size, config.drop_last)
             return len(source)
         except TypeError:
             return None
@@ -54,7 +74,7 @@ class Sources:
         check_source(source, collate)
         config = self._config
         self.batch_size = _batch_size_of(source) or config.batch_size
-        if _is_stream(source):
+        if self._is_own(source, meet):
             _agree(meet, None)
             if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -65,19 +85,21 @@ class Sources:
         order: Any = range(len(source))
         if config.shuffle:
             order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
-        batches = Batches(order, config.batch_size, self._ranks, config.drop_last)
+        batches = Batches(order, config.batch_size, self._shares, config.drop_last)
         self._require_batches(batches, len(source))
-        return self._fetch(source, self._own(batches), collate, epoch)
+        # A DataLoader gives each worker two batches ahead.
+        return self._fetch(source, self._drawn(batches, 2 * config.num_workers), collate, epoch)
 
     def for_evaluation(self, source: Any, collate: Collate, meet: Meet) -> Iterator[Counted]:
         """Each example goes to exactly one rank: none is dropped, and none repeated to even things out."""
         check_source(source, collate)
+        is_own = self._is_own(source, meet)
         if isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler:
             # It pads its shards with repeats, so its data set is dealt afresh.
             _agree(meet, examples := len(_sized(source.dataset)))
             size = _batch_size_of(source)
             batches: Sequence[Any] = Batches(range(examples), size, 1, False) if size else range(examples)
-        elif _is_stream(source):
+        elif is_own:
             _agree(meet, None)
             return self._stream(source, collate, drop_last=False, epoch=0)
         elif isinstance(source, DataLoader):
@@ -87,7 +109,27 @@ class Sources:
             _agree(meet, len(source))
             batches = Batches(range(len(source)), self._config.batch_size, 1, False)
             return self._fetch(source, self._own(batches), collate, epoch=0)
-        return self._relay(source).load(self._own(batches))
+        return self._relay(source, "evaluation").load(self._own(batches))
+
+    def _is_own(self, source: Any, meet: Meet) -> bool:
+        """Whether the source gives this rank's own data. Samplers that list different examples do."""
+        may_list = self._ranks > 1 and isinstance(source, DataLoader) and not _is_stream(source)
+        if len(set(meet(digest(listed_indices(source) if may_list else None)))) == 1 or not may_list:
+            return _is_stream(source)
+        if source in self._counted and source not in self._sharded:
+            log.warning(
+                "This loader's sampler already shards, so a pass has len(loader)=%d steps, and not what "
+                "run.steps_per_epoch said before the ranks had compared their samplers.",
+                len(source),
+            )
+        self._sharded.add(source)
+        return True
+
+    def _rounds(self, examples: int, size: int, drop_last: bool) -> int:
+        return -(-count_rounds(examples, size, self._shares, drop_last) * self._shares // self._ranks)
+
+    def _drawn(self, batches: Sequence[Any], ahead: int) -> Iterator[Any]:
+        return (batches[index] for index in self._open_queue(len(batches), ahead))
 
     def _own(self, batches: Sequence[Any]) -> Iterator[Any]:
         return (batches[index] for index in range(self._rank, len(batches), self._ranks))
@@ -109,17 +151,17 @@ class Sources:
         if steps is None:
             # A sampler with no length may never end, so it cannot be drawn in advance.
             _agree(meet, None)
-            return self._relay(loader).load(
+            return self._relay(loader, "training").load(
                 itertools.islice(index_sampler(loader), self._rank, None, self._ranks)
             )
         order, plain = self._draw(loader, meet), _plain_batching(loader)
         batches: Sequence[Any]
         if plain is not None:
-            batches = Batches(order, plain.batch_size, self._ranks, plain.drop_last)
+            batches = Batches(order, plain.batch_size, self._shares, plain.drop_last)
         else:
-            batches = even_out(order, self._ranks, can_split=loader.batch_sampler is not None)
+            batches = even_out(order, self._shares, can_split=loader.batch_sampler is not None)
         self._require_batches(batches, len(order))
-        return self._relay(loader).load(self._own(batches))
+        return self._relay(loader, "training").load(self._drawn(batches, batches_ahead(loader)))
 
     def _draw(self, loader: DataLoader[Any], meet: Meet) -> list[Any]:
         """Rank 0 alone runs the sampler, since the ranks' generators differ and a sampler may use any."""
@@ -131,12 +173,14 @@ class Sources:
         )
         return drawn
 
-    def _relay(self, loader: DataLoader[Any]) -> Relay:
+    def _relay(self, loader: DataLoader[Any], purpose: str) -> Relay:
+        """Persistent workers have one iterator, which an evaluation inside a pass must not take over."""
         if not loader.persistent_workers:
             return Relay(loader)
-        if loader not in self._relays:
-            self._relays[loader] = Relay(loader)
-        return self._relays[loader]
+        relays = self._relays.setdefault(loader, {})
+        if purpose not in relays:
+            relays[purpose] = Relay(loader)
+        return relays[purpose]
 
     def _fetch(
         self, dataset: Any, batches: Iterable[list[int]], collate: Collate, epoch: int
@@ -175,6 +219,12 @@ def check_source(source: Any, collate: Collate) -> None:
             f"A {type(source).__name__} is not a source of batches. "
             "Pass a data set, a DataLoader or an iterable of batches."
         )
+    by_name = isinstance(source, Mapping) and source and 0 not in source
+    if by_name or (isinstance(source, tuple) and _are_columns(source)):
+        raise PacelineError(
+            f"This {type(source).__name__} holds columns, or splits, and not examples. Pass one split, or "
+            "TensorDataset(inputs, targets). If its items are the examples, pass them as a list."
+        )
     if collate and not (isinstance(source, IterableDataset) or _holds_examples(source)):
         raise PacelineError(
             f"collate_fn has no effect on a {type(source).__name__}, which already yields batches. "
@@ -193,6 +243,11 @@ def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int 
         "For a rank's own batches, pass iter(batches).",
     )
     return values[0][2]
+
+
+def _are_columns(items: tuple[Any, ...]) -> bool:
+    lengths = {item.shape[0] if getattr(item, "shape", ()) else 0 for item in items}
+    return len(lengths) == 1 and 0 < len(items) < lengths.pop() and len(items) <= 4
 
 
 def _holds_examples(source: Any) -> bool:

@@ -76,6 +76,10 @@ class Link:
     def receive(self, tensor: torch.Tensor, rank: int, tag: int = 0) -> Any:
         return self._start(self.group.recv, tensor, rank, tag)
 
+    def await_any(self, tensor: torch.Tensor, tag: int) -> None:
+        """Wait for a message from any rank, for as long as it takes. `hang_up` does not end the wait."""
+        self.group.recv_anysource([tensor], tag).wait(FOREVER)
+
     def _start(self, operation: Any, tensor: torch.Tensor, rank: int, tag: int) -> Any:
         try:
             return operation([tensor], rank, tag)

@@ -39,6 +39,8 @@ class Watch:
         self._store, self._rank, self._size, self._timeout_s = store, rank, size, timeout_s
         self._pulse = 0
         self.release: Callable[[], None] | None = None
+        # What this thread does on seeing a notice of each kind, whatever the rank is busy with.
+        self.listeners: dict[str, Callable[[], None]] = {}
         self._closed = threading.Event()
         for kind in _NOTICES:
             store.compare_set(kind, "", "null")
@@ -63,17 +65,25 @@ class Watch:
             raise PeerError(f"Rank {rank} failed first, with {cause}")
 
     def await_ranks(self, timeout_s: float) -> None:
+        self._await_keys("beat", timeout_s, "start the run. Every rank must enter it")
+
+    def answers(self, kind: str) -> list[Any]:
+        """What each rank has posted under `kind/RANK`."""
+        keys = self._await_keys(kind, self._timeout_s, f"answer a request to {kind}. Look at its log")
+        return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def _await_keys(self, kind: str, timeout_s: float, purpose: str) -> list[str]:
         deadline = time.monotonic() + timeout_s
-        keys = [f"beat/{rank}" for rank in range(self._size)]
+        keys = [f"{kind}/{rank}" for rank in range(self._size)]
         while not self._store.check(keys):
             self.check()
             if time.monotonic() > deadline:
                 absent = name_ranks(rank for rank, key in enumerate(keys) if not self._store.check([key]))
                 raise PeerError(
-                    f"Waited {timeout_s:g} s for {absent} to start the run. "
-                    "Every rank must enter it; raise timeout_s if one is only slow."
+                    f"Waited {timeout_s:g} s for {absent} to {purpose}; raise timeout_s if one is only slow."
                 )
             time.sleep(0.005)
+        return keys
 
     def beats(self) -> list[Beat]:
         texts = self._store.multi_get([f"beat/{rank}" for rank in range(self._size)])
@@ -116,6 +126,8 @@ class Watch:
         while not self._closed.wait(_PERIOD_S):
             try:
                 self._beat()
+                for kind in self.notices.keys() & self.listeners.keys():
+                    self.listeners[kind]()
             except RuntimeError:
                 return  # The store is gone; the next wait for a rank says so.
             beats_since_failure += "failure" in self.notices

@@ -1,6 +1,8 @@
 """The ranks of one run, and how they connect and part."""
 
 import atexit
+import pickle
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import PacelineError
+from paceline.world.carrying import pack
 from paceline.world.device import choose_backend, choose_device, identify
 from paceline.world.launch import Launch, tell_torchrun
 from paceline.world.link import Link
@@ -36,6 +39,7 @@ class World:
         self.ranks_on_device = 1
         self.failed_first = False
         self._error: BaseException | None = None
+        self._own_answers: dict[str, Any] = {}
         self._links: list[Link] = []
         self._watching = self._made_default_group = False
         self._start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
@@ -97,6 +101,10 @@ class World:
     def gather(self, value: T) -> list[T]:
         return [value] if self.size == 1 else self.link.gather(value)
 
+    def gather_values(self, value: T) -> list[T]:
+        """Like `gather`, for values that may hold tensors."""
+        return [value] if self.size == 1 else [pickle.loads(data) for data in self.gather(pack(value))]
+
     @property
     def notices(self) -> dict[str, Any]:
         return self.watch.notices if self._watching else {}
@@ -104,6 +112,17 @@ class World:
     def post(self, kind: str, notice: object) -> None:
         if self._watching:
             self.watch.post(kind, notice)
+
+    def on_notice(self, kind: str, listener: Callable[[], None]) -> None:
+        if self._watching:
+            self.watch.listeners[kind] = listener
+
+    def answer(self, kind: str, value: object) -> None:
+        self._own_answers[kind] = value
+        self.post(f"{kind}/{self.rank}", value)
+
+    def answers(self, kind: str) -> list[Any]:
+        return self.watch.answers(kind) if self._watching else [self._own_answers[kind]]
 
     def show_progress(self) -> None:
         """Tell ranks that wait for this one that it is not stuck."""

@@ -30,6 +30,8 @@ class Plan:
     chunk_bytes: int
     ranks: int
     exact: bool
+    # Sum the ranks' shares, as DistributedDataParallel does, so that two ranks match it bit for bit.
+    divide_first: bool = False
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -52,13 +54,14 @@ class Transport(ABC):
     name: str
     chunk_bytes: int
 
-    def __init__(self, rank: int, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
+    def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
+        """`device` is where `update` gets its slices."""
+        self.rank, self.ranks, self.device = rank, ranks, device
         self.sent_bytes = 0
 
-    def plan(self, tensors: Sequence[Tensor], exact: bool = False) -> Plan:
+    def plan(self, tensors: Sequence[Tensor], exact: bool = False, divide_first: bool = False) -> Plan:
         views = [in_memory_order(tensor) for tensor in tensors if tensor.numel()]
-        return Plan(views, self.chunk_bytes, self.ranks, exact)
+        return Plan(views, self.chunk_bytes, self.ranks, exact, divide_first)
 
     @abstractmethod
     def mix(
@@ -84,6 +87,6 @@ class Transport(ABC):
     def only(self, source: int) -> list[float]:
         return [float(rank == source) for rank in range(self.ranks)]
 
-    def _require_finite(self, views: list[Tensor]) -> None:
+    def require_finite(self, views: list[Tensor]) -> None:
         if views and not (finite := largest_magnitudes(views).isfinite()).all():
             raise NotFinite(self.rank, views[finite.tolist().index(False)])

@@ -44,7 +44,7 @@ class HostTransport(Transport):
     lead: int
 
     def __init__(self, rank: int, ranks: int) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, torch.device("cpu"))
         # Each rank starts with its neighbour, so that no rank gets everyone's data at once.
         self.peers = [(rank + offset) % ranks for offset in range(1, ranks)]
 
@@ -62,7 +62,7 @@ class HostTransport(Transport):
                 self._offer(index, chunks[index], weights)
             self._advance()
             if 0 <= (due := index - lead) < len(chunks):
-                self._answer(due, chunks[due], weights, update, pull, check_finite)
+                self._answer(due, plan, weights, update, pull, check_finite)
             if due >= 1:
                 self._collect(due - 1, chunks[due - 1], pull)
         if chunks:
@@ -71,12 +71,13 @@ class HostTransport(Transport):
     def _answer(
         self,
         index: int,
-        chunk: Chunk,
+        plan: Plan,
         weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
     ) -> None:
+        chunk = plan.chunks[index]
         own, (scratch, answer) = chunk.slices[self.rank], self._desk(index, chunk)
         rows = self._offers(index, chunk, weights)
         if own.numel:
@@ -84,7 +85,7 @@ class HostTransport(Transport):
                 if own.in_place is None:
                     own.pack(scratch)
                 rows = [(self.rank, scratch if own.in_place is None else own.in_place), *rows]
-            mean = _combine(rows, weights, chunk.summed_as, out=answer)
+            mean = _combine(rows, weights, chunk.summed_as, plan.divide_first, out=answer)
             # A dot product is the quickest pass, but large finite values can overflow it.
             if check and not math.isfinite(mean.dot(mean)):
                 self._find_the_culprit(own, sorted(rows, key=lambda row: row[1] is answer))
@@ -127,15 +128,19 @@ class HostTransport(Transport):
         """Apply the other owners' answers."""
 
 
-def _combine(rows: Rows, weights: Sequence[float], dtype: torch.dtype, out: Tensor) -> Tensor:
+def _combine(
+    rows: Rows, weights: Sequence[float], dtype: torch.dtype, divide_first: bool, out: Tensor
+) -> Tensor:
     """The rows' weighted mean. It goes into `out` if that has the dtype for it."""
-    (first, mean), *others = rows
-    if dtype != out.dtype:
+    if dtype != out.dtype or divide_first:
+        (first, mean), *others = sorted(rows, key=lambda row: row[1] is not out)
         total = sum(weights)
-        mean = mean.to(dtype).mul_(weights[first] / total)
+        share = weights[first] / total
+        mean = torch.mul(mean, share, out=out) if dtype == out.dtype else mean.to(dtype).mul_(share)
         for rank, row in others:
             mean.add_(row, alpha=weights[rank] / total)
         return mean
+    (first, mean), *others = rows
     if not others:
         return out.copy_(mean)
     # A running mean leaves values on which the ranks agree exactly as they are.

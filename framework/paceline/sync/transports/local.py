@@ -14,8 +14,7 @@ class Local(Transport):
     chunk_bytes = 2 * MiB
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(rank=0, ranks=1)
-        self._device = device
+        super().__init__(rank=0, ranks=1, device=device)
         self._staging: Tensor | None = None
 
     def bytes_on(self, device: torch.device) -> int:
@@ -30,11 +29,11 @@ class Local(Transport):
         check_finite: bool = False,
     ) -> None:
         if check_finite:
-            self._require_finite(plan.views)
+            self.require_finite(plan.views)
         if update is None:
             return
         if self._staging is None:
-            self._staging = torch.empty(self.chunk_bytes, dtype=torch.uint8, device=self._device)
+            self._staging = torch.empty(self.chunk_bytes, dtype=torch.uint8, device=self.device)
         for index, chunk in enumerate(plan.chunks):
             packed = self._staging.view(chunk.dtype)[: chunk.numel]
             chunk.pack(packed)

@@ -22,7 +22,7 @@ class Nccl(Transport):
     chunk_bytes = 4 * MiB
 
     def __init__(self, world: World) -> None:
-        super().__init__(world.rank, world.size)
+        super().__init__(world.rank, world.size, world.device)
         self._world, self._group = world, world.nccl
         # Half precision is summed in the first part, and gathered in the last third.
         self.staging = torch.zeros(self.chunk_bytes * 3 // 2, dtype=torch.uint8, device=world.device)
@@ -48,7 +48,7 @@ class Nccl(Transport):
         check_finite: bool = False,
     ) -> None:
         if check_finite and plan.views:
-            self._require_finite(plan.views)
+            self.require_finite(plan.views)
             self._world.gather(None)  # Launching now could wait for ever for a rank that has just raised.
         if update is None and pull == 1.0:
             dense, plan = plan.dense_and_rest

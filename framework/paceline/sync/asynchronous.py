@@ -1,0 +1,109 @@
+"""The controller of rules under which ranks meet only between passes and to evaluate."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from paceline.sync import meetings
+from paceline.sync.centre import Centre, plan_for_centre
+from paceline.sync.controller import Controller, steps_of, weights_of, work_of
+from paceline.sync.journal import drift
+from paceline.sync.meetings import Ticket
+from paceline.sync.queue import Queue
+from paceline.sync.shards import Home, Shards
+
+
+class AsyncController(Controller):
+    """Buffers are averaged only for the consensus model, since that takes all ranks."""
+
+    _centre: Centre | None = None
+    _steps_at_exchange = 0
+
+    def held_bytes(self) -> int:
+        return super().held_bytes() + self._attached_centre.bytes_on(self._world.device)
+
+    def open_queue(self, batches: int, prefetched: int) -> Iterator[int]:
+        if self._world.size == 1:
+            return super().open_queue(batches, prefetched)
+        store = dist.PrefixStore(f"pass{self.clock.passes}", self._world.store)
+        self.clock.queue = Queue(store, self._world.size, batches, prefetched)
+        return iter(self.clock.queue)
+
+    def begin_pass(self) -> None:
+        self._is_settled = all(self.meetings.meet(meetings.NEXT_PASS, self._is_settled))
+        super().begin_pass()
+        tickets = self._meet(meetings.NEXT_PASS)
+        with self._together():
+            self._mixer.average_newcomers(weights_of(tickets))
+            self._shards.admit()
+            self._attached_centre.note_anchor(afresh=False)
+            self._world.gather(None)
+
+    def sync_now(self) -> None:
+        """This rank's own exchange with the centre. No other rank takes part."""
+        centre, world = self._attached_centre, self._world
+        world.check()
+        with self._metered(), self._together():
+            self.replica.refresh()
+            self._shards.follow()
+            self._mixer.require_finite([self.clock.steps] * world.size)
+            before = self._journal.sample(self.replica)
+            with self._journal.entry(self.clock.steps, lambda: centre.sent_bytes) as values:
+                centre.exchange()
+                goal = before.lerp(self._journal.sample(self.replica), 1 / self._rule.pull(world.size))
+                values["sync_drift"] = drift(before, goal)
+        self._steps_at_exchange, self._is_settled = self.clock.steps, False
+        self.syncs += 1
+
+    def close(self) -> None:
+        tickets = self._meet(meetings.CLOSING)
+        # In the order of the ranks, so that the same exchanges always give the same result.
+        for rank in range(self._world.size):
+            if rank == self._world.rank and self.clock.steps > self._steps_at_exchange:
+                self.sync_now()
+            self._world.gather(None)
+        with self._together():
+            self._mixer.average_newcomers(weights_of(tickets))
+            self._adopt_centre()
+            if any(work_of(tickets)):
+                self._mixer.average_buffers(weights_of(tickets), steps_of(tickets))
+            self._anchor()
+        self._work, self._is_settled = 0, True
+
+    def finish(self) -> None:
+        super().finish()
+        self.meetings.meet(meetings.FINISHING)
+        if self._centre:
+            self._centre.close()
+
+    @property
+    def _attached_centre(self) -> Centre:
+        if self._centre is None:
+            self._centre = Centre(self._world, self._rule, self._shards)
+        return self._centre
+
+    def _make_shards(self) -> Shards:
+        world = self._world
+        home = Home(torch.device("cpu"), in_file=self._rule.offload and world.device.type == "cpu")
+        return Shards(self._rule, self.replica, partial(plan_for_centre, world.size), world.rank, home)
+
+    def _anchor(self) -> None:
+        super()._anchor()
+        self._attached_centre.note_anchor(afresh=True)
+        self._world.gather(None)  # No rank visits a shard that is not ready.
+
+    def _adopt_centre(self) -> None:
+        self._attached_centre.adopt()
+        self._world.gather(None)  # No rank changes the centre while another reads it.
+
+    def _centre_is_consensus(self) -> bool:
+        return not all(self._world.gather(self._is_settled))
+
+    def _warn_if_centre_is_old(self, tickets: list[Ticket]) -> None:
+        """Other ranks may have moved it."""
+
+    def _sync_if_due(self) -> None:
+        if self.clock.steps % self._rule.every == 0:
+            self.sync_now()

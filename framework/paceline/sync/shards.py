@@ -1,0 +1,161 @@
+"""A rule's state, of which each rank holds only the slices that it owns."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.settings import format_bytes
+from paceline.sync.layout import Chunk
+from paceline.sync.replica import Replica, describe
+from paceline.sync.rule import SyncRule
+from paceline.sync.transports.base import Plan
+
+# Half-precision state is widened this many elements at a time.
+_WIDENED_NUMEL = 2**15
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where state is kept. A CPU rank's host memory is its device, so it offloads to a file."""
+
+    device: torch.device
+    in_file: bool
+
+    def zeros(self, chunks: Sequence[Chunk]) -> list[Tensor]:
+        """A flat tensor for each chunk. They share one allocation, which leaves the allocator no gaps."""
+        sizes = [-(-chunk.numel * chunk.dtype.itemsize // 64) * 64 for chunk in chunks]
+        nbytes = sum(sizes)
+        if self.in_file and nbytes:
+            block = _mapped_zeros(nbytes)
+        else:
+            block = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
+        parts = block.split_with_sizes(sizes)
+        return [part.view(chunk.dtype)[: chunk.numel] for part, chunk in zip(parts, chunks, strict=True)]
+
+    def bytes_on(self, device: torch.device, tensors: Sequence[Tensor]) -> int:
+        return 0 if self.in_file or device != self.device else sum(tensor.nbytes for tensor in tensors)
+
+
+@dataclass
+class Cohort:
+    """Parameters that began to train together. Each list in `state` has a tensor for each chunk."""
+
+    layout: dict[str, str]
+    plan: Plan
+    state: dict[str, list[Tensor]]
+
+
+class Shards:
+    """State has the weights' dtype, so that a centre can equal the weights that were set from it."""
+
+    def __init__(
+        self, rule: SyncRule, replica: Replica, plan: Callable[[list[Tensor]], Plan], rank: int, home: Home
+    ) -> None:
+        self.cohorts: list[Cohort] = []
+        self.home = home
+        self._rule, self._replica, self._plan, self._rank = rule, replica, plan, rank
+        self._version = replica.version
+
+    def bytes_on(self, device: torch.device) -> int:
+        lists = [tensors for cohort in self.cohorts for tensors in cohort.state.values()]
+        return sum(self.home.bytes_on(device, tensors) for tensors in lists)
+
+    def follow(self, may_restart: bool = False) -> list[Tensor]:
+        """Keep up with changes to the model. Returns the trained tensors that have no state yet."""
+        trained = self._replica.trained
+        if self._version != self._replica.version:
+            for cohort in list(self.cohorts):
+                now = {name: describe(trained[name]) if name in trained else "gone" for name in cohort.layout}
+                if now == cohort.layout:
+                    cohort.plan = self._plan([trained[name] for name in now])
+                elif may_restart:
+                    self.cohorts = [other for other in self.cohorts if other is not cohort]
+                else:
+                    name = next(name for name in now if now[name] != cohort.layout[name])
+                    raise PacelineError(
+                        f"{name} was {cohort.layout[name]} and is now {now[name]}, but sync="
+                        f"{self._rule.name} keeps state for it. Make that change before the training loop."
+                    )
+            self._version = self._replica.version
+        return list(self._newcomers().values())
+
+    def admit(self) -> None:
+        """Give the newcomers state, once the ranks agree on their values."""
+        if newcomers := self._newcomers():
+            plan = self._plan(list(newcomers.values()))
+            state = {name: self.home.zeros(self._owned(plan)) for name in self._rule.state}
+            self.cohorts.append(Cohort({name: describe(t) for name, t in newcomers.items()}, plan, state))
+            self._anchor(self.cohorts[-1])
+
+    def anchor(self) -> None:
+        """Put the centre at the present weights, on which the ranks agree."""
+        self.follow(may_restart=True)
+        for cohort in self.cohorts:
+            self._anchor(cohort)
+        self.admit()
+
+    def update(self, cohort: Cohort, index: int, mean: Tensor) -> Tensor:
+        """The rule's answer for this rank's slice of one chunk. Offloaded state is updated on the host."""
+        state = {name: tensors[index] for name, tensors in cohort.state.items()}
+        mean, ranks = mean.to(self.home.device), cohort.plan.ranks
+        if all(tensor.dtype == mean.dtype for tensor in state.values()):
+            return apply(self._rule, mean, state, ranks)
+        for start in range(0, len(mean), _WIDENED_NUMEL):
+            part = slice(start, start + _WIDENED_NUMEL)
+            mean[part] = apply(self._rule, mean[part], {name: t[part] for name, t in state.items()}, ranks)
+        return mean
+
+    def _newcomers(self) -> dict[str, Tensor]:
+        known = {name for cohort in self.cohorts for name in cohort.layout}
+        return {name: tensor for name, tensor in self._replica.trained.items() if name not in known}
+
+    def _owned(self, plan: Plan) -> list[Chunk]:
+        return [chunk.slices[self._rank] for chunk in plan.chunks]
+
+    def _anchor(self, cohort: Cohort) -> None:
+        for own, centre in zip(self._owned(cohort.plan), cohort.state.get("centre", ()), strict=False):
+            own.pack_once(centre)
+
+
+def apply(rule: SyncRule, mean: Tensor, state: dict[str, Tensor], ranks: int) -> Tensor:
+    """Call the rule, which may change its state in place or assign to it."""
+    if not len(mean):
+        return mean
+    given = {name: tensor.to(mean.dtype) for name, tensor in state.items()}
+    goal = rule.update(mean, given, ranks)
+    if not isinstance(goal, Tensor) or goal.shape != mean.shape:
+        found = f"shape {tuple(goal.shape)}" if isinstance(goal, Tensor) else repr(goal)
+        raise PacelineError(
+            f"{type(rule).__name__}.update returned {found}. Return new weights, in the shape of `mean`."
+        )
+    if unknown := given.keys() - state.keys():
+        raise PacelineError(
+            f"{type(rule).__name__}.update set state[{unknown.pop()!r}], which would be lost. "
+            "Add that name to the class's `state`."
+        )
+    if assigned := [name for name, tensor in state.items() if given[name] is not tensor]:
+        # The goal, or another value, may be the old tensor that is about to be overwritten.
+        goal, *values = (tensor.clone() for tensor in (goal, *(given[name] for name in assigned)))
+        for name, value in zip(assigned, values, strict=True):
+            state[name].copy_(value)
+    return goal
+
+
+def _mapped_zeros(nbytes: int) -> Tensor:
+    try:
+        with tempfile.TemporaryFile() as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, nbytes)  # Else a full disk shows later, as SIGBUS.
+            file.truncate(nbytes)
+            return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
+    except OSError as error:
+        raise PacelineError(
+            f"sync.offload=true needs {format_bytes(nbytes)} in {tempfile.gettempdir()}: {error}. "
+            "Point TMPDIR at a larger disk, or set sync.offload=false."
+        ) from None
