@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import sys
+from functools import partial
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import models
 import paceline
+import torchft_peer
 from measuring import hand_back, scratch_run
 
 STEPS, PERIOD = 5, 2
@@ -61,6 +63,12 @@ def accelerate_local_sgd(model, optimizer, device) -> None:
         train(model, optimizer, models.batches(STEPS, device), local_sgd.step)
 
 
+def torchft_diloco(model, optimizer, device) -> None:
+    join(device)
+    with torchft_peer.diloco(model, optimizer, PERIOD):
+        train(model, optimizer, models.batches(STEPS, device))
+
+
 def with_paceline(model, optimizer, device, rule, **settings) -> int:
     """Returns the shared memory in use, which torch's allocator does not see."""
     # The simulated GPU's kernels compute nothing here, so its values mean nothing.
@@ -78,10 +86,15 @@ VARIANTS = {
     "DistributedDataParallel, bucket views": lambda *given: ddp(*given, gradient_as_bucket_view=True),
     "PeriodicModelAverager": averager,
     "Accelerate LocalSGD": accelerate_local_sgd,
-    "Paceline average": lambda *given: with_paceline(*given, paceline.Average),
-    "Paceline average, collective": lambda *given: with_paceline(
-        *given, paceline.Average, transport="collective"
-    ),
+    "torchft DiLoCo": torchft_diloco,
+    "Paceline average": partial(with_paceline, rule=paceline.Average),
+    "Paceline average, collective": partial(with_paceline, rule=paceline.Average, transport="collective"),
+    "Paceline gradient": partial(with_paceline, rule=paceline.Gradient),
+    "Paceline easgd": partial(with_paceline, rule=paceline.Easgd),
+    "Paceline downpour": partial(with_paceline, rule=paceline.Downpour),
+    "Paceline diloco": partial(with_paceline, rule=paceline.Diloco),
+    "Paceline diloco, offload": partial(with_paceline, rule=paceline.Diloco, offload=True),
+    "Paceline async_easgd": partial(with_paceline, rule=paceline.AsyncEasgd),
 }
 
 

@@ -5,6 +5,7 @@ Timings are medians of interleaved repeats, so run nothing else meanwhile. All t
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import peak_memory
 
 HERE = Path(__file__).parent
 SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
+LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 MiB = 2**20
 
 
@@ -32,6 +34,7 @@ def launch(worker: str, *arguments: object, ranks: int = 2, under: list[str] | N
     command = [*(under or []), sys.executable, *(torchrun if ranks > 1 else []), HERE / worker, *arguments]
     with tempfile.TemporaryDirectory() as results:
         settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        settings["TORCHFT_USE_OTEL"] = "false"
         ended = subprocess.run(
             list(map(str, command)), env=os.environ | settings, capture_output=True, text=True
         )
@@ -46,13 +49,35 @@ def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
         print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |", flush=True)
 
 
+def can_isolate() -> bool:
+    works = shutil.which("unshare") and subprocess.run([*LOOPBACK_ONLY, "true"]).returncode == 0
+    if not works:
+        print("torchft is left out: it needs a network namespace, made with unshare and ip.")
+    return bool(works)
+
+
+def against_first(times: dict[str, float]) -> dict[str, str]:
+    first = next(iter(times.values()))
+    return {name: f"{ms:.1f} ms ({first / ms:.1f}x)" for name, ms in times.items()}
+
+
 def sync() -> None:
-    columns = {}
-    for model in models.SHAPES:
-        times = launch("sync_time.py", model, 21)[0]
-        peer = times["PeriodicModelAverager"]
-        columns[model] = {name: f"{ms:.1f} ms ({peer / ms:.1f}x)" for name, ms in times.items()}
+    columns = {name: against_first(launch("sync_time.py", "average", name, 21)[0]) for name in models.SHAPES}
     print_table("One averaging sync on 2 CPU ranks, and its speed-up over torch's averager", columns)
+
+
+def diloco() -> None:
+    if can_isolate():
+        columns = {
+            name: against_first(launch("sync_time.py", "diloco", name, 15, under=LOOPBACK_ONLY)[0])
+            for name in models.SHAPES
+        }
+        print_table("One DiLoCo sync on 2 CPU ranks, and its speed-up over torchft", columns)
+
+
+def slow_rank() -> None:
+    times = launch("slow_rank.py")[0]
+    print_table("A pass on 2 CPU ranks, of which one is four times slower", {"time": against_first(times)})
 
 
 def step() -> None:
@@ -75,16 +100,20 @@ def memory() -> None:
             alone, *variants = peak_memory.VARIANTS
             (base,) = launch("peak_memory.py", alone, model, device, ranks=1, under=under)
             for variant in variants:
+                is_torchft = variant.startswith("torchft")
+                if is_torchft and (device != "cpu" or not can_isolate()):
+                    continue
+                wrapper = LOOPBACK_ONLY if is_torchft else under
                 peaks = [
                     rank["peak_bytes"]
-                    for rank in launch("peak_memory.py", variant, model, device, under=under)
+                    for rank in launch("peak_memory.py", variant, model, device, under=wrapper)
                 ]
                 above = max(peaks) - base["peak_bytes"]
                 column[variant] = f"{above / MiB:.1f} MiB ({above / base['parameter_bytes']:.2f} P)"
     print_table("Peak allocated above one device, on 2 ranks", columns)
 
 
-SUITES = {suite.__name__: suite for suite in (sync, step, memory)}
+SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, memory)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

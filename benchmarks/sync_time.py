@@ -1,7 +1,8 @@
-"""Worker: the time of one sync on CPU ranks, beside torch's averager and a plain copy."""
+"""Worker: the time of one sync on CPU ranks, beside a peer and a plain copy."""
 
 import contextlib
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 
 import models
 import paceline
+import torchft_peer
 from measuring import hand_back, interleaved_ms, scratch_run
 
 
@@ -30,6 +32,12 @@ def averager_sync(model: torch.nn.Module):
     return sync
 
 
+def torchft_sync(stack: contextlib.ExitStack, model: torch.nn.Module):
+    inner = torch.optim.SGD(model.parameters(), lr=0.0)  # With no gradients, its step only starts the sync.
+    stack.enter_context(torchft_peer.diloco(model, inner, every=1))
+    return inner.step
+
+
 @torch.no_grad()
 def drift(model: torch.nn.Module) -> None:
     torch._foreach_add_(list(model.parameters()), 1e-3 * (1 + dist.get_rank()))
@@ -46,20 +54,20 @@ def check(name: str, model: torch.nn.Module, sync, share_of_mean: float) -> None
         torch.testing.assert_close(new, old + moved, atol=2e-6, rtol=0, msg=f"{name} gave wrong weights")
 
 
-def main(model_name: str, repeats: int) -> None:
+def main(rule_name: str, model_name: str, repeats: int) -> None:
     dist.init_process_group("gloo")
     with contextlib.ExitStack() as stack:
-        makers = {
-            "PeriodicModelAverager": averager_sync,
-            "Paceline, shared memory": lambda m: paceline_sync(
-                stack, m, paceline.Average(transport="shared")
-            ),
-            "Paceline, gloo": lambda m: paceline_sync(stack, m, paceline.Average(transport="collective")),
-        }
+        # DiLoCo's first outer step is 0.7 * (1 + 0.9) of the mean change.
+        rule, share_of_mean, makers = {
+            "average": (paceline.Average, 1.0, {"PeriodicModelAverager": averager_sync}),
+            "diloco": (paceline.Diloco, 1.33, {"torchft": partial(torchft_sync, stack)}),
+        }[rule_name]
+        for label, transport in (("shared memory", "shared"), ("gloo", "collective")):
+            makers[f"Paceline, {label}"] = partial(paceline_sync, stack, rule=rule(transport=transport))
         replicas = {name: models.build(model_name) for name in makers}
         syncs = {name: make(replicas[name]) for name, make in makers.items()}
         for name, sync in syncs.items():
-            check(name, replicas[name], sync, 1.0)
+            check(name, replicas[name], sync, share_of_mean)
         source = torch.ones(models.size_bytes(models.build(model_name)), dtype=torch.uint8)
         target = torch.ones_like(source)
         syncs["A copy of the parameters"] = lambda: target.copy_(source)
@@ -68,4 +76,4 @@ def main(model_name: str, repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -129,7 +129,9 @@ class Downpour(Oracle):
         super().__init__(ranks, every, reduce=reduce, **settings)
 
     def update(self, copies, centre, momentum):
-        centre += sum(each - centre for each in copies) if self.reduce == "sum" else self.mean(copies) - centre
+        centre += (
+            sum(each - centre for each in copies) if self.reduce == "sum" else self.mean(copies) - centre
+        )
         assign(copies, centre)
 
 
@@ -166,7 +168,9 @@ class Asynchronous(Oracle):
 
     @torch.no_grad()
     def exchange(self, rank):
-        for own, centre, taken in zip(self.models[rank].parameters(), self.centre, self.taken[rank], strict=True):
+        for own, centre, taken in zip(
+            self.models[rank].parameters(), self.centre, self.taken[rank], strict=True
+        ):
             if self.rule == "easgd":
                 pull = (self.alpha or 0.9 / len(self.models)) * (own - centre)
                 own -= pull

@@ -253,3 +253,35 @@ def test_thousands_of_syncs_keep_memory_flat(cpu, transport):
     for early, late in cpu(_many_syncs, 2, transport, timeout_s=120):
         assert late[0] - early[0] < 2**20
         assert late[1:] == early[1:]
+
+
+def _sync_nested_parameters(cut):
+    with toy.new_run() as run:
+        block = torch.ones(100_000, device=run.device)
+        model = nn.ParameterList([block[:80_000], block[20_000:cut]])
+        run.attach(model)
+        for _ in run.batches(iter(range(1 + 2 * run.rank))):
+            model[0].data += 1
+        return model[0].unique().tolist()
+
+
+def test_a_parameter_inside_another_is_synced_once(cuda):
+    assert cuda(_sync_nested_parameters, 2, 60_000) == [[3.5]] * 2
+
+
+def test_parameters_that_overlap_in_part_are_refused(cpu):
+    toy.assert_all_fail(cpu.outcomes(_sync_nested_parameters, 2, 90_000), "1 and 0 overlap")
+
+
+def _break_with_no_optimizer():
+    with toy.new_run(sync=paceline.Average(every=2)) as run:
+        run.attach(model := nn.ParameterList([torch.zeros(1)]))
+        for _ in run.batches(iter(range(9))):
+            model[0].data += 2 * run.rank
+            if run.steps == 2:
+                break
+        return model[0].item()
+
+
+def test_updates_by_hand_before_a_break_are_synced(cpu):
+    assert cpu(_break_with_no_optimizer, 2) == [3, 3]

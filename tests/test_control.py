@@ -44,7 +44,9 @@ def test_one_rank_stops_all_amid_evaluations_and_own_collectives(cpu, tmp_path, 
     assert len(set(counts)) == 1
     assert rule.asynchronous or (len(set(steps)) == 1 and 11 <= steps[0] <= 13)
     assert max(steps) < 40
-    toy.assert_same(*weights[: 1 if rule.name == "none" else None], load_file(tmp_path / "run/model.safetensors"))
+    toy.assert_same(
+        *weights[: 1 if rule.name == "none" else None], load_file(tmp_path / "run/model.safetensors")
+    )
     assert toy.read(tmp_path, "summary.json")["status"] == "stopped"
 
 
@@ -135,7 +137,11 @@ def _use_collectives():
         ops = ["sum", "mean", "max", dist.ReduceOp.MIN, "prod", dist.ReduceOp.AVG]
         reduced = [run.all_reduce(own, op)[1, 0].item() for op in ops]
         near_overflow = torch.tensor(60_000, dtype=torch.float16, device=run.device)
-        numbers = [run.all_reduce(run.rank, "mean"), run.all_reduce(2**60 + 1), run.all_reduce(near_overflow, "mean")]
+        numbers = [
+            run.all_reduce(run.rank, "mean"),
+            run.all_reduce(2**60 + 1),
+            run.all_reduce(near_overflow, "mean"),
+        ]
         gathered = run.gather({"rank": run.rank, "rows": torch.ones(run.rank * 500, device=run.device)})
         assert torch.equal(own, before) and all(part["rows"].device == run.device for part in gathered)
         gpus = gpus_of_this_process() if run.device.type == "cuda" else [run.rank]
@@ -144,7 +150,8 @@ def _use_collectives():
 
 
 EXPECTED = [
-    (rank > 0, [5, 2.5, 3, 2, 6, 2.5], [0.5, 2**61 + 2, 60_000], [(0, 0), (1, 500)], [rank]) for rank in (0, 1)
+    (rank > 0, [5, 2.5, 3, 2, 6, 2.5], [0.5, 2**61 + 2, 60_000], [(0, 0), (1, 500)], [rank])
+    for rank in (0, 1)
 ]
 
 

@@ -19,6 +19,7 @@ from torch.utils.data import (
 import paceline
 import toy
 from paceline.training.batch import count_examples, to_device
+from paceline.training.sources import check_source
 
 
 class Counting(IterableDataset):
@@ -206,3 +207,24 @@ def test_nested_batches_reach_the_gpu_with_their_types(cuda):
 )
 def test_examples_are_counted_in_any_batch(batch, count):
     assert count_examples(batch) == count
+
+
+def _load_own_indices():
+    with toy.new_run() as run:
+        toy.attach(run)
+        own = torch.utils.data.SubsetRandomSampler(range(run.rank, 40, 2))
+        loader = DataLoader(range(40), batch_size=4, sampler=own)
+        seen = sorted(number for batch in run.batches(loader) for number in batch.tolist())
+        return seen, run.steps_per_epoch(loader), run.evaluate(lambda b: {"mean": b.double().mean()}, loader)
+
+
+def test_samplers_that_list_each_ranks_examples_are_not_sharded_again(cpu):
+    assert cpu(_load_own_indices, 2) == [(list(range(rank, 40, 2)), 5, {"mean": 19.5}) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "source", [{"x": torch.ones(9), "y": torch.ones(9)}, (torch.ones(9, 2), torch.ones(9))]
+)
+def test_columns_are_not_taken_for_examples(source):
+    with pytest.raises(paceline.PacelineError, match="TensorDataset"):
+        check_source(source, None)

@@ -205,3 +205,48 @@ def test_the_demos_held_out_loss_falls(cpu, tmp_path):
     first, second = map(float, re.findall(r"valid_loss ([\d.]+)", outcomes[0].output))
     assert second < first < 4
     assert "epoch 2/2 [####################] 36/36" in outcomes[0].output
+
+
+ACCUMULATING = """
+import os, torch, paceline
+os.chdir("conf")
+
+@paceline.main()
+def train(run, cfg):
+    model = torch.nn.Linear(2048, 1024)
+    run.attach(model, optimizer := torch.optim.Adam(model.parameters()))
+    for batch in run.batches(torch.zeros(30 * run.batch_size, 2048)):
+        model(batch).sum().backward()
+        if run.steps % 8 == 7:
+            optimizer.step()
+
+train()
+"""
+
+
+def test_the_baseline_waits_for_optimizer_steps_in_a_script_that_changes_folder(cpu, tmp_path):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "train.py").write_text(ACCUMULATING)
+    ended = cpu.script("train.py", "run_dir=run", "memory.baseline=true")
+    assert ended.returncode == 0, ended.stdout
+    report = toy.read(tmp_path, "memory.json", "conf/run")
+    assert report["baseline"]["peak_allocated_bytes"] > 4 * report["parameter_bytes"]
+    assert report["ranks"][0]["overhead_allocated_bytes"] == pytest.approx(0, abs=MiB)
+
+
+LSTM_RUNS = [
+    *(("train_lstm.py", f"--config-name={path.stem}") for path in sorted(ROOT.glob("configs/lstm*.yaml"))),
+    ("own_rule.py", "sync=outer_adam"),
+]
+
+
+@pytest.mark.parametrize(("example", "choice"), LSTM_RUNS)
+def test_the_lstm_learns_under_each_rule(cpu, tmp_path, example, choice):
+    overrides = ["run_dir=run", "epochs=2", "data.examples=3400", "model.width=32", "memory.baseline=false"]
+    outcomes = cpu.outcomes(run_as_main, 2, ROOT / "examples" / example, choice, *overrides)
+    assert [outcome.exit_code for outcome in outcomes] == [0, 0], outcomes[0].traceback
+    first, second = map(float, re.findall(r"valid_loss ([\d.]+)", outcomes[0].output))
+    assert second < min(first, 4)
+    rule = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["sync"]["name"]
+    assert choice.endswith(rule) or (choice, rule) == ("--config-name=lstm", "average")
+    assert toy.read(tmp_path, "summary.json")["batch_size"] == 80

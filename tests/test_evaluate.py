@@ -86,7 +86,16 @@ def _train_and_evaluate(rule, periods, width):
     return results
 
 
-@pytest.mark.parametrize("rule", [paceline.Average(every=5), paceline.NoSync()])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        paceline.Average(every=5),
+        paceline.NoSync(),
+        paceline.Gradient(),
+        paceline.Easgd(every=3, warmup_steps=3),
+    ],
+    ids=lambda rule: rule.name,
+)
 def test_evaluating_more_often_changes_nothing(cpu, rule):
     for often, never in cpu(_train_and_evaluate, 2, rule, (2, 500), width=100_000):
         toy.assert_same(often, never)
@@ -154,3 +163,53 @@ def test_every_ranks_values_are_logged_as_they_were_then(cpu, tmp_path):
 def test_values_on_the_gpu_are_logged_as_they_were_then(cuda, tmp_path):
     cuda(_log, 2)
     _check_log(tmp_path)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("unset", torch.tensor(torch.nan))
+
+    def forward(self, batch):
+        self.count = self.count + 1
+        return {"mean": batch.double().mean()}
+
+
+def _evaluate_on_the_training_loader():
+    orders = []
+    for evaluates in (False, True):
+        with toy.new_run(run_dir=f"run{evaluates}") as run:
+            run.attach(model := Calls())
+            generator = torch.Generator().manual_seed(1)
+            loader = DataLoader(
+                range(40), 2, True, num_workers=1, persistent_workers=True, generator=generator
+            )
+            orders.append([])
+            for _ in run.epochs(2):
+                for batch in run.batches(loader):
+                    orders[-1] += batch.tolist()
+                    if evaluates and run.due(3):
+                        run.evaluate(model, loader)
+    return orders, model.count.item()
+
+
+def test_evaluation_leaves_the_training_loader_and_rebound_buffers_alone(cpu):
+    for (without, with_evaluation), count in cpu(_evaluate_on_the_training_loader, 2):
+        assert with_evaluation == without and len(without) == 40
+        assert count == 0
+
+
+class Pictures(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (torch.full((3, 2), float(number)) for number in range(33))
+
+
+def _score_lists_of_pictures():
+    with toy.new_run() as run:
+        toy.attach(run)
+        return run.evaluate(lambda batch: {"mean": torch.stack(batch).mean()}, Pictures(), collate_fn=list)
+
+
+def test_a_streams_examples_are_counted_whatever_its_batches_look_like(cpu):
+    assert cpu(_score_lists_of_pictures) == [{"mean": 16}]

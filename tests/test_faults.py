@@ -56,6 +56,10 @@ def _poison_a_buffer(run, model):
     model[1].running_var[1] = torch.nan
 
 
+def _overflow_a_buffer(run, model):
+    model[1].running_var[1] = torch.inf
+
+
 def _sync_alone(run, model):
     run.sync()
 
@@ -169,7 +173,10 @@ def _check_poison(results, name):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize(("fault", "name"), [(_poison, "3.bias"), (_poison_a_buffer, "1.running_var")])
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [(_poison, "3.bias"), (_poison_a_buffer, "1.running_var"), (_overflow_a_buffer, "1.running_var")],
+)
 def test_nan_on_one_rank_stops_the_run_before_it_spreads(cpu, transport, fault, name):
     _check_poison(cpu(_watch_the_poison, 3, fault, transport), name)
 

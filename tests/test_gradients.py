@@ -58,7 +58,9 @@ def _one_weighted_step(by_tokens, **settings):
 
         for batch in run.batches(iter([_tokens(run.rank)])):
             run.step(loss_fn, batch)
-        inputs, targets = (torch.cat(parts) for parts in zip(*map(_tokens, range(run.world_size)), strict=True))
+        inputs, targets = (
+            torch.cat(parts) for parts in zip(*map(_tokens, range(run.world_size)), strict=True)
+        )
         F.cross_entropy(start(inputs), targets if by_tokens else targets.clamp(min=0)).backward()
         return model.weight.detach().cpu(), (start.weight - start.weight.grad).detach()
 

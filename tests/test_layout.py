@@ -73,7 +73,8 @@ def test_every_rank_gets_equally_many_batches(ranks, size):
 
 
 def test_the_last_batches_are_evened_out():
-    assert [len(batch) for batch in Batches(range(101), 16, 3, False)] == [16] * 6 + [2, 2, 1]
+    assert [len(batch) for batch in Batches(range(103), 16, 3, False)] == [16] * 6 + [3, 2, 2]
+    assert [len(batch) for batch in Batches(range(66), 32, 2, False)] == [17, 17, 16, 16]
     assert [len(batch) for batch in Batches(range(97), 16, 3, False)] == [16] * 3 + [9] + [8] * 5
 
 

@@ -30,14 +30,18 @@ CASES = [
 
 def _train_each(cases, counts, epochs, transport="auto", **settings):
     rules = [getattr(paceline, name)(every=3, transport=transport, **keys) for name, keys in cases]
-    return [toy.train(counts, epochs, run_dir=f"run{n}", sync=rule, **settings) for n, rule in enumerate(rules)]
+    return [
+        toy.train(counts, epochs, run_dir=f"run{n}", sync=rule, **settings) for n, rule in enumerate(rules)
+    ]
 
 
 def _check_each(results, cases, counts, epochs, tmp_path):
     for index, ((name, keys), weights) in enumerate(zip(cases, zip(*results, strict=True), strict=True)):
         naive = getattr(oracle, name, oracle.Oracle)(len(results), every=3, **keys)
         expected = naive.train(counts[: len(results)], epochs)
-        torch.testing.assert_close(list(weights), expected, rtol=2e-4, atol=2e-4, msg=f"{name} {keys}: {{}}".format)
+        torch.testing.assert_close(
+            list(weights), expected, rtol=2e-4, atol=2e-4, msg=f"{name} {keys}: {{}}".format
+        )
         toy.assert_same(*weights, load_file(tmp_path / f"run{index}/model.safetensors"))
         assert toy.read(tmp_path, "summary.json", f"run{index}")["syncs"] == naive.syncs, (name, keys)
 
@@ -70,7 +74,11 @@ def _sync_odd_model(transport):
             run.sync()
             # How far each rule moves a rank from the start, where rank r has drifted by r.
             mean, alpha = (run.world_size - 1) / 2, 0.9 / run.world_size
-            moved = {"easgd": run.rank * (1 - alpha), "downpour": mean * run.world_size, "diloco": 1.33 * mean}
+            moved = {
+                "easgd": run.rank * (1 - alpha),
+                "downpour": mean * run.world_size,
+                "diloco": 1.33 * mean,
+            }
             expected = Odd("cpu")
             expected.drift(moved[rule.name])
             expected.ema.data.fill_(mean)
@@ -118,7 +126,9 @@ def _convert_while_training():
 
 
 def test_a_change_of_dtype_under_a_rules_state_is_refused(cpu):
-    toy.assert_all_fail(cpu.outcomes(_convert_while_training, 2), "0.weight was float32", "before the training")
+    toy.assert_all_fail(
+        cpu.outcomes(_convert_while_training, 2), "0.weight was float32", "before the training"
+    )
 
 
 def _score_the_centre():
@@ -167,7 +177,9 @@ def _two_syncs(rule):
         return model[0].unique().tolist()
 
 
-@pytest.mark.parametrize(("rule", "value"), [(HalfWay(share=0.25), 3), (Doubling(), 36), ({"name": "half_way"}, 6)])
+@pytest.mark.parametrize(
+    ("rule", "value"), [(HalfWay(share=0.25), 3), (Doubling(), 36), ({"name": "half_way"}, 6)]
+)
 def test_a_users_rule_runs(cpu, rule, value):
     assert cpu(_two_syncs, 2, rule) == [[value]] * 2
 

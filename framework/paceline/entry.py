@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, fields
+from pathlib import Path
 from typing import Any, cast
 
 import hydra
@@ -77,7 +79,10 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
     _register_configs()
     errors: list[BaseException] = []
 
-    # Hydra finds config_path from the file of the wrapped function.
+    if config_path is not None and not config_path.startswith("pkg://"):
+        # Hydra would take it for a package if the function is imported from another file.
+        config_path = str(Path(inspect.getfile(inspect.unwrap(task))).resolve().parent / config_path)
+
     @functools.wraps(task)
     def job(cfg: DictConfig) -> Any:
         try:

@@ -1,0 +1,39 @@
+"""Worker: the time of one pass when rank 1 takes four times as long over a step as rank 0.
+
+A step sleeps for most of its time, as a host does while its GPU computes.
+"""
+
+import contextlib
+import time
+
+import torch
+
+import paceline
+from measuring import hand_back, interleaved_ms, scratch_run
+
+STEP_S, BATCHES, BATCH_SIZE, WIDTH = 0.02, 100, 8, 512
+
+
+def one_pass(stack: contextlib.ExitStack, rule: paceline.SyncRule):
+    run = stack.enter_context(scratch_run(device="cpu", sync=rule, data={"batch_size": BATCH_SIZE}))
+    model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, WIDTH))
+    run.attach(model, torch.optim.SGD(model.parameters(), lr=1e-3))
+    examples = torch.randn(BATCHES * BATCH_SIZE, WIDTH)
+
+    def train() -> None:
+        for batch in run.batches(examples):
+            ends = time.perf_counter() + STEP_S * (4 if run.rank == 1 else 1)
+            run.step(lambda batch: model(batch).square().mean(), batch)
+            time.sleep(max(0.0, ends - time.perf_counter()))
+
+    return train
+
+
+def main() -> None:
+    with contextlib.ExitStack() as stack:
+        rules = [paceline.Easgd(), paceline.AsyncEasgd(), paceline.AsyncDownpour()]
+        hand_back(interleaved_ms({rule.name: one_pass(stack, rule) for rule in rules}, repeats=3))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,4 @@
+defaults:
+  - lstm
+  - override sync: async_easgd
+  - _self_

@@ -1,0 +1,7 @@
+defaults:
+  - lstm
+  - override sync: downpour
+  - _self_
+
+sync:
+  every: 2   # Summed changes overshoot when each covers many steps.

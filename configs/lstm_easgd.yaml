@@ -1,0 +1,4 @@
+defaults:
+  - lstm
+  - override sync: easgd
+  - _self_

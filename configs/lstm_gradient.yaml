@@ -1,0 +1,4 @@
+defaults:
+  - lstm
+  - override sync: gradient
+  - _self_
