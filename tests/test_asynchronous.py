@@ -170,3 +170,27 @@ def _fail_on_rank_1(fault):
 )
 def test_a_fault_on_one_rank_ends_the_others(cpu, fault, phrase):
     toy.assert_all_fail(cpu.outcomes(_fail_on_rank_1, 3, fault)[::2], phrase)
+
+
+def _many_short_passes():
+    with toy.new_run(sync=paceline.AsyncEasgd(every=1), stop={"max_steps": 12}) as run:
+        model = toy.make_model()
+        model[0].requires_grad_(False)
+        optimizer = toy.make_optimizer(model)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+        run.attach(model, optimizer, scheduler=schedule)
+        evaluations = 0
+        for _ in run.epochs(100):
+            for batch in run.batches(DataLoader(toy.make_data(24), batch_size=8, num_workers=1)):
+                model.requires_grad_(True)
+                run.step(lambda batch: toy.loss_of(model, batch), batch)
+                if run.due(2):
+                    run.evaluate(lambda batch: {"loss": toy.loss_of(model, batch)}, toy.make_data(4))
+                    evaluations += 1
+        return evaluations, schedule.last_epoch
+
+
+def test_short_passes_still_fall_due_and_keep_within_the_schedule(cpu, tmp_path):
+    first, second = cpu(_many_short_passes, 2)
+    assert first[0] == second[0] >= 5 and max(first[1], second[1]) == 12
+    assert (tmp_path / "run/rank0.log").read_text().count("unfrozen during this pass") == 1

@@ -53,7 +53,9 @@ def _one_weighted_step(by_tokens, **settings):
 
         def loss_fn(batch):
             if by_tokens:
-                return F.cross_entropy(model(batch[0]), batch[1]), (batch[1] >= 0).sum()
+                counted = batch[1] >= 0
+                losses = F.cross_entropy(model(batch[0]), batch[1].clamp(min=0), reduction="none")
+                return (losses * counted).sum() / counted.sum(), counted.sum()
             return F.cross_entropy(model(batch[0]), batch[1].clamp(min=0))
 
         for batch in run.batches(iter([_tokens(run.rank)])):
@@ -136,6 +138,7 @@ def _faulty_loop(fault, rule):
             which = run.rank if fault == "order" else 0
             spoilt = fault == "nan" and (run.rank, run.steps) == (1, 3)
             (model[which](batch).sum() * (torch.nan if spoilt else 1)).backward()
+            optimizers[0].param_groups[0]["lr"] += run.rank * (fault == "rate")
             if fault != "forgotten":
                 run.sync_gradients(optimizers[which])
             optimizers[which].step()
@@ -147,6 +150,7 @@ def _faulty_loop(fault, rule):
         ("forgotten", 1, paceline.Gradient(), ["run.sync_gradients(optimizer)"]),
         ("forgotten", 2, paceline.Diloco(warmup_steps=2), ["run.sync_gradients(optimizer)"]),
         ("order", 2, paceline.Gradient(), ["optimizer 0", "rank 1 those of optimizer 1"]),
+        ("rate", 2, paceline.Gradient(), ["Rank 1 has another learning rate"]),
         ("sparse", 2, paceline.Gradient(), ["0.weight has a sparse gradient"]),
         ("nan", 3, paceline.Gradient(), ["The gradient of 0.weight", "on rank 1 at step 3"]),
     ],
@@ -157,3 +161,30 @@ def test_a_fault_in_an_own_loop_is_named(cpu, fault, world, rule, phrases):
 
 def test_nan_on_one_gpu_is_traced_to_its_rank_and_step(cuda):
     toy.assert_all_fail(cuda.outcomes(_faulty_loop, 2, "nan", paceline.Gradient()), "on rank 1 at step 3")
+
+
+def _nan_loss_under_fp16():
+    with toy.new_run(sync=paceline.Gradient(), precision="fp16") as run:
+        _, loss_fn = toy.attach(run)
+        for batch in run.batches(toy.stream(run.rank, 50)):
+            run.step(lambda batch: loss_fn(batch) * (torch.nan if run.rank else 1), batch)
+
+
+def test_a_rank_that_always_overflows_is_named(cpu):
+    toy.assert_all_fail(cpu.outcomes(_nan_loss_under_fp16, 2), "on rank 1 at step 31")
+
+
+def _accumulate_over_iterations():
+    with toy.new_run(sync=paceline.Gradient()) as run:
+        model = nn.ParameterList([torch.zeros(1)])
+        run.attach(model, optimizer := torch.optim.SGD(model.parameters(), lr=1.0))
+        for _ in run.batches(torch.zeros(size) for size in ([5, 1], [1, 1])[run.rank]):
+            (model[0].sum() * 2 * run.rank).backward()
+            if run.steps == 1:
+                run.sync_gradients(optimizer)
+                optimizer.step()
+        return model[0].item()
+
+
+def test_accumulated_gradients_are_weighted_by_all_their_examples(cpu):
+    assert cpu(_accumulate_over_iterations, 2) == [-4 * 2 / 8] * 2

@@ -128,8 +128,11 @@ def _whole_and_in_parts(size, by_tokens):
 
         def loss_fn(batch):
             sizes.append(len(batch["names"]))
-            loss = F.cross_entropy(model(batch["pair"][0]), batch["pair"][1], batch["class weights"])
-            return (loss, (batch["pair"][1] >= 0).sum()) if by_tokens else loss
+            (inputs, targets), weights = batch["pair"], batch["class weights"]
+            counted = targets >= 0
+            losses = F.cross_entropy(model(inputs), targets.clamp(min=0), weights, reduction="none")
+            loss = (losses * counted).sum() / counted.sum()
+            return (loss, counted.sum()) if by_tokens else loss
 
         batch = {"pair": (inputs, targets), "names": list("abcdefghijk"), "class weights": inputs.new_ones(3)}
         loss, whole = run.step(loss_fn, batch), F.cross_entropy(twin(inputs), targets)
@@ -160,6 +163,26 @@ class Encoding(collections.UserDict):
             raise AttributeError(name) from None
 
 
+class Fields(collections.abc.MutableMapping):
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getitem__(self, name):
+        return self.fields[name]
+
+    def __setitem__(self, name, value):
+        self.fields[name] = value
+
+    def __delitem__(self, name):
+        del self.fields[name]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
+
+
 Pair = collections.namedtuple("Pair", "x y")
 TWO, IMAGES = torch.arange(2), [torch.zeros(3, 4), torch.ones(3, 5)]
 
@@ -168,6 +191,8 @@ TWO, IMAGES = torch.arange(2), [torch.zeros(3, 4), torch.ones(3, 5)]
     ("batch", "second"),
     [
         ([TWO, TWO + 5], [TWO[1:], TWO[1:] + 5]),
+        ((TWO, 0.5), (TWO[1:], 0.5)),
+        (Fields(ids=TWO), Fields(ids=TWO[1:])),
         (Pair(TWO, 7), Pair(TWO[1:], 7)),
         (Encoding(ids=TWO, lists=[[1, 2, 3], [4]]), Encoding(ids=TWO[1:], lists=[[4]])),
         ((IMAGES, [{"label": 1}, {"label": 2}]), (IMAGES[1:], [{"label": 2}])),
@@ -175,9 +200,21 @@ TWO, IMAGES = torch.arange(2), [torch.zeros(3, 4), torch.ones(3, 5)]
     ],
 )
 def test_nested_batches_are_split_by_example(batch, second):
-    _, (part, count) = split(batch, examples_in(batch, dealt=2), 1)
+    _, (part, count) = split(batch, examples_in(batch, dealt=2), 1, dealt=2)
     assert count == 1 and type(part) is type(second)
     torch.testing.assert_close(part, second)
+
+
+def test_a_time_major_batch_is_not_cut_along_time():
+    batch = (torch.zeros(12, 8, 3), torch.zeros(12, 8))
+    with pytest.raises(paceline.PacelineError, match="batch_first=True"):
+        split(batch, examples_in(batch, dealt=8), 4, dealt=8)
+
+
+def test_an_encodings_word_ids_follow_its_rows():
+    batch = Encoding(ids=TWO)
+    batch._encodings = ["first", "second"]
+    assert [part._encodings for part, _ in split(batch, 2, 1, dealt=2)] == [["first"], ["second"]]
 
 
 def _ignore_the_settings():

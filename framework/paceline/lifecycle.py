@@ -119,7 +119,7 @@ class Parts:
         config, loop = self.config, self.loop
         settings = StepSettings(config.precision, config.clip_norm, config.data.micro_batch_size)
         self.stepper = Stepper(
-            settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop.dealt
+            settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop
         )
         self.controller.attach(model, optimizers, self.stepper.followers)
         self.memory.attach(model, optimizers, self.controller.held_bytes)

@@ -1,5 +1,6 @@
 """Checks for the values of config keys, shared by each part's dataclass."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -55,6 +56,7 @@ def format_bytes(count: float) -> str:
 
 
 def check_integer(key: str, value: object, least: int, most: float = math.inf) -> int:
+    value = _unquoted(value)
     # Hydra reads 1e4 as a float.
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -67,6 +69,7 @@ def check_integer(key: str, value: object, least: int, most: float = math.inf) -
 def check_number(
     key: str, value: object, *, above: float = -math.inf, least: float = -math.inf, below: float = math.inf
 ) -> float:
+    value = _unquoted(value)
     if (
         not isinstance(value, bool)
         and isinstance(value, int | float)
@@ -77,6 +80,14 @@ def check_number(
     bounds = {"above": above, "of at least": least, "below": below}
     wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound))
     raise ConfigError(f"{key}={value} is not allowed. Give a number {wanted}.")
+
+
+def _unquoted(value: object) -> object:
+    """A number in quotes, as an environment variable gives it."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(str(value))
+    return value
 
 
 def check_flag(key: str, value: object) -> bool:

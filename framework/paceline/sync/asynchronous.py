@@ -1,5 +1,6 @@
 """The controller of rules under which ranks meet only between passes and to evaluate."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,12 +15,15 @@ from paceline.sync.meetings import Ticket
 from paceline.sync.queue import Queue
 from paceline.sync.shards import Home, Shards
 
+log = logging.getLogger(__name__)
+
 
 class AsyncController(Controller):
     """Buffers are averaged only for the consensus model, since that takes all ranks."""
 
     _centre: Centre | None = None
     _steps_at_exchange = 0
+    _has_warned = False
 
     def held_bytes(self) -> int:
         return super().held_bytes() + self._attached_centre.bytes_on(self._world.device)
@@ -28,7 +32,7 @@ class AsyncController(Controller):
         if self._world.size == 1:
             return super().open_queue(batches, prefetched)
         store = dist.PrefixStore(f"pass{self.clock.passes}", self._world.store)
-        self.clock.queue = Queue(store, self._world.size, batches, prefetched)
+        self.clock.queue = Queue(store, self._world.rank, self._world.size, batches, prefetched)
         return iter(self.clock.queue)
 
     def begin_pass(self) -> None:
@@ -47,7 +51,13 @@ class AsyncController(Controller):
         world.check()
         with self._metered(), self._together():
             self.replica.refresh()
-            self._shards.follow()
+            if (self._shards.follow() or self.replica.thawed()) and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "Parameters that were unfrozen during this pass are not synced until it ends, under "
+                    "sync=%s. Unfreeze them between passes.",
+                    self._rule.name,
+                )
             self._mixer.require_finite([self.clock.steps] * world.size)
             before = self._journal.sample(self.replica)
             with self._journal.entry(self.clock.steps, lambda: centre.sent_bytes) as values:

@@ -12,7 +12,7 @@ from paceline.settings import KiB
 from paceline.sync.layout import Chunk, in_memory_order
 from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Downpour
-from paceline.sync.shards import Cohort, Shards
+from paceline.sync.shards import Cohort, Home, Shards
 from paceline.sync.transports.base import Plan
 from paceline.world.world import World
 
@@ -34,9 +34,10 @@ class Centre:
     def __init__(self, world: World, rule: SyncRule, shards: Shards) -> None:
         self.sent_bytes = 0
         self._world, self._shards, self._pull = world, shards, rule.pull(world.size)
-        # Downpour sends its change, and so remembers the centre that it last took.
+        # Downpour sends its change, and so remembers the centre that it last took. That is always offloaded.
         self._sends_change = isinstance(rule, Downpour)
         self._taken: list[list[Tensor]] = []
+        self._home_of_taken = Home(torch.device("cpu"), in_file=world.device.type == "cpu")
         self._staging = torch.zeros(5, _SLICE_BYTES, dtype=torch.uint8, device="cpu")
         self._own_shard = threading.Lock()
         if world.size > 1:
@@ -45,15 +46,14 @@ class Centre:
             self._server.start()
 
     def bytes_on(self, device: torch.device) -> int:
-        taken = sum(self._shards.home.bytes_on(device, tensors) for tensors in self._taken)
-        return taken + (self._staging.nbytes if device.type == "cpu" else 0)
+        return self._staging.nbytes if device.type == "cpu" else 0
 
     def note_anchor(self, afresh: bool) -> None:
         """The weights of new cohorts, or with `afresh` of all, equal the centre's now."""
         if afresh:
             self._taken.clear()
         for cohort in self._shards.cohorts[len(self._taken) :] if self._sends_change else ():
-            self._taken.append(self._shards.home.zeros(cohort.plan.chunks))
+            self._taken.append(self._home_of_taken.zeros(cohort.plan.chunks))
             for chunk, taken in zip(cohort.plan.chunks, self._taken[-1], strict=True):
                 chunk.pack_once(taken)
 

@@ -1,5 +1,7 @@
 """Counting iterations, so that all ranks agree on when things are due."""
 
+import sys
+
 from paceline.sync.queue import Queue
 
 
@@ -10,7 +12,7 @@ class Clock:
     a queue, it counts the queue's rounds instead.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_steps: int | None) -> None:
         self.steps = 0
         self.position = 0
         self.passes = 0
@@ -19,7 +21,7 @@ class Clock:
         self.queue: Queue | None = None
         # How far this iteration moves the run's time, as this rank sees it.
         self.stride = 1
-        self._in_pass = False
+        self._in_pass, self._max_steps = False, max_steps or sys.maxsize
         self._pass_start = self._strides = 0
         self._seen = (0, 0)
 
@@ -35,8 +37,8 @@ class Clock:
             self.position = self._pass_start + present
             sure = self._pass_start + sure_round if sure_round >= 0 else self._seen[1]
         self._seen = (self._seen[1], sure)
-        self.stride = self.position + 1 - self._strides if self.queue else 1
-        self._strides = self.position + 1
+        reached = min(self.position + 1, self._max_steps)
+        self.stride, self._strides = reached - self._strides if self.queue else 1, reached
 
     def end_iteration(self, finished: bool) -> None:
         self.in_iteration, self.stride = False, 1

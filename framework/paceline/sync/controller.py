@@ -39,7 +39,7 @@ class Controller:
         self, rule: SyncRule, max_steps: int | None, world: World, metered: Metered, record: Record
     ) -> None:
         rule.pull(world.size)
-        self.clock = Clock()
+        self.clock = Clock(max_steps)
         self.meetings = Meetings(world, self.clock)
         self.stopping = Stopping(world, self.clock, self.meetings, max_steps, rule.asynchronous)
         self.syncs = 0
@@ -62,7 +62,7 @@ class Controller:
         self._shards = self._make_shards()
         self._mixer = Mixer(rule, replica, transport, self._shards)
         self._sums = isinstance(rule, Gradient) and rule.reduce == "sum"
-        self._gradients = Gradients(world, replica, transport, self._sums)
+        self._gradients = Gradients(world, replica, transport, self._sums, rule.check_finite)
         self._moments, self._followers = Moments(world, transport, optimizers), followers
         frozen = {f"{name}.requires_grad": p.requires_grad for name, p in replica.parameters.items()}
         caches = {name: describe(tensor) for name, tensor in replica.caches.items()}
@@ -137,7 +137,7 @@ class Controller:
         if self._world.size > 1:
             if weight is None:
                 weight = 1.0 if self._sums else float(examples)
-            offer = self._gradients.offer(optimizer, weight, self._rule.check_finite and not is_scaled)
+            offer = self._gradients.offer(optimizer, weight, is_scaled)
             self._exchange_gradients(self.meetings.tickets(meetings.GRADIENTS, offer), weight)
 
     def sync_now(self) -> None:
@@ -165,19 +165,19 @@ class Controller:
         tickets, replica = self._meet(meetings.EVALUATING), self.replica
         weights, steps = weights_of(tickets), steps_of(tickets)
         is_centre = self._centre_is_consensus()
-        differ = self._world.size > 1 and not (self.needs_gradients and not self._is_settled)
+        is_local = self._world.size == 1 and not is_centre
         buffers = replica.averaged | replica.copied
-        at_risk = replica.trained | buffers if is_centre or differ else buffers
+        at_risk = buffers if is_local else replica.trained | buffers
         with parked(list(at_risk.values()), self._world.device):
             with self._together():
                 if not self._syncs_at_all:
                     self._mixer.copy_from(0, list(at_risk.values()))
-                elif is_centre or self._world.size > 1:
+                elif not is_local:
                     if is_centre:
                         self._warn_if_centre_is_old(tickets)
                         self._mixer.average_newcomers(weights)
                         self._adopt_centre()
-                    elif differ:
+                    else:
                         self._mixer.average(weights, steps)
                     self._mixer.average_buffers(weights, steps)
             yield

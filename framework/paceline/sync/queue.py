@@ -14,14 +14,17 @@ class Queue:
     one rank finds due, the others do too.
     """
 
-    def __init__(self, store: dist.Store, ranks: int, batches: int, prefetched: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, ranks: int, batches: int, prefetched: int) -> None:
         self.closed = False
-        self._store, self._ranks, self._batches = store, ranks, batches
-        self._last_sure_round = batches // ranks - 1 - prefetched
+        self._store, self._rank, self._ranks, self._batches = store, rank, ranks, batches
+        self._last_sure_round = max(batches // ranks - 1 - prefetched, 0) if batches >= ranks else -1
 
     def __iter__(self) -> Iterator[int]:
-        while (index := self._store.add("drawn", 1) - 1) < self._batches:
+        """Each rank's first batch is set aside for it, so that all of them see the first round."""
+        index = self._rank
+        while index < self._batches:
             yield index
+            index = self._ranks + self._store.add("drawn", 1) - 1
 
     def start_iteration(self, close: bool) -> tuple[int, int]:
         """The present round, and the latest that every rank is sure to see, or -1.
@@ -35,4 +38,4 @@ class Queue:
         elif close:
             self._store.set("closed in", str(present))
         self.closed = closings > 0
-        return present, max(-1, min(present, self._last_sure_round))
+        return present, min(present, self._last_sure_round)

@@ -52,12 +52,14 @@ class Replica:
     def remember_frozen(self) -> None:
         self._fingerprints = _fingerprints(self._frozen)
 
+    def thawed(self) -> tuple[str, ...]:
+        return tuple(name for name, parameter in self._idle.items() if parameter.requires_grad)
+
     def news(self) -> News:
         """The names of parameters that were left out, but are now trainable; and of those that moved."""
         self.refresh()
-        thawed = tuple(name for name, p in self._idle.items() if p.requires_grad)
         prints = _fingerprints(self._frozen)
-        return thawed, tuple(name for name in prints if prints[name] != self._fingerprints.get(name))
+        return self.thawed(), tuple(name for name in prints if prints[name] != self._fingerprints.get(name))
 
     def hear(self, news: Iterable[News]) -> None:
         """Take in what changed on any rank, so that all ranks sync the same tensors."""

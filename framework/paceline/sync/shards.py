@@ -156,6 +156,6 @@ def _mapped_zeros(nbytes: int) -> Tensor:
             return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
     except OSError as error:
         raise PacelineError(
-            f"sync.offload=true needs {format_bytes(nbytes)} in {tempfile.gettempdir()}: {error}. "
-            "Point TMPDIR at a larger disk, or set sync.offload=false."
+            f"The sync rule's offloaded state needs {format_bytes(nbytes)} in {tempfile.gettempdir()}: "
+            f"{error}. Point TMPDIR at a larger disk."
         ) from None

@@ -49,7 +49,7 @@ def map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
         parts = [change(part) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     if isinstance(batch, Mapping):
-        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        changed = _copy_of_mapping(batch)
         for key, part in batch.items():
             changed[key] = change(part)
         return changed
@@ -58,6 +58,17 @@ def map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
         for name, part in fields:
             object.__setattr__(batch, name, change(part))
     return batch
+
+
+def _copy_of_mapping(batch: Mapping[Any, Any]) -> MutableMapping[Any, Any]:
+    """A shallow copy of a user's own mapping would share the dict inside it."""
+    if not isinstance(batch, MutableMapping):
+        return {}
+    twin = copy.copy(batch)
+    for name, value in getattr(twin, "__dict__", {}).items():
+        if isinstance(value, dict):
+            vars(twin)[name] = copy.copy(value)
+    return twin
 
 
 def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:

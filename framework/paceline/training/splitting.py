@@ -1,6 +1,5 @@
 """Cutting a batch into micro-batches along its first dimension."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
@@ -14,16 +13,27 @@ def examples_in(batch: Any, dealt: int | None) -> int | None:
     return dealt if dealt and _has_length(batch, dealt) else count_examples(batch)
 
 
-def split(batch: Any, examples: int | None, size: int) -> Iterator[tuple[Any, int]]:
+def split(batch: Any, examples: int | None, size: int, dealt: int | None) -> list[tuple[Any, int]]:
     """Each part with its number of examples. What does not have one entry per example goes whole to each."""
     if examples is None:
         raise PacelineError(
             f"data.micro_batch_size={size} cannot split a {type(batch).__name__} with no tensor in it. "
             "Give run.step tensors, in any tuples and dicts, with the examples on their first dimension."
         )
-    for start in range(0, examples, size):
-        rows = slice(start, min(start + size, examples))
-        yield _rows(batch, rows, examples), rows.stop - start
+    if dealt not in (None, examples) and _is_time_major(batch, dealt):
+        raise PacelineError(
+            f"data.micro_batch_size={size} cuts the first dimension, but this batch has its {dealt} examples "
+            "on the second. Collate with batch_first=True, and transpose inside loss_fn."
+        )
+    cuts = [slice(start, min(start + size, examples)) for start in range(0, examples, size)]
+    return [(_rows(batch, rows, examples), rows.stop - rows.start) for rows in cuts]
+
+
+def _is_time_major(value: Any, examples: int | None) -> bool:
+    shape: Any = getattr(value, "shape", ())
+    return (len(shape) > 1 and shape[1] == examples) or any(
+        _is_time_major(p, examples) for p in parts_of(value)
+    )
 
 
 def _rows(batch: Any, rows: slice, examples: int) -> Any:
@@ -31,7 +41,11 @@ def _rows(batch: Any, rows: slice, examples: int) -> Any:
         raise PacelineError("data.micro_batch_size cannot split a PackedSequence. Pack it inside loss_fn.")
     if _is_by_example(batch, examples):
         return batch[rows]
-    return map_parts(lambda part: _rows(part, rows, examples), batch)
+    cut = map_parts(lambda part: _rows(part, rows, examples), batch)
+    # Hugging Face's BatchEncoding keeps each example's word ids and offsets here.
+    if cut is not batch and isinstance(encodings := getattr(cut, "__dict__", {}).get("_encodings"), list):
+        cut._encodings = encodings[rows]
+    return cut
 
 
 def _is_by_example(value: Any, examples: int) -> bool:
@@ -39,8 +53,10 @@ def _is_by_example(value: Any, examples: int) -> bool:
         return len(value.shape) > 0 and value.shape[0] == examples
     if not isinstance(value, list | tuple) or hasattr(value, "_fields") or len(value) != examples:
         return False
-    # [inputs, targets] is as long as a batch of two, but each of its items holds the whole batch.
-    return not all(_has_length(item, examples) for item in value)
+    # [inputs, targets] is as long as a batch of two. Fields hold the whole batch, and examples are alike.
+    hold_the_batch = [_has_length(item, examples) for item in value]
+    kinds = {(type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)) for item in value}
+    return not (all(hold_the_batch) or (any(hold_the_batch) and len(kinds) > 1))
 
 
 def _has_length(value: Any, examples: int) -> bool:

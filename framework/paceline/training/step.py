@@ -1,11 +1,11 @@
 """One training step: forward, backward, gradient sync, clipping, optimizer and scheduler."""
 
 import logging
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.errors import PacelineError
 from paceline.sync.controller import Controller
-from paceline.sync.layout import scale_each
 from paceline.sync.replica import parameters_of
+from paceline.training.loop import Loop
+from paceline.training.losses import Weight, accumulate, as_weight, split_loss
 from paceline.training.precision import Context, Scaler
 from paceline.training.splitting import examples_in, split
 
 log = logging.getLogger(__name__)
 
 LossFn = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
-Weight = float | Tensor | None
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Stepper:
         controller: Controller,
         autocast: Context,
         scaler: Scaler,
-        dealt: Callable[[], int | None],
+        loop: Loop,
     ) -> None:
-        """`dealt()` is the number of examples in the present iteration."""
         self._settings, self._optimizers, self._controller = settings, optimizers, controller
-        self._autocast, self._scaler, self._dealt = autocast, scaler, dealt
+        self._autocast, self._scaler, self._loop = autocast, scaler, loop
         self._schedulers = _match_schedulers(optimizers, stateful)
         self.followers = [scaler, *(each for own in self._schedulers.values() for each in own)]
         # The optimizers whose gradients are synced, by the user's call or early by the scaler.
         self._synced: set[Optimizer] = set()
         self._synced_early: set[Optimizer] = set()
+        self._samples_at_sync = dict.fromkeys(optimizers, 0)
         self._unused = {key for key, value in vars(settings).items() if value not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
 
@@ -69,12 +69,17 @@ class Stepper:
         self._unused.clear()
         optimizer.zero_grad(set_to_none=True)
         needs_gradients = self._controller.needs_gradients
-        examples = examples_in(batch, self._dealt()) if needs_gradients or settings.micro_batch_size else None
+        examples = (
+            examples_in(batch, self._loop.dealt()) if needs_gradients or settings.micro_batch_size else None
+        )
         if settings.micro_batch_size and (examples is None or examples > settings.micro_batch_size):
-            loss, weight = self._accumulate(loss_fn, batch, examples, settings.micro_batch_size, optimizer)
+            parts = split(batch, examples, settings.micro_batch_size, self._loop.dealt())
+            loss, weight = accumulate(
+                parts, partial(self._forward, loss_fn), self._backward, parameters_of(optimizer)
+            )
         else:
             loss, weight = self._forward(loss_fn, batch)
-            scaler.scale(loss).backward()
+            self._backward(loss)
         if needs_gradients:
             self._sync(optimizer, weight, examples)
         if settings.clip_norm is not None:
@@ -87,52 +92,30 @@ class Stepper:
         return loss.detach()
 
     def sync_gradients(self, optimizer: Optimizer | None, weight: Any) -> None:
-        optimizer, weight = self._choose(optimizer, "sync_gradients"), _as_weight(weight)
+        optimizer, weight = self._choose(optimizer, "sync_gradients"), as_weight(weight)
         if optimizer in self._synced_early:
             if weight is not None:
                 raise PacelineError("Call run.sync_gradients before scaler.unscale_ to give it a weight.")
             self._synced_early.remove(optimizer)
             self._synced.add(optimizer)
         elif self._controller.needs_gradients:
-            self._sync(optimizer, weight, self._dealt())
+            self._sync(optimizer, weight, self._examples_since_sync(optimizer))
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Weight]:
         with self._autocast():
             return split_loss(loss_fn(batch))
 
-    def _accumulate(
-        self, loss_fn: LossFn, batch: Any, examples: int | None, size: int, optimizer: Optimizer
-    ) -> tuple[Tensor, Weight]:
-        """The parts' own weights are known only one by one, so the gradients hold the mean so far."""
-        mean: Any = 0.0
-        total: Any = 0.0
-        is_weighted = None
-        for part, count in split(batch, examples, size):
-            loss, weight = self._forward(loss_fn, part)
-            if is_weighted not in (None, weight is not None):
-                raise PacelineError(
-                    "loss_fn returned a weight for only some micro-batches. Always return it."
-                )
-            is_weighted = weight is not None
-            value = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
-            if weight is None:
-                share: Any = count / (examples or count)
-            elif isinstance(weight, Tensor) or weight:
-                total = total + weight
-                share = weight / total
-                if isinstance(weight, Tensor):
-                    # The mean of no tokens is NaN.
-                    share, value = torch.where(weight > 0, share, 0.0), torch.where(weight > 0, value, 0.0)
-                scale_each([p.grad for p in parameters_of(optimizer) if p.grad is not None], 1 - share)
-                mean = mean * (1 - share)
-            else:
-                continue
-            self._scaler.scale(loss * share).backward()
-            mean = mean + value * share
-        if not isinstance(mean, Tensor):
-            self._scaler.scale(loss).backward()  # No part has any weight, so this is the whole batch's.
-            mean = loss
-        return mean, total if is_weighted else None
+    def _backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def _examples_since_sync(self, optimizer: Optimizer) -> int:
+        """An own loop may accumulate gradients over several iterations."""
+        dealt = self._loop.dealt() or 0
+        before, self._samples_at_sync[optimizer] = (
+            self._samples_at_sync[optimizer],
+            self._loop.samples + dealt,
+        )
+        return self._samples_at_sync[optimizer] - before or dealt or 1
 
     def _sync(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> None:
         self._controller.sync_gradients(optimizer, weight, examples or 1, self._scaler.is_enabled())
@@ -141,7 +124,9 @@ class Stepper:
     def _sync_before_unscaling(self, optimizer: Optimizer) -> None:
         is_unsynced = optimizer in self._schedulers and optimizer not in self._synced
         if is_unsynced and self._controller.needs_gradients:
-            self._controller.sync_gradients(optimizer, None, self._dealt() or 1, is_scaled=True)
+            self._controller.sync_gradients(
+                optimizer, None, self._examples_since_sync(optimizer), is_scaled=True
+            )
             self._synced_early.add(optimizer)
 
     def _forget_syncs(self) -> None:
@@ -173,7 +158,7 @@ class Stepper:
         self._unused.clear()
 
     def _advance(self, scheduler: Any) -> None:
-        """The schedule follows the run's time, also where an overflow has skipped the optimizer's step."""
+        """It steps even where an overflow has skipped the optimizer's step, and keeps up with a queue."""
         for _ in range(self._controller.clock.stride):
             if self._scaler.is_enabled() and getattr(scheduler, "last_epoch", None) == 0:
                 with warnings.catch_warnings():
@@ -195,33 +180,6 @@ class Stepper:
                 f"run.{method} needs an attached optimizer. Call run.attach(model, optimizer)."
             )
         return optimizer
-
-
-def split_loss(result: Any) -> tuple[Tensor, Weight]:
-    loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = (
-            f"a tensor of shape {tuple(loss.shape)}"
-            if isinstance(loss, Tensor)
-            else f"a {type(loss).__name__}"
-        )
-        raise PacelineError(f"loss_fn returned {found}. Return a scalar tensor, or (loss, weight).")
-    return loss, _as_weight(weight)
-
-
-def _as_weight(weight: Any) -> Weight:
-    """A weight on the GPU stays there, since reading it would make the host wait."""
-    if weight is None:
-        return None
-    if isinstance(weight, Tensor) and weight.is_cuda and weight.numel() == 1:
-        return weight.detach().reshape(()).float()
-    try:
-        if 0 <= (number := float(weight)) < math.inf:
-            return number
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    found = f"has shape {tuple(weight.shape)}" if getattr(weight, "shape", ()) else f"is {weight!r}"
-    raise PacelineError(f"The loss's weight {found}. Give one number of at least 0, such as a token count.")
 
 
 def _match_schedulers(

@@ -1,0 +1,98 @@
+"""A loss with its weight, and the backward pass over several micro-batches' losses."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.sync.layout import scale_each
+
+Weight = float | Tensor | None
+
+
+def split_loss(result: Any) -> tuple[Tensor, Weight]:
+    loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = (
+            f"a tensor of shape {tuple(loss.shape)}"
+            if isinstance(loss, Tensor)
+            else f"a {type(loss).__name__}"
+        )
+        raise PacelineError(f"loss_fn returned {found}. Return a scalar tensor, or (loss, weight).")
+    return loss, as_weight(weight)
+
+
+def as_weight(weight: Any) -> Weight:
+    """A weight on the GPU stays there, since reading it would make the host wait."""
+    if weight is None:
+        return None
+    if isinstance(weight, Tensor) and weight.is_cuda and weight.numel() == 1:
+        return weight.detach().reshape(()).float()
+    try:
+        if 0 <= (number := float(weight)) < math.inf:
+            return number
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    found = f"has shape {tuple(weight.shape)}" if getattr(weight, "shape", ()) else f"is {weight!r}"
+    raise PacelineError(f"The loss's weight {found}. Give one number of at least 0, such as a token count.")
+
+
+def accumulate(
+    parts: Sequence[tuple[Any, int]],
+    forward: Callable[[Any], tuple[Tensor, Weight]],
+    backward: Callable[[Tensor], None],
+    parameters: list[Tensor],
+) -> tuple[Tensor, Weight]:
+    """Leave the whole batch's gradient on the parameters, and return its loss and weight.
+
+    The total weight is known only at the end, so shares are taken of a guess, and corrected once.
+    """
+    examples = sum(count for _, count in parts)
+    weighted_sum: Any = 0.0
+    total: Any = 0.0
+    guess: Any = 0.0
+    kinds = set()
+    for part, count in parts:
+        loss, given = forward(part)
+        kinds.add(given is None)
+        if len(kinds) > 1:
+            raise PacelineError("loss_fn returned a weight for only some micro-batches. Always return it.")
+        value = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
+        weight = count if given is None else given
+        total = total + weight
+        if isinstance(weight, Tensor):
+            guess = guess + torch.where(total == weight, weight * (examples / count), 0.0)
+            # The mean of no tokens is NaN, and its gradient may be.
+            weighted_sum = weighted_sum + torch.where(weight > 0, value * weight, 0.0)
+            with _gradients_only_if(weight > 0, parameters):
+                backward(loss * (weight / guess))
+        elif weight:
+            guess = guess or weight * examples / count
+            weighted_sum = weighted_sum + value * weight
+            backward(loss * (weight / guess))
+    if not isinstance(weighted_sum, Tensor):
+        backward(loss)  # No part has any weight, so the last stands for the whole batch.
+        return loss, 0.0
+    if given is None:
+        return weighted_sum / total, None
+    correction = torch.where(total > 0, guess / total, 1.0) if isinstance(total, Tensor) else guess / total
+    scale_each([parameter.grad for parameter in parameters if parameter.grad is not None], correction)
+    return weighted_sum / total, total
+
+
+@contextlib.contextmanager
+def _gradients_only_if(condition: Tensor, parameters: list[Tensor]) -> Iterator[None]:
+    """Decided on the GPU, so that the host need not wait for the condition."""
+
+    def keep(gradient: Tensor) -> Tensor:
+        return gradient if gradient.is_sparse else gradient.where(condition, 0.0)
+
+    with contextlib.ExitStack() as hooks:
+        for parameter in parameters:
+            if parameter.requires_grad:
+                hooks.callback(parameter.register_hook(keep).remove)
+        yield
