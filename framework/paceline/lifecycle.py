@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -131,7 +131,7 @@ class Parts:
     def finish(self) -> None:
         loop, controller, memory = self.loop, self.controller, self.memory
         if self.trial:
-            self.trial.report(memory.record().to_dict())
+            self.trial.report(asdict(memory.record()))
             return
         loop.settle(everything=True)
         memory.check_limit()

@@ -13,9 +13,13 @@ FORMAT = 1
 MAX_FILE_BYTES = 64 * MiB
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
+def write_json(path: Path, data: dict[str, Any], compact: bool = False) -> None:
     """Replace `path` in one step, so that a reader never sees half a file. NaN and infinity become null."""
-    text = json.dumps(_finite({"format": FORMAT, **data}), indent=2, allow_nan=False)
+    layout: dict[str, Any] = {"separators": (",", ":")} if compact else {"indent": 2}
+    try:
+        text = json.dumps({"format": FORMAT, **data}, allow_nan=False, **layout)
+    except ValueError:
+        text = json.dumps(_finite({"format": FORMAT, **data}), **layout)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         draft.write_text(text + "\n", encoding="utf-8")
@@ -32,7 +36,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Read a file that `write_json` wrote. Anything else raises a PacelineError that names it."""
     try:
         if not path.is_file():
-            raise PacelineError(f"{path} does not exist. Give the folder of a run that has ended.")
+            raise PacelineError(f"{path} does not exist. Give a run's folder, such as outputs/NAME.")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise PacelineError(f"{path} is above {format_bytes(MAX_FILE_BYTES)}: Paceline did not write it.")
         data = json.loads(path.read_bytes())

@@ -12,6 +12,8 @@ from paceline.records.locks import try_lock
 
 CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 MODEL_FILE, BEST_FILE, BASELINE_LOG = "model.safetensors", "best.safetensors", "baseline.log"
+MEMORY_FILE, HISTORY_FILE, REPORT_FILE = "memory.json", "history.json", "report.html"
+LIVE_FOLDER, TENSORBOARD_FOLDER = "live", "tensorboard"
 _LOCK_FILE = ".paceline"
 _RUN_FILES = (
     CONFIG_FILE,
@@ -19,9 +21,12 @@ _RUN_FILES = (
     MODEL_FILE,
     BEST_FILE,
     BASELINE_LOG,
-    "memory.json",
+    MEMORY_FILE,
+    HISTORY_FILE,
     "metrics.jsonl",
-    "report.html",
+    REPORT_FILE,
+    LIVE_FOLDER,
+    TENSORBOARD_FOLDER,
 )
 
 
@@ -34,7 +39,8 @@ class Claim:
             self.path.mkdir(parents=True, exist_ok=True)
             self._refuse_if_taken()
             self._lock = open(self.path / _LOCK_FILE, "a")  # noqa: SIM115
-            if not try_lock(self._lock):
+            # `paceline report` holds the lock for a moment, to see whether the run is alive.
+            if not try_lock(self._lock, wait_s=0.1):
                 self._lock.close()
                 raise ConfigError(f"Another job is writing to run_dir={self.path}. Choose another run_dir.")
             self._set_aside_last_attempt()
@@ -65,6 +71,15 @@ class Claim:
             aside = _make_first_free(self.path, (f"attempt-{number}" for number in itertools.count(1)))
             for file in files:
                 file.rename(aside / file.name)
+
+
+def is_claimed(run_dir: Path) -> bool:
+    """Whether a job is writing to the folder now."""
+    try:
+        with open(run_dir / _LOCK_FILE) as lock:
+            return not try_lock(lock, shared=True)
+    except OSError:
+        return False
 
 
 def unwritable(run_dir: object, error: OSError) -> ConfigError:

@@ -5,7 +5,7 @@ import time
 from typing import IO, Any
 
 
-def try_lock(file: IO[Any], wait_s: float = 0.0) -> bool:
+def try_lock(file: IO[Any], wait_s: float = 0.0, shared: bool = False) -> bool:
     """Lock the file until it is closed. False only if someone else is known to hold it."""
     if sys.platform == "win32":
         return True
@@ -14,7 +14,7 @@ def try_lock(file: IO[Any], wait_s: float = 0.0) -> bool:
     deadline = time.monotonic() + wait_s
     while True:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() >= deadline:
                 return False

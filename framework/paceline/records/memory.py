@@ -1,12 +1,13 @@
 """What memory.json holds. An unknown figure is None, never 0."""
 
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from paceline.records.files import damaged, read_json, write_json
+from paceline.records.files import write_json
+from paceline.records.folder import MEMORY_FILE
+from paceline.records.shapes import read_record
 
-FILE_NAME = "memory.json"
 ITEMS = (
     "parameters",
     "gradients",
@@ -18,6 +19,15 @@ ITEMS = (
     "communicator",
     "other",
 )
+
+
+@dataclass(frozen=True)
+class ModuleMemory:
+    """What a module keeps for the backward pass, without what its children keep."""
+
+    name: str
+    type: str
+    activation_bytes: int
 
 
 @dataclass(frozen=True)
@@ -37,21 +47,11 @@ class MemoryRecord:
     limit_bytes: int | None = None
     preallocated_bytes: int | None = None
     cache_threshold_bytes: int | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: object) -> Self:
-        """Unknown keys are ignored. A value of the wrong kind raises ValueError."""
-        sizes = {each.name: _size(data, each.name) for each in fields(cls) if each.name.endswith("_bytes")}
-        items = _value(data, "items", dict)
-        return cls(
-            rank=_value(data, "rank", int),
-            items={name: _size(items, name) for name in ITEMS},
-            process_source=_value(data, "process_source", str, type(None)),
-            **sizes,
-        )
+    # When tensors peaked. The phase is None if that iteration was not looked into.
+    peak_phase: str | None = None
+    peak_step: int | None = None
+    # Those that hold the most, largest first.
+    modules: list[ModuleMemory] = field(default_factory=list)
 
     def above(self, baseline: "MemoryRecord | None") -> Self:
         """This record, with its overheads filled in."""
@@ -70,11 +70,6 @@ class Finding:
     kind: str
     rank: int | None
     message: str
-
-    @classmethod
-    def from_dict(cls, data: object) -> Self:
-        rank = _value(data, "rank", int, type(None))
-        return cls(_value(data, "kind", str), rank, _value(data, "message", str))
 
 
 @dataclass(frozen=True)
@@ -99,37 +94,12 @@ class MemoryReport:
         return cls(device, parameter_bytes, baseline, records, list(warnings))
 
     def write(self, run_dir: Path) -> None:
-        write_json(run_dir / FILE_NAME, asdict(self))
+        write_json(run_dir / MEMORY_FILE, asdict(self))
 
     @classmethod
     def read(cls, run_dir: Path) -> Self:
-        path = run_dir / FILE_NAME
-        data = read_json(path)
-        try:
-            baseline = data.get("baseline")
-            return cls(
-                device=_value(data, "device", str),
-                parameter_bytes=_size(data, "parameter_bytes"),
-                baseline=None if baseline is None else MemoryRecord.from_dict(baseline),
-                ranks=[MemoryRecord.from_dict(record) for record in _value(data, "ranks", list)],
-                warnings=[Finding.from_dict(finding) for finding in _value(data, "warnings", list)],
-            )
-        except ValueError as error:
-            raise damaged(path, error) from error
+        return read_record(cls, run_dir / MEMORY_FILE)
 
 
 def _difference(value: int | None, base: int | None) -> int | None:
     return None if value is None or base is None else value - base
-
-
-def _value(data: object, key: str, *kinds: type) -> Any:
-    if not isinstance(data, dict) or type(data.get(key)) not in kinds:
-        raise ValueError(f'"{key}" is missing or is not of type {kinds[0].__name__}')
-    return data.get(key)
-
-
-def _size(data: object, key: str) -> Any:
-    value = _value(data, key, int, type(None))
-    if value is not None and abs(value) >= 2**63:
-        raise ValueError(f'"{key}" is too large to be a size')
-    return value

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paceline.records.folder import BASELINE_LOG
 from paceline.records.memory import Finding, MemoryRecord
+from paceline.records.shapes import restore
 from paceline.sizing.trial import TrialFailed, run_trial
 from paceline.world.world import World
 
@@ -36,7 +37,7 @@ def measure_baseline(
                 raise TrialFailed("only the first run of a script can be run again, and not a notebook")
             timeout_s = max(world.timeout_s, _LEAST_TIMEOUT_S)
             result = run_trial(command, _STEPS, run_dir / BASELINE_LOG, timeout_s, while_waiting)
-            record = MemoryRecord.from_dict(result)
+            record = restore(MemoryRecord, result)
         except (TrialFailed, OSError) as reason:
             see = f" See {BASELINE_LOG} in the run's folder." if command else ""
             findings.append(Finding("baseline", None, f"There is no baseline: {reason}.{see}"))

@@ -1,0 +1,50 @@
+"""All that one rank knows of its run. Ranks keep it in live/, so that a run needs no end to be reported."""
+
+from dataclasses import dataclass, field
+
+from paceline.records.history import Reading
+from paceline.records.memory import Finding, MemoryRecord
+from paceline.records.summary import Seconds
+
+
+@dataclass(frozen=True)
+class Baseline:
+    memory: MemoryRecord
+    samples_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    samples: int = 0
+    pass_seconds: float = 0.0
+    steady_samples: int = 0
+    steady_seconds: float = 0.0
+    seconds: Seconds | None = None
+    # Pairs of seconds inside passes and samples so far.
+    progress: list[tuple[float, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Curve:
+    # Rows of a span's first step, and of the sums of the steps and the values in it, and their count.
+    sums: list[tuple[int, int, float, int]]
+    latest: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    device: str
+    world_size: int
+    memory: MemoryRecord
+    parameter_bytes: int | None = None
+    baseline: Baseline | None = None
+    findings: list[Finding] = field(default_factory=list)
+    timeline: list[Reading] = field(default_factory=list)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    pace: Pace = field(default_factory=Pace)
+    steps: int = 0
+    syncs: int = 0
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    best_score: float | None = None
+    best_step: int | None = None
