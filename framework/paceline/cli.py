@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.errors import PacelineError
+from paceline.report.assembly import load_run
 from paceline.report.terminal import print_report
 
 
@@ -16,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("run_dir", metavar="RUN", type=Path, help="the run's folder, such as outputs/NAME")
     arguments = parser.parse_args(argv)
     try:
-        print_report(arguments.run_dir)
+        print_report(load_run(arguments.run_dir))
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr)
         return 1

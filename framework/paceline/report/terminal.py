@@ -1,15 +1,14 @@
 """The report as a terminal shows it: a headline, the memory table and the warnings."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from paceline.records.files import read_json
 from paceline.records.memory import ITEMS, Finding, MemoryRecord, MemoryReport
+from paceline.report.assembly import RunRecord
 from paceline.settings import MiB, format_bytes
 
 # With more ranks than this, the items are shown for three of them, and each rank gets a row of totals.
@@ -39,10 +38,9 @@ _SOURCES = {
 }
 
 
-def print_report(run_dir: Path) -> None:
-    """Print the report of the run in `run_dir`. A missing or damaged file raises PacelineError."""
-    report = MemoryReport.read(run_dir)
-    headline = _headline(run_dir)
+def print_report(run: RunRecord) -> None:
+    report = run.memory
+    headline = _headline(run)
     console = Console(markup=False, emoji=False, highlight=False)
     # A narrower table would have its figures cut short.
     console.width = max(console.width, MIN_WIDTH)
@@ -67,11 +65,8 @@ def print_report(run_dir: Path) -> None:
         say(warning, "yellow")
 
 
-def _headline(run_dir: Path) -> str:
-    path = run_dir / "summary.json"
-    if not path.exists():
-        return f"Run {run_dir}"
-    summary = read_json(path)
+def _headline(run: RunRecord) -> str:
+    run_dir, summary = run.dir, vars(run.summary)
     facts = [str(summary.get("status", "status unknown"))]
     for key, unit in (("world_size", "rank"), ("steps", "step"), ("syncs", "sync"), ("samples", "sample")):
         if isinstance(count := summary.get(key), int):
