@@ -69,6 +69,11 @@ nvml_result nvmlInitWithFlags(unsigned flags) {
 
 ALWAYS_SUCCEEDS(nvmlShutdown)
 
+nvml_result nvmlSystemGetDriverVersion(char *text, unsigned size) {
+    snprintf(text, size, "simulated");
+    return NVML_SUCCESS;
+}
+
 nvml_result nvmlSystemGetCudaDriverVersion_v2(int *version) {
     *version = CUDA_DRIVER_VERSION;
     return NVML_SUCCESS;
