@@ -1,5 +1,6 @@
 """Reading and writing the JSON files of a run's folder."""
 
+import contextlib
 import json
 import math
 import os
@@ -14,18 +15,27 @@ MAX_FILE_BYTES = 64 * MiB
 
 
 def write_json(path: Path, data: dict[str, Any], compact: bool = False) -> None:
-    """Replace `path` in one step, so that a reader never sees half a file. NaN and infinity become null."""
+    write_text(path, json_text(data, compact))
+
+
+def json_text(data: dict[str, Any], compact: bool = False) -> str:
+    """NaN and infinity become null."""
     layout: dict[str, Any] = {"separators": (",", ":")} if compact else {"indent": 2}
     try:
-        text = json.dumps({"format": FORMAT, **data}, allow_nan=False, **layout)
+        return json.dumps({"format": FORMAT, **data}, allow_nan=False, **layout) + "\n"
     except ValueError:
-        text = json.dumps(_finite({"format": FORMAT, **data}), **layout)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+        return json.dumps(_finite({"format": FORMAT, **data}), **layout) + "\n"
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a reader never sees half a file."""
+    # Not the process id, which ranks on different hosts can share.
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
-        draft.write_text(text + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     except OSError as error:
-        if draft.exists():
+        with contextlib.suppress(OSError):
             draft.unlink()
         raise PacelineError(
             f"Cannot write {path}: {error.strerror}. Check the folder's permissions and the free space."
