@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from paceline.entry import main
     from paceline.errors import ConfigError, PacelineError, PeerError
     from paceline.memory.config import MemoryConfig
+    from paceline.memory.tracking import track_memory
     from paceline.run import Run
     from paceline.sync.rule import SyncRule
     from paceline.sync.rules import (
@@ -41,10 +42,20 @@ __all__ = [
     "StopConfig",
     "SyncRule",
     "main",
+    "track_memory",
 ]
 
 # Names load on first use, so that `paceline report` does not wait for torch.
-_HOMES = ("errors", "memory.config", "sync.rules", "training.config", "config", "run", "entry")
+_HOMES = (
+    "errors",
+    "memory.config",
+    "sync.rules",
+    "training.config",
+    "memory.tracking",
+    "config",
+    "run",
+    "entry",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Counts the bytes that tensors hold, op by op, on a device whose allocator keeps no count."""
+"""Watches torch's ops, and counts the bytes that tensors hold on a device whose allocator keeps no count."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# Takes the op, its args, its kwargs and its result.
+OpCallback = Callable[[object, object, dict[str, Any], object], None]
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -18,6 +21,26 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+
+
+class OpWatcher:
+    """Calls back after each op of the thread that starts it, and of that thread's backward passes."""
+
+    def __init__(self) -> None:
+        self._mode = _Observer()
+
+    @property
+    def running(self) -> bool:
+        return self._mode.callback is not None
+
+    def start(self, callback: OpCallback) -> None:
+        # At the bottom of the stack, the watcher may start and stop out of step with a user's own modes.
+        _edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
+        self._mode.callback = callback
+
+    def stop(self) -> None:
+        self._mode.callback = None
+        _edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
 
 
 class TensorMeter:
@@ -34,21 +57,18 @@ class TensorMeter:
         self.error: Exception | None = None
         self._device_type = device.type
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
-        self._mode = _Observer()
+        self._ops = OpWatcher()
 
     @property
     def running(self) -> bool:
-        return self._mode.callback is not None
+        return self._ops.running
 
     def start(self) -> None:
-        # At the bottom of the stack, the meter may start and stop out of step with a user's own modes.
-        _edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
-        self._mode.callback = self._count
+        self._ops.start(self._count)
 
     def stop(self) -> None:
         """Stop seeing ops. Storages that are freed later still leave `live_bytes`."""
-        self._mode.callback = None
-        _edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
+        self._ops.stop()
 
     def include(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count tensors that were made while the meter was not running."""
@@ -93,7 +113,7 @@ class _Observer(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.callback: Callable[[object, object, dict[str, Any], object], None] | None = None
+        self.callback: OpCallback | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

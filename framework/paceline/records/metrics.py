@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.records.locks import try_lock
+from paceline.records.tensorboard import TensorBoardWriter
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class MetricsWriter:
         self._path, self._rank = run_dir / METRICS_FILE, rank
         self._warned = False
         self._path.touch()
+        self._tensorboard = TensorBoardWriter(run_dir, rank)
 
     def write(self, rows: list[Row]) -> None:
         text = "".join(json.dumps(self._fields(row)) + "\n" for row in rows)
@@ -37,6 +39,7 @@ class MetricsWriter:
             if not self._warned:
                 log.warning("Training goes on, but metrics are being lost: %s", error)
                 self._warned = True
+        self._tensorboard.write(rows)
 
     def _fields(self, row: Row) -> dict[str, Any]:
         fields: dict[str, Any] = {
