@@ -88,7 +88,7 @@ def shared_memory(machine: Machine) -> Verdict:
         if usage.free >= LEAST_SHARED_BYTES // 2:
             return Verdict("ok", summary)
         advice = f"Delete what ended jobs left in {SHARED_MEMORY}, or enlarge it."
-    # CPU ranks fall back on gloo, but NCCL stops with an error.
+    # CPU ranks fall back on gloo, but NCCL may stop with an error.
     return Verdict("FAIL" if len(machine.gpus) > 1 else "note", summary, advice)
 
 
@@ -106,7 +106,8 @@ def collectives(machine: Machine) -> Verdict:
     elif test.backend == "nccl":
         advice = (
             "Run it again with NCCL_P2P_DISABLE=1: if it then passes, IOMMU or PCIe ACS blocks traffic "
-            "between the GPUs. If NCCL_SHM_DISABLE=1 helps, enlarge /dev/shm. backend=gloo trains without NCCL."
+            "between the GPUs. If NCCL_SHM_DISABLE=1 helps, enlarge /dev/shm. "
+            "backend=gloo trains without NCCL."
         )
     else:
         advice = "See that the loopback interface is up (`ip link show lo`), and that no firewall blocks it."
@@ -124,7 +125,7 @@ def process_memory(machine: Machine) -> Verdict:
         return Verdict(
             "note",
             "NVML gives no figure for a process, as under WSL and in some containers.",
-            "Paceline uses the growth of the whole GPU's use instead, so start runs while nothing else starts.",
+            "Paceline uses the growth of the whole GPU's use instead, so start one job at a time.",
         )
     if "other_id" in listings:
         return Verdict(

@@ -27,7 +27,7 @@ def run_self_test(backend: str, size: int) -> SelfTest:
         command = [*_torchrun(scratch, size), *WORKER, backend, str(scratch), str(TIMEOUT_S)]
         ending = run_python(command, scratch, TIMEOUT_S, _loopback_variables())
         files = [scratch / f"rank{rank}.json" for rank in range(size)]
-        ranks = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+        ranks: list[Facts] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
     if ending.exit_code == 0 and all(rank.get("stage") == "done" for rank in ranks):
         return SelfTest(backend, ranks, None, [])
     return SelfTest(backend, ranks, ending.describe(TIMEOUT_S), _evidence(ranks, ending.output))
