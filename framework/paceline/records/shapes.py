@@ -44,18 +44,49 @@ def _reader(kind: Any) -> _Reader:
         read = _reader(arguments[0])
         return lambda value: None if value is None else read(value)
     if origin is list:
-        read = _reader(arguments[0])
-        return lambda value: list(map(read, _of(list, value)))
+        return _list_reader(arguments[0])
     if origin is dict:
         read = _reader(arguments[1])
         return lambda value: {key: _keyed(key, read, item) for key, item in _of(dict, value).items()}
-    if origin is tuple:
-        return _row_reader(arguments, tuple)
+    if row := _row_shape(kind):
+        return _row_reader(*row)
     if dataclasses.is_dataclass(kind):
         return _record_reader(kind)
-    if issubclass(kind, tuple):
-        return _row_reader(tuple(typing.get_type_hints(kind).values()), kind._make)
     return {int: _integer, float: _number}.get(kind) or functools.partial(_of, kind)
+
+
+def _row_shape(kind: Any) -> tuple[tuple[Any, ...], _Reader] | None:
+    """For a tuple or a named tuple: its columns' types, and what makes one."""
+    if typing.get_origin(kind) is tuple:
+        return typing.get_args(kind), tuple
+    if hasattr(kind, "_make"):
+        return tuple(typing.get_type_hints(kind).values()), functools.partial(tuple.__new__, kind)
+    return None
+
+
+def _list_reader(kind: Any) -> _Reader:
+    read_item, row = _reader(kind), _row_shape(kind)
+
+    def read(value: Any) -> Any:
+        items = _of(list, value)
+        return list(map(row[1] if row and _is_sound_table(items, row[0]) else read_item, items))
+
+    return read
+
+
+def _is_sound_table(rows: list[Any], kinds: tuple[Any, ...]) -> bool:
+    """Checking by column is several times faster than reading each value, which is left to name a misfit."""
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {len(kinds)}:
+        return False
+    for kind, column in zip(kinds, zip(*rows, strict=True), strict=True):
+        found = set(map(type, column))
+        if not found.issubset(typing.get_args(kind) or (kind,)):
+            return False
+        if int in found and max(map(abs, filter(None, column)), default=0) >= 2**63:
+            return False
+        if float in found and not all(map(math.isfinite, filter(None, column))):
+            return False
+    return True
 
 
 def _row_reader(kinds: tuple[Any, ...], make: _Reader) -> _Reader:
