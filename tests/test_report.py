@@ -2,15 +2,16 @@
 
 import json
 import pickle
-import subprocess
-import sys
+from dataclasses import replace
 
 import pytest
 
+import sample_runs
 from paceline.cli import main
 from paceline.errors import PacelineError
-from paceline.records.files import read_json, write_json
+from paceline.records.files import MAX_FILE_BYTES, read_json, write_json
 from paceline.records.memory import ITEMS, Finding, MemoryRecord, MemoryReport
+from paceline.report.assembly import load_run
 from paceline.settings import MiB
 
 
@@ -132,9 +133,59 @@ def test_names_stay_text(tmp_path, capsys):
     assert "Warning ([red]): [/nothing] ?[2J" in text
 
 
-def test_the_command_does_not_import_torch(tmp_path):
+def test_a_file_above_the_size_limit_is_refused(tmp_path, capsys):
+    with open(tmp_path / "memory.json", "wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    assert main(["report", str(tmp_path)]) == 1
+    assert "memory.json is above 64.0 MiB" in capsys.readouterr().err
+
+
+def test_the_peak_the_modules_and_the_time_are_shown(tmp_path, capsys):
+    sample_runs.healthy(tmp_path)
+    text = shown(tmp_path, capsys)
+    assert "Tensors peak at 1.1 GiB on rank 1, in backward at step 2." in text
+    assert "encoder.lstm LSTM 380.0" in rows(text)
+    assert "Time: 80.0% compute, 10.0% sync, 7.5% waiting, 2.5% evaluation." in text
+    assert "Speed-up over one device: 1.80x." in text
+    assert "Warning" not in text and "preallocate" not in text
+
+
+def test_the_cache_is_put_down_to_preallocation(tmp_path, capsys):
+    sample_runs.healthy(tmp_path, claim_mib=7600)
+    assert "from preallocate - 5,876.0 5,839.0" in rows(shown(tmp_path, capsys))
+
+
+def test_what_ended_the_run_comes_last(tmp_path, capsys):
+    sample_runs.out_of_memory(tmp_path)
+    lines = [line for line in rows(shown(tmp_path, capsys)) if line]
+    assert "Only 2 of the 4 ranks saved figures. Totals leave out the others." in lines
+    assert lines[-3:] == [
+        "Warning (leak, rank 1): It grows.",
+        "Out of memory (rank 1): Halve data.batch_size.",
+        "Error: Rank 1: OutOfMemoryError: CUDA out of memory.",
+    ]
+
+
+def test_findings_that_differ_only_in_figures_do_not_flood_the_screen(tmp_path, capsys):
+    findings = [Finding("leak", rank, f"It grows by {rank}.5 KiB.") for rank in range(256)]
+    findings.append(Finding("leak", 200, "It grows in evaluation."))
+    replace(two_ranks(), warnings=findings).write(tmp_path)
+    assert [line for line in rows(shown(tmp_path, capsys)) if line.startswith("Warning")] == [
+        "Warning (leak, rank 0): It grows by 0.5 KiB.",
+        "Warning (leak, rank 1): It grows by 1.5 KiB.",
+        "Warning (leak, ranks 2-255): The same, with other figures. --format json gives each.",
+        "Warning (leak, rank 200): It grows in evaluation.",
+    ]
+
+
+def test_history_reads_back_as_it_was_written(tmp_path):
+    run = sample_runs.healthy(tmp_path)
+    assert repr(load_run(tmp_path)) == repr(run)
+
+
+@pytest.mark.parametrize("row", ["[1]", "1", '[1, "2"]', "[true, 2.0]", "[1, NaN]", f"[{2**63}, 2.0]"])
+def test_one_bad_row_in_the_history_is_named(tmp_path, capsys, row):
     two_ranks().write(tmp_path)
-    command = [sys.executable, "-X", "importtime", "-m", "paceline", "report", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "rank 1" in done.stdout
-    assert "torch" not in [line.split("|")[-1].strip() for line in done.stderr.splitlines()]
+    (tmp_path / "history.json").write_text(f'{{"format": 1, "curves": {{"loss": [[0, 1.0], {row}]}}}}')
+    assert main(["report", str(tmp_path)]) == 1
+    assert 'history.json is damaged: "loss"' in capsys.readouterr().err

@@ -1,0 +1,169 @@
+"""The sentences and figures that every form of the report shares."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+
+from paceline.records.memory import MemoryRecord
+from paceline.records.summary import Summary
+from paceline.report.assembly import RunRecord
+from paceline.settings import MiB, format_bytes
+
+UNKNOWN = "-"
+_MOST_NAME_LETTERS = 120
+_MOST_ALIKE_FINDINGS = 2
+
+_SOURCES = {
+    "nvml": "Process memory is NVML's figure, as in nvidia-smi.",
+    "nvml_inferred": "NVML does not list this process's id, as in a container. Process memory is NVML's "
+    "figure for the one process that it can be.",
+    "device_delta": "NVML gives no figure for the process. Process memory is the allocator's, plus what the "
+    "device's use grew by while the context and the communicator were made.",
+    "resident": "Process memory is the peak resident size.",
+    None: "Process memory is unknown: no source could tell this process's share of the device.",
+}
+_UNENDED = {
+    "running": "The run is still going. These are the figures that its ranks last saved.",
+    "killed": "The run was killed. These are the figures that its ranks last saved.",
+}
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A finding or the run's error, as it is shown."""
+
+    kind: str
+    ranks: list[int]
+    message: str
+    is_fatal: bool
+
+    @property
+    def where(self) -> str:
+        return rank_names(self.ranks) if self.ranks else ""
+
+    @property
+    def heading(self) -> str:
+        if self.is_fatal:
+            return self.kind.replace("_", " ").capitalize() + (f" ({self.where})" if self.ranks else "")
+        return f"Warning ({printable(self.kind)}{', ' if self.ranks else ''}{self.where})"
+
+
+def notices(run: RunRecord) -> list[Notice]:
+    """The fatal ones first. Ranks that say the same, or the same with other figures, are grouped."""
+    alike: dict[tuple[str, str], dict[str, set[int]]] = {}
+    for finding in run.memory.warnings:
+        pattern = re.sub(r"\d[\d.,]*( ([KMGT]i)?B)?", "#", finding.message)
+        ranks = alike.setdefault((finding.kind, pattern), {}).setdefault(finding.message, set())
+        ranks.update([] if finding.rank is None else [finding.rank])
+    found = []
+    for (kind, _), messages in alike.items():
+        said = list(messages.items())
+        rest = {rank for _, ranks in said[_MOST_ALIKE_FINDINGS:] for rank in ranks}
+        if len(rest) > 1:
+            said[_MOST_ALIKE_FINDINGS:] = [("The same, with other figures. --format json gives each.", rest)]
+        found += [Notice(kind, sorted(ranks), message, kind == "out_of_memory") for message, ranks in said]
+    if run.summary.error:
+        found.append(Notice("error", [], run.summary.error, is_fatal=True))
+    return sorted(found, key=lambda notice: not notice.is_fatal)
+
+
+def headline(summary: Summary) -> str:
+    facts = [printable(summary.status), *counts(summary)]
+    if summary.samples_per_second is not None:
+        facts.append(f"{summary.samples_per_second:,.1f} samples/s")
+    return ", ".join(facts)
+
+
+def counts(summary: Summary) -> list[str]:
+    known = {
+        "rank": summary.world_size,
+        "step": summary.steps,
+        "sync": summary.syncs,
+        "sample": summary.samples,
+    }
+    return [f"{n:,} {unit}{'' if n == 1 else 's'}" for unit, n in known.items() if n is not None]
+
+
+def gaps(run: RunRecord) -> Iterator[str]:
+    """Why the report may not be the whole story."""
+    present, size = len(run.memory.ranks), run.summary.world_size
+    if not present:
+        yield "No rank has measured its memory."
+        return
+    if run.summary.status in _UNENDED:
+        yield _UNENDED[run.summary.status]
+    if size and present < size:
+        yield f"Only {present:,} of the {size:,} ranks saved figures. Totals leave out the others."
+
+
+def pace(summary: Summary) -> Iterator[str]:
+    if shares := time_shares(summary):
+        yield f"Time: {', '.join(f'{share:.1%} {name}' for name, share in shares.items())}."
+    if summary.speedup is not None:
+        yield f"Speed-up over one device: {summary.speedup:,.2f}x."
+
+
+def time_shares(summary: Summary) -> dict[str, float]:
+    seconds = {name: max(0.0, s) for name, s in asdict(summary.seconds).items()} if summary.seconds else {}
+    total = sum(seconds.values())
+    return {name: spent / total for name, spent in seconds.items()} if total > 0 else {}
+
+
+def memory_caption(run: RunRecord) -> str:
+    size = run.memory.parameter_bytes
+    parameters = "" if size is None else f" The parameters take {format_bytes(size)}."
+    return f"Peak memory per rank on {printable(run.memory.device)}, in MiB.{parameters}"
+
+
+def memory_notes(run: RunRecord) -> Iterator[str]:
+    sources = {record.process_source for record in run.memory.ranks}
+    yield from (note for source, note in _SOURCES.items() if source in sources)
+    if run.memory.baseline:
+        yield "The baseline is the same script on one device. Overheads are above it."
+    elif sources and not any(finding.kind == "baseline" for finding in run.memory.warnings):
+        yield "No baseline was measured. Set memory.baseline=true to compare with one device."
+
+
+def peak(record: MemoryRecord) -> str | None:
+    if record.peak_allocated_bytes is None or (record.peak_phase is None and record.peak_step is None):
+        return None
+    phase = f" in {printable(record.peak_phase)}" if record.peak_phase else ""
+    step = "" if record.peak_step is None else f" at step {record.peak_step:,}"
+    return f"Tensors peak at {format_bytes(record.peak_allocated_bytes)} on rank {record.rank},{phase}{step}."
+
+
+def rank_names(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    return f"rank{'s' if len(ordered) > 1 else ''} {spans(ordered)}"
+
+
+def spans(ranks: list[int]) -> str:
+    """`[0, 1, 2, 5]` as `0-2, 5`."""
+    present = set(ranks)
+    firsts = [rank for rank in ranks if rank - 1 not in present]
+    lasts = [rank for rank in ranks if rank + 1 not in present]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=False))
+
+
+def mib(count: float | None, *, signed: bool = False) -> str:
+    return UNKNOWN if count is None else format(count / MiB, "+z,.1f" if signed else "z,.1f")
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:z.4g}"
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Without what could act on a terminal or fail to encode: control codes and lone surrogates."""
+    if text.isprintable():
+        return text
+    spaces = {"\n": "\n" if lines else " ", "\t": " "}
+    return "".join(letter if letter.isprintable() else spaces.get(letter, "?") for letter in text)
+
+
+def short_name(text: str) -> str:
+    """Both ends are kept, since paths and modules' names differ at either."""
+    half = _MOST_NAME_LETTERS // 2
+    return printable(text if len(text) <= _MOST_NAME_LETTERS else f"{text[:half]}...{text[-half:]}")
