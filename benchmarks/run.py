@@ -87,12 +87,25 @@ def step() -> None:
     print_table("A step with no sync, on 2 CPU ranks", {"microseconds": rows})
 
 
-def memory() -> None:
-    devices: dict[str, tuple[str, list[str]]] = {"CPU": ("cpu", [])}
+def monitoring() -> None:
+    devices = {"CPU": ("cpu", [])} | gpu_if_any()
+    columns = {}
+    for label, (device, under) in devices.items():
+        figures = launch("monitoring_cost.py", device, ranks=1, under=under)[0]
+        columns[label] = {"Microseconds in a step": f"{figures:.0f}", "Share": f"{figures / 50_000:.2%}"}
+    print_table("All that Paceline adds to a step of 50 ms, with 604 tensors", columns)
+
+
+def gpu_if_any() -> dict[str, tuple[str, list[str]]]:
+    """By its label: the device's type, and the command to run under."""
     if torch.cuda.device_count() > 1:
-        devices[torch.cuda.get_device_name()] = ("cuda", [])
-    elif subprocess.run([*SIMULATOR, "true"]).returncode == 0:
-        devices["simulated device"] = ("cuda", SIMULATOR)
+        return {torch.cuda.get_device_name(): ("cuda", [])}
+    has_simulator = subprocess.run([*SIMULATOR, "true"]).returncode == 0
+    return {"simulated device": ("cuda", SIMULATOR)} if has_simulator else {}
+
+
+def memory() -> None:
+    devices = {"CPU": ("cpu", [])} | gpu_if_any()
     columns = {}
     for label, (device, under) in devices.items():
         for model in models.SHAPES:
@@ -113,7 +126,7 @@ def memory() -> None:
     print_table("Peak allocated above one device, on 2 ranks", columns)
 
 
-SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, memory)}
+SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, monitoring, memory)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

@@ -389,7 +389,7 @@ def no_nvml():
     ids=str,
 )
 def test_the_process_is_measured_by_a_named_source_or_is_unknown(sim, env, options, source):
-    expected = (source, [] if source else ["process_unknown"])
+    expected = (source, ["nvml"] * (source != "nvml") + ["process_unknown"] * (source is None))
     assert sim(measure_with, values=False, env=env, **options) == [expected]
 
 

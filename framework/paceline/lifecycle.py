@@ -13,10 +13,13 @@ from torch.optim import Optimizer
 from paceline.checkpoint import save_weights
 from paceline.config import Config, flatten, for_baseline, to_mapping
 from paceline.errors import PacelineError
+from paceline.memory.exhaustion import Job
 from paceline.memory.monitor import Memory
 from paceline.records.folder import BEST_FILE, MODEL_FILE
+from paceline.records.memory import Finding
+from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
-from paceline.results import Results, Tally
+from paceline.results import Results
 from paceline.sizing.baseline import measure_baseline
 from paceline.sizing.trial import Trial, own_command
 from paceline.sync import meetings
@@ -37,6 +40,9 @@ from paceline.world.world import World
 log = logging.getLogger(__name__)
 
 _runs_in_process = itertools.count()
+# A run that ends soon has still told of its first steps.
+_STEPS_TO_PUBLISH = (1, 3)
+_TRIAL_EVALUATION_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Parts:
         # A trial ends in its script's first run, so it cannot stand for a later one.
         is_first = next(_runs_in_process) == 0
         self._origin = origin or Origin({}, own_command() if is_first else None)
+        self._baseline: Baseline | None = None
+        self._findings: list[Finding] = []
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.world.close)
 
@@ -85,7 +93,7 @@ class Parts:
         results.write_config(mapping)
         log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
         if config.memory.baseline:
-            results.baseline, results.findings = measure_baseline(world, self._origin.command, results.dir)
+            self._baseline, self._findings = measure_baseline(world, self._origin.command, results.dir)
 
         self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
         self._cleanup.callback(memory.close)
@@ -107,11 +115,15 @@ class Parts:
         self.sources = Sources(
             config.data, config.seed, world, controller.open_queue, config.sync.asynchronous
         )
-        trial_steps = trial.steps if trial else None
-        self.loop = Loop(world, controller, self.sources, memory, progress, trial_steps)
-        self.evaluator = Evaluator(
-            world, controller, self.sources, progress, self.autocast, self.best, trial_steps
+        most_batches = _TRIAL_EVALUATION_BATCHES if trial else None
+        self.loop = Loop(
+            world, controller, self.sources, memory, progress, trial is not None, self._after_iteration
         )
+        self.evaluator = Evaluator(
+            world, controller, self.sources, progress, self.autocast, self.best, most_batches
+        )
+        memory.introduce(world.gather)
+        results.publish(self._snapshot)
         world.gather(None)  # No rank's script starts if another's settings cannot be met.
         seed_all(config.seed)
 
@@ -121,62 +133,86 @@ class Parts:
         self.stepper = Stepper(
             settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop
         )
+        self.memory.attach(model, optimizers, self.controller.held_bytes, self.metrics.count_on_device)
         self.controller.attach(model, optimizers, self.stepper.followers)
-        self.memory.attach(model, optimizers, self.controller.held_bytes)
+        self.results.publish(self._snapshot)
         for hook in loop.watch(optimizers) + self.stepper.watch():
             self._cleanup.callback(hook.remove)
         part_ways(self.config.seed, self.world.rank)
         self.model = model
 
     def finish(self) -> None:
-        loop, controller, memory = self.loop, self.controller, self.memory
+        loop, controller = self.loop, self.controller
         if self.trial:
-            self.trial.report(asdict(memory.record()))
+            self.trial.report(asdict(Baseline(self.memory.record(), loop.stopwatch.steady_speed())))
             return
         loop.settle(everything=True)
-        memory.check_limit()
+        self.memory.check_limit()
         controller.finish()
         self.metrics.flush(wait=True)
-        tally = Tally(
-            controller.clock.steps,
-            loop.samples,
-            loop.seconds,
-            controller.syncs,
-            memory.record(),
-            memory.findings(),
-        )
-        tallies = controller.meetings.meet(meetings.FINISHING, tally)
+        snapshots = controller.meetings.meet(meetings.FINISHING, self._snapshot())
         self._save_model(MODEL_FILE)
         if self.world.rank == 0:
             self.best.require_seen()
-            self.results.write(
-                "stopped" if controller.meetings.stop_is_agreed else "finished",
-                tallies,
-                memory.parameter_bytes,
-                batch_size=self.sources.batch_size,
-                micro_batch_size=self.config.data.micro_batch_size,
-                best_score=self.best.score,
-                best_step=self.best.step,
-            )
-            self.results.show()
+            self.results.write("stopped" if controller.meetings.stop_is_agreed else "finished", snapshots)
         self.world.gather(None)  # The files exist by the time any rank goes on.
+        self.results.withdraw()
 
     def fail(self, error: BaseException) -> None:
-        self.world.fail(error)
-        if not hasattr(self, "results"):
-            return
+        """The report is written before the other ranks are told, since torchrun ends all once one exits."""
+        try:
+            if hasattr(self, "results"):
+                self._report_failure(error)
+        finally:
+            self.world.fail(error)
+        if hasattr(self, "loop") and self.loop.has_closed:
+            with contextlib.suppress(Exception):
+                self._save_model(MODEL_FILE)
+
+    def _report_failure(self, error: BaseException) -> None:
+        world, config, exhaustion = self.world, self.config, None
+        if hasattr(self, "loop"):
+            # The device may be broken too, and nothing here may hide the first error.
+            with contextlib.suppress(Exception):
+                examples = self.stepper.examples_in_failed_step if self.model is not None else None
+                job = Job(
+                    examples or self.loop.dealt() or self.sources.batch_size,
+                    config.data.micro_batch_size,
+                    config.precision,
+                )
+                if exhaustion := self.memory.explain_if_exhausted(error, job):
+                    error.add_note(exhaustion)
+                self.metrics.flush(wait=world.size == 1)
+            self.results.publish(self._snapshot)
         log.error(
             "The run has failed: %s", error, exc_info=None if isinstance(error, PacelineError) else error
         )
-        started = hasattr(self, "loop")
-        if self.world.failed_first:
-            self.results.write_failure(error, self.controller.clock.steps if started else None)
-        if started:
-            # The device may be broken too, and nothing here may hide the first error.
-            with contextlib.suppress(Exception):
-                self.metrics.flush(wait=self.world.size == 1)
-                if self.loop.has_closed:
-                    self._save_model(MODEL_FILE)
+        if world.may_have_failed_first():
+            self.results.write_failure(error, aloud=exhaustion is not None)
+
+    def _after_iteration(self) -> None:
+        if not self.trial:
+            self.results.publish(self._snapshot, now=self.controller.clock.steps in _STEPS_TO_PUBLISH)
+
+    def _snapshot(self) -> Snapshot:
+        memory, controller = self.memory, self.controller
+        return Snapshot(
+            device=self.world.device.type,
+            world_size=self.world.size,
+            memory=memory.record(),
+            parameter_bytes=memory.parameter_bytes,
+            baseline=self._baseline,
+            findings=self._findings + memory.findings(),
+            timeline=memory.timeline(),
+            curves=self.metrics.curves(),
+            pace=self.loop.stopwatch.pace(),
+            steps=controller.clock.steps,
+            syncs=controller.syncs,
+            batch_size=self.sources.batch_size,
+            micro_batch_size=self.config.data.micro_batch_size,
+            best_score=self.best.score,
+            best_step=self.best.step,
+        )
 
     def close(self) -> None:
         self._cleanup.close()

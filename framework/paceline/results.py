@@ -2,36 +2,31 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from paceline.errors import PacelineError
 from paceline.records.files import write_json
-from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE, Claim, unwritable
+from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, Claim, unwritable
 from paceline.records.logs import logging_to
-from paceline.records.memory import Finding, MemoryRecord, MemoryReport
 from paceline.records.metrics import MetricsWriter
+from paceline.records.snapshot import Snapshot
 from paceline.records.summary import Summary
+from paceline.report.assembly import RunRecord, assemble, read_snapshots
+from paceline.report.html import write_html
 from paceline.report.terminal import print_report
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 
-
-class Tally(NamedTuple):
-    """What one rank has to report."""
-
-    steps: int
-    samples: int
-    seconds: float
-    syncs: int
-    memory: MemoryRecord
-    findings: list[Finding]
+# A rank's live snapshot is renewed this often, or less where that would take more than this share of time.
+_LIVE_PERIOD_S, _LIVE_SHARE = 2.0, 0.002
 
 
 class Results:
@@ -39,8 +34,8 @@ class Results:
         self, world: World, run_dir: str | PathLike[str] | None, cleanup: contextlib.ExitStack
     ) -> None:
         """Rank 0 names the folder, so that ranks which start a second apart still share one."""
-        self.baseline: MemoryRecord | None = None
-        self.findings: list[Finding] = []
+        self._next_live_s = 0.0
+        self._has_warned = False
         self._world = world
         claim = Claim(run_dir) if world.rank == 0 else None
         if claim:
@@ -60,40 +55,58 @@ class Results:
             except OSError as error:
                 raise unwritable(self.dir, error) from None
 
-    def write(self, status: str, tallies: list[Tally], parameter_bytes: int, **facts: Any) -> None:
-        """`facts` go into the summary."""
-        findings = self.findings + [finding for tally in tallies for finding in tally.findings]
-        records = [tally.memory for tally in tallies]
-        MemoryReport.of(self._world.device.type, parameter_bytes, self.baseline, records, findings).write(
-            self.dir
-        )
-        samples, seconds = sum(tally.samples for tally in tallies), max(tally.seconds for tally in tallies)
-        summary = Summary(
-            status=status,
-            world_size=self._world.size,
-            steps=max(tally.steps for tally in tallies),
-            samples=samples,
-            syncs=max(tally.syncs for tally in tallies),
-            samples_per_second=samples / seconds if samples and seconds else None,
-            **facts,
-        )
-        write_json(self.dir / SUMMARY_FILE, asdict(summary))
-        log.info("The run has %s after %d steps.", status, summary.steps)
+    def publish(self, snapshot: Callable[[], Snapshot], now: bool = True) -> None:
+        """Let `paceline report` see this rank as it is. Unless `now`, only when due. It never raises."""
+        if now or time.monotonic() >= self._next_live_s:
+            started_s = time.monotonic()
+            try:
+                self._live_file.parent.mkdir(exist_ok=True)
+                write_json(self._live_file, asdict(snapshot()), compact=True)
+            except Exception as error:
+                self._warn("Training goes on, but its report will not be current", error)
+            ended_s = time.monotonic()
+            self._next_live_s = ended_s + max(_LIVE_PERIOD_S, (ended_s - started_s) / _LIVE_SHARE)
 
-    def show(self) -> None:
+    def write(self, status: str, snapshots: list[Snapshot]) -> None:
+        record = assemble(self.dir, snapshots, status)
+        record.write()
+        log.info("The run has %s after %d steps.", status, record.summary.steps)
+        self._present(record, aloud=True)
+
+    def write_failure(self, error: BaseException, aloud: bool) -> None:
+        """A rank that fails writes it, since torchrun may end rank 0 at any moment. It never raises."""
+        cause = f"Rank {self._world.rank}: {type(error).__name__}: {error}"
+        try:
+            record = assemble(self.dir, read_snapshots(self.dir), "failed", cause)
+            record.write()
+        except Exception:
+            with contextlib.suppress(PacelineError):
+                write_json(self.dir / SUMMARY_FILE, asdict(Summary("failed", self._world.size, error=cause)))
+        else:
+            self._present(record, aloud)
+
+    def withdraw(self) -> None:
+        """The final files have replaced the live ones."""
         with contextlib.suppress(OSError):
-            print_report(self.dir)
+            self._live_file.unlink(missing_ok=True)
+            self._live_file.parent.rmdir()
 
-    def write_failure(self, error: BaseException, steps: int | None) -> None:
-        """The rank that failed first writes it, since torchrun may end rank 0 at any moment."""
-        summary = Summary(
-            status="failed",
-            world_size=self._world.size,
-            steps=steps,
-            error=f"Rank {self._world.rank}: {type(error).__name__}: {error}",
-        )
-        with contextlib.suppress(PacelineError):
-            write_json(self.dir / SUMMARY_FILE, asdict(summary))
+    @property
+    def _live_file(self) -> Path:
+        return self.dir / LIVE_FOLDER / f"rank{self._world.rank}.json"
+
+    def _present(self, record: RunRecord, aloud: bool) -> None:
+        for show in (write_html, print_report) if aloud else (write_html,):
+            try:
+                show(record)
+            except Exception as error:
+                self._warn("The run's files are written, but its report could not be shown", error)
+
+    def _warn(self, effect: str, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: %s", effect, error)
+            log.debug("The failure in reporting:", exc_info=error)
 
 
 def _plain(value: Any) -> Any:

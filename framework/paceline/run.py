@@ -171,7 +171,9 @@ class Run:
 
         `fn(batch)` returns a dict of means, or of `(mean, weight)`. Every rank gets the same result.
         """
-        return self._settled("evaluate").evaluator.evaluate(fn, source, collate_fn)
+        parts = self._settled("evaluate")
+        with parts.loop.stopwatch.evaluating(), parts.memory.evaluating():
+            return parts.evaluator.evaluate(fn, source, collate_fn)
 
     def due(self, n: int) -> bool:
         """True about every n steps, on all ranks together: the guard for `evaluate` inside a pass."""

@@ -11,13 +11,22 @@ class Counters(NamedTuple):
     reserved_bytes: int
     peak_allocated_bytes: int
     peak_reserved_bytes: int
+    # Free space inside segments that also hold live blocks, and the number of those blocks.
+    split_bytes: int
+    blocks: int
 
 
 def read_counters(device: torch.device) -> Counters:
     """Read the allocator's own books. This does not touch the GPU."""
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    return Counters(allocated["current"], reserved["current"], allocated["peak"], reserved["peak"])
+    split_bytes, blocks = (
+        stats["inactive_split_bytes"]["all"]["current"],
+        stats["allocation"]["all"]["current"],
+    )
+    return Counters(
+        allocated["current"], reserved["current"], allocated["peak"], reserved["peak"], split_bytes, blocks
+    )
 
 
 @dataclass(frozen=True)

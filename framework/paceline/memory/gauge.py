@@ -20,23 +20,30 @@ class OutsideGauge:
     def __init__(self, device: torch.device, ranks_on_device: int) -> None:
         self.source: str | None = None
         self._device = device
-        self._card = Card(device)
+        self.card = Card(device)
         self._pid = os.getpid()
         # What appears on the card between now and `bound` is this process's, unless it shares the card.
         self._arrives_alone = ranks_on_device == 1 and not has_context(device)
-        self._earlier_pids = set(self._card.processes())
-        self._earlier_used_bytes = self._card.used_bytes()
-        self._settled = False
+        self.earlier_pids = set(self.card.processes())
+        self._earlier_used_bytes = self.card.used_bytes()
+        self._settled = self._is_listed = False
         self._last_bytes: int | None = None
+
+    @property
+    def pid(self) -> int | None:
+        """The id by which NVML knows this process."""
+        return self._pid if self._is_listed else None
 
     def bound(self) -> None:
         """Choose the source, once the context exists."""
-        processes = self._card.processes()
-        candidates = set(processes) - self._earlier_pids if self._arrives_alone else set(processes)
+        processes = self.card.processes()
+        candidates = set(processes) - self.earlier_pids if self._arrives_alone else set(processes)
+        is_inferred = self._pid not in processes and len(candidates) == 1
+        if is_inferred:
+            self._pid = candidates.pop()
+        self._is_listed = self._pid in processes
         if processes.get(self._pid):
-            self.source = "nvml"
-        elif len(candidates) == 1 and processes[pid := candidates.pop()]:
-            self.source, self._pid = "nvml_inferred", pid
+            self.source = "nvml_inferred" if is_inferred else "nvml"
         elif self._arrives_alone and self._earlier_used_bytes is not None:
             self.source = "device_delta"
 
@@ -57,12 +64,12 @@ class OutsideGauge:
         return self._last_bytes
 
     def close(self) -> None:
-        self._card.close()
+        self.card.close()
 
     def _held_bytes(self) -> int | None:
         if self.source != "device_delta":
-            return self._card.processes().get(self._pid)
-        now, earlier = self._card.used_bytes(), self._earlier_used_bytes
+            return self.card.processes().get(self._pid)
+        now, earlier = self.card.used_bytes(), self._earlier_used_bytes
         return None if now is None or earlier is None else now - earlier
 
 

@@ -9,9 +9,13 @@ import torch.distributed as dist
 
 from paceline.memory.allocator import Counters, read_counters
 from paceline.memory.config import MemoryConfig
+from paceline.memory.diagnosis import GpuDiagnosis
+from paceline.memory.exhaustion import Room
 from paceline.memory.gauge import OutsideGauge
 from paceline.memory.items import Settings, Usage
+from paceline.memory.leaks import LEAST_LEAK_BYTES
 from paceline.memory.manager import Manager
+from paceline.memory.timeline import Look
 from paceline.settings import GiB, format_bytes
 
 # Where the process cannot be measured, the settings take its context and communicator to be at most this.
@@ -34,6 +38,17 @@ class GpuMeter:
         self._peak_reserved_bytes = self._peak_process_bytes = 0
         # The most that the allocator is known to have reserved since the last poll, and torch's own peak.
         self._recent_reserved_bytes = self._counted_reserved_bytes = 0
+        self._counted_allocated_bytes = 0
+        # The most allocated and reserved since the last look.
+        self._unseen = (0, 0)
+        self._diagnosis = GpuDiagnosis(device)
+
+    @property
+    def pid(self) -> int | None:
+        return self._gauge.pid if self._gauge else None
+
+    def know_ranks(self, pids: list[int | None]) -> None:
+        self._diagnosis.know_ranks(pids)
 
     def before_binding(self) -> None:
         self._gauge = OutsideGauge(self._device, self._ranks_on_device)
@@ -69,8 +84,39 @@ class GpuMeter:
     def begin_early_iteration(self, existing: list[torch.Tensor]) -> None:
         self._read_peaks()
 
-    def end_iteration(self) -> None:
-        self._manager.trim(self._read_peaks())
+    def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look:
+        counters = self._read_peaks()
+        users_bytes = counters.allocated_bytes - own_blocks * LEAST_LEAK_BYTES
+        self._diagnosis.end_iteration(step, users_bytes, counters.blocks - own_blocks, was_probed)
+        self._manager.trim(counters)
+        return self._look(counters, is_major=False)
+
+    def look(self, sync_bytes: int) -> Look:
+        return self._look(self._read_peaks(), is_major=True)
+
+    def allocated_bytes(self) -> int:
+        return read_counters(self._device).allocated_bytes
+
+    def room(self) -> Room:
+        counters, (free_bytes, device_bytes) = (
+            read_counters(self._device),
+            torch.cuda.mem_get_info(self._device),
+        )
+        others_bytes = device_bytes - free_bytes - counters.reserved_bytes
+        outside_bytes = self._outside_bytes or min(others_bytes, MAX_ASSUMED_OUTSIDE_BYTES)
+        available_bytes = free_bytes + counters.reserved_bytes + outside_bytes
+        capacity_bytes = min(available_bytes, self._manager.limit_bytes or available_bytes)
+        return Room(
+            capacity_bytes,
+            outside_bytes,
+            counters.allocated_bytes,
+            counters.reserved_bytes - counters.allocated_bytes,
+            others_bytes - outside_bytes,
+            available_bytes - capacity_bytes,
+        )
+
+    def is_over_limit(self) -> bool:
+        return False
 
     @contextmanager
     def syncing(self, existing: list[torch.Tensor]) -> Iterator[None]:
@@ -114,6 +160,15 @@ class GpuMeter:
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         yield from self._manager.warnings()
+        yield from self._diagnosis.leak()
+        if self._gauge is not None:
+            yield from self._diagnosis.company(self._gauge)
+        manager = self._manager
+        if self._peak_reserved_bytes > (manager.preallocated_bytes or 0):
+            may_trim = not (manager.cache_threshold_bytes or manager.preallocated_bytes)
+            yield from self._diagnosis.unused(
+                self._peak_allocated_bytes or 0, self._peak_reserved_bytes, may_trim
+            )
         if self._assumed_bytes is not None:
             yield (
                 "process_unknown",
@@ -144,7 +199,19 @@ class GpuMeter:
         self._counted_reserved_bytes = counters.peak_reserved_bytes
         reached_bytes = counters.peak_reserved_bytes if moved else counters.reserved_bytes
         self._recent_reserved_bytes = max(self._recent_reserved_bytes, reached_bytes)
+        moved = counters.peak_allocated_bytes != self._counted_allocated_bytes
+        self._counted_allocated_bytes = counters.peak_allocated_bytes
+        allocated_bytes = counters.peak_allocated_bytes if moved else counters.allocated_bytes
+        self._unseen = (max(self._unseen[0], allocated_bytes), max(self._unseen[1], reached_bytes))
         return counters
+
+    def _look(self, counters: Counters, is_major: bool) -> Look:
+        if is_major:
+            self._diagnosis.saw(counters)
+        (allocated_bytes, reserved_bytes), outside_bytes = self._unseen, self._outside_bytes
+        self._unseen = (counters.allocated_bytes, 0)
+        process_bytes = None if outside_bytes is None else reserved_bytes + outside_bytes
+        return Look(allocated_bytes - self._manager.reservation.pinned_bytes, reserved_bytes, process_bytes)
 
     def _count_growth_as_communicator(self) -> None:
         before = self._outside_bytes

@@ -8,11 +8,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch.optim import Optimizer
 
+from paceline.errors import PacelineError, PeerError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.cpu import CpuMeter
+from paceline.memory.exhaustion import Job, explain, find_exhaustion, locate
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.items import itemise
 from paceline.memory.tensors import ModelTensors
+from paceline.memory.watcher import Watcher
+from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
 
 # The second iteration is the first with optimizer state, and the third with all that a loop carries over.
@@ -36,8 +40,11 @@ class Memory:
         self._rank = rank
         self._device = device if device.type == "cuda" else torch.device("cpu")
         self._meter = GpuMeter(config, device, ranks_on_device) if device.type == "cuda" else CpuMeter(config)
+        self._watcher = Watcher(self._meter, self._device, lambda: self._sync_bytes, self._note_failure)
+        self._exhaustion: str | None = None
         self._model: ModelTensors | None = None
         self._read_sync_bytes: Callable[[], int] = lambda: 0
+        self._own_blocks: Callable[[], int] = lambda: 0
         self._sync_bytes = self._parameter_bytes = self._iterations = 0
         self._is_bound = self._in_iteration = self._has_synced = False
         self._next_poll_s = 0.0
@@ -57,10 +64,19 @@ class Memory:
         self._attempt(self._meter.connected)
         self._meter.apply_settings()
 
+    def introduce(self, gather: Callable[[int | None], list[int | None]]) -> None:
+        """Learn the other ranks' process ids, so that they are not taken for neighbours."""
+        self._meter.know_ranks(gather(self._meter.pid))
+
     def attach(
-        self, model: torch.nn.Module, optimizers: Sequence[Optimizer], sync_bytes: Callable[[], int]
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[Optimizer],
+        sync_bytes: Callable[[], int],
+        own_blocks: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`sync_bytes()` gives what the sync part holds on this device."""
+        """`sync_bytes()` is what the sync part holds on the device; `own_blocks()` counts logged values."""
+        self._own_blocks = own_blocks
         self._read_sync_bytes = sync_bytes
         self._steps_to_see = EARLY_STEPS if optimizers else 0
         self._attempt(lambda: self._watch(model, optimizers))
@@ -85,15 +101,18 @@ class Memory:
         self._meter.check_limit()
         self._in_iteration, self._began_early = True, self.is_early
         self._iterations += 1
+        self._watcher.begin_iteration(step, self._began_early)
         if self._began_early:
             self._attempt(lambda: self._meter.begin_early_iteration(self._existing_tensors()))
+        if self._iterations == 2:
+            self._attempt(self._watcher.probe_modules)
 
     def end_iteration(self, stepped: bool = False) -> None:
         """Does nothing outside an iteration, and never raises, so a generator's finaliser may call it."""
         if not self._in_iteration:
             return
         self._in_iteration = False
-        self._attempt(self._meter.end_iteration)
+        self._watcher.end_iteration(self._own_blocks())
         self._steps_to_see -= stepped
         if self._began_early:
             self._measure()
@@ -102,12 +121,32 @@ class Memory:
         if not self.is_early and self._model is not None:
             self._model.unhook_stepped()
 
-    def syncing(self) -> AbstractContextManager[None]:
+    def end_pass(self, steps: int) -> None:
+        self._watcher.end_pass(steps)
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
         """A context to put round every sync."""
         early = self._in_iteration and self._began_early
-        if self._final_record is None and (early or not self._has_synced):
-            return self._measured_sync()
-        return nullcontext()
+        is_measured = self._final_record is None and (early or not self._has_synced)
+        with self._watcher.syncing(), self._measured_sync() if is_measured else nullcontext():
+            yield
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self._watcher.evaluating()
+
+    def timeline(self) -> list[Reading]:
+        return self._watcher.timeline.readings()
+
+    def explain_if_exhausted(self, error: BaseException, job: Job) -> str | None:
+        """If this rank ran out of memory, say why, and add that to the findings."""
+        is_limit = isinstance(error, PacelineError) and self._meter.is_over_limit()
+        cause = (
+            None if isinstance(error, PeerError) else find_exhaustion(error) or (error if is_limit else None)
+        )
+        if cause is not None and self._is_bound:
+            self._attempt(lambda: self._explain(cause, job))
+        return self._exhaustion
 
     def check_limit(self) -> None:
         """Measure now. On CPU, raise PacelineError if the process has been above `memory.limit`."""
@@ -119,6 +158,8 @@ class Memory:
         if self._final_record is not None:
             return self._final_record
         self._measure()
+        if self._is_bound:
+            self._watcher.catch_up()
         usage, settings = self._meter.usage(self._sync_bytes), self._meter.settings()
         sizes = self._model.sizes if self._model else {"parameters": 0, "gradients": 0, "optimizer": 0}
         return MemoryRecord(
@@ -131,11 +172,15 @@ class Memory:
             limit_bytes=settings.limit_bytes,
             preallocated_bytes=settings.preallocated_bytes,
             cache_threshold_bytes=settings.cache_threshold_bytes,
+            peak_phase=self._watcher.timeline.peak_phase,
+            peak_step=self._watcher.timeline.peak_step,
+            modules=self._watcher.modules,
         )
 
     def findings(self) -> list[Finding]:
         self._measure()
-        warnings: list[tuple[str, str]] = []
+        warnings = [("out_of_memory", self._exhaustion)] if self._exhaustion else []
+        warnings += self._watcher.warnings()
         self._attempt(lambda: warnings.extend(self._meter.warnings()))
         if self._failure is not None:
             warnings.append(("measurement", self._failure))
@@ -150,12 +195,29 @@ class Memory:
         if self._model is not None:
             self._model.close()
         self._model, self._read_sync_bytes = None, lambda: 0
+        self._attempt(self._watcher.close)
         self._attempt(self._meter.close)
 
     def _watch(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if self._model is not None:
             self._model.close()
         self._model = ModelTensors(model, optimizers, self._device, self._note_failure)
+        self._watcher.attach(model, optimizers)
+
+    def _explain(self, error: BaseException, job: Job) -> None:
+        watcher, nothing = self._watcher, dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
+        self._measure()
+        if isinstance(error, PacelineError):
+            # On CPU the limit is seen to be passed only afterwards.
+            place = watcher.place_of_resident_peak()
+        else:
+            place = locate(error, watcher.place(error), watcher.model, watcher.phases.is_evaluating)
+            watcher.blame(place)
+        held, needed = (self._model.now(), self._model.expected()) if self._model else (nothing, nothing)
+        sync = {"sync": self._sync_bytes}
+        self._exhaustion = explain(
+            error, self._rank, place, self._meter.room(), held | sync, needed | sync, watcher.modules, job
+        )
 
     def _existing_tensors(self) -> list[torch.Tensor]:
         return self._model.all() if self._model else []

@@ -1,6 +1,7 @@
 """The sizes of a model's parameters, gradients and optimizer state, taken from the tensors themselves."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,6 +13,13 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """The size of `tensors`. Those that are tied count once."""
     sizes = {(tensor.device, tensor.data_ptr(), tensor.nbytes) for tensor in tensors}
     return sum(size for _, _, size in sizes)
+
+
+def _moments_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """At least how many copies of its parameters one of torch's own optimizers keeps."""
+    if not type(optimizer).__module__.startswith("torch."):
+        return 0
+    return 2 if "betas" in group else int(bool(group.get("momentum")))
 
 
 class ModelTensors:
@@ -47,13 +55,31 @@ class ModelTensors:
         return list(tensors_in([self._by_kind(), list(self._model.buffers())]))
 
     def measure(self) -> None:
-        for kind, values in self._by_kind().items():
-            size = bytes_of(tensor for tensor in tensors_in(values) if tensor.device == self._device)
+        for kind, size in self.now().items():
             # Parameters follow a later `model.to(dtype)`.
             self.sizes[kind] = size if kind == "parameters" else max(size, self.sizes[kind])
         if self._steps_unseen and not self.sizes["gradients"]:
             trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
             self.sizes["gradients"] = bytes_of(tensors_in(trained))
+
+    def now(self) -> dict[str, int]:
+        return {
+            kind: bytes_of(tensor for tensor in tensors_in(values) if tensor.device == self._device)
+            for kind, values in self._by_kind().items()
+        }
+
+    def expected(self) -> dict[str, int]:
+        """The sizes once every trained parameter has a gradient and its optimizer's state."""
+        trained_bytes = bytes_of(p for p in self._model.parameters() if p.requires_grad)
+        state_bytes = sum(
+            _moments_of(optimizer, group) * bytes_of(p for p in group["params"] if p.requires_grad)
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+        )
+        return self.sizes | {
+            "gradients": trained_bytes,
+            "optimizer": max(state_bytes, self.sizes["optimizer"]),
+        }
 
     def unhook_stepped(self) -> None:
         """Leave alone each optimizer that has been seen to step, so that its later steps cost nothing."""

@@ -53,6 +53,13 @@ class MemoryRecord:
     # Those that hold the most, largest first.
     modules: list[ModuleMemory] = field(default_factory=list)
 
+    def unused_claim_bytes(self) -> int | None:
+        """The part of the `cache` item that memory.preallocate explains."""
+        claimed, cache = self.preallocated_bytes, self.items.get("cache")
+        if claimed is None or cache is None:
+            return None
+        return max(0, cache - max(0, (self.process_bytes or claimed) - claimed))
+
     def above(self, baseline: "MemoryRecord | None") -> Self:
         """This record, with its overheads filled in."""
         base = baseline or MemoryRecord(self.rank)

@@ -18,7 +18,7 @@ def _preallocation(record: MemoryRecord, baseline: MemoryRecord | None) -> Findi
     if claimed is None or allocated is None:
         return None
     held = record.process_bytes or claimed
-    unused = (record.items.get("cache") or 0) - max(0, held - claimed)
+    unused = record.unused_claim_bytes() or 0
     if unused < max(_LEAST_UNUSED_BYTES, _UNUSED_SHARE * held):
         return None
     alone = baseline.process_bytes if baseline else None

@@ -83,7 +83,7 @@ def _tiles(run: RunRecord) -> Iterator[Tile]:
         alone = baseline.process_bytes if baseline else None
         against = f", {held / alone:,.2f}x baseline" if alone else ""
         yield Tile("Process memory", format_bytes(held), f"rank {record.rank}{against}")
-        if unused := sheets.unused_claim_bytes(record):
+        if unused := record.unused_claim_bytes():
             yield Tile("Preallocated, unused", format_bytes(unused), f"{unused / held:.0%} of the process")
     if (fullest := sheets.most_tensors(run.memory)) and fullest.peak_allocated_bytes is not None:
         phase = f", in {fullest.peak_phase}" if fullest.peak_phase else ""

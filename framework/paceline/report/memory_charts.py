@@ -49,7 +49,7 @@ class RankTimeline:
 
 def _parts(record: MemoryRecord) -> dict[str, int]:
     parts = {name: record.items.get(name) or 0 for name in PARTS}
-    parts[_CLAIM] = sheets.unused_claim_bytes(record) or 0
+    parts[_CLAIM] = record.unused_claim_bytes() or 0
     parts["cache"] -= parts[_CLAIM]
     return {name: count for name, count in parts.items() if count > 0}
 

@@ -49,14 +49,6 @@ def most_tensors(report: MemoryReport) -> MemoryRecord | None:
     return max(report.ranks, key=lambda record: record.peak_allocated_bytes or 0, default=None)
 
 
-def unused_claim_bytes(record: MemoryRecord) -> int | None:
-    """The part of the `cache` item that memory.preallocate explains."""
-    claimed, cache = record.preallocated_bytes, record.items.get("cache")
-    if claimed is None or cache is None:
-        return None
-    return max(0, cache - max(0, (record.process_bytes or claimed) - claimed))
-
-
 def chosen_records(report: MemoryReport, most_ranks: int = MAX_RANK_COLUMNS) -> dict[str, MemoryRecord]:
     """The baseline and every rank by their labels, or three ranks that stand for too many."""
     chosen = {"baseline": report.baseline} if report.baseline else {}
@@ -71,7 +63,7 @@ def item_sheet(report: MemoryReport) -> Sheet:
     """A column for the baseline and for each rank shown, and a row for each figure."""
     columns = chosen_records(report)
     sheet = Sheet(["", *columns])
-    unused = [unused_claim_bytes(record) for record in columns.values()]
+    unused = [record.unused_claim_bytes() for record in columns.values()]
     for item in ITEMS:
         sheet.rows.append(Row([item, *(mib(record.items.get(item)) for record in columns.values())]))
         if item == "cache" and any(unused):

@@ -31,7 +31,6 @@ class Trial:
     """What the child process is asked to do. Its run writes into a folder that is thrown away."""
 
     folder: str
-    steps: int
     parent_pid: int
 
     @classmethod
@@ -65,10 +64,10 @@ def _starting_folder() -> str | None:
 
 
 def run_trial(
-    command: Sequence[str], steps: int, log_path: Path, timeout_s: float, while_waiting: Callable[[], None]
+    command: Sequence[str], log_path: Path, timeout_s: float, while_waiting: Callable[[], None]
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="paceline-trial-") as folder, open(log_path, "wb") as output:
-        request = json.dumps(vars(Trial(folder, steps, os.getpid())))
+        request = json.dumps(vars(Trial(folder, os.getpid())))
         environment = environment_for_one_process() | {_VARIABLE: request}
         child = subprocess.Popen(
             command,
@@ -82,7 +81,7 @@ def run_trial(
         try:
             while child.poll() is None:
                 if time.monotonic() > deadline:
-                    raise TrialFailed(f"it had not run {steps} batches after {timeout_s:g} s")
+                    raise TrialFailed(f"it had not run a few batches after {timeout_s:g} s")
                 while_waiting()
                 time.sleep(0.05)
         finally:

@@ -26,7 +26,7 @@ class AsyncController(Controller):
     _has_warned = False
 
     def held_bytes(self) -> int:
-        return super().held_bytes() + self._attached_centre.bytes_on(self._world.device)
+        return super().held_bytes() + (self._centre.bytes_on(self._world.device) if self._centre else 0)
 
     def open_queue(self, batches: int, prefetched: int) -> Iterator[int]:
         if self._world.size == 1:

@@ -79,7 +79,14 @@ class Controller:
             self._anchor()
 
     def held_bytes(self) -> int:
-        return self.transport.bytes_on(self._world.device) + self._shards.bytes_on(self._world.device)
+        device = self._world.device
+        return self.transport.bytes_on(device) + (
+            self._shards.bytes_on(device) if hasattr(self, "_shards") else 0
+        )
+
+    @property
+    def sync_seconds(self) -> float:
+        return self._journal.seconds
 
     @property
     def needs_gradients(self) -> bool:
@@ -260,7 +267,8 @@ class Controller:
 
     def _exchange_gradients(self, tickets: list[Ticket], weight: float | Tensor) -> None:
         self._behind.update(rank for rank, ticket in enumerate(tickets) if ticket.purpose == meetings.IDLE)
-        with self._together(), self._journal.entry(self.clock.steps, lambda: self.transport.sent_bytes):
+        entry = self._journal.entry(self.clock.steps, lambda: self.transport.sent_bytes)
+        with self._metered(), self._together(), entry:
             self._gradients.exchange(tickets, weight)
 
     def _catch_up(self) -> None:

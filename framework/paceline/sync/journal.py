@@ -21,6 +21,7 @@ class Journal:
     """A GPU's sync is timed by events, and is logged once they are seen to be done."""
 
     def __init__(self, device: torch.device, record: Record) -> None:
+        self.seconds = 0.0
         self._device, self._record = device, record
         self._pending: deque[tuple[int, dict[str, Any], Any, Any]] = deque()
         self._sampled: tuple[int, Chunk] | None = None
@@ -44,6 +45,7 @@ class Journal:
                 seconds = start.elapsed_time(end) / 1000
             else:
                 return
+            self.seconds += seconds
             self._record(step, {"sync_seconds": seconds, **values})
             self._pending.popleft()
 

@@ -3,6 +3,7 @@
 So a mismatch ends in an error that names the ranks, and never in a collective that hangs.
 """
 
+import time
 from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError
@@ -41,6 +42,7 @@ class Ticket(NamedTuple):
 class Meetings:
     def __init__(self, world: World, clock: Clock) -> None:
         self._world, self._clock = world, clock
+        self.waited_s = 0.0
         self.wants_stop = self.stop_is_agreed = False
         self._break: tuple[int, int] | None = None
 
@@ -52,7 +54,9 @@ class Meetings:
         self._world.check()
         clock = self._clock
         own = (purpose, clock.position, clock.steps, broke, self.wants_stop, value)
+        arrived_s = time.perf_counter()
         tickets = [Ticket(*fields) for fields in self._world.gather(own)]
+        self.waited_s += time.perf_counter() - arrived_s
         _require_one_purpose(tickets)
         for ticket in tickets:
             if ticket.broke:

@@ -4,13 +4,13 @@ import dis
 import inspect
 import logging
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from paceline.errors import PacelineError
@@ -20,11 +20,14 @@ from paceline.sync import meetings
 from paceline.sync.controller import Controller
 from paceline.training.batch import to_device
 from paceline.training.sources import Collate, Sources
+from paceline.training.stopwatch import Stopwatch
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 
 _MOST_PASSES_AFTER_STOP = 2000
+# A trial times this many iterations, or as many as take this long.
+_TIMED_ITERATIONS, _TIMED_S = 10, 2.0
 
 
 @dataclass(eq=False)
@@ -43,18 +46,17 @@ class Loop:
         sources: Sources,
         memory: Memory,
         progress: Progress,
-        trial_steps: int | None,
+        is_trial: bool,
+        after_iteration: Callable[[], None],
     ) -> None:
-        self.samples = 0
-        self.seconds = 0.0
+        self.stopwatch = Stopwatch(controller)
         self.has_closed = False
         self._world, self._controller, self._clock = world, controller, controller.clock
         self._sources, self._memory, self._progress = sources, memory, progress
-        self._trial_steps = trial_steps
+        self._is_trial, self._after_iteration = is_trial, after_iteration
         self._scopes: list[_Scope] = []
         self._examples = 0
-        self._stepped = False
-        self._pass_started = 0.0
+        self._stepped = self._is_steady = False
         self._passes_after_stop = 0
 
     def dealt(self) -> int | None:
@@ -103,7 +105,8 @@ class Loop:
             )
         scope = self._open(is_pass=True)
         self._progress.begin_pass(self._sources.steps(source))
-        self._pass_started, start, on_cpu = time.perf_counter(), clock.position, device.type == "cpu"
+        self.stopwatch.begin_pass()
+        start, on_cpu = clock.position, device.type == "cpu"
         ran_out = False
         try:
             while controller.may_go_on():
@@ -115,7 +118,8 @@ class Loop:
                 yield held.pop()
                 self._require_open(scope)
                 self._end_iteration(finished=True)
-                self._end_trial_if(clock.steps >= (self._trial_steps or 0) and not self._memory.is_early)
+                if self._is_trial:
+                    self._time_the_trial()
         except BaseException as error:
             self._leave_early(scope, error)
             raise
@@ -144,7 +148,7 @@ class Loop:
             )
 
     def _begin_iteration(self, examples: int) -> None:
-        self._examples, self._stepped = examples, False
+        self._examples, self._stepped, self._is_steady = examples, False, not self._memory.is_early
         self._controller.begin_iteration()
         self._memory.begin_iteration(self._clock.steps)
 
@@ -155,8 +159,9 @@ class Loop:
         finally:
             self._memory.end_iteration(self._stepped)
         if finished:
-            self.samples += self._examples
+            self.stopwatch.end_iteration(self._examples, self._is_steady)
             self._progress.advance(stride)
+            self._after_iteration()
 
     def _leave_early(self, scope: _Scope, cause: BaseException) -> None:
         """After `break`, sync now. After an exception, never wait for other ranks: that could hide it."""
@@ -183,7 +188,8 @@ class Loop:
             if self._clock.in_iteration:
                 self._end_iteration(finished=self._stepped)
             self._controller.end_pass(broke)
-            self.seconds += time.perf_counter() - self._pass_started
+            self.stopwatch.end_pass()
+            self._memory.end_pass(self._clock.steps)
         if not self._scopes:
             self._controller.close()
             self._progress.close()
@@ -199,8 +205,17 @@ class Loop:
                 "This pass gave no rank a batch. A generator runs out, so make a new one for each pass."
             )
 
+    def _time_the_trial(self) -> None:
+        """So few iterations are timed that the work still queued on the GPU matters."""
+        stopwatch = self.stopwatch
+        is_done = stopwatch.steady_iterations >= _TIMED_ITERATIONS or stopwatch.steady_seconds >= _TIMED_S
+        if self._world.device.type == "cuda" and (is_done or not self._is_steady):
+            torch.cuda.synchronize()
+            stopwatch.end_iteration(0, self._is_steady)
+        self._end_trial_if(is_done)
+
     def _end_trial_if(self, now: bool) -> None:
-        if now and self._trial_steps is not None:
+        if now and self._is_trial:
             raise SystemExit(0)
 
 

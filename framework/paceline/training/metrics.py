@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.records.history import Buckets
 from paceline.records.metrics import Row
+from paceline.records.snapshot import Curve
+from paceline.report.assembly import CURVE_SPANS, add_sums
 
 _FLUSH_S = 0.25
 _MOST_WAITING = 512
+_MOST_CURVES = 64
 
 
 class Metrics:
@@ -26,6 +30,19 @@ class Metrics:
         self._rows: list[Row] = []
         self._on_device: list[tuple[dict[str, Any], str]] = []
         self._in_flight: deque[_Transfer] = deque()
+        self._curves: dict[str, Buckets[None, tuple[int, float, int]]] = {}
+        self._last_numbers: dict[str, float] = {}
+
+    def count_on_device(self) -> int:
+        return len(self._on_device)
+
+    def curves(self) -> dict[str, Curve]:
+        return {
+            name: Curve(
+                [(start, *sums) for (start, _), sums in spans.values.items()], self._last_numbers[name]
+            )
+            for name, spans in self._curves.items()
+        }
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         row = {name: _own_copy(name, value) for name, value in values.items()}
@@ -44,7 +61,18 @@ class Metrics:
             self._in_flight.popleft()
             for row in rows:
                 self.latest.update(row.values)
+                self._add_to_curves(row)
             self._write(rows)
+
+    def _add_to_curves(self, row: Row) -> None:
+        for name, value in row.values.items():
+            # The bound keeps sums finite, and leaves out NaN.
+            if isinstance(value, int | float) and abs(value) < 1e200:
+                if name not in self._curves and len(self._curves) < _MOST_CURVES:
+                    self._curves[name] = Buckets(CURVE_SPANS, add_sums)
+                if name in self._curves:
+                    self._curves[name].add(row.step, None, (row.step, float(value), 1))
+                    self._last_numbers[name] = float(value)
 
 
 class _Transfer:

@@ -52,6 +52,7 @@ class Stepper:
         self._synced: set[Optimizer] = set()
         self._synced_early: set[Optimizer] = set()
         self._samples_at_sync = dict.fromkeys(optimizers, 0)
+        self.examples_in_failed_step: int | None = None
         self._unused = {key for key, value in vars(settings).items() if value not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
 
@@ -63,6 +64,13 @@ class Stepper:
         return self._autocast()
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
+        try:
+            return self._step(loss_fn, batch, optimizer)
+        except RuntimeError:
+            self.examples_in_failed_step = examples_in(batch, self._loop.dealt())
+            raise
+
+    def _step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
         optimizer, settings, scaler = self._choose(optimizer, "step"), self._settings, self._scaler
         if isinstance(optimizer, LBFGS):
             raise PacelineError("LBFGS needs a closure. Call optimizer.step(closure) in place of run.step.")
@@ -113,7 +121,7 @@ class Stepper:
         dealt = self._loop.dealt() or 0
         before, self._samples_at_sync[optimizer] = (
             self._samples_at_sync[optimizer],
-            self._loop.samples + dealt,
+            self._loop.stopwatch.samples + dealt,
         )
         return self._samples_at_sync[optimizer] - before or dealt or 1
 

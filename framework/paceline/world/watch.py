@@ -59,6 +59,13 @@ class Watch:
         except RuntimeError:
             return "failure" not in self.notices
 
+    def has_failure(self) -> bool:
+        """As the store has it now, and not as of the last heartbeat."""
+        try:
+            return self._store.get("failure") != b"null"
+        except RuntimeError:
+            return "failure" in self.notices
+
     def check(self) -> None:
         if "failure" in self.notices:
             rank, cause = self.notices["failure"]

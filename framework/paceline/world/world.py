@@ -37,7 +37,7 @@ class World:
         self.device = torch.device("cpu")
         self.backend = "gloo"
         self.ranks_on_device = 1
-        self.failed_first = False
+        self._failed_first = False
         self._error: BaseException | None = None
         self._own_answers: dict[str, Any] = {}
         self._links: list[Link] = []
@@ -136,6 +136,11 @@ class World:
         if self._watching:
             self.watch.check()
 
+    def may_have_failed_first(self) -> bool:
+        if self._error is not None:
+            return self._failed_first
+        return not self._watching or not self.watch.has_failure()
+
     def fail(self, error: BaseException) -> None:
         """Tell torchrun and the other ranks, and release any that wait for this one."""
         if self._error is not None:
@@ -143,7 +148,7 @@ class World:
         self._error = error
         tell_torchrun(error, is_first="failure" not in self.notices)
         cause = f"{type(error).__name__}: {error}"
-        self.failed_first = self.watch.post_failure(cause) if self._watching else self.rank == 0
+        self._failed_first = self.watch.post_failure(cause) if self._watching else self.rank == 0
         for link in self._links:
             link.hang_up()
 

@@ -1,0 +1,80 @@
+"""Where a rank's time goes, and how many samples it gets through."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from paceline.records.history import Buckets
+from paceline.records.snapshot import Pace
+from paceline.records.summary import Seconds
+from paceline.sync.controller import Controller
+
+_SPANS = 64
+
+
+class Stopwatch:
+    """Steady time leaves out evaluations, and the early iterations, which are measured closely."""
+
+    def __init__(self, controller: Controller) -> None:
+        self.samples = self.steady_iterations = 0
+        self.steady_seconds = 0.0
+        self._controller = controller
+        self._steady_samples = 0
+        self._training_s = self._waiting_s = self._evaluation_s = self._evaluation_in_passes_s = 0.0
+        # The time, and the wait for other ranks, up to which the present pass has been counted.
+        self._mark: tuple[float, float] | None = None
+        self._uncounted_s = 0.0
+        self._progress = Buckets[None, tuple[float, int]](_SPANS, max)
+
+    def begin_pass(self) -> None:
+        self._mark, self._uncounted_s = self._now(), self._training_s
+
+    def end_iteration(self, examples: int, is_steady: bool) -> None:
+        self._count()
+        self.samples += examples
+        if is_steady:
+            self.steady_iterations += examples > 0
+            self._steady_samples += examples
+            self.steady_seconds += self._training_s - self._uncounted_s
+        self._uncounted_s = self._training_s
+        self._progress.add(self._controller.clock.steps, None, (self._training_s, self.samples))
+
+    def end_pass(self) -> None:
+        self._count()
+        self._mark = None
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._count()
+        started_s = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - started_s
+            self._evaluation_s += seconds
+            if self._mark:
+                self._mark = self._now()
+                self._evaluation_in_passes_s += seconds
+
+    def steady_speed(self) -> float | None:
+        return self._steady_samples / self.steady_seconds if self.steady_seconds else None
+
+    def pace(self) -> Pace:
+        sync_s, seconds = self._controller.sync_seconds, None
+        if self._training_s:
+            compute_s = max(0.0, self._training_s - self._waiting_s - sync_s)
+            seconds = Seconds(compute_s, sync_s, self._waiting_s, self._evaluation_s)
+        in_passes_s, progress = (
+            self._training_s + self._evaluation_in_passes_s,
+            [*self._progress.values.values()],
+        )
+        return Pace(self.samples, in_passes_s, self._steady_samples, self.steady_seconds, seconds, progress)
+
+    def _now(self) -> tuple[float, float]:
+        return time.perf_counter(), self._controller.meetings.waited_s
+
+    def _count(self) -> None:
+        if self._mark:
+            (then_s, waited_s), self._mark = self._mark, self._now()
+            self._training_s += self._mark[0] - then_s
+            self._waiting_s += self._mark[1] - waited_s
