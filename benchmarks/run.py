@@ -93,7 +93,7 @@ def monitoring() -> None:
     for label, (device, under) in devices.items():
         figures = launch("monitoring_cost.py", device, ranks=1, under=under)[0]
         columns[label] = {"Microseconds in a step": f"{figures:.0f}", "Share": f"{figures / 50_000:.2%}"}
-    print_table("All that Paceline adds to a step of 50 ms, with 604 tensors", columns)
+    print_table("What monitoring adds to a step of 50 ms, with 604 tensors", columns)
 
 
 def gpu_if_any() -> dict[str, tuple[str, list[str]]]:

@@ -26,7 +26,7 @@ from paceline.world.world import World
 log = logging.getLogger(__name__)
 
 # A rank's live snapshot is renewed this often, or less where that would take more than this share of time.
-_LIVE_PERIOD_S, _LIVE_SHARE = 2.0, 0.002
+_LIVE_PERIOD_S, _LIVE_SHARE = 2.0, 0.001
 
 
 class Results:

@@ -37,7 +37,7 @@ class CpuMeter:
         self._config = config
         self._limit_bytes: int | None = None
         self._tensors = TensorMeter(CPU)
-        self._metered = False
+        self._metered = self._has_looked = False
         self._sync_peak_bytes = self._sync_bytes = 0
         self._resident: Resident | None = None
         self._start_heap_bytes = self._communicator_bytes = self._peak_bytes = 0
@@ -81,17 +81,22 @@ class CpuMeter:
         self._start()
 
     def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
-        look = self.look(self._sync_bytes) if was_probed else None
         if self._tensors.running:
-            self._stop()
-        else:
-            self._unmetered_iterations += 1
-            if was_probed and self._resident:
-                self._heap.add(step, self._resident.heap_bytes)
-        return look
+            try:
+                return self.look(self._sync_bytes)
+            finally:
+                self._stop()
+        self._unmetered_iterations += 1
+        if was_probed and not self._has_looked:
+            self._read()
+        if was_probed and self._resident:
+            self._heap.add(step, self._resident.heap_bytes)
+        self._has_looked = False
+        return None
 
     def look(self, sync_bytes: int) -> Look:
         tensors, resident, self._sync_bytes = self._tensors, self._read(), sync_bytes
+        self._has_looked = True
         moved, self._seen_peak_bytes = self._peak_bytes > self._seen_peak_bytes, self._peak_bytes
         process_bytes = self._peak_bytes if moved else resident.heap_bytes + resident.file_bytes
         counted_bytes = max(tensors.peak_bytes if tensors.running else 0, self._unseen_bytes)

@@ -84,7 +84,9 @@ class GpuMeter:
     def begin_early_iteration(self, existing: list[torch.Tensor]) -> None:
         self._read_peaks()
 
-    def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look:
+    def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
+        if not was_probed and self._manager.cache_threshold_bytes is None:
+            return None
         counters = self._read_peaks()
         users_bytes = counters.allocated_bytes - own_blocks * LEAST_LEAK_BYTES
         self._diagnosis.end_iteration(step, users_bytes, counters.blocks - own_blocks, was_probed)

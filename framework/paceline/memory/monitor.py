@@ -24,7 +24,7 @@ EARLY_ITERATIONS = 3
 # A loop that accumulates gradients has seen it all once its optimizer has stepped in two iterations.
 EARLY_STEPS, MOST_EARLY_ITERATIONS = 2, 260
 # Polling the system takes at most this share of the time, whatever a poll costs on this machine.
-POLL_SHARE, MAX_POLL_INTERVAL_S = 0.005, 2.0
+POLL_SHARE, MAX_POLL_INTERVAL_S = 0.001, 2.0
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class Memory:
         )
 
     def findings(self) -> list[Finding]:
-        self._measure()
+        self._measure(model_too=False)
         warnings = [("out_of_memory", self._exhaustion)] if self._exhaustion else []
         warnings += self._watcher.warnings()
         self._attempt(lambda: warnings.extend(self._meter.warnings()))
@@ -233,10 +233,10 @@ class Memory:
             self._attempt(stack.close)
             self._attempt(self._measure_sync)
 
-    def _measure(self) -> None:
+    def _measure(self, model_too: bool = True) -> None:
         # Before binding, a look at the GPU could create a context on the wrong one.
         if self._is_bound and self._final_record is None:
-            for part in (self._measure_model, self._measure_sync, self._poll):
+            for part in (self._measure_model, self._measure_sync, self._poll) if model_too else (self._poll,):
                 self._attempt(part)
 
     def _measure_model(self) -> None:

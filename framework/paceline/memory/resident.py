@@ -1,12 +1,15 @@
 """The resident size of this process."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from paceline.settings import KiB
+
+_SIZES = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+)(?:.*?RssFile:\s*(\d+))?", re.DOTALL)
 
 
 class Resident(NamedTuple):
@@ -19,14 +22,15 @@ class Resident(NamedTuple):
 def read_resident() -> Resident:
     """Where the system keeps no peak (Linux does), the present size stands in for it."""
     try:
-        lines = Path("/proc/self/status").read_bytes().splitlines()
+        with open("/proc/self/status", "rb", buffering=0) as file:
+            found = _SIZES.search(file.read(8192))
     except OSError:
-        lines = []
-    wanted = (line.split() for line in lines if line.startswith((b"VmHWM:", b"VmRSS:", b"RssFile:")))
-    sizes = {words[0]: int(words[1]) * KiB for words in wanted}
-    now_bytes = sizes.get(b"VmRSS:") or psutil.Process().memory_info().rss
-    file_bytes = sizes.get(b"RssFile:", 0)
-    return Resident(max(sizes.get(b"VmHWM:", 0), now_bytes), file_bytes, now_bytes - file_bytes)
+        found = None
+    if found is None:
+        now_bytes = psutil.Process().memory_info().rss
+        return Resident(now_bytes, 0, now_bytes)
+    peak_bytes, now_bytes, file_bytes = int(found[1]) * KiB, int(found[2]) * KiB, int(found[3] or 0) * KiB
+    return Resident(max(peak_bytes, now_bytes), file_bytes, now_bytes - file_bytes)
 
 
 def reset_peak() -> None:

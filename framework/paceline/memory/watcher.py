@@ -17,7 +17,7 @@ from paceline.memory.timeline import Timeline
 from paceline.records.memory import ModuleMemory
 
 # Looks inside iterations take this share of the time, after a start that covers a short run whole.
-_SHARE, _FIRST_ALLOWANCE_S = 0.005, 0.05
+_SHARE, _FIRST_ALLOWANCE_S = 0.005, 0.04
 
 
 class Watcher:
@@ -52,7 +52,10 @@ class Watcher:
             self.phases.enter("forward", is_minor=self._has_trained)
         now_s = time.perf_counter()
         self._next_probe_s = max(self._next_probe_s, now_s - _FIRST_ALLOWANCE_S / _SHARE)
-        self.phases.now, self.phases.is_probing = "forward", is_early or now_s >= self._next_probe_s
+        is_probing = is_early or now_s >= self._next_probe_s
+        if is_probing and not self.phases.is_probing:
+            self._look("forward", is_minor=True)  # A peak in the iterations between is not this one's.
+        self.phases.now, self.phases.is_probing = "forward", is_probing
         self._step, self._in_pass = step, True
 
     def probe_modules(self) -> None:
@@ -70,11 +73,13 @@ class Watcher:
                 self.timeline.note(self._step, phases.now if is_known else None, look, is_minor)
         except Exception as error:
             self._on_error(error)
-        if phases.is_probing:
+        if is_known:
             self._next_probe_s += (time.perf_counter() - started_s) / _SHARE
 
     def end_pass(self, steps: int) -> None:
         self.phases.enter("setup")
+        if not self.phases.is_probing:
+            self._look("setup", is_minor=True)
         self._step, self._in_pass, self._has_trained, self.phases.is_probing = steps, False, True, True
         self.phases.look_out()
 
@@ -142,7 +147,7 @@ class Watcher:
             self.modules = probe.finish()
 
     def _look(self, phase: str, is_minor: bool) -> None:
-        """One is also taken as an evaluation begins, so that what came before does not count as its own."""
+        """In an iteration that is not probed, a look only closes a span whose phase is unknown."""
         started_s, is_known = time.perf_counter(), self.phases.is_probing or phase == "evaluation"
         try:
             look = self._meter.look(self._sync_bytes())
