@@ -1,0 +1,23 @@
+"""The device memory that syncing will add to a rank, known before any rank has started."""
+
+from paceline.settings import MiB
+from paceline.sync.rule import SyncRule
+
+_STAGING_BYTES = 6 * MiB
+# NCCL's buffers grow with the GPU's class, from about 100 MiB to above 1 GiB.
+_LEAST_NCCL_BYTES, _NCCL_SHARE = 128 * MiB, 0.02
+_GLOO_BYTES = 16 * MiB
+
+
+def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str) -> int:
+    """The staging buffer and this rank's share of the rule's state."""
+    on_host = device_type == "cuda" and (rule.offload or rule.asynchronous)
+    state_bytes = 0 if on_host or rule.offload else len(rule.state) * -(-trained_bytes // ranks)
+    return state_bytes + (_STAGING_BYTES if ranks > 1 or rule.state else 0)
+
+
+def communicator_bytes(ranks: int, device_type: str, capacity_bytes: int) -> int:
+    """An allowance, since the real figure is known only once the ranks have connected."""
+    if ranks == 1:
+        return 0
+    return max(_LEAST_NCCL_BYTES, int(_NCCL_SHARE * capacity_bytes)) if device_type == "cuda" else _GLOO_BYTES
