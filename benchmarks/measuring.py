@@ -1,6 +1,7 @@
 """What the workers share: interleaved timing, a quiet Paceline run, and handing results to run.py."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -45,6 +46,11 @@ def scratch_run(**settings: object) -> Iterator[paceline.Run]:
         paceline.Run(paceline.Config(run_dir=folder, **settings)) as run,
     ):
         yield run
+
+
+def peak_of(profile: torch.profiler.profile) -> int:
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
 def hand_back(result: object) -> None:

@@ -1,7 +1,6 @@
 """Worker: one variant's peak allocated bytes, by torch's own counters and not by Paceline's meter."""
 
 import contextlib
-import itertools
 import os
 import sys
 from functools import partial
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import models
 import paceline
 import torchft_peer
-from measuring import hand_back, scratch_run
+from measuring import hand_back, peak_of, scratch_run
 
 STEPS, PERIOD = 5, 2
 
@@ -96,11 +95,6 @@ VARIANTS = {
     "Paceline diloco, offload": partial(with_paceline, rule=paceline.Diloco, offload=True),
     "Paceline async_easgd": partial(with_paceline, rule=paceline.AsyncEasgd),
 }
-
-
-def peak_of(profile: torch.profiler.profile) -> int:
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
 def main(variant: str, model_name: str, device_type: str) -> None:

@@ -1,6 +1,7 @@
 """Run the benchmarks and print their tables: python benchmarks/run.py [SUITE...]
 
-Timings are medians of interleaved repeats, so run nothing else meanwhile. All traffic stays on loopback.
+Timings are medians of interleaved repeats, so run nothing else meanwhile. All traffic stays on loopback,
+or between two network namespaces of its own.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch
 
 import models
 import peak_memory
+import plan_accuracy
 
 HERE = Path(__file__).parent
 SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
@@ -126,7 +128,26 @@ def memory() -> None:
     print_table("Peak allocated above one device, on 2 ranks", columns)
 
 
-SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, monitoring, memory)}
+def plan() -> None:
+    links = {"one host": None}
+    if shutil.which("unshare") and subprocess.run([*plan_accuracy.SHAPED_LINK, "true"]).returncode == 0:
+        links["1 Gbit/s"] = "1Gbit"
+    else:
+        print("The shaped link is left out: it needs network namespaces, made with unshare, ip and tc.")
+    columns: dict[str, dict[str, str]] = {"predicted": {}, "measured": {}, "error": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        for label, link in links.items():
+            predicted = plan_accuracy.predict(folder, link)
+            under = plan_accuracy.SHAPED_LINK if link else None
+            measured = launch("plan_accuracy.py", "measure", ranks=1 if link else 2, under=under)[0]
+            for rule, speed in measured.items():
+                columns["predicted"][row := f"{label}, {rule}"] = f"{predicted[rule]:.2f}"
+                columns["measured"][row] = f"{speed:.2f}"
+                columns["error"][row] = f"{predicted[rule] / speed - 1:+.1%}"
+    print_table("Samples per second on 2 CPU ranks, against paceline plan", columns)
+
+
+SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, monitoring, memory, plan)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

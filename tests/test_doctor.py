@@ -228,7 +228,7 @@ def test_a_failing_rank_is_named_with_its_error(facts, monkeypatch, tmp_path, te
 def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
     monkeypatch.setattr(machine, "run_self_test", selftest.run_self_test)
-    monkeypatch.setattr(selftest, "_torchrun", lambda scratch, size: ["-c", HANGING_TORCHRUN])
+    monkeypatch.setattr(selftest, "loopback_torchrun", lambda scratch, size: ["-c", HANGING_TORCHRUN])
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
 
     def sleep(seconds):
@@ -251,7 +251,7 @@ def test_sigterm_leaves_nothing_behind(monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
     program = (
         "from paceline.doctor import selftest\n"
-        f"selftest._torchrun = lambda scratch, size: ['-c', {HANGING_TORCHRUN!r}]\n"
+        f"selftest.loopback_torchrun = lambda scratch, size: ['-c', {HANGING_TORCHRUN!r}]\n"
         "selftest.run_self_test('gloo', 2)"
     )
     doctor = subprocess.Popen([sys.executable, "-c", program])

@@ -1,11 +1,13 @@
 """Running out of memory: the report is still written, and says where, why and what would help."""
 
+import copy
 import re
 
 import psutil
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import paceline
 import toy
@@ -47,6 +49,7 @@ def test_a_batch_that_is_too_large_on_one_rank_gets_a_micro_batch_that_fits(cuda
     )
     assert "held: activations 1." in message and "parameters 128.0 MiB" in message
     assert "would not help" not in message and "precision=bf16" in message
+    assert set(findings(tmp_path)) == {("out_of_memory", 1)}
     report = toy.read(tmp_path, "memory.json")
     assert [record["rank"] for record in report["ranks"]] == [0, 1]
     assert (report["ranks"][1]["peak_phase"], report["ranks"][1]["peak_step"]) == ("forward", 3)
@@ -94,6 +97,40 @@ def test_running_out_in_evaluation_names_the_phase(sim, tmp_path, evaluate, advi
     message = explanation(sim, tmp_path, evaluate=evaluate)
     assert "at step 4, in evaluation" in message and advice in message
     assert (("evaluation_gradients", 0) in findings(tmp_path)) == (evaluate is _evaluate_with_gradients)
+
+
+def _exhaust_an_own_loop(how):
+    sync, size = paceline.NoSync(), 8192 if how in ("data set", "loader") else 8
+    with toy.new_run(memory={"limit": "2GiB"}, sync=sync, data={"batch_size": size}) as run:
+        model = nn.Sequential(nn.Linear(1, WIDTH), *(nn.Tanh() for _ in range(20))).to(run.device)
+        run.attach(model, optimizer := torch.optim.SGD(model.parameters()))
+        examples, kept = torch.zeros(40 * size, 1), []
+        for batch in run.batches(DataLoader(examples, size) if how == "loader" else examples):
+            model(batch).sum().backward()
+            optimizer.step()
+            kept.append(block(run, 100 if how == "leak" else 0))
+            if how == "host":
+                torch.empty(2**50, dtype=torch.uint8)
+        if how == "copy":
+            copy.deepcopy(model).eval()(torch.empty(8192, 1, device=run.device))
+        block(run, 4000)
+
+
+@pytest.mark.parametrize(
+    ("how", "advice"),
+    [
+        ("data set", "Try data.batch_size="),
+        ("loader", "Have your source make batches of"),
+        ("leak", "has piled up between iterations"),
+        ("host", "the host's RAM, and not the GPU's"),
+        ("copy", "in evaluation"),
+        ("between", "Work in smaller pieces here"),
+    ],
+)
+def test_an_own_loop_gets_only_the_remedies_that_apply_to_it(sim, tmp_path, how, advice):
+    sim.outcomes(_exhaust_an_own_loop, 1, how, values=False)
+    message = findings(tmp_path)["out_of_memory", 0]
+    assert advice in message and "micro_batch_size" not in message
 
 
 def _fragment_and_ask(run, model):

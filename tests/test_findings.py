@@ -169,6 +169,59 @@ def test_a_healthy_run_on_cpu_has_no_finding(cpu, tmp_path, plant):
     assert findings(tmp_path) == {}
 
 
+def test_kept_losses_are_a_leak_on_cpu(cpu, tmp_path):
+    cpu(train, 1, _keep_the_loss, 40)
+    assert set(findings(tmp_path)) == {("leak", 0)}
+
+
+def _train_in_passes(habit):
+    with toy.new_run(sync=paceline.NoSync()) as run:
+        frozen, head = nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 4)
+        model = nn.Sequential(frozen, head).to(run.device)
+        run.attach(model, torch.optim.SGD(head.parameters()))
+        kept = []
+        for _ in run.epochs(8):
+            rows = range(1000, 13_000, 1000) if habit == "sorted batches" else [8] * 12
+            for batch in run.batches(torch.ones(count, 256) for count in rows):
+                frozen.train(habit != "a frozen part in eval mode")
+                run.step(lambda batch: model(batch).sum(), batch)
+                if habit == "keeps within a pass":
+                    kept.append(block(run, 8))
+            kept = [*kept, block(run, 32)] if habit == "keeps after each pass" else []
+
+
+@pytest.mark.parametrize(
+    "habit", ["keeps within a pass", "keeps after each pass", "sorted batches", "a frozen part in eval mode"]
+)
+def test_growth_over_passes_is_told_from_habits_that_are_harmless(sim, tmp_path, habit):
+    sim(_train_in_passes, 1, habit, values=False)
+    assert set(findings(tmp_path)) - {("cache", 0)} == ({("leak", 0)} if "keeps" in habit else set())
+
+
+def _score_late_with_gradients(run, model, batch, *_):
+    time.sleep(0.001)
+    if run.steps == 900:
+        model.eval()
+        model(batch)
+        model.train()
+
+
+def test_an_evaluation_between_steps_that_are_only_sampled_is_seen(cpu, tmp_path):
+    cpu(train, 1, _score_late_with_gradients, 1000)
+    assert set(findings(tmp_path)) == {("evaluation_gradients", 0)}
+
+
+def _export(run, model, batch, *_):
+    if run.steps == 5:
+        torch.jit.trace(model.eval(), batch)
+        model.train()
+
+
+def test_tracing_a_model_for_export_is_no_evaluation_with_gradients(cpu, tmp_path):
+    cpu(train, 1, _export)
+    assert findings(tmp_path) == {}
+
+
 def _score_after_the_loop():
     with toy.new_run() as run:
         model, loss_fn = toy.attach(run)

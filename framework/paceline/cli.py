@@ -1,4 +1,4 @@
-"""The `paceline` command. Each subcommand imports only what it needs, and only `doctor` needs torch."""
+"""The `paceline` command. Each subcommand imports only what it needs, so reports start without torch."""
 
 import argparse
 import gc
@@ -14,12 +14,15 @@ FORMATS = ("table", "json", "csv", "markdown")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     try:
         if arguments.command == "doctor":
             from paceline.doctor import run_doctor
 
             return run_doctor()
+        if arguments.command == "plan":
+            _plan(arguments)
+            return 0
         # A large run's files make a million objects and no cycles, so collecting only costs time.
         gc.disable()
         if arguments.command == "report":
@@ -30,15 +33,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again at exit, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (PacelineError, OSError) as error:
-        _complain(error)
+        _complain(error, lines=arguments.command == "plan")
         return 1
     finally:
         gc.enable()
     return 0
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    # argparse takes no more positional arguments once an option has come between them.
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-") or arguments.command != "plan"]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if rest:
+        arguments.overrides += rest
+    return arguments
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="paceline", description="Inspect Paceline's runs.")
+    parser = argparse.ArgumentParser(prog="paceline", description="Plan and inspect Paceline's runs.")
     commands = parser.add_subparsers(dest="command", required=True)
     report = commands.add_parser("report", help="show where a run's memory went, and write its report.html")
     report.add_argument("run_dir", metavar="RUN", type=Path, help="the run's folder, such as outputs/NAME")
@@ -48,7 +62,27 @@ def _parser() -> argparse.ArgumentParser:
     for command in (report, compare):
         command.add_argument("--format", choices=FORMATS, default="table", help="what to print (table)")
     commands.add_parser("doctor", help="check that this machine is fit to train on")
+    plan = commands.add_parser("plan", help="predict a script's memory and speed over a grid of settings")
+    plan.add_argument("script", metavar="SCRIPT", type=Path, help="the training script")
+    plan.add_argument("overrides", metavar="KEY=A,B", nargs="*", default=[], help="a comma list is an axis")
+    plan.add_argument("--world-size", metavar="N,M", help="numbers of ranks (1,2,8,64,1024)")
+    plan.add_argument("--device-memory", metavar="SIZE", help="such as 24GiB (this machine's)")
+    plan.add_argument("--link", metavar="SPEED", help="such as 1Gbit or 100MB/s (this machine's, measured)")
+    plan.add_argument("--config-name", metavar="NAME", help="another of the script's config files")
+    plan.add_argument("--output", metavar="FOLDER", type=Path, help="for the plan's files (plans/SCRIPT)")
+    plan.add_argument("--fresh", action="store_true", help="measure again, though a calibration is saved")
     return parser
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from paceline.planning.hardware import Hardware
+
+    hardware = Hardware.parse(arguments.world_size, arguments.device_memory, arguments.link)
+
+    from paceline.planning.command import run_plan
+
+    options = {"config_name": arguments.config_name, "folder": arguments.output, "fresh": arguments.fresh}
+    run_plan(arguments.script, arguments.overrides, hardware, **options)
 
 
 def _report(run_dir: Path, form: str) -> None:
@@ -86,7 +120,7 @@ def _print(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _complain(error: Exception) -> None:
+def _complain(error: Exception, lines: bool = False) -> None:
     from paceline.report.wording import printable
 
-    print(f"paceline: {printable(str(error))}", file=sys.stderr)
+    print(f"paceline: {printable(str(error), lines=lines)}", file=sys.stderr)

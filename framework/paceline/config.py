@@ -8,6 +8,7 @@ from typing import Any
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest
+from paceline.sizing.trial import Trial
 from paceline.sync.rule import SyncRule, rules_by_name
 from paceline.sync.rules import Average, NoSync
 from paceline.training.config import DataConfig, StopConfig
@@ -97,9 +98,14 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def for_baseline(config: Config, run_dir: str) -> Config:
-    memory, stop = MemoryConfig(limit=config.memory.limit), StopConfig(max_steps=config.stop.max_steps)
-    return replace(config, run_dir=run_dir, sync=NoSync(), memory=memory, stop=stop)
+def for_trial(config: Config, trial: Trial) -> Config:
+    """One device with no sync, that writes nothing of the run's."""
+    memory, limit_bytes = MemoryConfig(limit=config.memory.limit), trial.limit_bytes
+    if limit_bytes is not None:
+        memory = MemoryConfig(limit=f"{limit_bytes}B")
+    stop = StopConfig(max_steps=None if trial.purpose == "calibration" else config.stop.max_steps)
+    device = trial.device or config.device
+    return replace(config, run_dir=trial.folder, device=device, sync=NoSync(), memory=memory, stop=stop)
 
 
 def _build_group(group: str, mapping: Mapping[str, Any]) -> Any:

@@ -26,7 +26,7 @@ from paceline.config import Config, flatten, from_mapping, rule_to_mapping, to_m
 from paceline.errors import ConfigError, PacelineError
 from paceline.lifecycle import Origin
 from paceline.run import Run
-from paceline.settings import suggest
+from paceline.settings import AUTO, suggest
 from paceline.sizing.trial import own_command
 from paceline.sync.rule import rules_by_name
 from paceline.world.launch import Launch, tell_torchrun
@@ -109,6 +109,8 @@ def _run_job(task: Task, cfg: DictConfig, arguments: list[str]) -> Any:
     run = Run(from_mapping(resolved))
     run._origin = Origin(cast(dict[str, Any], OmegaConf.to_container(cfg)), _command_of_this_job(arguments))
     with run:
+        if cfg.data.batch_size == AUTO:
+            cfg.data.batch_size = run.batch_size
         return task(run, cfg)
 
 

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from paceline.checkpoint import save_weights
-from paceline.config import Config, flatten, for_baseline, to_mapping
+from paceline.config import Config, flatten, for_trial, to_mapping
 from paceline.errors import PacelineError
+from paceline.in_trial import failure_of, feed_for_calibration, sizes_in
 from paceline.memory.exhaustion import Job
 from paceline.memory.monitor import Memory
 from paceline.records.folder import BEST_FILE, MODEL_FILE
@@ -20,7 +21,9 @@ from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
 from paceline.results import Results
+from paceline.settings import AUTO
 from paceline.sizing.baseline import measure_baseline
+from paceline.sizing.sizes import Sizer, Sizes
 from paceline.sizing.trial import Trial, own_command
 from paceline.sync import meetings
 from paceline.sync.asynchronous import AsyncController
@@ -32,6 +35,7 @@ from paceline.training.loop import Loop
 from paceline.training.metrics import Metrics
 from paceline.training.precision import Scaler, autocast_for
 from paceline.training.randomness import part_ways, seed_all
+from paceline.training.retrying import Retrier
 from paceline.training.sources import Sources
 from paceline.training.step import Stepper, StepSettings
 from paceline.world.agreement import require_same
@@ -60,6 +64,7 @@ class Parts:
     collectives: Collectives
     scaler: Scaler
     best: Best
+    sizes: Sizes
     sources: Sources
     metrics: Metrics
     loop: Loop
@@ -68,7 +73,9 @@ class Parts:
 
     def __init__(self, config: Config, origin: Origin | None) -> None:
         self.trial = Trial.of_this_process()
-        self.config = for_baseline(config, self.trial.folder) if self.trial else replace(config)
+        self.config = for_trial(config, self.trial) if self.trial else replace(config)
+        self.is_calibration = self.trial is not None and self.trial.purpose == "calibration"
+        self._asked = config
         self.model: nn.Module | None = None
         self.world = World(self.config.timeout_s)
         # A trial ends in its script's first run, so it cannot stand for a later one.
@@ -92,8 +99,15 @@ class Parts:
         self.results = results = Results(world, config.run_dir, self._cleanup)
         results.write_config(mapping)
         log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
+        command, data = self._origin.command, config.data
+        if trial:
+            self.sizes = sizes = sizes_in(trial, data)
+        else:
+            sizer = Sizer(world, command, results.dir, config.memory, config.sync)
+            self.sizes = sizes = sizer.settle(data.batch_size, data.micro_batch_size, settings)
         if config.memory.baseline:
-            self._baseline, self._findings = measure_baseline(world, self._origin.command, results.dir)
+            alone = Trial("baseline", sizes.batch_size, sizes.micro_batch_size)
+            self._baseline, self._findings = measure_baseline(world, command, alone, results.dir)
 
         self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
         self._cleanup.callback(memory.close)
@@ -113,11 +127,23 @@ class Parts:
         progress = Progress(world.rank == 0 and not trial, self.metrics.latest)
         self._cleanup.callback(progress.close)
         self.sources = Sources(
-            config.data, config.seed, world, controller.open_queue, config.sync.asynchronous
+            data,
+            sizes.batch_size,
+            sizes.micro_batch_size,
+            config.seed,
+            world,
+            controller.open_queue,
+            config.sync.asynchronous,
         )
         most_batches = _TRIAL_EVALUATION_BATCHES if trial else None
         self.loop = Loop(
-            world, controller, self.sources, memory, progress, trial is not None, self._after_iteration
+            world,
+            controller,
+            self.sources,
+            memory,
+            progress,
+            trial.purpose if trial else None,
+            self._after_iteration,
         )
         self.evaluator = Evaluator(
             world, controller, self.sources, progress, self.autocast, self.best, most_batches
@@ -129,7 +155,9 @@ class Parts:
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
         config, loop = self.config, self.loop
-        settings = StepSettings(config.precision, config.clip_norm, config.data.micro_batch_size)
+        settings = StepSettings(config.precision, config.clip_norm, self.sizes.micro_batch_size)
+        if config.data.micro_batch_size == AUTO:
+            settings.retrier = Retrier(self.world.device, retries=self.trial is None)
         self.stepper = Stepper(
             settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop
         )
@@ -138,13 +166,19 @@ class Parts:
         self.results.publish(self._snapshot)
         for hook in loop.watch(optimizers) + self.stepper.watch():
             self._cleanup.callback(hook.remove)
+        if self.trial and self.is_calibration:
+            asked = flatten(_merged(self._origin.mapping, to_mapping(self._asked)))
+            feed_for_calibration(
+                self.trial, self.world.device, self.memory, loop, self.stepper, self.sources, asked
+            )
         part_ways(self.config.seed, self.world.rank)
         self.model = model
 
     def finish(self) -> None:
         loop, controller = self.loop, self.controller
         if self.trial:
-            self.trial.report(asdict(Baseline(self.memory.record(), loop.stopwatch.steady_speed())))
+            if not self.is_calibration:
+                self.trial.report(Baseline(self.memory.record(), loop.stopwatch.steady_speed()))
             return
         loop.settle(everything=True)
         self.memory.check_limit()
@@ -177,8 +211,10 @@ class Parts:
                 examples = self.stepper.examples_in_failed_step if self.model is not None else None
                 job = Job(
                     examples or self.loop.dealt() or self.sources.batch_size,
-                    config.data.micro_batch_size,
+                    self.sizes.micro_batch_size,
                     config.precision,
+                    splits_batches=self.model is not None and self.stepper.has_run_a_step,
+                    deals_batches=self.sources.deals_batches,
                 )
                 if exhaustion := self.memory.explain_if_exhausted(error, job):
                     error.add_note(exhaustion)
@@ -187,11 +223,15 @@ class Parts:
         log.error(
             "The run has failed: %s", error, exc_info=None if isinstance(error, PacelineError) else error
         )
-        if world.may_have_failed_first():
+        if self.trial:
+            self.trial.report(failure_of(error, exhaustion))
+        elif world.may_have_failed_first():
             self.results.write_failure(error, aloud=exhaustion is not None)
 
     def _after_iteration(self) -> None:
-        if not self.trial:
+        if self.trial:
+            self.trial.show_progress()
+        else:
             self.results.publish(self._snapshot, now=self.controller.clock.steps in _STEPS_TO_PUBLISH)
 
     def _snapshot(self) -> Snapshot:
@@ -209,7 +249,8 @@ class Parts:
             steps=controller.clock.steps,
             syncs=controller.syncs,
             batch_size=self.sources.batch_size,
-            micro_batch_size=self.config.data.micro_batch_size,
+            micro_batch_size=self.sizes.micro_batch_size,
+            trials=self.sizes.trials,
             best_score=self.best.score,
             best_step=self.best.step,
         )

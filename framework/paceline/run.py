@@ -89,12 +89,12 @@ class Run:
 
     @property
     def batch_size(self) -> int:
-        """Examples per rank in one batch."""
-        return self._parts.config.data.batch_size
+        """Examples per rank in one batch: what was found, under `data.batch_size=auto`."""
+        return self._parts.sources.dealt_size
 
     @property
     def is_trial(self) -> bool:
-        """True in the process that measures the baseline. Skip downloads and trackers there."""
+        """True in the processes that measure the baseline or try batch sizes. Skip trackers there."""
         return self._parts.trial is not None
 
     @property
@@ -181,7 +181,9 @@ class Run:
 
     def log(self, /, **values: Any) -> None:
         """Record numbers or strings in metrics.jsonl, without waiting for other ranks or for the GPU."""
-        self._parts.metrics.log(self.steps, values)
+        # Reading a value would end a calibration's steps on fake tensors.
+        if not self._parts.is_calibration:
+            self._parts.metrics.log(self.steps, values)
 
     def sync(self) -> None:
         """Sync now. The ranks count equally if none has finished an iteration since the last sync.

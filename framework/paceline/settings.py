@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from paceline.errors import ConfigError
 
+AUTO = "auto"
 KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
 
 # A bare letter is binary, as in Docker and SLURM.
@@ -64,6 +65,15 @@ def check_integer(key: str, value: object, least: int, most: float = math.inf) -
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ConfigError(f"{key}={value} is not allowed. Give a whole number {bounds}.")
     return value
+
+
+def check_integer_or_auto(key: str, value: object) -> int | str:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    try:
+        return check_integer(key, value, least=1)
+    except ConfigError as error:
+        raise ConfigError(f"{str(error).removesuffix('.')}, or auto.") from None
 
 
 def check_number(

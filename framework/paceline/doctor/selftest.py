@@ -24,8 +24,8 @@ class SelfTest(NamedTuple):
 
 def run_self_test(backend: str, size: int) -> SelfTest:
     with scratch_folder() as scratch:
-        command = [*_torchrun(scratch, size), *WORKER, backend, str(scratch), str(TIMEOUT_S)]
-        ending = run_python(command, scratch, TIMEOUT_S, _loopback_variables())
+        command = [*loopback_torchrun(scratch, size), *WORKER, backend, str(scratch), str(TIMEOUT_S)]
+        ending = run_python(command, scratch, TIMEOUT_S, loopback_variables())
         files = [scratch / f"rank{rank}.json" for rank in range(size)]
         ranks: list[Facts] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
     if ending.exit_code == 0 and all(rank.get("stage") == "done" for rank in ranks):
@@ -33,7 +33,7 @@ def run_self_test(backend: str, size: int) -> SelfTest:
     return SelfTest(backend, ranks, ending.describe(TIMEOUT_S), _evidence(ranks, ending.output))
 
 
-def _torchrun(scratch: Path, size: int) -> list[str]:
+def loopback_torchrun(scratch: Path, size: int) -> list[str]:
     # torchrun's TCP store listens on every interface, whatever address it is given, so files stand in.
     return [
         "-m",
@@ -46,7 +46,7 @@ def _torchrun(scratch: Path, size: int) -> list[str]:
     ]
 
 
-def _loopback_variables() -> dict[str, str]:
+def loopback_variables() -> dict[str, str]:
     interface = "lo" if sys.platform == "linux" else "lo0"
     return {
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",

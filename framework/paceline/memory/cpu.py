@@ -15,8 +15,8 @@ from paceline.errors import ConfigError, PacelineError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.exhaustion import Room
 from paceline.memory.items import Settings, Usage
-from paceline.memory.leaks import LEAST_LEAK_BYTES, Trend, describe_leak
-from paceline.memory.resident import Resident, read_resident, reset_peak
+from paceline.memory.leaks import LEAST_LEAK_BYTES, Leaks, describe_leak
+from paceline.memory.resident import Resident, read_resident, reset_peak, return_freed_tensors
 from paceline.memory.timeline import Look
 from paceline.settings import MiB, format_bytes
 from paceline.tracing import TensorMeter
@@ -44,7 +44,7 @@ class CpuMeter:
         self._tensor_peak_bytes = self._unseen_bytes = self._seen_peak_bytes = self._unmetered_iterations = 0
         # What each of the last two early iterations made, which shows what it left behind.
         self._made: deque[TensorMeter] = deque(maxlen=2)
-        self._heap = Trend()
+        self.leaks = Leaks(_LEAST_RESIDENT_LEAK_BYTES)
 
     def know_ranks(self, pids: list[int | None]) -> None:
         pass
@@ -66,6 +66,7 @@ class CpuMeter:
     def apply_settings(self) -> None:
         if self._config.limit is not None:
             self._limit_bytes = self._config.limit_bytes(psutil.virtual_memory().total)
+            return_freed_tensors(promptly=True)
         if self.is_over_limit():
             raise ConfigError(
                 f"memory.limit={self._config.limit} is below the {format_bytes(self._peak_bytes)} that this "
@@ -90,7 +91,7 @@ class CpuMeter:
         if was_probed and not self._has_looked:
             self._read()
         if was_probed and self._resident:
-            self._heap.add(step, self._resident.heap_bytes)
+            self.leaks.add(step, self._resident.heap_bytes)
         self._has_looked = False
         return None
 
@@ -160,16 +161,20 @@ class CpuMeter:
         if self.is_over_limit():
             yield "over_limit", self._over_limit_message()
         left_bytes = min(made.live_bytes for made in self._made) if len(self._made) == 2 else 0
-        rate, total_bytes = self._heap.growth()
-        if left_bytes >= LEAST_LEAK_BYTES and self._unmetered_iterations >= _LEAK_ITERATIONS:
+        has_lasted = self._unmetered_iterations >= _LEAK_ITERATIONS
+        if has_lasted and left_bytes >= LEAST_LEAK_BYTES:
             yield "leak", describe_leak("Tensors grow", left_bytes)
-        elif total_bytes >= _LEAST_RESIDENT_LEAK_BYTES:
+        elif rate := self.leaks.rate():
             yield "leak", describe_leak("The resident size grows", rate)
+        elif has_lasted and self.leaks.keeps_graphs():
+            yield "leak", describe_leak("Each step's graph is kept, and beside it tensors grow", left_bytes)
         if self._tensors.error is not None:
             yield "measurement", f"Tensors could not be counted: {self._tensors.error!r}."
 
     def close(self) -> None:
         self._stop()
+        if self._limit_bytes is not None:
+            return_freed_tensors(promptly=False)
 
     def _start(self) -> None:
         for meter in (self._tensors, *list(self._made)[-1:]):

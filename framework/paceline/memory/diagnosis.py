@@ -6,14 +6,11 @@ import torch
 
 from paceline.memory.allocator import Counters
 from paceline.memory.gauge import OutsideGauge, has_context
-from paceline.memory.leaks import Trend, describe_leak
 from paceline.memory.nvml import Card
 from paceline.settings import MiB, format_bytes
 
 FRAGMENTATION_ADVICE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes."
 _LEAST_CACHE_BYTES, _LEAST_FRAGMENTED_BYTES, _FRAGMENTED_SHARE = 256 * MiB, 128 * MiB, 0.2
-# Tensors that grow in size and not in number may be only longer batches, so they count from here.
-_LEAST_SWELLING_BYTES = 16 * MiB
 _METHODS = {
     "nvml_inferred": "NVML does not list this process's id, as in a container. Its memory is taken from the "
     "one entry that can be this process. Docker's --pid=host makes that certain.",
@@ -29,7 +26,6 @@ class GpuDiagnosis:
         self.neighbours: dict[int, int | None] = {}
         self._device = device
         self._rank_pids: list[int | None] | None = None
-        self._bytes, self._blocks = Trend(), Trend()
         # Free space inside used segments that lasted through a whole iteration, and through this one so far.
         self._stranded_bytes = 0
         self._least_split_bytes: int | None = None
@@ -41,18 +37,10 @@ class GpuDiagnosis:
         least = self._least_split_bytes
         self._least_split_bytes = counters.split_bytes if least is None else min(least, counters.split_bytes)
 
-    def end_iteration(self, step: int, allocated_bytes: int, blocks: int, was_probed: bool) -> None:
-        if step >= 2:
-            self._bytes.add(step, allocated_bytes)
-            self._blocks.add(step, blocks)
+    def end_iteration(self, was_probed: bool) -> None:
         if was_probed:
             self._stranded_bytes = self._least_split_bytes or 0
         self._least_split_bytes = None
-
-    def leak(self) -> Iterator[tuple[str, str]]:
-        rate, total_bytes = self._bytes.growth()
-        if rate and (self._blocks.growth()[0] or total_bytes >= _LEAST_SWELLING_BYTES):
-            yield "leak", describe_leak("Tensors grow", rate)
 
     def unused(self, allocated_bytes: int, reserved_bytes: int, may_trim: bool) -> Iterator[tuple[str, str]]:
         unused_bytes = reserved_bytes - allocated_bytes

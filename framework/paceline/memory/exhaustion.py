@@ -5,9 +5,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import psutil
 import torch
 from torch import nn
 
+from paceline.memory import leaks
 from paceline.memory.diagnosis import FRAGMENTATION_ADVICE
 from paceline.records.memory import ModuleMemory
 from paceline.settings import MiB, format_bytes, parse_size
@@ -21,6 +23,8 @@ _ACCOUNT = re.compile(r"([\d.]+ [KMGT]iB) is allocated by PyTorch.*? ([\d.]+ (?:
 _PLACES = {"setup": "set-up", "forward": "the forward pass", "backward": "the backward pass"}
 _PLACES |= {"optimizer": "the optimizer's step", "sync": "a sync", "evaluation": "evaluation"}
 _STAGING_BYTES = 8 * MiB
+# Growth between iterations of this share of the device is the cause, and not the batch.
+_LEAKED_SHARE = 0.3
 _WHOLE_MODEL = "More GPUs would not help, since each holds the whole model"
 
 
@@ -31,6 +35,9 @@ class Job:
     batch_size: int
     micro_batch_size: int | None
     precision: str
+    # Whether run.step is in use, and whether data.batch_size sets the batches.
+    splits_batches: bool
+    deals_batches: bool
 
 
 @dataclass(frozen=True)
@@ -43,16 +50,24 @@ class Room:
     unusable_bytes: int = 0
     others_bytes: int = 0
     beyond_limit_bytes: int = 0
+    leaked_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Place:
     step: int
     phase: str
-    module: str | None = None
+    in_pass: bool
+    has_trained: bool
     has_graph: bool = False
+    module: str | None = None
     # The share of the model's modules that come up to that one.
     progress: float = 1.0
+
+    def __str__(self) -> str:
+        is_between = self.phase == "setup" and self.has_trained
+        where = "between passes" if is_between else f"in {_PLACES[self.phase]}"
+        return f"at step {self.step}, {where}" + (f" (module {self.module})" if self.module else "")
 
 
 def find_exhaustion(error: BaseException | None) -> BaseException | None:
@@ -71,15 +86,19 @@ def locate(
     """The traceback's frames still hold the modules that were running, and their tensors."""
     names = {id(module): name for name, module in model.named_modules()} if model is not None else {}
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inside = [values for values in frames if id(values.get("self")) in names]
+    inside = [values for values in frames if isinstance(values.get("self"), nn.Module)]
     if not inside:
         return place
-    evaluating = place.phase == "evaluation" or any(is_evaluating(values["self"]) for values in inside)
+    # A copy of the model, such as an average of its weights, is run only to evaluate.
+    outermost = inside[0]["self"]
+    is_copy = id(outermost) not in names and not place.in_pass and not outermost.training
+    evaluating = place.phase == "evaluation" or is_evaluating(outermost) or is_copy
     has_graph = any(tensor.grad_fn for values in inside for tensor in tensors_in(list(values.values())))
-    phase = "evaluation" if evaluating else "forward" if place.phase == "setup" else place.phase
-    innermost = id(inside[-1]["self"])
-    progress = (list(names).index(innermost) + 1) / len(names) if names[innermost] else 1.0
-    return Place(place.step, phase, names[innermost] or None, has_graph or place.has_graph, progress)
+    place = replace(place, phase="evaluation" if evaluating else place.phase, has_graph=has_graph)
+    own = [id(values["self"]) for values in inside if names.get(id(values["self"]))]
+    if not own:
+        return place
+    return replace(place, module=names[own[-1]], progress=(list(names).index(own[-1]) + 1) / len(names))
 
 
 def explain(
@@ -102,8 +121,7 @@ def explain(
     parts |= {"cache": room.unusable_bytes, "context and libraries": room.outside_bytes}
     ranked = sorted(parts.items(), key=lambda part: -part[1])
     sentences = [
-        f"Rank {rank} ran out of memory at step {place.step}, in {_PLACES[place.phase]}"
-        + (f" (module {place.module})" if place.module else "")
+        f"Rank {rank} ran out of memory {place}"
         + (f", asking for {format_bytes(asked_bytes)}." if asked_bytes else "."),
         f"It could have {format_bytes(room.capacity_bytes)}, and held: "
         + ", ".join(f"{name} {format_bytes(size)}" for name, size in ranked if size)
@@ -117,6 +135,28 @@ def explain(
     )
 
 
+def is_of_the_host(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def explain_host(error: BaseException, rank: int, place: Place) -> str:
+    """For a rank on a GPU, where the remedies for the device would mislead."""
+    match, held_bytes = _REQUEST.search(str(error)), psutil.Process().memory_info().rss
+    return (
+        f"Rank {rank} ran out of memory {place}: the host's RAM, and not the GPU's. It "
+        + (f"asked for {format_bytes(_bytes(match[1]))}, " if match else "")
+        + f"held {format_bytes(held_bytes)}, and {format_bytes(psutil.virtual_memory().available)} was free. "
+        "Each rank and each loader worker has its own copy of the data, so map it from disk, or lower "
+        "data.num_workers."
+    )
+
+
+def stranded_bytes(error: BaseException) -> int:
+    """What the allocator had reserved at the error, and could neither use nor give back."""
+    account = _ACCOUNT.search(str(error))
+    return _bytes(account[2]) if account else 0
+
+
 def _bytes(size: str) -> int:
     return int(parse_size("", size).amount) if float(size.split()[0]) else 0
 
@@ -126,6 +166,9 @@ def _remedies(place: Place, room: Room, needed: dict[str, int], wanted_bytes: in
     spare_bytes = room.capacity_bytes - room.outside_bytes - model_bytes
     if not needed["parameters"]:
         yield f"{_WHOLE_MODEL}. Build a smaller one, or one in bf16, or use a larger GPU."
+    elif room.leaked_bytes >= _LEAKED_SHARE * room.capacity_bytes:
+        yield f"{format_bytes(room.leaked_bytes)} has piled up between iterations since the first one,"
+        yield f"so a smaller batch would only put this off. {leaks.ADVICE}"
     elif spare_bytes <= 0 or place.phase == "optimizer":
         yield f"Parameters, gradients and optimizer state need {format_bytes(model_bytes)} at any batch size."
         if spare_bytes <= 0 or needed["sync"] <= _STAGING_BYTES:
@@ -139,19 +182,32 @@ def _remedies(place: Place, room: Room, needed: dict[str, int], wanted_bytes: in
         yield "Gradients were on, so every activation was kept. Use run.evaluate, or torch.no_grad()."
     elif place.phase == "evaluation":
         yield f"Evaluate in smaller batches: {format_bytes(spare_bytes)} is left beside the training state."
-    elif place.phase in ("forward", "backward"):
-        size = min(job.micro_batch_size or job.batch_size, job.batch_size)
-        yield f"Activations have {format_bytes(spare_bytes)}, and a batch of {size} needs more."
-        if size > 1:
-            # The pass did not finish, so its need is a guess, and gets a wide margin.
-            share = min(0.5, 0.6 * place.progress * spare_bytes / max(wanted_bytes, 1))
-            smaller = 1 << max(int(size * share).bit_length() - 1, 0)
-            yield f"Try data.micro_batch_size={smaller}, which keeps the batch in run.step,"
-            yield f"or data.batch_size={smaller} on more GPUs."
-        else:
-            yield f"{_WHOLE_MODEL} and a whole example. Shorten the examples."
-        if job.precision == "fp32":
-            yield "precision=bf16 about halves activations."
+    elif place.in_pass and place.phase in ("forward", "backward"):
+        # The pass did not finish, so its need is a guess, and gets a wide margin.
+        share = min(0.5, 0.6 * place.progress * spare_bytes / max(wanted_bytes, 1))
+        yield from _smaller_steps(job, spare_bytes, share)
+    else:
+        yield f"{format_bytes(spare_bytes)} is left beside the training state."
+        if place.has_graph:
+            yield "Gradients were on, so every activation was kept. If none is needed, use torch.no_grad()."
+        yield "Work in smaller pieces here, and keep data sets and collected outputs on the CPU."
+
+
+def _smaller_steps(job: Job, spare_bytes: int, share: float) -> Iterator[str]:
+    size = min((job.splits_batches and job.micro_batch_size) or job.batch_size, job.batch_size)
+    smaller = 1 << max(int(size * share).bit_length() - 1, 0)
+    yield f"Activations have {format_bytes(spare_bytes)}, and a batch of {size} needs more."
+    if size == 1:
+        yield f"{_WHOLE_MODEL} and a whole example. Shorten the examples."
+    elif job.splits_batches:
+        yield f"Try data.micro_batch_size={smaller} or data.micro_batch_size=auto, which keep the batch."
+    elif job.deals_batches:
+        yield f"Try data.batch_size={smaller} or data.batch_size=auto, and more GPUs to keep the total."
+    else:
+        yield f"Have your source make batches of {smaller}, and use more GPUs to keep the total."
+    if job.precision == "fp32":
+        where = "" if job.splits_batches else ", with the forward pass in run.forward(),"
+        yield f"precision=bf16{where} about halves activations."
 
 
 def _reliefs(room: Room, needed: dict[str, int], asked_bytes: int) -> Iterator[str]:

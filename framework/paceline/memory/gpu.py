@@ -13,13 +13,15 @@ from paceline.memory.diagnosis import GpuDiagnosis
 from paceline.memory.exhaustion import Room
 from paceline.memory.gauge import OutsideGauge
 from paceline.memory.items import Settings, Usage
-from paceline.memory.leaks import LEAST_LEAK_BYTES
+from paceline.memory.leaks import LEAST_LEAK_BYTES, Leaks, describe_leak
 from paceline.memory.manager import Manager
 from paceline.memory.timeline import Look
-from paceline.settings import GiB, format_bytes
+from paceline.settings import GiB, MiB, format_bytes
 
 # Where the process cannot be measured, the settings take its context and communicator to be at most this.
 MAX_ASSUMED_OUTSIDE_BYTES = GiB
+# Tensors that grow in size and not in number are a leak from this share of the peak.
+_SWELLING_SHARE = 0.2
 
 
 class GpuMeter:
@@ -42,6 +44,7 @@ class GpuMeter:
         # The most allocated and reserved since the last look.
         self._unseen = (0, 0)
         self._diagnosis = GpuDiagnosis(device)
+        self.leaks = Leaks(16 * MiB)
 
     @property
     def pid(self) -> int | None:
@@ -89,7 +92,8 @@ class GpuMeter:
             return None
         counters = self._read_peaks()
         users_bytes = counters.allocated_bytes - own_blocks * LEAST_LEAK_BYTES
-        self._diagnosis.end_iteration(step, users_bytes, counters.blocks - own_blocks, was_probed)
+        self.leaks.add(step, users_bytes, counters.blocks - own_blocks)
+        self._diagnosis.end_iteration(was_probed)
         self._manager.trim(counters)
         return self._look(counters, is_major=False)
 
@@ -162,7 +166,8 @@ class GpuMeter:
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         yield from self._manager.warnings()
-        yield from self._diagnosis.leak()
+        if rate := self.leaks.rate(int(_SWELLING_SHARE * (self._peak_allocated_bytes or 0))):
+            yield "leak", describe_leak("Tensors grow", rate)
         if self._gauge is not None:
             yield from self._diagnosis.company(self._gauge)
         manager = self._manager

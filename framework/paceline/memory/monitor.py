@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
@@ -11,7 +12,15 @@ from torch.optim import Optimizer
 from paceline.errors import PacelineError, PeerError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.cpu import CpuMeter
-from paceline.memory.exhaustion import Job, explain, find_exhaustion, locate
+from paceline.memory.exhaustion import (
+    Job,
+    Room,
+    explain,
+    explain_host,
+    find_exhaustion,
+    is_of_the_host,
+    locate,
+)
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.items import itemise
 from paceline.memory.tensors import ModelTensors
@@ -103,7 +112,7 @@ class Memory:
         self._iterations += 1
         self._watcher.begin_iteration(step, self._began_early)
         if self._began_early:
-            self._attempt(lambda: self._meter.begin_early_iteration(self._existing_tensors()))
+            self._attempt(lambda: self._meter.begin_early_iteration(self.existing_tensors()))
         if self._iterations == 2:
             self._attempt(self._watcher.probe_modules)
 
@@ -134,6 +143,18 @@ class Memory:
 
     def evaluating(self) -> AbstractContextManager[None]:
         return self._watcher.evaluating()
+
+    def room(self) -> Room:
+        return self._meter.room()
+
+    def expected_sizes(self) -> dict[str, int]:
+        """The parameters, gradients and optimizer state, as they will be during training."""
+        self._measure()
+        return (
+            self._model.expected()
+            if self._model
+            else dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
+        )
 
     def timeline(self) -> list[Reading]:
         return self._watcher.timeline.readings()
@@ -205,28 +226,31 @@ class Memory:
         self._watcher.attach(model, optimizers)
 
     def _explain(self, error: BaseException, job: Job) -> None:
-        watcher, nothing = self._watcher, dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
-        self._measure()
+        watcher, needed = self._watcher, self.expected_sizes()
         if isinstance(error, PacelineError):
             # On CPU the limit is seen to be passed only afterwards.
             place = watcher.place_of_resident_peak()
         else:
             place = locate(error, watcher.place(error), watcher.model, watcher.phases.is_evaluating)
+            if self._device.type == "cuda" and is_of_the_host(error):
+                self._exhaustion = explain_host(error, self._rank, place)
+                return
             watcher.blame(place)
-        held, needed = (self._model.now(), self._model.expected()) if self._model else (nothing, nothing)
+        held = self._model.now() if self._model else needed
         sync = {"sync": self._sync_bytes}
+        room = replace(self.room(), leaked_bytes=self._meter.leaks.grown_bytes(sum((needed | sync).values())))
         self._exhaustion = explain(
-            error, self._rank, place, self._meter.room(), held | sync, needed | sync, watcher.modules, job
+            error, self._rank, place, room, held | sync, needed | sync, watcher.modules, job
         )
 
-    def _existing_tensors(self) -> list[torch.Tensor]:
+    def existing_tensors(self) -> list[torch.Tensor]:
         return self._model.all() if self._model else []
 
     @contextmanager
     def _measured_sync(self) -> Iterator[None]:
         self._has_synced = True
         stack = ExitStack()
-        self._attempt(lambda: stack.enter_context(self._meter.syncing(self._existing_tensors())))
+        self._attempt(lambda: stack.enter_context(self._meter.syncing(self.existing_tensors())))
         try:
             yield
         finally:

@@ -34,6 +34,12 @@ class Card:
                 return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
         return None
 
+    def free_bytes(self) -> int | None:
+        if self._handle is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).free)
+        return None
+
     def close(self) -> None:
         if self._started:
             self._handle, self._started = None, False

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from paceline.tracing import tensors_in
+
+_MOST_FOLLOWED = 16
 
 
 class Phases:
@@ -21,19 +23,22 @@ class Phases:
 
     def __init__(self, ended: Callable[[str, bool], None], on_error: Callable[[Exception], None]) -> None:
         self.now = "setup"
-        self.is_probing = False
-        self.evaluated_with_gradients = False
-        self.before_backward: Callable[[], None] = lambda: None
+        self.is_probing = self.has_time = False
+        self.before_backward: Callable[[Any], None] = lambda roots: None
         self._ended, self._on_error = ended, on_error
         self._model: nn.Module | None = None
         self._trained: set[int] = set()
-        self._kept_a_graph = self._is_in_evaluate = False
+        self._is_in_evaluate = False
         self._lookout: Any = None
+        self._follower: Any = None
+        # The evaluations, by their number, that built a graph through which no gradient has flowed.
+        self._evaluations = 0
+        self._idle_graphs: set[int] = set()
         self._undo = contextlib.ExitStack()
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model = model
-        self._note_modes()
+        self.note_modes()
         for optimizer in dict.fromkeys(optimizers):
             self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
             self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
@@ -43,14 +48,15 @@ class Phases:
         if not (self.is_probing or "evaluation" in (self.now, phase)):
             self.now = phase
             return
-        if self.now == "evaluation":
-            self.evaluated_with_gradients |= self._kept_a_graph
-            self._kept_a_graph = is_minor = False
+        self._evaluations += phase == "evaluation"
         ended, self.now = self.now, phase
-        self._ended(ended, is_minor)
+        self._ended(ended, is_minor and ended != "evaluation")
 
     def has_evaluated_with_gradients(self) -> bool:
-        return self.evaluated_with_gradients or self._kept_a_graph
+        return bool(self._idle_graphs)
+
+    def note_idle_graph(self) -> None:
+        self._idle_graphs.add(self._evaluations)
 
     def begin_evaluate(self) -> None:
         self._is_in_evaluate = True
@@ -62,8 +68,10 @@ class Phases:
         self.enter(phase)
 
     def is_evaluating(self, module: nn.Module) -> bool:
-        """A model that is trained in eval mode is not evaluating."""
-        return id(module) in self._trained and not module.training
+        """Not a model that is trained in eval mode, nor a frozen part of one that is training."""
+        if module.training or id(module) not in self._trained or self._model is None:
+            return False
+        return not self._model.training or isinstance(self._model, nn.ModuleDict | nn.ModuleList)
 
     def look_out(self) -> None:
         """Watch module calls until one in training mode. A hook would make compiled code recompile."""
@@ -75,14 +83,14 @@ class Phases:
         self._undo.close()
         self._model = None
 
-    def _note_modes(self) -> None:
+    def note_modes(self) -> None:
         networks = [self._model, *self._model.children()] if self._model is not None else []
         self._trained = {id(module) for module in networks if module.training}
 
     def _stand_down(self) -> None:
-        if self._lookout is not None:
-            self._lookout.remove()
-            self._lookout = None
+        for hook in filter(None, (self._lookout, self._follower)):
+            hook.remove()
+        self._lookout = self._follower = None
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if torch.compiler.is_compiling() or id(module) not in self._trained:
@@ -91,10 +99,8 @@ class Phases:
             if self.is_evaluating(module):
                 if self.now != "evaluation":
                     self.enter("evaluation")
-                if torch.is_grad_enabled() and not self._kept_a_graph and not self._is_inner(module):
-                    # An input that needs its gradient is a saliency map's, or an adversarial example's.
-                    wanted = any(tensor.requires_grad for tensor in tensors_in(inputs))
-                    self._kept_a_graph = not wanted and any(p.requires_grad for p in module.parameters())
+                if self._follower is None and torch.is_grad_enabled():
+                    self._follower = register_module_forward_hook(self._after_forward)
             elif not self._is_in_evaluate:
                 if self.now == "evaluation":
                     self.enter("forward")
@@ -102,13 +108,23 @@ class Phases:
         except Exception as error:
             self._on_error(error)
 
-    def _is_inner(self, module: nn.Module) -> bool:
-        return module is not self._model and not isinstance(self._model, nn.ModuleDict | nn.ModuleList)
+    def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """A saliency map or an adversarial example needs its graph, and shows that by using it."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not self.is_evaluating(module):  # type: ignore[attr-defined, no-untyped-call]
+            return
+        try:
+            number = self._evaluations
+            for tensor in tensors_in(output) if len(self._idle_graphs) < _MOST_FOLLOWED else ():
+                if tensor.grad_fn is not None:
+                    self._idle_graphs.add(number)
+                    tensor.grad_fn.register_prehook(lambda _: self._idle_graphs.discard(number))
+        except Exception as error:
+            self._on_error(error)
 
-    def _before_backward(self) -> None:
-        self.before_backward()
+    def _before_backward(self, roots: Any) -> None:
+        self.before_backward(roots)
         if not self._is_in_evaluate:
-            self.now, self._kept_a_graph = "forward", False
+            self.now = "forward"
             self.enter("backward", is_minor=False)
 
     def _after_backward(self) -> None:
@@ -124,7 +140,8 @@ class Phases:
             self.now = "optimizer"
             self.enter("forward", is_minor=False)
             if self.is_probing:
-                self._note_modes()
+                self.note_modes()
+            if self.is_probing or self.has_time:
                 self.look_out()
 
 
@@ -135,7 +152,7 @@ def has_compiled() -> bool:
     return bool(compilation_time_metrics)
 
 
-def _observe_backward(before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
+def _observe_backward(before: Callable[[Any], None], after: Callable[[], None]) -> Callable[[], None]:
     """torch has no hook for the start of a backward pass, so its entry is wrapped until `undo`."""
     original, depth, is_active = torch.autograd.backward, 0, True
 
@@ -145,7 +162,7 @@ def _observe_backward(before: Callable[[], None], after: Callable[[], None]) -> 
         # Reentrant checkpointing runs backward inside backward.
         if torch.compiler.is_compiling() or depth or not is_active:
             return original(*args, **kwargs)
-        before()
+        before(args[:1])
         depth += 1
         try:
             original(*args, **kwargs)

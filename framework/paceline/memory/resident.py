@@ -1,14 +1,16 @@
 """The resident size of this process."""
 
 import contextlib
+import ctypes
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from paceline.settings import KiB
+from paceline.settings import KiB, MiB
 
+_M_MMAP_THRESHOLD = -3
 _SIZES = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+)(?:.*?RssFile:\s*(\d+))?", re.DOTALL)
 
 
@@ -31,6 +33,12 @@ def read_resident() -> Resident:
         return Resident(now_bytes, 0, now_bytes)
     peak_bytes, now_bytes, file_bytes = int(found[1]) * KiB, int(found[2]) * KiB, int(found[3] or 0) * KiB
     return Resident(max(peak_bytes, now_bytes), file_bytes, now_bytes - file_bytes)
+
+
+def return_freed_tensors(promptly: bool) -> None:
+    """glibc keeps freed blocks of up to 32 MiB, so the resident size creeps far above the tensors' peak."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * KiB if promptly else 32 * MiB)
 
 
 def reset_peak() -> None:

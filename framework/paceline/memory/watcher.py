@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ from paceline.records.memory import ModuleMemory
 
 # Looks inside iterations take this share of the time, after a start that covers a short run whole.
 _SHARE, _FIRST_ALLOWANCE_S = 0.005, 0.04
+# Looking out for a user's own evaluation costs about 10 microseconds, which a longer iteration can spare.
+_SLOW_ITERATION_S = 0.001
 
 
 class Watcher:
@@ -35,12 +38,12 @@ class Watcher:
         self.model: nn.Module | None = None
         self.modules: list[ModuleMemory] = []
         self._meter, self._device, self._sync_bytes, self._on_error = meter, device, sync_bytes, on_error
-        self._step = 0
+        self._step, self._began_s = 0, 0.0
         self._in_pass = self._has_trained = False
         self._next_probe_s = time.perf_counter() - _FIRST_ALLOWANCE_S / _SHARE
         self._probe: ModuleProbe | None = None
         self._failure: tuple[int, str] | None = None
-        self.phases.is_probing, self.phases.before_backward = True, self._finish_probe
+        self.phases.is_probing, self.phases.before_backward = True, self._before_backward
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.phases.close()
@@ -50,7 +53,10 @@ class Watcher:
     def begin_iteration(self, step: int, is_early: bool) -> None:
         if not self._in_pass or self.phases.now == "evaluation":
             self.phases.enter("forward", is_minor=self._has_trained)
+        if not self._in_pass:
+            self.phases.note_modes()
         now_s = time.perf_counter()
+        self.phases.has_time, self._began_s = now_s - self._began_s > _SLOW_ITERATION_S, now_s
         self._next_probe_s = max(self._next_probe_s, now_s - _FIRST_ALLOWANCE_S / _SHARE)
         is_probing = is_early or now_s >= self._next_probe_s
         if is_probing and not self.phases.is_probing:
@@ -81,6 +87,7 @@ class Watcher:
         if not self.phases.is_probing:
             self._look("setup", is_minor=True)
         self._step, self._in_pass, self._has_trained, self.phases.is_probing = steps, False, True, True
+        self._meter.leaks.end_pass()
         self.phases.look_out()
 
     def catch_up(self) -> None:
@@ -107,16 +114,18 @@ class Watcher:
     def place(self, error: BaseException) -> Place:
         is_noted = self._failure is not None and self._failure[0] == id(error)
         phase = self._failure[1] if self._failure and is_noted else self.phases.now
-        return Place(self._step, phase, has_graph=self.phases.has_evaluated_with_gradients())
+        return Place(self._step, phase, self._in_pass, self._has_trained)
 
     def place_of_resident_peak(self) -> Place:
         self.catch_up()
-        return Place(*self.timeline.resident_peak, has_graph=self.phases.has_evaluated_with_gradients())
+        step, phase = self.timeline.resident_peak
+        return Place(step, phase, phase != "setup", step > 0, self.phases.has_evaluated_with_gradients())
 
     def blame(self, place: Place) -> None:
         """The peak that was asked for came there, whatever was seen before."""
         self.timeline.peak_phase, self.timeline.peak_step = place.phase, place.step
-        self.phases.evaluated_with_gradients |= place.phase == "evaluation" and place.has_graph
+        if place.phase == "evaluation" and place.has_graph:
+            self.phases.note_idle_graph()
         self.phases.now = place.phase
 
     def warnings(self) -> Iterator[tuple[str, str]]:
@@ -140,6 +149,14 @@ class Watcher:
         except BaseException as error:
             self._failure = (id(error), phase)
             raise
+
+    def _before_backward(self, roots: Any) -> None:
+        self._finish_probe()
+        if self._step in (1, 2):
+            try:
+                self._meter.leaks.follow_graph(self._step, roots)
+            except Exception as error:
+                self._on_error(error)
 
     def _finish_probe(self) -> None:
         if self._probe is not None:

@@ -46,5 +46,6 @@ class Snapshot:
     syncs: int = 0
     batch_size: int | None = None
     micro_batch_size: int | None = None
+    trials: int = 0
     best_score: float | None = None
     best_step: int | None = None

@@ -65,7 +65,7 @@ def assemble(run_dir: Path, snapshots: list[Snapshot], status: str, error: str |
     baseline = first.baseline.memory if first.baseline else None
     records = [snapshot.memory for snapshot in snapshots]
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
-    findings += compare_ranks(records, baseline)
+    findings += compare_ranks(records, baseline, has_failed=status == "failed")
     findings.sort(key=lambda finding: finding.kind != "out_of_memory")
     parameter_bytes = next((s.parameter_bytes for s in snapshots if s.parameter_bytes is not None), None)
     names = dict.fromkeys(name for snapshot in snapshots for name in snapshot.curves)
@@ -94,6 +94,7 @@ def _summary(snapshots: list[Snapshot], status: str, error: str | None) -> Summa
         syncs=max(snapshot.syncs for snapshot in snapshots),
         batch_size=first.batch_size,
         micro_batch_size=first.micro_batch_size,
+        trials=first.trials,
         samples_per_second=_rate(samples, max(pace.pass_seconds for pace in paces)),
         steady_samples_per_second=steady,
         baseline_samples_per_second=alone,

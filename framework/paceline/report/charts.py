@@ -132,23 +132,30 @@ def line_chart(
     x_label: str = "step",
     from_zero: bool = False,
     in_bytes: bool = False,
+    log_x: bool = False,
 ) -> Chart | None:
-    """None if there is nothing to draw. Values that are not finite are left out."""
+    """None if there is nothing to draw. Values that are not finite are left out. `log_x` needs x >= 1."""
+    spread: Callable[[float], float] = math.log2 if log_x else float
     finite = [
         each._replace(points=points)
         for each in series
-        if (points := [(x, y) for x, y in each.points if abs(x) < _LARGEST and abs(y) < _LARGEST])
+        if (points := [(spread(x), y) for x, y in each.points if abs(x) < _LARGEST and abs(y) < _LARGEST])
     ]
     if not finite:
         return None
     xs, ys = zip(*(point for each in finite for point in each.points), strict=True)
     size, unit = byte_unit(max(ys)) if in_bytes else (1, "")
     low = min(0, min(ys)) if from_zero else min(ys)
-    across = Axis.over(min(0, min(xs)), max(xs), frame.left, frame.right, least_step=x_label == "step")
+    across = Axis.over(
+        min(0, min(xs)), max(xs), frame.left, frame.right, least_step=log_x or x_label == "step"
+    )
     up = Axis.over(low / size, max(ys) / size, frame.bottom, frame.top).widened()
     traces = []
     for name, tone, known in finite:
         placed = [(across.place(x), up.place(y / size)) for x, y in known]
         path = "M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
         traces.append(Trace(name, tone, path, placed if len(placed) <= _MOST_DOTS else []))
-    return Chart(title, frame, x_label, across.ticks(), up.ticks(unit), traces)
+    x_ticks = across.ticks()
+    if log_x:
+        x_ticks = [Tick(at, f"{2 ** int(power):,}") for at, power in x_ticks]
+    return Chart(title, frame, x_label, x_ticks, up.ticks(unit), traces)

@@ -8,9 +8,12 @@ _LEAST_UNUSED_BYTES, _LEAST_UNEQUAL_BYTES = 256 * MiB, 32 * MiB
 _UNUSED_SHARE, _UNEQUAL_RATIO = 0.25, 1.25
 
 
-def compare_ranks(records: list[MemoryRecord], baseline: MemoryRecord | None) -> list[Finding]:
+def compare_ranks(
+    records: list[MemoryRecord], baseline: MemoryRecord | None, has_failed: bool
+) -> list[Finding]:
+    """The ranks of a failed run stopped at different points, so their peaks say nothing of each other."""
     findings = [_preallocation(record, baseline) for record in records]
-    return [finding for finding in [*findings, _unequal(records)] if finding]
+    return [finding for finding in [*findings, None if has_failed else _unequal(records)] if finding]
 
 
 def _preallocation(record: MemoryRecord, baseline: MemoryRecord | None) -> Finding | None:
@@ -43,10 +46,11 @@ def _unequal(records: list[MemoryRecord]) -> Finding | None:
         ("parameters", "gradients", "optimizer", "activations", "sync"),
         key=lambda name: (most.items.get(name) or 0) - (least.items.get(name) or 0),
     )
+    phase = f", in {most.peak_phase}" if most.peak_phase else ""
     return Finding(
         "unequal_ranks",
         most.rank,
-        f"Tensors peak at {format_bytes(peaks[-1][0])} on rank {most.rank}, in {most.peak_phase}, but at "
+        f"Tensors peak at {format_bytes(peaks[-1][0])} on rank {most.rank}{phase}, but at "
         f"{format_bytes(peaks[0][0])} on rank {least.rank}. Most of the difference is {item}. The fullest "
         "rank limits the batch, so even out the examples' lengths, and move what only that rank keeps "
         "to the CPU.",

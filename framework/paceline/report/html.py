@@ -31,21 +31,26 @@ def write_html(run: RunRecord) -> Path:
     return path
 
 
-def _page(run: RunRecord) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("paceline.report"),
+def templates(*packages: str) -> jinja2.Environment:
+    """The report's templates and those of `packages`, all of which escape what they are given."""
+    return jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in ("paceline.report", *packages)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_printable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def _page(run: RunRecord) -> str:
     memory, fullest = run.memory, sheets.most_tensors(run.memory)
     bars = memory_charts.stacked_bars(memory)
     tones = {segment.tone for bar in bars for segment in bar.segments}
     names = sorted(run.history.curves, key=lambda name: (sheets.is_sync_metric(name), "loss" not in name))
     drawn = names[:_MOST_CURVES]
-    return templates.get_template("page.html").render(
+    page = templates().get_template("page.html")
+    return page.render(
         name=run.dir.absolute().name,
         run=run,
         counts=wording.counts(run.summary),

@@ -56,9 +56,11 @@ class Calibration:
         return round(max(curve.at(micro_batch_size) for curve in self.split_curves) + waiting_bytes)
 
     def largest(self, allocated_bytes: float, batch_size: int | None = None) -> int:
-        """The largest batch within that many bytes, or the largest micro-batch of `batch_size`. It may be 0."""
+        """The largest batch within that many bytes, or micro-batch of `batch_size`. It may be 0."""
         if batch_size is None:
             return bisect.bisect(range(1, LARGEST_BATCH + 1), allocated_bytes, key=self.peak_bytes)
         if self.peak_bytes(batch_size) <= allocated_bytes:
             return batch_size
-        return bisect.bisect(range(1, batch_size), allocated_bytes, key=lambda size: self.peak_bytes(batch_size, size))
+        return bisect.bisect(
+            range(1, batch_size), allocated_bytes, key=lambda size: self.peak_bytes(batch_size, size)
+        )

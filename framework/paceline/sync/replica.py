@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from paceline.errors import PacelineError
 from paceline.sync.layout import in_memory_order
 
+Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 News = tuple[tuple[str, ...], tuple[str, ...]]
 
 
@@ -170,16 +171,25 @@ def digest(value: object) -> bytes:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
 
 
+def bindings_of(model: nn.Module) -> Bindings:
+    """Each module's table of buffers, and what it holds now. Caches may grow, as their modules expect."""
+    tables = [_tables_of(module)[2:] for module in model.modules()]
+    return [(table, {n: t for n, t in table.items() if n not in caches}) for table, caches in tables if table]
+
+
+def rebind(bindings: Bindings) -> None:
+    """Undo `self.count = self.count + 1` on a buffer."""
+    for table, saved in bindings:
+        table.update(saved)
+
+
 @contextlib.contextmanager
 def bindings_kept(model: nn.Module) -> Iterator[None]:
-    """Undo `self.count = self.count + 1` on a buffer. Caches may grow, as their modules expect."""
-    tables = [_tables_of(module)[2:] for module in model.modules()]
-    saved = [{name: t for name, t in buffers.items() if name not in caches} for buffers, caches in tables]
+    bindings = bindings_of(model)
     try:
         yield
     finally:
-        for (buffers, _), bindings in zip(tables, saved, strict=True):
-            buffers.update(bindings)
+        rebind(bindings)
 
 
 def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:

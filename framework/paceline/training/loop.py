@@ -19,7 +19,8 @@ from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
 from paceline.training.batch import to_device
-from paceline.training.sources import Collate, Sources
+from paceline.training.loaders import Counted
+from paceline.training.sources import Collate, Sources, count_source
 from paceline.training.stopwatch import Stopwatch
 from paceline.world.world import World
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _MOST_PASSES_AFTER_STOP = 2000
 # A trial times this many iterations, or as many as take this long.
 _TIMED_ITERATIONS, _TIMED_S = 10, 2.0
+_CONFIRMING_ITERATIONS = 5
 
 
 @dataclass(eq=False)
@@ -46,14 +48,16 @@ class Loop:
         sources: Sources,
         memory: Memory,
         progress: Progress,
-        is_trial: bool,
+        trial: str | None,
         after_iteration: Callable[[], None],
     ) -> None:
         self.stopwatch = Stopwatch(controller)
         self.has_closed = False
         self._world, self._controller, self._clock = world, controller, controller.clock
         self._sources, self._memory, self._progress = sources, memory, progress
-        self._is_trial, self._after_iteration = is_trial, after_iteration
+        self._trial, self._after_iteration = trial, after_iteration
+        # A calibration takes a pass's batches and its number of examples, and gives batches of its own.
+        self.refeed: Callable[[Iterator[Counted], int | None], Iterator[Counted]] | None = None
         self._scopes: list[_Scope] = []
         self._examples = 0
         self._stepped = self._is_steady = False
@@ -62,6 +66,10 @@ class Loop:
     def dealt(self) -> int | None:
         """The examples in this iteration's batch."""
         return self._examples if self._clock.in_iteration else None
+
+    def has_stepped(self) -> bool:
+        """Whether an optimizer stepped in the latest iteration."""
+        return self._stepped
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         """An iteration that `break` cuts short counts if an optimizer stepped in it."""
@@ -97,6 +105,8 @@ class Loop:
         meet = partial(controller.meetings.meet, meetings.NEXT_PASS)
         controller.begin_pass()
         feed = self._sources.for_training(source, collate, clock.passes - 1, meet)
+        if self.refeed:
+            feed = self.refeed(feed, count_source(source))
         self._passes_after_stop += controller.meetings.stop_is_agreed
         if self._passes_after_stop > _MOST_PASSES_AFTER_STOP:
             raise PacelineError(
@@ -118,7 +128,7 @@ class Loop:
                 yield held.pop()
                 self._require_open(scope)
                 self._end_iteration(finished=True)
-                if self._is_trial:
+                if self._trial and not self.refeed:
                     self._time_the_trial()
         except BaseException as error:
             self._leave_early(scope, error)
@@ -208,14 +218,15 @@ class Loop:
     def _time_the_trial(self) -> None:
         """So few iterations are timed that the work still queued on the GPU matters."""
         stopwatch = self.stopwatch
-        is_done = stopwatch.steady_iterations >= _TIMED_ITERATIONS or stopwatch.steady_seconds >= _TIMED_S
+        wanted = _TIMED_ITERATIONS if self._trial == "baseline" else _CONFIRMING_ITERATIONS
+        is_done = stopwatch.steady_iterations >= wanted or stopwatch.steady_seconds >= _TIMED_S
         if self._world.device.type == "cuda" and (is_done or not self._is_steady):
             torch.cuda.synchronize()
             stopwatch.end_iteration(0, self._is_steady)
         self._end_trial_if(is_done)
 
     def _end_trial_if(self, now: bool) -> None:
-        if now and self._is_trial:
+        if now and self._trial:
             raise SystemExit(0)
 
 

@@ -24,15 +24,25 @@ def part_ways(seed: int, rank: int) -> None:
         seed_all(derive_seed(seed, torch.initial_seed(), rank))
 
 
+class Generators:
+    """The present state of all of them, to go back to."""
+
+    def __init__(self, device: torch.device, others: Sequence[torch.Generator] = ()) -> None:
+        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        self._states = [(each, each.get_state()) for each in (torch.default_generator, *on_gpu, *others)]
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for generator, state in self._states:
+            generator.set_state(state)
+
+
 @contextlib.contextmanager
 def generators_kept(device: torch.device, others: Sequence[torch.Generator]) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [generator.get_state() for generator in others]
+    generators = Generators(device, others)
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in zip(others, states, strict=True):
-            generator.set_state(state)
+        generators.restore()

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from paceline.errors import PacelineError
+from paceline.errors import ConfigError, PacelineError
+from paceline.settings import AUTO
 from paceline.sync.replica import digest
 from paceline.training.config import DataConfig
 from paceline.training.dealing import Batches, count_rounds, even_out
@@ -40,7 +41,14 @@ class Sources:
     """`meet` shows every rank's value to all; all ranks call it equally often, whatever their sources are."""
 
     def __init__(
-        self, config: DataConfig, seed: int, world: World, open_queue: OpenQueue, asynchronous: bool
+        self,
+        config: DataConfig,
+        batch_size: int,
+        micro_batch_size: int | None,
+        seed: int,
+        world: World,
+        open_queue: OpenQueue,
+        asynchronous: bool,
     ) -> None:
         self._config, self._seed, self._rank, self._ranks = config, seed, world.rank, world.size
         self._open_queue = open_queue
@@ -49,7 +57,10 @@ class Sources:
         self._relays: WeakKeyDictionary[DataLoader[Any], dict[str, Relay]] = WeakKeyDictionary()
         self._counted: WeakSet[DataLoader[Any]] = WeakSet()
         self._sharded: WeakSet[DataLoader[Any]] = WeakSet()
-        self.batch_size = config.batch_size
+        # The size of the batches that Paceline makes, and of the latest pass's, which may be a DataLoader's.
+        self.dealt_size = self.batch_size = batch_size
+        self.deals_batches = False
+        self._scored_size = min(batch_size, micro_batch_size or batch_size)
 
     def steps(self, source: Any) -> int | None:
         """How many batches a pass gives this rank, if that can be known."""
@@ -63,9 +74,9 @@ class Sources:
                     return -(-len(source) // self._ranks)
                 return self._rounds(len(_sized(plain.sampler)), plain.batch_size, plain.drop_last)
             if isinstance(source, IterableDataset):
-                return count_rounds(len(_sized(source)), config.batch_size, 1, config.drop_last)
+                return count_rounds(len(_sized(source)), self.dealt_size, 1, config.drop_last)
             if _holds_examples(source):
-                return self._rounds(len(source), config.batch_size, config.drop_last)
+                return self._rounds(len(source), self.dealt_size, config.drop_last)
             return len(source)
         except TypeError:
             return None
@@ -73,7 +84,13 @@ class Sources:
     def for_training(self, source: Any, collate: Collate, epoch: int, meet: Meet) -> Iterator[Counted]:
         check_source(source, collate)
         config = self._config
-        self.batch_size = _batch_size_of(source) or config.batch_size
+        self.batch_size = _batch_size_of(source) or self.dealt_size
+        self.deals_batches = isinstance(source, IterableDataset) or _holds_examples(source)
+        if config.batch_size == AUTO and self.batch_size != self.dealt_size:
+            raise ConfigError(
+                f"data.batch_size=auto cannot change this DataLoader's batch_size={self.batch_size}. "
+                "Make it with batch_size=run.batch_size."
+            )
         if self._is_own(source, meet):
             _agree(meet, None)
             if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
@@ -85,7 +102,7 @@ class Sources:
         order: Any = range(len(source))
         if config.shuffle:
             order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
-        batches = Batches(order, config.batch_size, self._shares, config.drop_last)
+        batches = Batches(order, self.dealt_size, self._shares, config.drop_last)
         self._require_batches(batches, len(source))
         # A DataLoader gives each worker two batches ahead.
         return self._fetch(source, self._drawn(batches, 2 * config.num_workers), collate, epoch)
@@ -107,7 +124,7 @@ class Sources:
             batches = Batches(order, plain.batch_size, 1, False) if plain is not None else order
         else:
             _agree(meet, len(source))
-            batches = Batches(range(len(source)), self._config.batch_size, 1, False)
+            batches = Batches(range(len(source)), self._scored_size, 1, False)
             return self._fetch(source, self._own(batches), collate, epoch=0)
         return self._relay(source, "evaluation").load(self._own(batches))
 
@@ -136,9 +153,7 @@ class Sources:
 
     def _stream(self, source: Any, collate: Collate, drop_last: bool, epoch: int) -> Iterator[Counted]:
         if isinstance(source, IterableDataset):
-            source = self._loader(
-                source, collate, epoch, batch_size=self._config.batch_size, drop_last=drop_last
-            )
+            source = self._loader(source, collate, epoch, batch_size=self.dealt_size, drop_last=drop_last)
         return counted(source)
 
     def _reshard(self, loader: DataLoader[Any], meet: Meet) -> Iterator[Counted]:
@@ -211,6 +226,14 @@ class Sources:
                 f"The data set's {examples} examples do not fill one batch of {self.batch_size} on each of "
                 f"{self._ranks} ranks, so drop_last drops them all. Lower the batch size, or turn it off."
             )
+
+
+def count_source(source: Any) -> int | None:
+    """The examples in a source that Paceline shards."""
+    if _is_stream(source):
+        return None
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def check_source(source: Any, collate: Collate) -> None:

@@ -29,6 +29,11 @@ def split(batch: Any, examples: int | None, size: int, dealt: int | None) -> lis
     return [(_rows(batch, rows, examples), rows.stop - rows.start) for rows in cuts]
 
 
+def resized(batch: Any, examples: int, size: int) -> Any:
+    """A batch of `size` examples: the first ones, repeated if there are too few."""
+    return _rows(batch, [index % examples for index in range(size)], examples)
+
+
 def _is_time_major(value: Any, examples: int | None) -> bool:
     shape: Any = getattr(value, "shape", ())
     return (len(shape) > 1 and shape[1] == examples) or any(
@@ -36,16 +41,22 @@ def _is_time_major(value: Any, examples: int | None) -> bool:
     )
 
 
-def _rows(batch: Any, rows: slice, examples: int) -> Any:
+def _rows(batch: Any, rows: slice | list[int], examples: int) -> Any:
     if isinstance(batch, PackedSequence):
         raise PacelineError("data.micro_batch_size cannot split a PackedSequence. Pack it inside loss_fn.")
     if _is_by_example(batch, examples):
-        return batch[rows]
+        return _pick(batch, rows)
     cut = map_parts(lambda part: _rows(part, rows, examples), batch)
     # Hugging Face's BatchEncoding keeps each example's word ids and offsets here.
     if cut is not batch and isinstance(encodings := getattr(cut, "__dict__", {}).get("_encodings"), list):
-        cut._encodings = encodings[rows]
+        cut._encodings = _pick(encodings, rows)
     return cut
+
+
+def _pick(items: Any, rows: slice | list[int]) -> Any:
+    if isinstance(rows, list) and isinstance(items, list | tuple):
+        return type(items)(items[row] for row in rows)
+    return items[rows]
 
 
 def _is_by_example(value: Any, examples: int) -> bool:

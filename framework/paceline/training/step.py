@@ -19,18 +19,27 @@ from paceline.sync.replica import parameters_of
 from paceline.training.loop import Loop
 from paceline.training.losses import Weight, accumulate, as_weight, split_loss
 from paceline.training.precision import Context, Scaler
+from paceline.training.retrying import Retrier
 from paceline.training.splitting import examples_in, split
 
 log = logging.getLogger(__name__)
 
 LossFn = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 
+# For an own loop that ignores a setting.
+_ADVICE = {
+    "precision": "Put the forward pass in `with run.forward():`, or use run.step.",
+    "clip_norm": "Only run.step clips; an own loop calls clip_grad_norm_ itself.",
+    "micro_batch_size": "Only run.step splits batches.",
+}
 
-@dataclass(frozen=True)
+
+@dataclass
 class StepSettings:
     precision: str
     clip_norm: float | None
     micro_batch_size: int | None
+    retrier: Retrier | None = None
 
 
 class Stepper:
@@ -44,7 +53,7 @@ class Stepper:
         scaler: Scaler,
         loop: Loop,
     ) -> None:
-        self._settings, self._optimizers, self._controller = settings, optimizers, controller
+        self.settings, self.optimizers, self._controller = settings, optimizers, controller
         self._autocast, self._scaler, self._loop = autocast, scaler, loop
         self._schedulers = _match_schedulers(optimizers, stateful)
         self.followers = [scaler, *(each for own in self._schedulers.values() for each in own)]
@@ -53,11 +62,12 @@ class Stepper:
         self._synced_early: set[Optimizer] = set()
         self._samples_at_sync = dict.fromkeys(optimizers, 0)
         self.examples_in_failed_step: int | None = None
-        self._unused = {key for key, value in vars(settings).items() if value not in (None, "fp32")}
+        self.has_run_a_step = False
+        self._unused = {key for key in _ADVICE if getattr(settings, key) not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
 
     def watch(self) -> list[Any]:
-        return [optimizer.register_step_post_hook(self._check_step) for optimizer in self._optimizers]
+        return [optimizer.register_step_post_hook(self._check_step) for optimizer in self.optimizers]
 
     def forward(self) -> AbstractContextManager[Any]:
         self._unused.discard("precision")
@@ -66,28 +76,32 @@ class Stepper:
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
         try:
             return self._step(loss_fn, batch, optimizer)
-        except RuntimeError:
+        except (RuntimeError, MemoryError):
             self.examples_in_failed_step = examples_in(batch, self._loop.dealt())
             raise
 
     def _step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
-        optimizer, settings, scaler = self._choose(optimizer, "step"), self._settings, self._scaler
+        optimizer, settings, scaler = self._choose(optimizer, "step"), self.settings, self._scaler
         if isinstance(optimizer, LBFGS):
             raise PacelineError("LBFGS needs a closure. Call optimizer.step(closure) in place of run.step.")
         self._unused.clear()
+        self.has_run_a_step = True
         optimizer.zero_grad(set_to_none=True)
         needs_gradients = self._controller.needs_gradients
         examples = (
             examples_in(batch, self._loop.dealt()) if needs_gradients or settings.micro_batch_size else None
         )
-        if settings.micro_batch_size and (examples is None or examples > settings.micro_batch_size):
-            parts = split(batch, examples, settings.micro_batch_size, self._loop.dealt())
-            loss, weight = accumulate(
-                parts, partial(self._forward, loss_fn), self._backward, parameters_of(optimizer)
+        attempt = partial(self._gradients, loss_fn, batch, examples, optimizer)
+        if settings.retrier and settings.micro_batch_size and examples:
+            (loss, weight), settings.micro_batch_size = settings.retrier.run(
+                attempt,
+                settings.micro_batch_size,
+                examples,
+                self._controller.replica,
+                self._controller.clock.steps,
             )
         else:
-            loss, weight = self._forward(loss_fn, batch)
-            self._backward(loss)
+            loss, weight = attempt(settings.micro_batch_size)
         if needs_gradients:
             self._sync(optimizer, weight, examples)
         if settings.clip_norm is not None:
@@ -108,6 +122,16 @@ class Stepper:
             self._synced.add(optimizer)
         elif self._controller.needs_gradients:
             self._sync(optimizer, weight, self._examples_since_sync(optimizer))
+
+    def _gradients(
+        self, loss_fn: LossFn, batch: Any, examples: int | None, optimizer: Optimizer, size: int | None
+    ) -> tuple[Tensor, Weight]:
+        if size is None or (examples is not None and examples <= size):
+            loss, weight = self._forward(loss_fn, batch)
+            self._backward(loss)
+            return loss, weight
+        parts = split(batch, examples, size, self._loop.dealt())
+        return accumulate(parts, partial(self._forward, loss_fn), self._backward, parameters_of(optimizer))
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Weight]:
         with self._autocast():
@@ -154,14 +178,9 @@ class Stepper:
             self._warn_of_unused_settings()
 
     def _warn_of_unused_settings(self) -> None:
-        advice = {
-            "precision": "Put the forward pass in `with run.forward():`, or use run.step.",
-            "clip_norm": "Only run.step clips; an own loop calls clip_grad_norm_ itself.",
-            "micro_batch_size": "Only run.step splits batches.",
-        }
         for key in sorted(self._unused):
             log.warning(
-                "%s=%s has no effect on this loop. %s", key, getattr(self._settings, key), advice[key]
+                "%s=%s has no effect on this loop. %s", key, getattr(self.settings, key), _ADVICE[key]
             )
         self._unused.clear()
 
@@ -176,11 +195,11 @@ class Stepper:
                 scheduler.step()
 
     def _choose(self, optimizer: Optimizer | None, method: str) -> Optimizer:
-        if optimizer is None and len(self._optimizers) == 1:
-            return self._optimizers[0]
-        if optimizer is None and self._optimizers:
+        if optimizer is None and len(self.optimizers) == 1:
+            return self.optimizers[0]
+        if optimizer is None and self.optimizers:
             raise PacelineError(
-                f"{len(self._optimizers)} optimizers are attached. Say which one: "
+                f"{len(self.optimizers)} optimizers are attached. Say which one: "
                 f"run.{method}({'loss_fn, batch, ' if method == 'step' else ''}optimizer)."
             )
         if optimizer is None or optimizer not in self._schedulers:

@@ -129,6 +129,11 @@ class World:
         if self._watching:
             self.watch.progress += 1
 
+    def stay_alive(self) -> None:
+        """For a rank that is busy outside training: notice failures, and show that it is not stuck."""
+        self.check()
+        self.show_progress()
+
     def check(self) -> None:
         """Raise if this rank or another has failed."""
         if self._error is not None:

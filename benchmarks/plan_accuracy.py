@@ -1,0 +1,94 @@
+"""Worker: a script for `paceline plan` to predict, and with `measure`, the same training timed on 2 ranks."""
+
+import csv
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import models
+import paceline
+from measuring import hand_back, scratch_run
+
+MODEL, PERIOD, WARM_UP_STEPS = "large", 10, 4
+# Each rule, and the steps to time: whole periods.
+RULES = {
+    "gradient": (paceline.Gradient(), 10),
+    "average": (paceline.Average(every=PERIOD), 2 * PERIOD),
+    "diloco": (paceline.Diloco(every=PERIOD), 2 * PERIOD),
+}
+
+# Runs `python SCRIPT ...` as two nodes, with 1 Gbit/s each way between them. The namespaces are named in a
+# private /run, so they go when the command ends, however it does.
+_TWO_NODES = """
+set -e
+mount -t tmpfs none /run
+ip netns add node0
+ip netns add node1
+ip link add name wire0 netns node0 type veth peer name wire1 netns node1
+for i in 0 1; do
+  ip -n node$i addr add 10.77.0.$((i + 1))/24 dev wire$i
+  ip -n node$i link set lo up
+  ip -n node$i link set wire$i up
+  ip netns exec node$i tc qdisc add dev wire$i root tbf rate 1gbit burst 256kb latency 50ms
+done
+python=$1
+shift
+node() {
+  i=$1
+  shift
+  GLOO_SOCKET_IFNAME=wire$i ip netns exec node$i timeout 300 "$python" -m torch.distributed.run --nnodes 2 \
+    --node-rank $i --master-addr 10.77.0.1 --local-addr 10.77.0.$((i + 1)) "$@"
+}
+node 1 "$@" &
+node 0 "$@"
+wait $!
+"""
+SHAPED_LINK = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", _TWO_NODES, "sh"]
+
+
+def predict(folder: str, link: str | None) -> dict[str, float]:
+    """Each rule's samples per second. The first call leaves its calibration in `folder`."""
+    grid = [
+        "device=cpu",
+        f"data.batch_size={models.BATCH}",
+        f"sync={','.join(RULES)}",
+        f"sync.every={PERIOD}",
+    ]
+    options = ["--world-size=2", f"--output={folder}", *([f"--link={link}"] if link else [])]
+    command = [sys.executable, "-m", "paceline", "plan", __file__, *grid, *options]
+    if (ended := subprocess.run(command, capture_output=True, text=True)).returncode:
+        sys.exit(f"paceline plan failed:\n{ended.stderr}")
+    with open(Path(folder, "plan.csv")) as file:
+        return {row["sync"]: float(row["predicted_samples_per_second"]) for row in csv.DictReader(file)}
+
+
+def samples_per_second(run: paceline.Run, steps: int) -> float:
+    model = models.build(MODEL)
+    run.attach(model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True))
+    examples = run.world_size * models.BATCH * (WARM_UP_STEPS + steps + 1)
+    source = torch.utils.data.DataLoader(torch.randint(1000, (examples, models.LENGTH)), models.BATCH)
+    started_s = []
+    for batch in run.batches(source):
+        started_s.append(time.perf_counter())
+        run.step(model, batch)
+    return run.world_size * models.BATCH * steps / (started_s[-1] - started_s[WARM_UP_STEPS])
+
+
+def measure() -> None:
+    speeds = {}
+    for name, (rule, steps) in RULES.items():
+        with scratch_run(device="cpu", sync=rule) as run:
+            speeds[name] = samples_per_second(run, steps)
+    hand_back(speeds)
+
+
+@paceline.main()
+def train(run: paceline.Run, cfg: object) -> None:
+    samples_per_second(run, steps=1000)
+
+
+if __name__ == "__main__":
+    measure() if sys.argv[1:] == ["measure"] else train()

@@ -1,0 +1,28 @@
+"""Worker: train a workload at the size that the overrides ask for, and give its peak as torch counts it."""
+
+import contextlib
+
+import torch
+
+import paceline
+from measuring import hand_back, peak_of
+from workloads import WORKLOADS, loss_of
+
+
+@paceline.main()
+def train(run: paceline.Run, cfg) -> None:
+    build, make_batch = WORKLOADS[cfg.workload]
+    is_profiled = run.device.type == "cpu" and not run.is_trial and cfg.get("profile")
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    with profiler if is_profiled else contextlib.nullcontext():
+        model = build().to(run.device)
+        run.attach(model, torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=True))
+        for batch in run.batches(make_batch(run.batch_size) for _ in range(cfg.steps)):
+            run.step(lambda batch: loss_of(model, batch), batch)
+    on_gpu = run.device.type == "cuda"
+    peak_bytes = peak_of(profiler) if is_profiled else torch.cuda.max_memory_allocated() if on_gpu else None
+    hand_back({"peak_bytes": peak_bytes, "batch_size": run.batch_size})
+
+
+if __name__ == "__main__":
+    train()

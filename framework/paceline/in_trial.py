@@ -1,0 +1,67 @@
+"""What a run does differently when it is a trial."""
+
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from paceline.errors import ConfigError, PacelineError
+from paceline.memory.exhaustion import find_exhaustion, stranded_bytes
+from paceline.memory.monitor import Memory
+from paceline.settings import AUTO
+from paceline.sizing.calibrator import LARGE, Calibrator, Handles
+from paceline.sizing.sizes import Sizes
+from paceline.sizing.trial import Failure, Trial
+from paceline.training.batch import to_device
+from paceline.training.config import DataConfig
+from paceline.training.loop import Loop
+from paceline.training.sources import Sources
+from paceline.training.splitting import resized
+from paceline.training.step import Stepper
+
+
+def sizes_in(trial: Trial, data: DataConfig) -> Sizes:
+    batch_size = trial.batch_size or (data.batch_size if isinstance(data.batch_size, int) else LARGE)
+    if data.micro_batch_size == AUTO:
+        return Sizes(batch_size, trial.micro_batch_size or batch_size)
+    return Sizes(batch_size, None if data.micro_batch_size is None else int(data.micro_batch_size))
+
+
+def feed_for_calibration(
+    trial: Trial,
+    device: torch.device,
+    memory: Memory,
+    loop: Loop,
+    stepper: Stepper,
+    sources: Sources,
+    config: Mapping[str, Any],
+) -> None:
+    settings = stepper.settings
+    micro = settings.micro_batch_size
+
+    def resize(batch: Any, examples: int, size: int) -> Any:
+        batch = resized(batch, examples, size)
+        return batch if device.type == "cpu" else to_device(batch, device)
+
+    def set_sizes(batch_size: int, micro_batch_size: int | None) -> None:
+        sources.dealt_size = batch_size
+        settings.micro_batch_size = micro_batch_size or (batch_size if settings.retrier else None)
+
+    handles = Handles(
+        resize,
+        set_sizes,
+        has_stepped=lambda: loop.has_stepped() or not stepper.optimizers,
+        splits_batches=lambda: stepper.has_run_a_step,
+        settings={key: str(value) for key, value in config.items()},
+    )
+    calibrator = Calibrator(trial, device, memory, handles)
+    loop.refeed = lambda feed, examples: calibrator.feed(feed, examples, micro)
+
+
+def failure_of(error: BaseException, exhaustion: str | None) -> Failure:
+    # A limit that leaves no room is refused as the run starts.
+    has_no_room = isinstance(error, ConfigError) and str(error).startswith("memory.limit=")
+    shown = str(error) if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
+    ran_out = bool(exhaustion or has_no_room or find_exhaustion(error))
+    return Failure(exhaustion or shown, ran_out, stranded_bytes(error))

@@ -1,0 +1,82 @@
+"""`paceline plan` from start to end."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from paceline.errors import ConfigError, PacelineError
+from paceline.planning.advice import Advice, advise, assumptions
+from paceline.planning.grid import BATCH, Grid
+from paceline.planning.hardware import Hardware
+from paceline.planning.measurement import Bench
+from paceline.planning.output import Plan
+from paceline.planning.prediction import forecast
+from paceline.records.files import write_text
+from paceline.records.folder import CONFIG_FILE
+from paceline.report.terminal import print_sheets
+from paceline.sizing.trial import TrialFailed
+
+CSV_FILE, HTML_FILE = "plan.csv", "plan.html"
+
+_DEFAULT_TIMED_SIZES = (8, 32, 128)
+_MOST_TIMED_SIZES = 6
+
+
+def run_plan(
+    script: Path,
+    overrides: Sequence[str],
+    hardware: Hardware,
+    *,
+    config_name: str | None,
+    folder: Path | None,
+    fresh: bool,
+) -> None:
+    if not script.is_file():
+        raise ConfigError(f"{script} is not a file. Give the training script first, then its overrides.")
+    grid = Grid.parse(overrides)
+    folder = _prepare(folder or Path("plans", script.stem))
+    flags = ["--config-name", config_name] if config_name else []
+    bench = Bench(script, folder, _timed_sizes(grid), fresh)
+    forecasts, advice = [], []
+    for variant in grid.variants():
+        name = " ".join([str(script), *flags, *variant.overrides])
+        try:
+            measured = bench.measurement([*flags, *variant.overrides])
+        except TrialFailed as failure:
+            if not failure.ran_out:
+                raise PacelineError(f"The trial of {name} failed: {failure}") from None
+            fix = "Plan on a larger device, or on a CPU with device=cpu and --device-memory."
+            advice.append(Advice(f"{name} has no rows, since its trial ran out of memory. {fix}", ""))
+        else:
+            forecasts.append(forecast(grid, variant, measured, hardware))
+            advice.append(advise(forecasts[-1], hardware, grid, [str(script), *flags]))
+    if not forecasts:
+        raise PacelineError(advice[0].reason)
+    plan = Plan(str(script), forecasts, advice, assumptions(forecasts, hardware))
+    write_text(folder / CSV_FILE, plan.csv())
+    write_text(folder / HTML_FILE, plan.html())
+    _print(plan, folder)
+
+
+def _timed_sizes(grid: Grid) -> Sequence[int]:
+    sizes = grid.batch_sizes()
+    if BATCH not in grid.axes or "auto" in grid.axes[BATCH].values:
+        sizes = sorted({*sizes, *_DEFAULT_TIMED_SIZES})
+    last = _MOST_TIMED_SIZES - 1
+    return sorted({sizes[index * (len(sizes) - 1) // last] for index in range(last + 1)})
+
+
+def _prepare(folder: Path) -> Path:
+    if (folder / CONFIG_FILE).exists() and (folder / "rank0.log").exists():
+        raise ConfigError(f"--output={folder} is a run's folder. Give another, such as plans/NAME.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PacelineError(f"Cannot make {folder}: {error.strerror}. Give another with --output.") from None
+    return folder
+
+
+def _print(plan: Plan, folder: Path) -> None:
+    print_sheets([], [f"Predictions for {plan.script}. Memory is the peak on each rank.\n"])
+    notes = ["These predictions assume:", *(f"- {line}" for line in plan.assumptions)]
+    notes += [f"\n{each.reason}" + (f"\n  {each.command}" if each.command else "") for each in plan.advice]
+    print_sheets([plan.sheet()], [*notes, f"\nSaved {folder / HTML_FILE} and {folder / CSV_FILE}."])

@@ -1,0 +1,60 @@
+"""The model of a step's time: measured compute, and a sync that is measured or crosses an assumed wire."""
+
+import bisect
+import math
+
+from paceline.planning.measurement import Measurement, Timings
+from paceline.sync.rule import SyncRule
+from paceline.sync.rules import Diloco, Gradient, NoSync
+
+# TCP's payload in an Ethernet frame of the usual size.
+PAYLOAD_SHARE = 1448 / 1514
+HOP_S = 50e-6
+# Where there is neither a second GPU to measure with, nor --link.
+FALLBACK_BYTES_PER_S = 100e9 / 8
+
+
+def interpolate(timings: Timings, batch_size: int) -> float:
+    """Beyond the timed sizes, a larger batch is no more efficient, and a smaller one no quicker."""
+    sizes, seconds = zip(*sorted(dict(timings).items()), strict=True)
+    if batch_size <= sizes[0]:
+        return float(seconds[0])
+    if batch_size >= sizes[-1]:
+        return float(seconds[-1] * batch_size / sizes[-1])
+    above = bisect.bisect(sizes, batch_size)
+    share = (batch_size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+    return float(seconds[above - 1] + share * (seconds[above] - seconds[above - 1]))
+
+
+def compute_seconds(measured: Measurement, batch_size: int, ranks: int) -> float:
+    calibration = measured.calibration
+    timings = (ranks > 1 and measured.busy_step_seconds) or calibration.step_seconds
+    step_s, load_s = interpolate(timings, batch_size), calibration.load_seconds * batch_size
+    workers = int(calibration.settings.get("data.num_workers", 0))
+    return max(step_s, load_s / workers) if workers else step_s + load_s
+
+
+def wire_of(measured: Measurement, link_bytes_per_s: float | None) -> float | None:
+    return link_bytes_per_s or (None if measured.link_seconds else FALLBACK_BYTES_PER_S)
+
+
+def sync_seconds(measured: Measurement, rule: SyncRule, ranks: int, link_bytes_per_s: float | None) -> float:
+    """The share of the syncs' time that falls on one step."""
+    if ranks == 1 or isinstance(rule, NoSync):
+        return 0.0
+    calibration, wire = measured.calibration, wire_of(measured, link_bytes_per_s)
+    is_gradient = isinstance(rule, Gradient)
+    # Each rank sends this many copies of the model, as in a ring. It is 1 on the two ranks that were timed.
+    copies = 2 * (ranks - 1) / ranks
+    if rule.optimizer_state == "average" and not is_gradient:
+        copies *= 1 + calibration.optimizer_bytes / max(1, calibration.trained_bytes)
+    seconds = 0.0
+    if link := measured.link_seconds:
+        timed = link.get("collective" if wire else rule.transport, link["auto"])
+        state_s = max(0.0, timed["diloco"] - timed["average"]) * len(rule.state) / len(Diloco.state)
+        seconds = copies * (timed["gradient"] if is_gradient else timed["average"] + state_s)
+    if wire:
+        # Slices are pipelined, so the host works while the wire does.
+        seconds = max(seconds, copies * calibration.trained_bytes / (wire * PAYLOAD_SHARE))
+        seconds += 2 * math.ceil(math.log2(ranks)) * HOP_S
+    return seconds / (1 if is_gradient else rule.every)

@@ -1,0 +1,35 @@
+"""`paceline plan` on a real script, with real trials and a real link."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+
+SCRIPT = """
+import torch, paceline
+
+@paceline.main()
+def train(run, cfg):
+    model = torch.nn.Linear(512, cfg.width)
+    run.attach(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    for batch in run.batches(torch.ones(4096, 512)):
+        run.step(lambda batch: model(batch).mean(), batch)
+
+train()
+"""
+
+
+def test_a_plan_from_real_measurements(cpu, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    grid = ["+width=256", "data.batch_size=32", "sync=average,diloco", "--world-size=2"]
+    ended = cpu.script(Path(sys.executable).with_name("paceline"), "plan", "train.py", *grid)
+    assert ended.returncode == 0, ended.stdout
+    assert "torchrun --standalone --nproc-per-node 2 train.py +width=256" in ended.stdout
+    assert not (tmp_path / "outputs").exists()
+
+    (saved,) = [json.loads(path.read_text()) for path in tmp_path.glob("plans/train/calibration-*.json")]
+    assert (saved["format"], saved["calibration"]["trained_bytes"]) == (1, 513 * 256 * 4)
+    assert set(saved["link_seconds"]) == {"auto", "collective"} and saved["busy_step_seconds"]
+    with open(tmp_path / "plans/train/plan.csv") as file:
+        average, diloco = (int(row["predicted_peak_allocated_bytes"]) for row in csv.DictReader(file))
+    assert diloco - average == 513 * 256 * 4
