@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from paceline.errors import ConfigError, PacelineError
-from paceline.memory.exhaustion import find_exhaustion, stranded_bytes
+from paceline.memory.exhaustion import find_exhaustion
 from paceline.memory.monitor import Memory
 from paceline.settings import AUTO
 from paceline.sizing.calibrator import LARGE, Calibrator, Handles
 from paceline.sizing.sizes import Sizes
 from paceline.sizing.trial import Failure, Trial
-from paceline.training.batch import to_device
+from paceline.training.batch import tensors_of, to_device
 from paceline.training.config import DataConfig
 from paceline.training.loop import Loop
 from paceline.training.sources import Sources
@@ -53,6 +53,7 @@ def feed_for_calibration(
         set_sizes,
         has_stepped=lambda: loop.has_stepped() or not stepper.optimizers,
         splits_batches=lambda: stepper.has_run_a_step,
+        tensors_of=tensors_of,
         settings={key: str(value) for key, value in config.items()},
     )
     calibrator = Calibrator(trial, device, memory, handles)
@@ -64,4 +65,4 @@ def failure_of(error: BaseException, exhaustion: str | None) -> Failure:
     has_no_room = isinstance(error, ConfigError) and str(error).startswith("memory.limit=")
     shown = str(error) if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
     ran_out = bool(exhaustion or has_no_room or find_exhaustion(error))
-    return Failure(exhaustion or shown, ran_out, stranded_bytes(error))
+    return Failure(exhaustion or shown, ran_out)

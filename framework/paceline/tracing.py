@@ -33,13 +33,13 @@ class OpWatcher:
     def running(self) -> bool:
         return self._mode.callback is not None
 
-    def start(self, callback: OpCallback) -> None:
+    def start(self, callback: OpCallback, before: Callable[[], None] | None = None) -> None:
         # At the bottom of the stack, the watcher may start and stop out of step with a user's own modes.
         _edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
-        self._mode.callback = callback
+        self._mode.callback, self._mode.before = callback, before
 
     def stop(self) -> None:
-        self._mode.callback = None
+        self._mode.callback = self._mode.before = None
         _edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
 
 
@@ -114,6 +114,7 @@ class _Observer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.callback: OpCallback | None = None
+        self.before: Callable[[], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -122,6 +123,8 @@ class _Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.before is not None:
+            self.before()
         result = func(*args, **kwargs)
         if self.callback is not None:
             self.callback(func, args, kwargs, result)

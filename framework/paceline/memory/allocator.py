@@ -64,3 +64,8 @@ def set_options(text: str) -> None:
 def is_native() -> bool:
     """False under cudaMallocAsync or a user's own allocator, which have neither options nor segments."""
     return torch.cuda.get_allocator_backend() == "native"
+
+
+def has_default_packing() -> bool:
+    """Whether blocks are split and cached as they are with no options."""
+    return is_native() and not ((options := read_options()).expandable_segments or options.max_split_bytes)

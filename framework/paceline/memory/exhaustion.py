@@ -151,12 +151,6 @@ def explain_host(error: BaseException, rank: int, place: Place) -> str:
     )
 
 
-def stranded_bytes(error: BaseException) -> int:
-    """What the allocator had reserved at the error, and could neither use nor give back."""
-    account = _ACCOUNT.search(str(error))
-    return _bytes(account[2]) if account else 0
-
-
 def _bytes(size: str) -> int:
     return int(parse_size("", size).amount) if float(size.split()[0]) else 0
 

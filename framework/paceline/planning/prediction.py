@@ -38,14 +38,11 @@ class Prediction:
     peak_allocated_bytes: int
     peak_process_bytes: int
     usable_bytes: int
+    fits: bool
     samples_per_second: float
     efficiency: float
     # Whether a step was timed at this batch size, or on both sides of it.
     is_timed: bool
-
-    @property
-    def fits(self) -> bool:
-        return self.peak_allocated_bytes <= self.usable_bytes
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ def predict(
     sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
     communicator_bytes = footprint.communicator_bytes(ranks, measured.device_type, capacity_bytes)
     room_bytes = int(finder.usable_bytes(calibration, capacity_bytes, sync_bytes + communicator_bytes))
-    batch_size, micro_batch_size = _sizes(measured, choice, room_bytes)
+    batch_size, micro_batch_size = _sizes(measured, choice, ranks, room_bytes)
     allocated_bytes = calibration.peak_bytes(batch_size, micro_batch_size) + sync_bytes
     step_s = speed.compute_seconds(measured, batch_size, ranks)
     step_s += speed.sync_seconds(measured, rule, ranks, link_bytes_per_s)
@@ -97,17 +94,18 @@ def predict(
         peak_allocated_bytes=allocated_bytes,
         peak_process_bytes=allocated_bytes + calibration.outside_bytes + communicator_bytes,
         usable_bytes=max(0, room_bytes) + sync_bytes,
+        fits=calibration.fits(room_bytes, batch_size, micro_batch_size),
         samples_per_second=ranks * batch_size / step_s,
         efficiency=speed.compute_seconds(measured, batch_size, 1) / step_s,
         is_timed=min(timed) <= batch_size <= max(timed),
     )
 
 
-def _sizes(measured: Measurement, choice: Choice, room_bytes: int) -> tuple[int, int | None]:
+def _sizes(measured: Measurement, choice: Choice, ranks: int, room_bytes: int) -> tuple[int, int | None]:
     """The batch and the micro-batch, with `auto` resolved."""
     calibration = measured.calibration
     if choice.get(BATCH, calibration.settings.get(BATCH)) == "auto":
-        batch_size = max(1, min(calibration.largest(room_bytes), calibration.examples or 2**63))
+        batch_size = max(1, calibration.largest(room_bytes, most=calibration.most_batch(ranks)))
     else:
         batch_size = int(float(choice.get(BATCH, calibration.first_batch)))
     split = calibration.settings.get(MICRO_BATCH, "")

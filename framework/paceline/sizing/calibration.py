@@ -1,10 +1,15 @@
 """What one trial learns of a script: its peak memory as a function of the batch, and its speed."""
 
-import bisect
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from paceline.sizing.packing import Request, packs
+
 LARGEST_BATCH = 2**20
+# Sizes are 1.6% to 3% apart, so that a few pages more or less of resident memory seldom change an answer.
+_SIGNIFICANT_BITS = 6
+# Packing is erratic, and a run has a little more room than its trial, so it has to work under all of these.
+_CAPS = (0.99, 1.0, 1.02)
 
 
 class Curve(NamedTuple):
@@ -46,6 +51,8 @@ class Calibration:
     # Pairs of a batch size and the seconds that its step took, and the seconds to load one example.
     step_seconds: list[tuple[int, float]] = field(default_factory=list)
     load_seconds: float = 0.0
+    # On a GPU, the allocations of the first steps, where they are regular and the allocator is the usual one.
+    requests: list[Request] = field(default_factory=list)
 
     def peak_bytes(self, batch_size: int, micro_batch_size: int | None = None) -> int:
         """The predicted peak of allocated bytes."""
@@ -55,12 +62,27 @@ class Calibration:
         waiting_bytes = (batch_size - 2 * micro_batch_size) * self.example_bytes
         return round(max(curve.at(micro_batch_size) for curve in self.split_curves) + waiting_bytes)
 
-    def largest(self, allocated_bytes: float, batch_size: int | None = None) -> int:
-        """The largest batch within that many bytes, or micro-batch of `batch_size`. It may be 0."""
-        if batch_size is None:
-            return bisect.bisect(range(1, LARGEST_BATCH + 1), allocated_bytes, key=self.peak_bytes)
-        if self.peak_bytes(batch_size) <= allocated_bytes:
-            return batch_size
-        return bisect.bisect(
-            range(1, batch_size), allocated_bytes, key=lambda size: self.peak_bytes(batch_size, size)
-        )
+    def most_batch(self, ranks: int) -> int:
+        """A batch need not be larger than a rank's share of the data."""
+        return min(-(-self.examples // ranks), LARGEST_BATCH) if self.examples else LARGEST_BATCH
+
+    def fits(self, room_bytes: float, batch_size: int, micro_batch_size: int | None = None) -> bool:
+        peak_bytes = self.peak_bytes(batch_size, micro_batch_size)
+        if not room_bytes / 2 < peak_bytes <= room_bytes:
+            return peak_bytes <= room_bytes
+        # A step in parts is taken to pack as one part does, beside the gradients and examples that wait.
+        size = min(micro_batch_size or batch_size, batch_size)
+        waiting_bytes = peak_bytes - self.peak_bytes(size)
+        return all(packs(self.requests, size, share * room_bytes - waiting_bytes) for share in _CAPS)
+
+    def largest(self, room_bytes: float, batch_size: int | None = None, most: int = LARGEST_BATCH) -> int:
+        """The largest batch that fits, or micro-batch of `batch_size`. It may be 0."""
+        sizes = reversed(candidates(batch_size or most, are_parts=batch_size is not None))
+        return next((size for size in sizes if self.fits(room_bytes, batch_size or size, size)), 0)
+
+
+def candidates(most: int, are_parts: bool) -> list[int]:
+    """The sizes worth trying, in order. Parts split a batch of `most` as evenly as their number allows."""
+    mantissas = range(1, 2**_SIGNIFICANT_BITS)
+    sizes = {size for shift in range(most.bit_length()) for m in mantissas if (size := m << shift) < most}
+    return sorted({-(-most // -(-most // size)) if are_parts else size for size in sizes | {most}})

@@ -1,101 +1,103 @@
-"""Peak memory as a function of the batch: a curve for each op of a step, of which the highest counts.
+"""Memory as a function of the batch: a curve for each op of a step, of which the highest counts.
 
 A line through two steps' peaks would be far too low. Small batches peak in the optimizer, and large ones
 early in backward.
 """
 
+import bisect
 import itertools
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from paceline.sizing.calibration import LARGEST_BATCH, Curve
-from paceline.tracing import TensorMeter, tensors_in
+from paceline.sizing.packing import Request
+from paceline.sizing.recorder import Allocation, Moment, Trace
 
 # cuDNN chooses its algorithm by the batch and by what is free, so its scratch space follows no line.
-_FICKLE = re.compile("convolution")
+_FICKLE = "convolution"
 _SAMPLES_OF_A_CHANGED_PHASE = 32
+# Growth that is less than this far above a line is only padding.
+_LEAST_BEND = 0.01
 
 
-class Moment(NamedTuple):
-    op: str
-    in_backward: bool
-    tensor_bytes: int
-    # What the GPU's allocator gave beside that: scratch space inside the op, and libraries' workspaces.
-    scratch_bytes: int
+class Traces(NamedTuple):
+    """Two real steps. `fakes` are the larger one and a far larger one on fake tensors, if those are sound."""
+
+    small: Trace
+    large: Trace
+    fakes: Sequence[Trace] = ()
+
+    def curve(self, small_bytes: int, large_bytes: int, slope_bytes: int, fake_bytes: Sequence[int]) -> Curve:
+        """The line through the real steps, bent by as much as the fake ones outgrow `slope_bytes`."""
+        low, high = self.small.examples, self.large.examples
+        slope, bend = max(0.0, (large_bytes - small_bytes) / (high - low)), 0.0
+        if fake_bytes:
+            far = self.fakes[1].examples
+            on_line = max(0, slope_bytes) * (far - high) / (high - low)
+            if (excess := fake_bytes[1] - fake_bytes[0] - on_line) > _LEAST_BEND * on_line:
+                bend = excess / ((far - high) * (far - low))
+        return Curve(large_bytes - slope * high + bend * low * high, slope - bend * (low + high), bend)
 
 
-class Trace(NamedTuple):
-    examples: int
-    moments: list[Moment]
-
-
-class Recorder(TensorMeter):
-    """It notes what is live at each op, on real or fake tensors. It resets torch's peak counters."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.moments: list[Moment] = []
-        self.is_fake = False
-        self._device = device
-
-    def _count(self, op: Any, args: object, kwargs: dict[str, Any], result: object) -> None:
-        # A fake view of a real tensor has a storage of its own, which takes no memory.
-        returns = getattr(getattr(op, "_schema", None), "returns", ())
-        if not (self.is_fake and any(each.alias_info for each in returns) and "lift_fresh" not in str(op)):
-            super()._count(op, args, kwargs, result)
-        if not str(op).startswith(("prim.", "profiler.", "aten.detach", "aten.lift_fresh")):
-            self.moments.append(Moment(str(op), _is_in_backward(), self.live_bytes, self._scratch_bytes()))
-
-    def _storages_of(self, value: object) -> Iterator[torch.UntypedStorage]:
-        yield from super()._storages_of(value)
-        for tensor in tensors_in(value) if self.is_fake else ():
-            if type(tensor).__name__ == "FakeTensor" and tensor.fake_device.type == self._device.type:  # type: ignore[attr-defined]
-                yield tensor.untyped_storage()
-
-    def _scratch_bytes(self) -> int:
-        if self.is_fake or self._device.type != "cuda":
-            return 0
-        peak_bytes: int = torch.cuda.memory_stats_as_nested_dict(self._device)["requested_bytes"]["all"][
-            "peak"
-        ]
-        torch.cuda.reset_peak_memory_stats(self._device)
-        return peak_bytes - self.live_bytes
-
-
-def fit(small: Trace, large: Trace, fake: Trace | None = None) -> tuple[list[Curve], bool]:
-    """The curves, and whether the steps ran the same ops. `fake` is a far larger step with the same ops."""
-    pairs = list(_paired(small.moments, large.moments))
-    span, rows = large.examples - small.examples, []
-    for index, (one, other) in enumerate(pairs):
-        low, high = one.tensor_bytes + one.scratch_bytes, other.tensor_bytes + other.scratch_bytes
-        if _FICKLE.search(other.op):
-            low = one.tensor_bytes + other.scratch_bytes
-        slope, bend = max(0.0, (high - low) / span), 0.0
-        if fake is not None:
-            beyond = fake.examples - large.examples
-            on_line = other.tensor_bytes + (other.tensor_bytes - one.tensor_bytes) / span * beyond
-            bend = max(0.0, fake.moments[index].tensor_bytes - on_line) / (beyond * (beyond + span))
-        # The line through both points, plus bend * (n - small) * (n - large).
-        constant = high - slope * large.examples + bend * small.examples * large.examples
-        rows.append((constant, slope - bend * (small.examples + large.examples), bend))
+def fit(traces: Traces) -> list[Curve]:
+    """The curves of the ops that are the highest at some batch size."""
+    curves = []
+    for index, (one, other) in enumerate(_paired(traces.small.moments, traces.large.moments)):
+        low = one.tensor_bytes + (other if _FICKLE in other.op else one).scratch_bytes
+        fake_bytes = [fake.moments[index].tensor_bytes for fake in traces.fakes]
+        curves.append(traces.curve(low, _total(other), other.tensor_bytes - one.tensor_bytes, fake_bytes))
     sizes = np.unique(np.geomspace(1, LARGEST_BATCH, 200).round())
-    highest = (np.array(rows) @ np.stack([sizes**0, sizes, sizes**2])).argmax(axis=0)
-    return [Curve(*rows[index]) for index in np.unique(highest)], _ops(small) == _ops(large)
+    highest = (np.array(curves) @ np.stack([sizes**0, sizes, sizes**2])).argmax(axis=0)
+    return [curves[index] for index in np.unique(highest)]
+
+
+def requests_of(first_steps: Sequence[Trace], traces: Traces) -> list[Request]:
+    """The allocations of a run's first steps, which were small, for any batch. Empty if they are irregular.
+
+    An allocation that a later step does not repeat, such as the optimizer's state, keeps its size.
+    """
+    names = [[each.op for each in trace.allocations] for trace in (traces.small, traces.large, *traces.fakes)]
+    if names[0] != names[1]:
+        return []
+    fakes = traces.fakes if all(each == names[0] for each in names) else ()
+    curves = {}
+    for index, (key, one) in enumerate(_keyed(traces.small.allocations)):
+        size = traces.large.allocations[index].size
+        low = size if _FICKLE in one.op and one.op.startswith("inside") else one.size
+        curves[key] = traces.curve(low, size, size - low, [fake.allocations[index].size for fake in fakes])
+    sized = [
+        (each, curve)
+        for step in first_steps
+        for key, each in _keyed(step.allocations)
+        if any(curve := curves.get(key, Curve(each.size, 0, 0)))
+    ]
+    numbers = [each.number for each, _ in sized]
+    return [
+        Request(len(sized) if each.until is None else bisect.bisect_left(numbers, each.until), *curve)
+        for each, curve in sized
+    ]
+
+
+def have_same_ops(one: Trace, other: Trace) -> bool:
+    return [moment.op for moment in one.moments] == [moment.op for moment in other.moments]
 
 
 def agree(real: Trace, fake: Trace) -> bool:
     """Whether fake tensors are sound for this step. An RNN's fused kernel, for one, hides its workspace."""
     slack = 0.002 * max(moment.tensor_bytes for moment in real.moments)
     pairs = zip(real.moments, fake.moments, strict=False)
-    return _ops(real) == _ops(fake) and all(abs(a.tensor_bytes - b.tensor_bytes) <= slack for a, b in pairs)
+    return have_same_ops(real, fake) and all(abs(a.tensor_bytes - b.tensor_bytes) <= slack for a, b in pairs)
 
 
-def _ops(trace: Trace) -> list[str]:
-    return [moment.op for moment in trace.moments]
+def _keyed(allocations: list[Allocation]) -> Iterator[tuple[tuple[str, int, int], Allocation]]:
+    """With a key that finds the same allocation in another step of the same size."""
+    seen = Counter[tuple[str, int]]()
+    for each in allocations:
+        seen[each.op, each.size] += 1
+        yield (each.op, each.size, seen[each.op, each.size]), each
 
 
 def _paired(small: list[Moment], large: list[Moment]) -> Iterator[tuple[Moment, Moment]]:
@@ -115,7 +117,3 @@ def _total(moment: Moment) -> int:
 
 def _phases(moments: list[Moment]) -> list[list[Moment]]:
     return [list(run) for _, run in itertools.groupby(moments, key=lambda moment: moment.in_backward)]
-
-
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)

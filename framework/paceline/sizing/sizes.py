@@ -20,7 +20,7 @@ from paceline.records.shapes import read_record
 from paceline.records.snapshot import Baseline
 from paceline.settings import AUTO, format_bytes
 from paceline.sizing.baseline import NO_COMMAND
-from paceline.sizing.calibration import LARGEST_BATCH, Calibration
+from paceline.sizing.calibration import Calibration
 from paceline.sizing.calibrator import LARGE
 from paceline.sizing.finder import Search
 from paceline.sizing.trial import Trial, TrialFailed, run_trial
@@ -58,13 +58,8 @@ class Sizer:
     def __init__(
         self, world: World, command: Sequence[str] | None, run_dir: Path, memory: MemoryConfig, rule: SyncRule
     ) -> None:
-        self._world, self._command, self._dir, self._memory, self._rule = (
-            world,
-            command,
-            run_dir,
-            memory,
-            rule,
-        )
+        self._world, self._command, self._dir = world, command, run_dir
+        self._memory, self._rule = memory, rule
         self._trials = 0
 
     def settle(self, batch_size: Any, micro_batch_size: Any, settings: Mapping[str, Any]) -> Sizes:
@@ -115,9 +110,9 @@ class Sizer:
         return properties.name, min(limit_bytes, free_bytes // world.ranks_on_device)
 
     def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
-        world = self._world
+        world, kind = self._world, self._world.device.type
         base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device))
-        if world.device.type == "cpu" and capacity_bytes:
+        if kind == "cpu" and capacity_bytes:
             most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * psutil.virtual_memory().total))
             base = replace(base, limit_bytes=psutil.virtual_memory().total, most_resident_bytes=most_bytes)
         calibration, failure = self._run(base, Calibration, "measuring two small steps")
@@ -130,9 +125,9 @@ class Sizer:
         if batch_size is not None and calibration.curves and not calibration.split_curves and not failure:
             return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
         capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.ranks_on_device
-        over_nccl = world.device.type == "cpu" or world.backend == "nccl"
-        added_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, world.device.type)
-        added_bytes += communicator_bytes(world.size, world.device.type, capacity_bytes) if over_nccl else 0
+        added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
+        if kind == "cpu" or world.backend == "nccl":
+            added_bytes += communicator_bytes(world.size, kind, capacity_bytes)
 
         def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
             trial = replace(base, purpose="confirmation", batch_size=batch_size or size)
@@ -140,25 +135,14 @@ class Sizer:
             what = "a batch" if batch_size is None else "micro-batches"
             return self._run(trial, Baseline, f"{what} of {size} within {format_bytes(limit_bytes)}")
 
-        # A DataLoader's own batch size wins, and a batch need not be larger than a rank's share of the data.
-        if batch_size is not None:
-            batch_size = max(batch_size, calibration.first_batch)
-        most = batch_size or (
-            -(-calibration.examples // world.size) if calibration.examples else LARGEST_BATCH
-        )
-        search = Search(
-            calibration, capacity_bytes, added_bytes, min(most, LARGEST_BATCH), batch_size, confirm
-        )
-        size = search.run(1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS)
-        batch = batch_size or size
-        predicted_bytes = calibration.peak_bytes(batch, size) if calibration.curves else None
+        # A DataLoader's own batch size wins.
+        whole = None if batch_size is None else max(batch_size, calibration.first_batch)
+        first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
+        search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
+        size = search.run(whole or calibration.most_batch(world.size), first_guess)
+        predicted = calibration.peak_bytes(whole or size, size) + state_bytes if calibration.curves else None
         return Sizes(
-            base.batch_size if batch_size and base.batch_size else size,
-            size,
-            self._trials,
-            "",
-            predicted_bytes,
-            calibration.method,
+            batch_size or size, size, self._trials, predicted_peak_bytes=predicted, method=calibration.method
         )
 
     def _run(self, trial: Trial, kind: type[T], what: str) -> tuple[T | None, TrialFailed | None]:

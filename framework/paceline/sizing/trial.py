@@ -32,17 +32,16 @@ _SHOWN_LINES = 25
 
 @dataclass(frozen=True)
 class Failure:
-    """What a trial says of its own end. `stranded_bytes` was reserved, but in gaps too small to use."""
+    """What a trial says of its own end."""
 
     cause: str
     ran_out: bool = False
-    stranded_bytes: int = 0
 
 
 class TrialFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.cause)
-        self.ran_out, self.stranded_bytes = failure.ran_out, failure.stranded_bytes
+        self.ran_out = failure.ran_out
 
 
 @dataclass(frozen=True)

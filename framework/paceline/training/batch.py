@@ -35,6 +35,13 @@ def count_examples(batch: Any) -> int | None:
     return len(batch) if isinstance(batch, list) and batch else None
 
 
+def tensors_of(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    for part in parts_of(batch):
+        yield from tensors_of(part)
+
+
 def parts_of(batch: Any) -> Iterable[Any]:
     if isinstance(batch, tuple | list):
         return batch
