@@ -4,51 +4,19 @@ Timings are medians of interleaved repeats, so run nothing else meanwhile. All t
 or between two network namespaces of its own.
 """
 
-import json
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
-
-import torch
 
 import models
 import peak_memory
 import plan_accuracy
+from launching import gpu_if_any, launch, print_table
+from sizing import finder, predictor
 
-HERE = Path(__file__).parent
-SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 MiB = 2**20
-
-
-def launch(worker: str, *arguments: object, ranks: int = 2, under: list[str] | None = None) -> list:
-    """Each rank's result."""
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    command = [*(under or []), sys.executable, *(torchrun if ranks > 1 else []), HERE / worker, *arguments]
-    with tempfile.TemporaryDirectory() as results:
-        settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        settings["TORCHFT_USE_OTEL"] = "false"
-        ended = subprocess.run(
-            list(map(str, command)), env=os.environ | settings, capture_output=True, text=True
-        )
-        if ended.returncode:
-            sys.exit(f"{worker} {arguments} failed:\n{ended.stdout}{ended.stderr}")
-        return [json.loads(Path(results, f"{rank}.json").read_text()) for rank in range(ranks)]
-
-
-def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
-    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
-    for row in dict.fromkeys(row for column in columns.values() for row in column):
-        print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |", flush=True)
 
 
 def can_isolate() -> bool:
@@ -98,14 +66,6 @@ def monitoring() -> None:
     print_table("What monitoring adds to a step of 50 ms, with 604 tensors", columns)
 
 
-def gpu_if_any() -> dict[str, tuple[str, list[str]]]:
-    """By its label: the device's type, and the command to run under."""
-    if torch.cuda.device_count() > 1:
-        return {torch.cuda.get_device_name(): ("cuda", [])}
-    has_simulator = subprocess.run([*SIMULATOR, "true"]).returncode == 0
-    return {"simulated device": ("cuda", SIMULATOR)} if has_simulator else {}
-
-
 def memory() -> None:
     devices = {"CPU": ("cpu", [])} | gpu_if_any()
     columns = {}
@@ -147,7 +107,10 @@ def plan() -> None:
     print_table("Samples per second on 2 CPU ranks, against paceline plan", columns)
 
 
-SUITES = {suite.__name__: suite for suite in (sync, diloco, slow_rank, step, monitoring, memory, plan)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (sync, diloco, slow_rank, step, monitoring, memory, predictor, finder, plan)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

@@ -21,8 +21,10 @@ def train(run: paceline.Run, cfg) -> None:
             run.step(lambda batch: loss_of(model, batch), batch)
     on_gpu = run.device.type == "cuda"
     peak_bytes = peak_of(profiler) if is_profiled else torch.cuda.max_memory_allocated() if on_gpu else None
-    hand_back({"peak_bytes": peak_bytes, "batch_size": run.batch_size})
+    hand_back(peak_bytes)
 
 
 if __name__ == "__main__":
-    train()
+    with contextlib.suppress(torch.OutOfMemoryError):  # The run's folder tells of it.
+        hand_back(None)
+        train()

@@ -1,0 +1,63 @@
+"""The suites of the peak predictor and of the batch finder."""
+
+import json
+import math
+import tempfile
+from itertools import product
+from pathlib import Path
+
+from launching import gpu_if_any, launch, print_table
+
+# The batches at which peaks are compared. A CPU with no bf16 instructions takes minutes over even these.
+BATCHES = {
+    "cpu": {"MLP": 2048, "ResNet-50": 12, "GPT-2": 10, "LSTM": 64},
+    "cuda": {"MLP": 32_768, "ResNet-50": 64, "GPT-2": 32, "LSTM": 512},
+}
+# memory.limit in MiB, and the largest batch that a peer may try.
+LIMITS = {"MLP": (2048, 65_536), "ResNet-50": (6000, 256), "GPT-2": (8000, 256), "LSTM": (2048, 1024)}
+
+
+def train(under: list[str], *overrides: str) -> dict:
+    """The run's summary, and `peak_bytes`."""
+    with tempfile.TemporaryDirectory() as folder:
+        (peak,) = launch("sized_training.py", f"run_dir={folder}", *overrides, ranks=1, under=under)
+        return json.loads(Path(folder, "summary.json").read_text()) | {"peak_bytes": peak}
+
+
+def predictor() -> None:
+    for label, (device, under) in (gpu_if_any() | {"CPU": ("cpu", [])}).items():
+        columns: dict[str, dict[str, str]] = {"fp32": {}, "bf16": {}}
+        for (precision, column), (workload, size) in product(columns.items(), BATCHES[device].items()):
+            overrides = [f"+workload={workload}", f"device={device}", f"precision={precision}", "sync=none"]
+            overrides += ["+steps=2", "+profile=true", f"data.batch_size={size}"]
+            ((predicted, method),) = launch("predicted_peak.py", size, *overrides, ranks=1, under=under)
+            error = predicted / train(under, *overrides)["peak_bytes"] - 1
+            column[f"{workload}, batch {size}"] = f"{error:+.2%} ({method})"
+        print_table(f"The predicted peak against torch's own count: {label}", columns)
+
+
+def finder() -> None:
+    for label, (_, under) in gpu_if_any().items():
+        columns = {}
+        for workload, (limit_mib, most) in LIMITS.items():
+            settings = [f"+workload={workload}", f"memory.limit={limit_mib}MiB", "sync=none", "+steps=50"]
+
+            def trains(size: int, under: list[str] = under, settings: list[str] = settings) -> str:
+                return _yes(train(under, *settings, f"data.batch_size={size}")["status"] == "finished")
+
+            runs = [train(under, *settings, "data.batch_size=auto") for _ in range(3)]
+            columns[f"{workload}, {limit_mib} MiB"] = column = {
+                "Paceline: batch in three runs": ", ".join(str(run["batch_size"]) for run in runs),
+                "Paceline: trials": str(max(run["trials"] for run in runs)),
+                "It trains for 50 steps": _yes(all(run["status"] == "finished" for run in runs)),
+                "10% more does too": trains(math.ceil(1.1 * runs[0]["batch_size"])),
+            }
+            for peer in ("Lightning", "Accelerate"):
+                (run,) = launch("peer_finders.py", peer, workload, limit_mib, most, ranks=1, under=under)
+                size = run["batch_size"]
+                column[f"{peer}: batch, trials, trains"] = f"{size}, {run['trials']}, {trains(size)}"
+        print_table(f"Batch finders: {label}", columns)
+
+
+def _yes(holds: bool) -> str:
+    return "yes" if holds else "no"
