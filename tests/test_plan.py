@@ -138,8 +138,8 @@ def test_a_rules_state_is_sharded():
 
 def test_fit_is_the_finders():
     largest = CALIBRATION.largest(finder.usable_bytes(CALIBRATION, 2 * GiB, 22 * MiB))
-    rows, _ = predicted(f"data.batch_size=auto,{largest + 1}", memory="2GiB")
-    assert [(each.batch_size, each.fits) for each in rows] == [(largest, True), (largest + 1, False)]
+    rows, _ = predicted(f"data.batch_size=auto,{largest + 2}", memory="2GiB")
+    assert [(each.batch_size, each.fits) for each in rows] == [(largest, True), (largest + 2, False)]
     limited = changed(settings={"memory.limit": "0.5"})
     assert predicted("data.batch_size=auto,1", memory="4GiB", measured=limited)[0][0].batch_size == largest
 

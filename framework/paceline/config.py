@@ -100,9 +100,8 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def for_trial(config: Config, trial: Trial) -> Config:
     """One device with no sync, that writes nothing of the run's."""
-    memory, limit_bytes = MemoryConfig(limit=config.memory.limit), trial.limit_bytes
-    if limit_bytes is not None:
-        memory = MemoryConfig(limit=f"{limit_bytes}B")
+    limit, claim = (size and f"{size}B" for size in (trial.limit_bytes, trial.preallocate_bytes))
+    memory = MemoryConfig(limit=limit or config.memory.limit, preallocate=claim or None)
     stop = StopConfig(max_steps=None if trial.purpose == "calibration" else config.stop.max_steps)
     device = trial.device or config.device
     return replace(config, run_dir=trial.folder, device=device, sync=NoSync(), memory=memory, stop=stop)

@@ -209,9 +209,10 @@ class Parts:
             # The device may be broken too, and nothing here may hide the first error.
             with contextlib.suppress(Exception):
                 examples = self.stepper.examples_in_failed_step if self.model is not None else None
+                retrier = self.stepper.settings.retrier if self.model is not None else None
                 job = Job(
                     examples or self.loop.dealt() or self.sources.batch_size,
-                    self.sizes.micro_batch_size,
+                    (retrier and retrier.last_size) or self.sizes.micro_batch_size,
                     config.precision,
                     splits_batches=self.model is not None and self.stepper.has_run_a_step,
                     deals_batches=self.sources.deals_batches,

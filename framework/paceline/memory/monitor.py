@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ from paceline.memory.exhaustion import (
 )
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.items import itemise
-from paceline.memory.tensors import ModelTensors
+from paceline.memory.tensors import ModelTensors, owning
 from paceline.memory.watcher import Watcher
 from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
@@ -102,7 +102,7 @@ class Memory:
         waits_for_steps = self._steps_to_see > 0 and self._iterations < MOST_EARLY_ITERATIONS
         return self._iterations < EARLY_ITERATIONS or waits_for_steps
 
-    def begin_iteration(self, step: int) -> None:
+    def begin_iteration(self, step: int, batch: Iterable[torch.Tensor] = ()) -> None:
         """The early iterations are this process's first ones, so a resumed run has them too."""
         self.end_iteration()
         if self._final_record is not None:
@@ -112,7 +112,9 @@ class Memory:
         self._iterations += 1
         self._watcher.begin_iteration(step, self._began_early)
         if self._began_early:
-            self._attempt(lambda: self._meter.begin_early_iteration(self.existing_tensors()))
+            self._attempt(
+                lambda: self._meter.begin_early_iteration([*self.existing_tensors(), *owning(batch)])
+            )
         if self._iterations == 2:
             self._attempt(self._watcher.probe_modules)
 

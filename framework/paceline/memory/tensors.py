@@ -15,6 +15,12 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(size for _, _, size in sizes)
 
 
+def owning(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that are not slices of something far larger, such as a whole data set."""
+    dense = tensors_in(list(tensors))
+    return [tensor for tensor in dense if tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes]
+
+
 def _moments_of(optimizer: Optimizer, group: dict[str, Any]) -> int:
     """At least how many copies of its parameters one of torch's own optimizers keeps."""
     if not type(optimizer).__module__.startswith("torch."):

@@ -60,7 +60,10 @@ class Calibration:
             return round(max(curve.at(batch_size) for curve in self.curves))
         # Those curves were drawn with two parts, and the other parts' examples wait on the device.
         waiting_bytes = (batch_size - 2 * micro_batch_size) * self.example_bytes
-        return round(max(curve.at(micro_batch_size) for curve in self.split_curves) + waiting_bytes)
+        in_step_bytes = max(curve.at(micro_batch_size) for curve in self.split_curves) + waiting_bytes
+        # The next batch arrives while the loop still holds this one.
+        state_bytes = self.parameter_bytes + self.trained_bytes + self.optimizer_bytes
+        return round(max(in_step_bytes, state_bytes + 2 * batch_size * self.example_bytes))
 
     def most_batch(self, ranks: int) -> int:
         """A batch need not be larger than a rank's share of the data."""

@@ -14,9 +14,9 @@ from paceline.sizing.trial import TrialFailed
 # The share of the room for activations that is left free. It is wider where the steps' ops varied.
 MARGIN, _WIDE_MARGIN = 0.02, 0.1
 # The search ends once a trial has failed within this factor of the answer, or a prediction has within that.
-_CLOSE_ENOUGH, _CLOSE_BY_PREDICTION = 1.075, 1.04
+_CLOSE_ENOUGH, _CLOSE_BY_PREDICTION = 1.075, 1.032
 # The share of the room that tensors are taken to fill, where there is no model of the allocator.
-_PACKING = 0.975
+_PACKING = 0.99
 _PREDICTED_TRIALS, _LONGEST_STRIDE = 2, 4.0
 
 Confirm = Callable[[int, int], tuple[Baseline | None, TrialFailed | None]]
@@ -32,9 +32,8 @@ def trial_limit_bytes(calibration: Calibration, capacity_bytes: int, added_bytes
 def usable_bytes(calibration: Calibration, capacity_bytes: int, added_bytes: int) -> int:
     """The room for tensors that the finder aims at."""
     limit_bytes = trial_limit_bytes(calibration, capacity_bytes, added_bytes)
-    if calibration.requests:
-        return int((1 - LIMIT_MARGIN) * limit_bytes) - calibration.outside_bytes
-    return int(_PACKING * (limit_bytes - calibration.outside_bytes))
+    cap_bytes = limit_bytes * (1 - LIMIT_MARGIN if calibration.device == "cuda" else 1)
+    return int((cap_bytes - calibration.outside_bytes) * (1 if calibration.requests else _PACKING))
 
 
 class Search:

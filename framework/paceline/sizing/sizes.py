@@ -132,6 +132,11 @@ class Sizer:
         def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
             trial = replace(base, purpose="confirmation", batch_size=batch_size or size)
             trial = replace(trial, micro_batch_size=size, limit_bytes=base.limit_bytes or max(limit_bytes, 1))
+            if kind == "cuda":
+                # A large tensor cannot lie partly in the reservation, so the trial has one too.
+                device_bytes = torch.cuda.get_device_properties(world.device).total_memory
+                claim_bytes = min(self._memory.preallocate_bytes(device_bytes) or 0, limit_bytes)
+                trial = replace(trial, preallocate_bytes=max(claim_bytes, 0))
             what = "a batch" if batch_size is None else "micro-batches"
             return self._run(trial, Baseline, f"{what} of {size} within {format_bytes(limit_bytes)}")
 

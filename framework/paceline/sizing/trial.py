@@ -54,6 +54,7 @@ class Trial:
     micro_batch_size: int | None = None
     device: str | None = None
     limit_bytes: int | None = None
+    preallocate_bytes: int | None = None
     timed_sizes: list[int] | None = None
     # The parent ends a trial on CPU whose resident size passes this, before the machine has to.
     most_resident_bytes: int | None = None

@@ -18,7 +18,7 @@ from paceline.memory.monitor import Memory
 from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
-from paceline.training.batch import to_device
+from paceline.training.batch import tensors_of, to_device
 from paceline.training.loaders import Counted
 from paceline.training.sources import Collate, Sources, count_source
 from paceline.training.stopwatch import Stopwatch
@@ -122,7 +122,7 @@ class Loop:
             while controller.may_go_on():
                 if ran_out := (item := next(feed, None)) is None:
                     break
-                self._begin_iteration(examples=item[1])
+                self._begin_iteration(*item)
                 # No reference stays here, so the batch lives only as long as the user keeps it.
                 held, item = [item[0] if on_cpu else to_device(item[0], device)], None
                 yield held.pop()
@@ -157,10 +157,10 @@ class Loop:
                 "use run.evaluate for held-out data, and zip several sources before passing them in."
             )
 
-    def _begin_iteration(self, examples: int) -> None:
+    def _begin_iteration(self, batch: Any, examples: int) -> None:
         self._examples, self._stepped, self._is_steady = examples, False, not self._memory.is_early
         self._controller.begin_iteration()
-        self._memory.begin_iteration(self._clock.steps)
+        self._memory.begin_iteration(self._clock.steps, tensors_of(batch))
 
     def _end_iteration(self, finished: bool) -> None:
         stride = self._clock.stride

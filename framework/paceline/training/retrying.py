@@ -28,6 +28,7 @@ class Retrier:
     def __init__(self, device: torch.device, retries: bool) -> None:
         self._device, self._retries = device, retries
         self._steps_in_a_row = 0
+        self.last_size: int | None = None
 
     def run(
         self, attempt: Callable[[int], T], size: int, examples: int, replica: Replica, step: int
@@ -37,6 +38,7 @@ class Retrier:
         with self._start_kept(replica) as go_back:
             while True:
                 try:
+                    self.last_size = size
                     result = attempt(size)
                     break
                 except (RuntimeError, MemoryError) as error:
@@ -44,12 +46,10 @@ class Retrier:
                     if size == 1 or not self._retries or find_exhaustion(error) is None:
                         raise
                 # Only here has the error let go of the failed pass's tensors.
-                log.warning(
-                    "Step %d ran out of memory, and is done again in micro-batches of %d.",
-                    step,
-                    -(-size // 2),
-                )
                 size = -(-size // 2)
+                log.warning(
+                    "Step %d ran out of memory, and is done again in micro-batches of %d.", step, size
+                )
                 go_back()
         self._steps_in_a_row = self._steps_in_a_row + 1 if size < usual else 0
         return result, size if self._steps_in_a_row >= _STEPS_TO_ADOPT else usual
