@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from paceline.errors import ConfigError, PacelineError
 from paceline.in_trial import failure_of
@@ -17,6 +19,8 @@ from paceline.sizing import trial
 from paceline.sizing.calibration import LARGEST_BATCH, Curve
 from paceline.sizing.finder import Search
 from paceline.sizing.trial import Failure, Trial, TrialFailed, run_trial
+from paceline.training.sources import count_source
+from paceline.training.splitting import split
 from test_plan import CALIBRATION, GiB, MiB
 
 ON_GPU = replace(CALIBRATION, device="cuda")
@@ -146,3 +150,13 @@ def test_no_trial_outlives_a_parent_that_is_killed(tmp_path):
             time.sleep(0.05)
         parent.kill()
     assert not _survivors(tmp_path / "pids")
+
+
+def test_a_batch_is_no_larger_than_every_rank_can_fill():
+    loader = DataLoader(range(300), 4, sampler=range(201), drop_last=True)
+    assert replace(ON_GPU, examples=count_source(loader)).most_batch(ranks=2) == 100
+
+
+def test_found_micro_batches_leave_no_lone_example_in_a_short_batch():
+    assert [size for _, size in split(torch.ones(129), 129, 128, None, evenly=True)] == [65, 64]
+    assert [size for _, size in split(torch.ones(13), 13, 4, None, evenly=True)] == [4, 3, 3, 3]

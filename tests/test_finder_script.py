@@ -6,6 +6,7 @@ import pytest
 
 import paceline
 import toy
+from test_entry import ROOT
 
 SCRIPT = """
 import os, torch, paceline
@@ -22,6 +23,7 @@ def train(run, cfg):
     run.attach(model, torch.optim.AdamW(model.parameters(), fused=True))
     examples = torch.utils.data.TensorDataset(torch.ones(1, 1, 1).expand(cfg.get("examples", 10**6), 64, 1))
     source = torch.utils.data.DataLoader(examples, 7) if cfg.get("fault") == "loader" else examples
+    total = sum(batch[0].sum() for batch in run.batches(examples)) if cfg.get("statistics") else 0
     for batch in run.batches(source):
         run.log(loss=run.step(lambda batch: model(batch[0]).mean() + ballast.sum(), batch))
         if cfg.get("fault") == "crash" and not run.is_trial and not os.path.exists("crashed"):
@@ -75,6 +77,12 @@ def test_the_rank_with_a_neighbour_sets_the_batch_and_a_restart_keeps_it(sim, la
     assert (summary["steps"], summary["batch_size"], summary["trials"]) == (9, found["batch_size"], 0)
 
 
+def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
+    settings = ["run_dir=run", "sync.check_finite=false", "memory.baseline=false", "memory.limit=1GiB"]
+    ended = sim.script(ROOT / "examples/train_lstm.py", *settings, "data.batch_size=auto", values=False)
+    assert ended.returncode == 0 and toy.read(tmp_path, "summary.json")["trials"] <= 3, ended.stdout
+
+
 def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
     ended = launch(cpu, "data.batch_size=auto", "memory.limit=1100MiB", "stop.max_steps=6")
     assert ended.returncode == 0, ended.stdout
@@ -83,13 +91,13 @@ def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
 
 
 def test_auto_micro_batches_keep_the_batch_and_the_steps(sim, launch, tmp_path):
-    sizes = ["data.batch_size=1000", "data.micro_batch_size=auto", "+examples=7000"]
+    sizes = ["data.batch_size=1000", "data.micro_batch_size=auto", "+examples=7000", "+statistics=true"]
     ended = launch(sim, *sizes, "memory.limit=2GiB", "memory.preallocate=2GiB")
     assert ended.returncode == 0 and "done again" not in (tmp_path / "run/rank0.log").read_text(), (
         ended.stdout
     )
     summary = toy.read(tmp_path, "summary.json")
-    assert (summary["batch_size"], summary["steps"], summary["micro_batch_size"]) == (1000, 7, 250)
+    assert (summary["batch_size"], summary["steps"], summary["micro_batch_size"]) == (1000, 14, 250)
 
 
 @pytest.mark.parametrize(

@@ -249,3 +249,23 @@ def test_bad_input_is_refused_before_any_trial(plan, arguments, message):
     code, out, err = plan(*arguments.split())
     assert (code, out, plan.trials, err.count("\n")) == (1, "", [], 1)
     assert message in err
+
+
+def test_a_command_is_recommended_with_the_edits_that_it_needs():
+    fixed = changed(takes_overrides=False, first_batch=8)
+    _, (reason, command) = predicted("data.batch_size=16,64", world="1", measured=fixed)
+    assert command == "python train.py" and "in its Config: data.batch_size=64" in reason
+    assert "change the script's source to make batches of 64" in reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"takes_overrides": False}, "precision=bf16 has no effect"),
+        ({"curves": [Curve(9, 0, 0)]}, "did not change"),
+    ],
+)
+def test_a_script_that_ignores_what_it_is_given_gets_no_plan(plan, monkeypatch, changes, words):
+    monkeypatch.setattr(trial, "calibrate", lambda *_: replace(CALIBRATION, **changes))
+    code, _, errors = plan("precision=bf16")
+    assert code == 1 and words in errors

@@ -40,12 +40,17 @@ class Net(nn.Module):
         return F.log_softmax(self.head(hidden), -1).mean()
 
 
-def train(kind, size, own_loop=False, micro=None, **settings):
+def train(kind, size, own_loop=False, micro=None, habit=None, **settings):
     data = {"batch_size": size, "micro_batch_size": micro}
     with toy.new_run(data=data, sync=paceline.NoSync(), **settings) as run:
         model = Net(kind).to(run.device)
-        run.attach(model, optimizer := torch.optim.AdamW(model.parameters()))
-        for batch in run.batches(torch.ones(size, 16, 64) for _ in range(4)):
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 4) if habit == "schedule" else None
+        run.attach(model, optimizer, scheduler=schedule)
+        if habit == "statistics first":
+            sum(batch.sum() for batch in run.batches(iter([torch.ones(1)])))
+        shape = (16, run.batch_size, 64) if habit == "time first" else (run.batch_size, 16, 64)
+        for batch in run.batches(torch.ones(shape) for _ in range(4)):
             if own_loop:
                 model(batch).backward()
                 if run.steps % 2:
@@ -64,7 +69,7 @@ def _calibrate(*arguments, **settings):
 
 def compare(launcher, tmp_path, kind, size, **settings):
     """The calibration's method, and the predicted peak as a share of the measured one."""
-    launcher.outcomes(_calibrate, 1, kind, 8, **settings)
+    launcher.outcomes(_calibrate, 1, kind, 4, **settings)
     calibration = read_record(Calibration, tmp_path / "trial/result.json")
     launcher(train, 1, kind, size, **settings)
     measured = toy.read(tmp_path, "memory.json")["ranks"][0]["peak_allocated_bytes"]
@@ -77,6 +82,9 @@ def compare(launcher, tmp_path, kind, size, **settings):
         ("mlp", {}, "fake"),
         ("mlp", {"precision": "bf16"}, "fake"),
         ("mlp", {"own_loop": True}, "fake"),
+        ("mlp", {"habit": "schedule"}, "fake"),
+        ("mlp", {"habit": "statistics first"}, "fake"),
+        ("mlp", {"habit": "time first"}, "fake"),
         ("conv", {}, "fake"),
         ("pairs", {}, "fake"),
         ("lstm", {}, "lines"),

@@ -1,10 +1,11 @@
 """What a run does differently when it is a trial."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.exhaustion import find_exhaustion
@@ -15,9 +16,10 @@ from paceline.sizing.sizes import Sizes
 from paceline.sizing.trial import Failure, Trial
 from paceline.training.batch import tensors_of, to_device
 from paceline.training.config import DataConfig
+from paceline.training.loaders import Counted
 from paceline.training.loop import Loop
 from paceline.training.sources import Sources
-from paceline.training.splitting import resized
+from paceline.training.splitting import is_time_major, resized
 from paceline.training.step import Stepper
 
 
@@ -35,7 +37,9 @@ def feed_for_calibration(
     loop: Loop,
     stepper: Stepper,
     sources: Sources,
+    stateful: Mapping[str, Any],
     config: Mapping[str, Any],
+    takes_overrides: bool,
 ) -> None:
     settings = stepper.settings
     micro = settings.micro_batch_size
@@ -48,16 +52,38 @@ def feed_for_calibration(
         sources.dealt_size = batch_size
         settings.micro_batch_size = micro_batch_size or (batch_size if settings.retrier else None)
 
+    def count(batch: Any, counted: int) -> int:
+        """A stream's batch is counted by its first dimension, which may be time."""
+        asked = sources.dealt_size
+        return (
+            asked if not sources.deals_batches and is_time_major(batch, asked) and asked == LARGE else counted
+        )
+
+    def rewound(item: Counted) -> Counted:
+        """A calibration may take more steps than a schedule has."""
+        for scheduler, state in schedules:
+            scheduler.load_state_dict(state)
+        return item
+
+    schedules = [(each, each.state_dict()) for each in stateful.values() if isinstance(each, LRScheduler)]
     handles = Handles(
+        count,
         resize,
         set_sizes,
         has_stepped=lambda: loop.has_stepped() or not stepper.optimizers,
         splits_batches=lambda: stepper.has_run_a_step,
         tensors_of=tensors_of,
         settings={key: str(value) for key, value in config.items()},
+        takes_overrides=takes_overrides,
     )
     calibrator = Calibrator(trial, device, memory, handles)
-    loop.refeed = lambda feed, examples: calibrator.feed(feed, examples, micro)
+    batch_size = sources.dealt_size
+
+    def refeed(feed: Iterator[Counted], examples: int | None) -> Iterator[Counted]:
+        yield from map(rewound, calibrator.feed(feed, examples, micro))
+        set_sizes(batch_size, micro)
+
+    loop.refeed = refeed
 
 
 def failure_of(error: BaseException, exhaustion: str | None) -> Failure:

@@ -169,7 +169,15 @@ class Parts:
         if self.trial and self.is_calibration:
             asked = flatten(_merged(self._origin.mapping, to_mapping(self._asked)))
             feed_for_calibration(
-                self.trial, self.world.device, self.memory, loop, self.stepper, self.sources, asked
+                self.trial,
+                self.world.device,
+                self.memory,
+                loop,
+                self.stepper,
+                self.sources,
+                stateful,
+                asked,
+                takes_overrides=bool(self._origin.mapping),
             )
         part_ways(self.config.seed, self.world.rank)
         self.model = model

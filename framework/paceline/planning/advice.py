@@ -11,6 +11,7 @@ from paceline.planning.hardware import Hardware, format_rate
 from paceline.planning.prediction import Forecast, Prediction
 from paceline.report.wording import number
 from paceline.settings import format_bytes
+from paceline.sizing.calibration import Calibration
 from paceline.sync.rule import rules_by_name
 
 _LEAST_EFFICIENCY = 0.7
@@ -54,7 +55,18 @@ def advise(forecast: Forecast, hardware: Hardware, grid: Grid, script: Sequence[
         f"{best.efficiency:.0%} efficiency, with {format_bytes(best.peak_process_bytes)} on each rank."
     )
     launcher = _launcher(best.world_size, hardware.link_bytes_per_s is not None)
-    return Advice(reason, f"{launcher} {shlex.join([*script, *grid.words(best.choice)])}")
+    calibration, words = forecast.measured.calibration, grid.words(best.choice)
+    if _has_own_batch_size(calibration) and best.batch_size != calibration.first_batch:
+        reason += f" First change the script's source to make batches of {best.batch_size}."
+    if words and not calibration.takes_overrides:
+        reason += f" The script takes no overrides, so put these in its Config: {' '.join(words)}."
+        words = []
+    return Advice(reason, f"{launcher} {shlex.join([*script, *words])}")
+
+
+def _has_own_batch_size(calibration: Calibration) -> bool:
+    configured = calibration.settings.get(BATCH, "")
+    return configured.isdigit() and calibration.first_batch not in (int(configured), calibration.examples)
 
 
 def _shortfall(forecast: Forecast) -> str:
@@ -68,7 +80,8 @@ def _shortfall(forecast: Forecast) -> str:
     needed, usable = format_bytes(least.peak_allocated_bytes), format_bytes(least.usable_bytes)
     return (
         f"The smallest case, batch {least.batch_size:,}, needs {needed} for tensors, and a device of "
-        f"{format_bytes(forecast.capacity_bytes)} leaves them {usable}. {fix}"
+        f"{format_bytes(forecast.capacity_bytes)} leaves them {usable}, after "
+        f"{format_bytes(calibration.outside_bytes)} for the context, and a margin. {fix}"
     )
 
 
@@ -119,8 +132,7 @@ def _assumptions(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
         each.world_size * each.batch_size > calibration.examples for each in rows
     ):
         yield f"In some rows, one step of all ranks takes more than the {calibration.examples:,} examples."
-    configured = calibration.settings.get(BATCH, "")
-    if configured.isdigit() and calibration.first_batch not in (int(configured), calibration.examples):
+    if _has_own_batch_size(calibration):
         yield (
             f"The script's source makes batches of {calibration.first_batch:,}, whatever {BATCH} says. "
             "Change the source to get another row's batch."

@@ -13,6 +13,7 @@ from paceline.planning.prediction import forecast
 from paceline.records.files import write_text
 from paceline.records.folder import CONFIG_FILE
 from paceline.report.terminal import print_sheets
+from paceline.sizing.calibration import Calibration
 from paceline.sizing.trial import TrialFailed
 
 CSV_FILE, HTML_FILE = "plan.csv", "plan.html"
@@ -47,6 +48,7 @@ def run_plan(
             fix = "Plan on a larger device, or on a CPU with device=cpu and --device-memory."
             advice.append(Advice(f"{name} has no rows, since its trial ran out of memory. {fix}", ""))
         else:
+            _require_effect(measured.calibration, script, variant.overrides)
             forecasts.append(forecast(grid, variant, measured, hardware))
             advice.append(advise(forecasts[-1], hardware, grid, [str(script), *flags]))
     if not forecasts:
@@ -55,6 +57,19 @@ def run_plan(
     write_text(folder / CSV_FILE, plan.csv())
     write_text(folder / HTML_FILE, plan.html())
     _print(plan, folder)
+
+
+def _require_effect(calibration: Calibration, script: Path, overrides: Sequence[str]) -> None:
+    if overrides and not calibration.takes_overrides:
+        raise ConfigError(
+            f"{script} does not use @paceline.main, so {overrides[0]} has no effect on it. "
+            "Change its Config instead. Only the batch size and the sync can be varied for such a script."
+        )
+    if not calibration.grows:
+        raise PacelineError(
+            f"The memory of {script} did not change with the batch that it was given, so nothing can be "
+            "predicted. Train on what run.batches yields, with the examples on its tensors' first dimension."
+        )
 
 
 def _timed_sizes(grid: Grid) -> Sequence[int]:

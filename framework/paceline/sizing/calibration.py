@@ -48,6 +48,7 @@ class Calibration:
     first_batch: int
     # The script's config, with dotted keys such as sync.name and sync.every.
     settings: dict[str, str] = field(default_factory=dict)
+    takes_overrides: bool = True
     # Pairs of a batch size and the seconds that its step took, and the seconds to load one example.
     step_seconds: list[tuple[int, float]] = field(default_factory=list)
     load_seconds: float = 0.0
@@ -65,9 +66,14 @@ class Calibration:
         state_bytes = self.parameter_bytes + self.trained_bytes + self.optimizer_bytes
         return round(max(in_step_bytes, state_bytes + 2 * batch_size * self.example_bytes))
 
+    @property
+    def grows(self) -> bool:
+        """False where the batch that the script uses is not the one that it was fed."""
+        return bool(self.curves) and self.peak_bytes(LARGEST_BATCH) - self.peak_bytes(1) >= 2**20
+
     def most_batch(self, ranks: int) -> int:
         """A batch need not be larger than a rank's share of the data."""
-        return min(-(-self.examples // ranks), LARGEST_BATCH) if self.examples else LARGEST_BATCH
+        return min(max(1, self.examples // ranks), LARGEST_BATCH) if self.examples else LARGEST_BATCH
 
     def fits(self, room_bytes: float, batch_size: int, micro_batch_size: int | None = None) -> bool:
         peak_bytes = self.peak_bytes(batch_size, micro_batch_size)

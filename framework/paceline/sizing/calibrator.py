@@ -24,6 +24,8 @@ Feeding = Generator[Counted, None, T]
 
 # A batch of one runs other ops than any larger batch.
 SMALL, LARGE, _FAKE = 2, 4, 64
+# The last step on a GPU takes this share of the room for activations.
+_FULL_SHARE = 0.6
 _FIRST_STEPS, _MOST_ITERATIONS_IN_A_STEP = 3, 130
 _TIMED_S, _LEAST_TIMED, _MOST_TIMED = 1.5, 3, 100
 
@@ -32,12 +34,14 @@ _TIMED_S, _LEAST_TIMED, _MOST_TIMED = 1.5, 3, 100
 class Handles:
     """What a calibration needs of the training loop."""
 
+    count: Callable[[Any, int], int]  # A batch and what it was counted as, to its examples.
     resized: Callable[[Any, int, int], Any]  # A batch and its examples, to one of that many on the device.
     set_sizes: Callable[[int, int | None], None]  # The batch size and the micro-batch size.
     has_stepped: Callable[[], bool]
     splits_batches: Callable[[], bool]
     tensors_of: Callable[[Any], Iterator[torch.Tensor]]
     settings: dict[str, str]
+    takes_overrides: bool
 
 
 class Calibrator:
@@ -45,25 +49,32 @@ class Calibrator:
 
     def __init__(self, trial: Trial, device: torch.device, memory: Memory, handles: Handles) -> None:
         self._trial, self._device, self._memory, self._handles = trial, device, memory, handles
-        self._recorder = Recorder(device)
 
     def feed(self, source: Iterator[Counted], examples: int | None, micro: int | None) -> Iterator[Counted]:
         if (first := next(source, None)) is None:
             return
-        self._batch, self._examples = first
-        result = self._report(self._facts(examples))
-        recorder = self._recorder
+        self._batch, self._examples = first[0], self._handles.count(*first)
+        self._recorder = recorder = Recorder(self._device)
+        self._report(self._facts(examples))
         recorder.include(self._memory.existing_tensors())
         recorder.start()
         first_steps = [recorder.take(0)]
         for _ in range(_FIRST_STEPS):
             first_steps.append((yield from self._step(SMALL)))
+            if not self._handles.has_stepped():
+                # This pass does not train, as when it gathers statistics. A later one may.
+                recorder.stop()
+                return
         traces = Traces(first_steps[-1], (yield from self._trace(LARGE)))
+        self._first_steps = first_steps if self._device.type == "cuda" and has_default_packing() else []
         is_regular = have_same_ops(traces.small, traces.large)
-        first_steps = first_steps if self._device.type == "cuda" and has_default_packing() else []
-        result = replace(self._facts(examples), method="lines" if is_regular else "aligned")
-        result = self._report(replace(result, curves=fit(traces), requests=requests_of(first_steps, traces)))
+        result = self._refit(self._facts(examples), traces, "lines" if is_regular else "aligned")
         if micro is not None and self._handles.splits_batches():
+            # Should two parts not fit, this guess stands: the gradients stay from one part to the next.
+            guess = [
+                curve._replace(constant=curve.constant + result.trained_bytes) for curve in result.curves
+            ]
+            self._report(replace(result, split_curves=guess))
             split = Traces((yield from self._trace(SMALL, parts=2)), (yield from self._trace(LARGE, parts=2)))
             result = self._report(replace(result, split_curves=fit(split)))
         if self._trial.timed_sizes is not None:
@@ -71,23 +82,32 @@ class Calibrator:
             result = self._report((yield from self._timed(result, source, micro)))
             recorder.include(self._memory.existing_tensors())
             recorder.start()
-        if is_regular and (fakes := (yield from self._fakes(traces.large))):
-            traces = traces._replace(fakes=fakes)
-            requests = requests_of(first_steps, traces)
-            self._report(replace(result, method="fake", curves=fit(traces), requests=requests))
+        if is_regular:
+            yield from self._refine(result, traces)
         raise SystemExit(0)
 
-    def _fakes(self, real: Trace) -> Feeding[list[Trace]]:
-        """Empty where fake tensors are not sound."""
-        from paceline.sizing.faking import Faking
+    def _refine(self, result: Calibration, traces: Traces) -> Feeding[None]:
+        from paceline.sizing.faking import Faking, drop_fake_gradients
 
         self._batch, self._examples = self._batch_of(LARGE), LARGE
         self._recorder.is_fake = True
         with Faking(), warnings.catch_warnings(action="ignore"):
-            if not agree(real, near := (yield from self._trace(LARGE))):
-                return []
-            far = yield from self._trace(_FAKE)
-        return [near, far] if have_same_ops(near, far) else []
+            near = yield from self._trace(LARGE)
+            if agree(traces.large, near) and have_same_ops(near, far := (yield from self._trace(_FAKE))):
+                result = self._refit(result, traces := traces._replace(fakes=[near, far]), "fake")
+        self._recorder.is_fake = False
+        drop_fake_gradients(self._memory.existing_tensors())
+        room_bytes = result.capacity_bytes - result.outside_bytes
+        least_bytes = result.peak_bytes(1)
+        most = self._trial.micro_batch_size or result.most_batch(1)
+        size = result.largest(least_bytes + _FULL_SHARE * (room_bytes - least_bytes), most=most)
+        is_needed = self._device.type == "cuda" and result.grows and size > LARGE
+        if is_needed and have_same_ops(traces.large, full := (yield from self._trace(size))):
+            self._refit(result, traces._replace(full=full), result.method)
+
+    def _refit(self, result: Calibration, traces: Traces, method: str) -> Calibration:
+        requests = requests_of(self._first_steps, traces)
+        return self._report(replace(result, method=method, curves=fit(traces), requests=requests))
 
     def _report(self, result: Calibration) -> Calibration:
         self._trial.report(result)
@@ -114,6 +134,7 @@ class Calibrator:
             examples=examples,
             first_batch=self._examples,
             settings=self._handles.settings,
+            takes_overrides=self._handles.takes_overrides,
         )
 
     def _batch_of(self, size: int) -> Any:

@@ -1,5 +1,6 @@
 """Running a user's own step on fake tensors, which have shapes and take no memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 
 
 class Faking(FakeTensorMode):
-    """The model stays real, and is only read. It is left with fake gradients, so the process must end."""
+    """The model stays real, and is only read. It is left with fake gradients."""
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
@@ -18,3 +19,9 @@ class Faking(FakeTensorMode):
             with unset_fake_temporarily():
                 return args[0].item()
         return super().dispatch(func, types, args, kwargs or {})
+
+
+def drop_fake_gradients(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
+            tensor.grad = None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.manager import LIMIT_MARGIN
 from paceline.records.snapshot import Baseline
-from paceline.settings import MiB, format_bytes
+from paceline.settings import format_bytes
 from paceline.sizing.calibration import LARGEST_BATCH, Calibration, candidates
 from paceline.sizing.trial import TrialFailed
 
@@ -52,10 +52,7 @@ class Search:
         self._limit_bytes = trial_limit_bytes(calibration, capacity_bytes, added_bytes)
         self._usable_bytes = usable_bytes(calibration, capacity_bytes, added_bytes)
         self._peaks: set[int | None] = set()
-        # The batch that the script uses may not be the one that it was fed.
-        self._can_predict = bool(calibration.curves) and (
-            calibration.peak_bytes(LARGEST_BATCH) - calibration.peak_bytes(1) >= MiB
-        )
+        self._can_predict = calibration.grows
 
     def run(self, most: int, first_guess: int) -> int:
         """`first_guess` is for where there is no prediction."""

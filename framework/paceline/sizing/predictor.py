@@ -14,7 +14,7 @@ import numpy as np
 
 from paceline.sizing.calibration import LARGEST_BATCH, Curve
 from paceline.sizing.packing import Request
-from paceline.sizing.recorder import Allocation, Moment, Trace
+from paceline.sizing.recorder import SCRATCH, Allocation, Moment, Trace
 
 # cuDNN chooses its algorithm by the batch and by what is free, so its scratch space follows no line.
 _FICKLE = "convolution"
@@ -24,31 +24,46 @@ _LEAST_BEND = 0.01
 
 
 class Traces(NamedTuple):
-    """Two real steps. `fakes` are the larger one and a far larger one on fake tensors, if those are sound."""
+    """Two real steps, and later ones that ran the same ops."""
 
     small: Trace
     large: Trace
+    # The larger step and a far larger one on fake tensors, if those are sound.
     fakes: Sequence[Trace] = ()
+    # A real step that fills much of a GPU. Many kernels take scratch space only at such a size.
+    full: Trace | None = None
 
-    def curve(self, small_bytes: int, large_bytes: int, slope_bytes: int, fake_bytes: Sequence[int]) -> Curve:
-        """The line through the real steps, bent by as much as the fake ones outgrow `slope_bytes`."""
+    def curve(self, small_bytes: int, large_bytes: int, fake_bytes: Sequence[int] = ()) -> Curve:
+        """The line through the real steps, bent by as much as the fake ones outgrow it."""
         low, high = self.small.examples, self.large.examples
         slope, bend = max(0.0, (large_bytes - small_bytes) / (high - low)), 0.0
         if fake_bytes:
             far = self.fakes[1].examples
-            on_line = max(0, slope_bytes) * (far - high) / (high - low)
+            on_line = slope * (far - high)
             if (excess := fake_bytes[1] - fake_bytes[0] - on_line) > _LEAST_BEND * on_line:
                 bend = excess / ((far - high) * (far - low))
         return Curve(large_bytes - slope * high + bend * low * high, slope - bend * (low + high), bend)
+
+    def scratch_curve(self, op: str, small_bytes: int, large_bytes: int, full_bytes: int) -> Curve:
+        if _FICKLE in op:
+            return Curve(max(large_bytes, full_bytes), 0, 0)
+        if self.full is None:
+            return self.curve(small_bytes, large_bytes)
+        return Traces(self.large, self.full).curve(large_bytes, full_bytes)
 
 
 def fit(traces: Traces) -> list[Curve]:
     """The curves of the ops that are the highest at some batch size."""
     curves = []
     for index, (one, other) in enumerate(_paired(traces.small.moments, traces.large.moments)):
-        low = one.tensor_bytes + (other if _FICKLE in other.op else one).scratch_bytes
         fake_bytes = [fake.moments[index].tensor_bytes for fake in traces.fakes]
-        curves.append(traces.curve(low, _total(other), other.tensor_bytes - one.tensor_bytes, fake_bytes))
+        full_bytes = traces.full.moments[index].scratch_bytes if traces.full else 0
+        parts = (
+            traces.curve(one.tensor_bytes, other.tensor_bytes, fake_bytes),
+            traces.curve(one.workspace_bytes, other.workspace_bytes),
+            traces.scratch_curve(other.op, one.scratch_bytes, other.scratch_bytes, full_bytes),
+        )
+        curves.append(Curve(*map(sum, zip(*parts, strict=True))))
     sizes = np.unique(np.geomspace(1, LARGEST_BATCH, 200).round())
     highest = (np.array(curves) @ np.stack([sizes**0, sizes, sizes**2])).argmax(axis=0)
     return [curves[index] for index in np.unique(highest)]
@@ -59,15 +74,17 @@ def requests_of(first_steps: Sequence[Trace], traces: Traces) -> list[Request]:
 
     An allocation that a later step does not repeat, such as the optimizer's state, keeps its size.
     """
-    names = [[each.op for each in trace.allocations] for trace in (traces.small, traces.large, *traces.fakes)]
-    if names[0] != names[1]:
+    if not _allocate_alike(traces.small, traces.large):
         return []
-    fakes = traces.fakes if all(each == names[0] for each in names) else ()
+    fakes = traces.fakes if all(_allocate_alike(traces.large, fake) for fake in traces.fakes) else ()
+    full_scratch = iter([moment.scratch_bytes for moment in traces.full.moments] if traces.full else ())
     curves = {}
     for index, (key, one) in enumerate(_keyed(traces.small.allocations)):
         size = traces.large.allocations[index].size
-        low = size if _FICKLE in one.op and one.op.startswith("inside") else one.size
-        curves[key] = traces.curve(low, size, size - low, [fake.allocations[index].size for fake in fakes])
+        if one.op.startswith(SCRATCH):
+            curves[key] = traces.scratch_curve(one.op, one.size, size, next(full_scratch, 0))
+        else:
+            curves[key] = traces.curve(one.size, size, [fake.allocations[index].size for fake in fakes])
     sized = [
         (each, curve)
         for step in first_steps
@@ -92,6 +109,10 @@ def agree(real: Trace, fake: Trace) -> bool:
     return have_same_ops(real, fake) and all(abs(a.tensor_bytes - b.tensor_bytes) <= slack for a, b in pairs)
 
 
+def _allocate_alike(one: Trace, other: Trace) -> bool:
+    return [each.op for each in one.allocations] == [each.op for each in other.allocations]
+
+
 def _keyed(allocations: list[Allocation]) -> Iterator[tuple[tuple[str, int, int], Allocation]]:
     """With a key that finds the same allocation in another step of the same size."""
     seen = Counter[tuple[str, int]]()
@@ -112,7 +133,7 @@ def _paired(small: list[Moment], large: list[Moment]) -> Iterator[tuple[Moment, 
 
 
 def _total(moment: Moment) -> int:
-    return moment.tensor_bytes + moment.scratch_bytes
+    return moment.tensor_bytes + moment.workspace_bytes + moment.scratch_bytes
 
 
 def _phases(moments: list[Moment]) -> list[list[Moment]]:

@@ -10,6 +10,7 @@ import torch
 from paceline.settings import MiB
 from paceline.tracing import TensorMeter, tensors_in
 
+SCRATCH = "scratch of "
 _WITHOUT_EFFECT = ("prim.", "profiler.", "aten.detach", "aten.lift_fresh")
 
 
@@ -17,8 +18,9 @@ class Moment(NamedTuple):
     op: str
     in_backward: bool
     tensor_bytes: int
-    # What the GPU's allocator gave beside that: scratch space inside the op, and libraries' workspaces.
-    scratch_bytes: int
+    # What the GPU's allocator gave beside that: libraries' workspaces, and scratch space inside the op.
+    workspace_bytes: int = 0
+    scratch_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -75,7 +77,7 @@ class Recorder(TensorMeter):
         if not (self.is_fake and is_view) or "lift_fresh" in name:
             super()._count(op, args, kwargs, result)
         if not name.startswith(_WITHOUT_EFFECT):
-            self._moments.append(Moment(name, _is_in_backward(), self.live_bytes, self._note_scratch()))
+            self._moments.append(Moment(name, _is_in_backward(), self.live_bytes, *self._note_scratch()))
 
     def _storages_of(self, value: object) -> Iterator[torch.UntypedStorage]:
         yield from super()._storages_of(value)
@@ -101,9 +103,9 @@ class Recorder(TensorMeter):
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
 
-    def _note_scratch(self) -> int:
+    def _note_scratch(self) -> tuple[int, int]:
         if self._device.type != "cuda":
-            return 0
+            return 0, 0
         kept_bytes = passing_bytes = 0
         if not self.is_fake:
             requested = torch.cuda.memory_stats_as_nested_dict(self._device)["requested_bytes"]["all"]
@@ -113,9 +115,9 @@ class Recorder(TensorMeter):
             self._allocate("workspace", kept_bytes - self._workspace_bytes)
             self._workspace_bytes = kept_bytes
         # Even if it is empty, so that steps of different sizes make the same allocations.
-        scratch = self._allocate(f"inside {self._op}", passing_bytes)
+        scratch = self._allocate(SCRATCH + self._op, passing_bytes)
         scratch.until = self._allocated
-        return kept_bytes + passing_bytes
+        return kept_bytes, passing_bytes
 
 
 def _is_in_backward() -> bool:

@@ -122,7 +122,7 @@ class Sizer:
             raise PacelineError(
                 f"The trial that looks for a batch size failed: {failure or 'it has no batch'}"
             )
-        if batch_size is not None and calibration.curves and not calibration.split_curves and not failure:
+        if batch_size is not None and calibration.curves and not calibration.split_curves:
             return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
         capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.ranks_on_device
         added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
@@ -145,7 +145,7 @@ class Sizer:
         first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
         search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
         size = search.run(whole or calibration.most_batch(world.size), first_guess)
-        predicted = calibration.peak_bytes(whole or size, size) + state_bytes if calibration.curves else None
+        predicted = calibration.peak_bytes(whole or size, size) + state_bytes if calibration.grows else None
         return Sizes(
             batch_size or size, size, self._trials, predicted_peak_bytes=predicted, method=calibration.method
         )

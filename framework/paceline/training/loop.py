@@ -61,6 +61,8 @@ class Loop:
         self._scopes: list[_Scope] = []
         self._examples = 0
         self._stepped = self._is_steady = False
+        # A trial goes on until it has seen training, which may come after a pass that only reads.
+        self._awaits_training = False
         self._passes_after_stop = 0
 
     def dealt(self) -> int | None:
@@ -75,8 +77,9 @@ class Loop:
         """An iteration that `break` cuts short counts if an optimizer stepped in it."""
 
         def note_step(*_: object) -> None:
-            self._stepped = True
+            self._stepped, self._awaits_training = True, False
 
+        self._awaits_training = bool(optimizers)
         return [optimizer.register_step_post_hook(note_step) for optimizer in optimizers]
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -128,7 +131,7 @@ class Loop:
                 yield held.pop()
                 self._require_open(scope)
                 self._end_iteration(finished=True)
-                if self._trial and not self.refeed:
+                if self._trial and not (self.refeed or self._awaits_training):
                     self._time_the_trial()
         except BaseException as error:
             self._leave_early(scope, error)
@@ -169,7 +172,7 @@ class Loop:
         finally:
             self._memory.end_iteration(self._stepped)
         if finished:
-            self.stopwatch.end_iteration(self._examples, self._is_steady)
+            self.stopwatch.end_iteration(self._examples, self._is_steady and not self._awaits_training)
             self._progress.advance(stride)
             self._after_iteration()
 
@@ -226,7 +229,7 @@ class Loop:
         self._end_trial_if(is_done)
 
     def _end_trial_if(self, now: bool) -> None:
-        if now and self._trial:
+        if now and self._trial and not self._awaits_training:
             raise SystemExit(0)
 
 

@@ -161,7 +161,7 @@ class Sources:
         if self._ranks == 1:
             _agree(meet, None)
             if steps == 0:
-                self._require_batches([], len(_sized(loader.dataset)))
+                self._require_batches([], count_source(loader) or 0)
             return counted(loader)
         if steps is None:
             # A sampler with no length may never end, so it cannot be drawn in advance.
@@ -232,8 +232,10 @@ def count_source(source: Any) -> int | None:
     """The examples in a source that Paceline shards."""
     if _is_stream(source):
         return None
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    return len(dataset) if isinstance(dataset, Sized) else None
+    if isinstance(source, DataLoader):
+        plain = _plain_batching(source)
+        source = source.dataset if plain is None else plain.sampler
+    return len(source) if isinstance(source, Sized) else None
 
 
 def check_source(source: Any, collate: Collate) -> None:

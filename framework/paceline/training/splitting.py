@@ -1,5 +1,6 @@
 """Cutting a batch into micro-batches along its first dimension."""
 
+import itertools
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
@@ -13,40 +14,46 @@ def examples_in(batch: Any, dealt: int | None) -> int | None:
     return dealt if dealt and _has_length(batch, dealt) else count_examples(batch)
 
 
-def split(batch: Any, examples: int | None, size: int, dealt: int | None) -> list[tuple[Any, int]]:
+def split(
+    batch: Any, examples: int | None, size: int, dealt: int | None, evenly: bool = False
+) -> list[tuple[Any, int]]:
     """Each part with its number of examples. What does not have one entry per example goes whole to each."""
     if examples is None:
         raise PacelineError(
             f"data.micro_batch_size={size} cannot split a {type(batch).__name__} with no tensor in it. "
             "Give run.step tensors, in any tuples and dicts, with the examples on their first dimension."
         )
-    if dealt not in (None, examples) and _is_time_major(batch, dealt):
+    if dealt not in (None, examples) and is_time_major(batch, dealt):
         raise PacelineError(
             f"data.micro_batch_size={size} cuts the first dimension, but this batch has its {dealt} examples "
             "on the second. Collate with batch_first=True, and transpose inside loss_fn."
         )
-    cuts = [slice(start, min(start + size, examples)) for start in range(0, examples, size)]
+    parts = -(-examples // size)
+    starts = [-(-part * examples // parts) for part in range(parts)] if evenly else range(0, examples, size)
+    cuts = [slice(*ends) for ends in itertools.pairwise([*starts, examples])]
     return [(_rows(batch, rows, examples), rows.stop - rows.start) for rows in cuts]
 
 
 def resized(batch: Any, examples: int, size: int) -> Any:
     """A batch of `size` examples: the first ones, repeated if there are too few."""
-    return _rows(batch, [index % examples for index in range(size)], examples)
+    return _rows(batch, [index % examples for index in range(size)], examples, or_columns=True)
 
 
-def _is_time_major(value: Any, examples: int | None) -> bool:
+def is_time_major(value: Any, examples: int | None) -> bool:
     shape: Any = getattr(value, "shape", ())
     return (len(shape) > 1 and shape[1] == examples) or any(
-        _is_time_major(p, examples) for p in parts_of(value)
+        is_time_major(p, examples) for p in parts_of(value)
     )
 
 
-def _rows(batch: Any, rows: slice | list[int], examples: int) -> Any:
+def _rows(batch: Any, rows: slice | list[int], examples: int, or_columns: bool = False) -> Any:
     if isinstance(batch, PackedSequence):
         raise PacelineError("data.micro_batch_size cannot split a PackedSequence. Pack it inside loss_fn.")
     if _is_by_example(batch, examples):
         return _pick(batch, rows)
-    cut = map_parts(lambda part: _rows(part, rows, examples), batch)
+    if or_columns and hasattr(batch, "shape") and is_time_major(batch, examples):
+        return batch[:, rows]
+    cut = map_parts(lambda part: _rows(part, rows, examples, or_columns), batch)
     # Hugging Face's BatchEncoding keeps each example's word ids and offsets here.
     if cut is not batch and isinstance(encodings := getattr(cut, "__dict__", {}).get("_encodings"), list):
         cut._encodings = _pick(encodings, rows)

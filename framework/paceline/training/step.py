@@ -130,7 +130,7 @@ class Stepper:
             loss, weight = self._forward(loss_fn, batch)
             self._backward(loss)
             return loss, weight
-        parts = split(batch, examples, size, self._loop.dealt())
+        parts = split(batch, examples, size, self._loop.dealt(), evenly=self.settings.retrier is not None)
         return accumulate(parts, partial(self._forward, loss_fn), self._backward, parameters_of(optimizer))
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Weight]:
