@@ -1,5 +1,6 @@
 """The predicted peak against a real run, and the model of the allocator against torch's own."""
 
+import contextlib
 import json
 import os
 import random
@@ -101,10 +102,24 @@ def test_the_peak_of_a_step_in_micro_batches_is_predicted(cpu, tmp_path, micro):
     assert compare(cpu, tmp_path, "mlp", 400, micro=micro)[1] == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize(("kind", "precision"), [("mlp", "fp32"), ("mlp", "fp16"), ("lstm", "bf16")])
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("mlp", "fp32"), ("mlp", "fp16"), ("lstm", "bf16"), ("item", "bf16")]
+)
 def test_the_peak_on_a_gpu_is_predicted(cuda, tmp_path, kind, precision):
     ratio = compare(cuda, tmp_path, kind, 4000, precision=precision, values=False)[1]
     assert ratio == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "item"])
+def test_a_gpus_calibration_ends_with_a_step_that_fills_much_of_it(sim, tmp_path, kind):
+    (outcome,) = sim.outcomes(_calibrate_and_read_the_peak, 1, kind, values=False)
+    assert 0.5 < outcome.value / (8 * 2**30) < 0.8
+
+
+def _calibrate_and_read_the_peak(kind):
+    with contextlib.suppress(SystemExit):
+        _calibrate(kind, 4)
+    return torch.cuda.memory_reserved()
 
 
 def _allocate_at_random(seed):

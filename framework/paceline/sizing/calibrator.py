@@ -91,9 +91,10 @@ class Calibrator:
 
         self._batch, self._examples = self._batch_of(LARGE), LARGE
         self._recorder.is_fake = True
-        with Faking(), warnings.catch_warnings(action="ignore"):
+        with (faking := Faking()), warnings.catch_warnings(action="ignore"):
             near = yield from self._trace(LARGE)
-            if agree(traces.large, near) and have_same_ops(near, far := (yield from self._trace(_FAKE))):
+            is_sound = agree(traces.large, near) and not faking.has_invented_a_value
+            if is_sound and have_same_ops(near, far := (yield from self._trace(_FAKE))):
                 result = self._refit(result, traces := traces._replace(fakes=[near, far]), "fake")
         self._recorder.is_fake = False
         drop_fake_gradients(self._memory.existing_tensors())

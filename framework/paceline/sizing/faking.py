@@ -12,13 +12,18 @@ class Faking(FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
+        self.has_invented_a_value = False
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Optimizers count their steps in tensors on the host, and read them.
-        if func is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], FakeTensor):
-            with unset_fake_temporarily():
-                return args[0].item()
-        return super().dispatch(func, types, args, kwargs or {})
+        if func is not torch.ops.aten._local_scalar_dense.default:
+            return super().dispatch(func, types, args, kwargs or {})
+        tensor = args[0]
+        # Optimizers count their steps in real tensors on the host. Any other value is a zero, since an
+        # error would end the user's loop, and the calibration with it.
+        with unset_fake_temporarily():
+            if isinstance(tensor, FakeTensor):
+                self.has_invented_a_value, tensor = True, torch.zeros((), dtype=tensor.dtype, device="cpu")
+            return tensor.item()
 
 
 def drop_fake_gradients(tensors: Iterable[torch.Tensor]) -> None:
