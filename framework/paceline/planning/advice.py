@@ -108,7 +108,7 @@ def _assumptions(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
     measured, calibration, rows = forecast.measured, forecast.measured.calibration, forecast.predictions
     if measured.device_type == "cpu":
         yield (
-            f"Measured on a CPU ({calibration.device_name}), with OMP_NUM_THREADS={measured.threads}. As a "
+            f"Measured on a CPU, with OMP_NUM_THREADS={measured.threads}. As a "
             "prediction for a GPU, the memory is a guide and the speeds do not carry over: plan on one GPU."
         )
     else:
