@@ -12,6 +12,8 @@ from workloads import WORKLOADS, loss_of
 @paceline.main()
 def train(run: paceline.Run, cfg) -> None:
     build, make_batch = WORKLOADS[cfg.workload]
+    if cfg.precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        torch.backends.mkldnn.enabled = False  # Its LSTM would raise.
     is_profiled = run.device.type == "cpu" and not run.is_trial and cfg.get("profile")
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
     with profiler if is_profiled else contextlib.nullcontext():

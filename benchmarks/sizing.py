@@ -8,10 +8,13 @@ from pathlib import Path
 
 from launching import gpu_if_any, launch, print_table
 
-# The batches at which peaks are compared. A CPU with no bf16 instructions takes minutes over even these.
+# The batches at which peaks are compared. A CPU with no bf16 instructions takes minutes over even its own.
+ON_GPU = {"MLP": 32_768, "ResNet-50": 64, "GPT-2": 32, "LSTM": 512}
 BATCHES = {
-    "cpu": {"MLP": 2048, "ResNet-50": 12, "GPT-2": 10, "LSTM": 64},
-    "cuda": {"MLP": 32_768, "ResNet-50": 64, "GPT-2": 32, "LSTM": 512},
+    ("cuda", "fp32"): ON_GPU,
+    ("cuda", "bf16"): ON_GPU,
+    ("cpu", "fp32"): {"MLP": 8192, "ResNet-50": 16, "GPT-2": 16, "LSTM": 256},
+    ("cpu", "bf16"): {"MLP": 2048, "ResNet-50": 12, "GPT-2, 32 tokens": 12, "LSTM": 32},
 }
 # memory.limit in MiB, and the largest batch that a peer may try.
 LIMITS = {"MLP": (2048, 65_536), "ResNet-50": (6000, 256), "GPT-2": (8000, 256), "LSTM": (2048, 1024)}
@@ -25,15 +28,17 @@ def train(under: list[str], *overrides: str) -> dict:
 
 
 def predictor() -> None:
-    for label, (device, under) in (gpu_if_any() | {"CPU": ("cpu", [])}).items():
-        columns: dict[str, dict[str, str]] = {"fp32": {}, "bf16": {}}
-        for (precision, column), (workload, size) in product(columns.items(), BATCHES[device].items()):
-            overrides = [f"+workload={workload}", f"device={device}", f"precision={precision}", "sync=none"]
+    for (label, (device, under)), precision in product(
+        (gpu_if_any() | {"CPU": ("cpu", [])}).items(), ("fp32", "bf16")
+    ):
+        errors = {}
+        for workload, size in BATCHES[device, precision].items():
+            overrides = [f"+workload='{workload}'", f"device={device}", f"precision={precision}", "sync=none"]
             overrides += ["+steps=2", "+profile=true", f"data.batch_size={size}"]
             ((predicted, method),) = launch("predicted_peak.py", size, *overrides, ranks=1, under=under)
             error = predicted / train(under, *overrides)["peak_bytes"] - 1
-            column[f"{workload}, batch {size}"] = f"{error:+.2%} ({method})"
-        print_table(f"The predicted peak against torch's own count: {label}", columns)
+            errors[f"{workload}, batch {size}"] = f"{error:+.2%} ({method})"
+        print_table(f"The predicted peak against torch's own count: {label}", {precision: errors})
 
 
 def finder() -> None:

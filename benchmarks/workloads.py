@@ -72,6 +72,7 @@ WORKLOADS = {
     "MLP": (_mlp, _labelled(1024)),
     "ResNet-50": (_resnet50, _labelled(3, 224, 224)),
     "GPT-2": (lambda: Gpt(length=128), _text(128)),
+    "GPT-2, 32 tokens": (lambda: Gpt(length=32), _text(32)),
     "LSTM": (Lstm, _text(64)),
 }
 
