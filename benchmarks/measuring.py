@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
+from paceline.tracing import allocator_changes
 
 
 def interleaved_ms(
@@ -49,8 +50,7 @@ def scratch_run(**settings: object) -> Iterator[paceline.Run]:
 
 
 def peak_of(profile: torch.profiler.profile) -> int:
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    return max(itertools.accumulate(allocator_changes(profile)))
 
 
 def hand_back(result: object) -> None:

@@ -1,6 +1,7 @@
 """The predicted peak against a real run, and the model of the allocator against torch's own."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import toy
 from paceline.records.shapes import read_record
 from paceline.sizing.calibration import Calibration
 from paceline.sizing.packing import Allocator
+from paceline.tracing import allocator_changes
 
 MiB = 2**20
 
@@ -23,14 +25,15 @@ MiB = 2**20
 class Net(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.head = kind, nn.Linear(64, 512)
+        self.kind, self.head = kind, nn.Linear(*((512, 4) if kind == "deep lstm" else (64, 512)))
         self.body = {
             "lstm": nn.LSTM(64, 64, batch_first=True),
+            "deep lstm": nn.LSTM(64, 512, 2, batch_first=True),
             "conv": nn.Sequential(nn.Conv1d(16, 16, 3, padding=1), nn.BatchNorm1d(16), nn.ReLU()),
         }.get(kind, nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)))
 
     def forward(self, batch):
-        hidden = self.body(batch)[0] if self.kind == "lstm" else self.body(batch)
+        hidden = self.body(batch)[0] if "lstm" in self.kind else self.body(batch)
         if self.kind == "item":
             hidden = hidden / (1 + abs(hidden.max().item()))
         if self.kind == "branches" and len(batch) % 4:
@@ -88,13 +91,25 @@ def compare(launcher, tmp_path, kind, size, **settings):
         ("mlp", {"habit": "time first"}, "fake"),
         ("conv", {}, "fake"),
         ("pairs", {}, "fake"),
-        ("lstm", {}, "lines"),
         ("item", {}, "lines"),
         ("branches", {}, "aligned"),
     ],
 )
 def test_the_peak_on_cpu_is_predicted_from_batches_of_two_and_four(cpu, tmp_path, kind, settings, method):
     assert compare(cpu, tmp_path, kind, 160, **settings) == (method, pytest.approx(1, abs=0.02))
+
+
+def _profile_the_peak(*arguments):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        train(*arguments)
+    return max(itertools.accumulate(allocator_changes(profile)))
+
+
+def test_the_scratch_space_of_an_lstm_on_cpu_is_predicted(cpu, tmp_path):
+    cpu.outcomes(_calibrate, 1, "deep lstm", 4)
+    calibration = read_record(Calibration, tmp_path / "trial/result.json")
+    (measured,) = cpu(_profile_the_peak, 1, "deep lstm", 160)
+    assert (calibration.method, calibration.peak_bytes(160)) == ("lines", pytest.approx(measured, rel=0.02))
 
 
 @pytest.mark.parametrize("micro", [3, 50])

@@ -23,6 +23,13 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
+def allocator_changes(profile: torch.profiler.profile) -> list[int]:
+    """The bytes of each allocation, and negated of each release, that a memory profile saw, in order."""
+    profiler: Any = profile.profiler
+    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 class OpWatcher:
     """Calls back after each op of the thread that starts it, and of that thread's backward passes."""
 
@@ -33,7 +40,7 @@ class OpWatcher:
     def running(self) -> bool:
         return self._mode.callback is not None
 
-    def start(self, callback: OpCallback, before: Callable[[], None] | None = None) -> None:
+    def start(self, callback: OpCallback, before: Callable[[object], None] | None = None) -> None:
         # At the bottom of the stack, the watcher may start and stop out of step with a user's own modes.
         _edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
         self._mode.callback, self._mode.before = callback, before
@@ -114,7 +121,7 @@ class _Observer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.callback: OpCallback | None = None
-        self.before: Callable[[], None] | None = None
+        self.before: Callable[[object], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -124,7 +131,7 @@ class _Observer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.before is not None:
-            self.before()
+            self.before(func)
         result = func(*args, **kwargs)
         if self.callback is not None:
             self.callback(func, args, kwargs, result)

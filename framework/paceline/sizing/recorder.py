@@ -1,16 +1,20 @@
 """Recording a step op by op: what is live at each, and every allocation with its lifetime."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from paceline.settings import MiB
-from paceline.tracing import TensorMeter, tensors_in
+from paceline.tracing import TensorMeter, allocator_changes, tensors_in
 
 SCRATCH = "scratch of "
+# On CPU only the profiler sees scratch space. It is slow, and only these ops take enough to matter.
+_PROFILED = "mkldnn_rnn"
 _WITHOUT_EFFECT = ("prim.", "profiler.", "aten.detach", "aten.lift_fresh")
 
 
@@ -18,7 +22,7 @@ class Moment(NamedTuple):
     op: str
     in_backward: bool
     tensor_bytes: int
-    # What the GPU's allocator gave beside that: libraries' workspaces, and scratch space inside the op.
+    # What the allocator gave beside that: libraries' workspaces, and scratch space inside the op.
     workspace_bytes: int = 0
     scratch_bytes: int = 0
 
@@ -49,10 +53,11 @@ class Recorder(TensorMeter):
         self._moments: list[Moment] = []
         self._allocations: list[Allocation] = []
         self._alive: dict[int, Allocation] = {}
+        self._profile: profile | None = None
         self._allocated = self._workspace_bytes = 0
 
     def start(self) -> None:
-        self._ops.start(self._count, before=self._reset_peak)
+        self._ops.start(self._count, before=self._before)
 
     def take(self, examples: int) -> Trace:
         """What has happened since the last call."""
@@ -99,13 +104,24 @@ class Recorder(TensorMeter):
         self._allocated += 1
         return self._allocations[-1]
 
-    def _reset_peak(self) -> None:
+    def _before(self, op: object) -> None:
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
+        elif _PROFILED in str(op) and not (self.is_fake or torch.autograd._profiler_enabled()):
+            self._profile = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+            self._profile.start()
+
+    def _profiled_scratch_bytes(self) -> int:
+        if self._profile is None:
+            return 0
+        ended, self._profile = self._profile, None
+        ended.stop()
+        levels = list(itertools.accumulate(allocator_changes(ended), initial=0))
+        return max(levels) - levels[-1]
 
     def _note_scratch(self) -> tuple[int, int]:
         if self._device.type != "cuda":
-            return 0, 0
+            return 0, self._profiled_scratch_bytes()
         kept_bytes = passing_bytes = 0
         if not self.is_fake:
             requested = torch.cuda.memory_stats_as_nested_dict(self._device)["requested_bytes"]["all"]
