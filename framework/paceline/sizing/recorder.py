@@ -107,7 +107,7 @@ class Recorder(TensorMeter):
     def _before(self, op: object) -> None:
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
-        elif _PROFILED in str(op) and not (self.is_fake or torch.autograd._profiler_enabled()):
+        elif _PROFILED in str(op) and not (self.is_fake or _is_profiling()):
             self._profile = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
             self._profile.start()
 
@@ -138,3 +138,7 @@ class Recorder(TensorMeter):
 
 def _is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
