@@ -12,7 +12,7 @@ import models
 import paceline
 from measuring import hand_back, scratch_run
 
-MODEL, PERIOD, WARM_UP_STEPS = "large", 10, 4
+MODEL, PERIOD, WARM_UP_STEPS, ROUNDS = "large", 10, 4, 5
 # Each rule, and the steps to time: whole periods.
 RULES = {
     "gradient": (paceline.Gradient(), 10),

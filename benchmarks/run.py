@@ -5,6 +5,7 @@ or between two network namespaces of its own.
 """
 
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -94,16 +95,27 @@ def plan() -> None:
         links["1 Gbit/s"] = "1Gbit"
     else:
         print("The shaped link is left out: it needs network namespaces, made with unshare, ip and tc.")
-    columns: dict[str, dict[str, str]] = {"predicted": {}, "measured": {}, "error": {}}
-    with tempfile.TemporaryDirectory() as folder:
-        for label, link in links.items():
-            predicted = plan_accuracy.predict(folder, link)
-            under = plan_accuracy.SHAPED_LINK if link else None
-            measured = launch("plan_accuracy.py", "measure", ranks=1 if link else 2, under=under)[0]
-            for rule, speed in measured.items():
-                columns["predicted"][row := f"{label}, {rule}"] = f"{predicted[rule]:.2f}"
-                columns["measured"][row] = f"{speed:.2f}"
-                columns["error"][row] = f"{predicted[rule] / speed - 1:+.1%}"
+    pairs: dict[str, list[tuple[float, float]]] = {}
+    for _ in range(plan_accuracy.ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            for label, link in links.items():
+                predicted = plan_accuracy.predict(folder, link)
+                under = plan_accuracy.SHAPED_LINK if link else None
+                measured = launch("plan_accuracy.py", "measure", ranks=1 if link else 2, under=under)[0]
+                for rule, speed in measured.items():
+                    pairs.setdefault(f"{label}, {rule}", []).append((predicted[rule], speed))
+    columns: dict[str, dict[str, str]] = {"predicted": {}, "measured": {}, "error": {}, "single rounds": {}}
+    for row, rounds in pairs.items():
+        guess, speed = map(statistics.median, zip(*rounds, strict=True))
+        errors = [one / other - 1 for one, other in rounds]
+        cells = (
+            f"{guess:.2f}",
+            f"{speed:.2f}",
+            f"{guess / speed - 1:+.1%}",
+            f"{min(errors):+.0%} to {max(errors):+.0%}",
+        )
+        for column, cell in zip(columns.values(), cells, strict=True):
+            column[row] = cell
     print_table("Samples per second on 2 CPU ranks, against paceline plan", columns)
 
 
