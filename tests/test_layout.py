@@ -45,6 +45,16 @@ def test_torchs_list_operations_do_what_syncs_rely_on():
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf, -7.0, 7.0])
+def test_the_largest_magnitude_is_found_wherever_it_lies(dtype, odd):
+    tensors = [torch.ones(131, dtype=dtype) for _ in range(131)]
+    for index, tensor in enumerate(tensors):
+        tensor[index] = odd
+    found = layout.largest_magnitudes([*tensors, torch.ones(3)]).float()
+    torch.testing.assert_close(found, torch.tensor([abs(odd)] * 131 + [1]), equal_nan=True)
+
+
 def test_a_modules_tables_are_live():
     module = nn.Module()
     children, parameters, buffers, caches = _tables_of(module)

@@ -210,4 +210,8 @@ def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
 
 def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
     """One value per tensor, in a few launches on CUDA. It is finite exactly when the tensor is."""
+    if tensors[0].device.type == "cpu":
+        # The norm is ten times slower there.
+        ends = torch.stack([end for tensor in tensors for end in tensor.aminmax()])
+        return ends.abs_().view(-1, 2).amax(1)
     return torch.stack(torch._foreach_norm(tensors, float("inf")))
