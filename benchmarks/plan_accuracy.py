@@ -12,10 +12,12 @@ import models
 import paceline
 from measuring import hand_back, scratch_run
 
-MODEL, PERIOD, WARM_UP_STEPS, ROUNDS = "large", 10, 4, 5
+MODEL, PERIOD, ROUNDS = "large", 10, 5
+# The first sync sets up its buffers, and a plan leaves out start-up.
+WARM_UP_STEPS = PERIOD
 # Each rule, and the steps to time: whole periods.
 RULES = {
-    "gradient": (paceline.Gradient(), 10),
+    "gradient": (paceline.Gradient(), 2 * PERIOD),
     "average": (paceline.Average(every=PERIOD), 2 * PERIOD),
     "diloco": (paceline.Diloco(every=PERIOD), 2 * PERIOD),
 }

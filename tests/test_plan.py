@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from paceline.cli import main
 from paceline.errors import ConfigError
@@ -112,6 +113,23 @@ def test_speed_on_one_host():
     assert gradient.samples_per_second == pytest.approx(32 / (0.125 + 0.04))
     assert average.efficiency == pytest.approx(0.1 / (0.125 + 0.02 / 10))
     assert on_four.samples_per_second == pytest.approx(64 / (0.125 + 1.5 * 0.02 / 10))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 64])
+@pytest.mark.parametrize(("name", "period"), [("gradient", 1), ("average", 10)])
+def test_the_wait_for_the_slowest_rank_matches_a_simulation(ranks, name, period):
+    steps = 1 + 0.2 * torch.randn(4000, ranks, period, generator=torch.Generator().manual_seed(0))
+    share = speed.waiting_share(changed(step_spread=0.2), rule_of({"sync": name}, {}), ranks)
+    assert 1 + share == pytest.approx(steps.mean(2).amax(1).mean().item(), abs=0.01)
+
+
+def test_uneven_steps_slow_only_the_rules_that_wait():
+    rules = "sync=gradient,async_easgd,none"
+    even, uneven = (predicted(rules, measured=changed(step_spread=spread))[0] for spread in (0, 0.2))
+    ratios = [
+        one.samples_per_second / other.samples_per_second for one, other in zip(even, uneven, strict=True)
+    ]
+    assert ratios == pytest.approx([1.09, 1, 1], abs=0.005)
 
 
 def test_a_sync_takes_the_slower_of_the_wire_and_the_host():

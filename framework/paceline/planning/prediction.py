@@ -81,7 +81,9 @@ def predict(
     room_bytes = int(finder.usable_bytes(calibration, capacity_bytes, sync_bytes + communicator_bytes))
     batch_size, micro_batch_size = _sizes(measured, choice, ranks, room_bytes)
     allocated_bytes = calibration.peak_bytes(batch_size, micro_batch_size) + sync_bytes
-    step_s = speed.compute_seconds(measured, batch_size, ranks)
+    step_s = speed.compute_seconds(measured, batch_size, ranks) * (
+        1 + speed.waiting_share(measured, rule, ranks)
+    )
     step_s += speed.sync_seconds(measured, rule, ranks, link_bytes_per_s)
     syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
     return Prediction(

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from statistics import NormalDist
 
 from paceline.planning.measurement import Measurement, Timings
 from paceline.sync.rule import SyncRule
@@ -32,6 +33,16 @@ def compute_seconds(measured: Measurement, batch_size: int, ranks: int) -> float
     step_s, load_s = interpolate(timings, batch_size), calibration.load_seconds * batch_size
     workers = int(calibration.settings.get("data.num_workers", 0))
     return max(step_s, load_s / workers) if workers else step_s + load_s
+
+
+def waiting_share(measured: Measurement, rule: SyncRule, ranks: int) -> float:
+    """Steps vary, and a sync waits for the slowest rank. The wait is given as a share of the compute."""
+    if isinstance(rule, NoSync) or rule.asynchronous:
+        return 0.0
+    # Blom's estimate of the largest among that many normal draws.
+    deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
+    period = 1 if isinstance(rule, Gradient) else rule.every
+    return deviations * measured.calibration.step_spread / math.sqrt(period)
 
 
 def wire_of(measured: Measurement, link_bytes_per_s: float | None) -> float | None:

@@ -52,6 +52,8 @@ class Calibration:
     # Pairs of a batch size and the seconds that its step took, and the seconds to load one example.
     step_seconds: list[tuple[int, float]] = field(default_factory=list)
     load_seconds: float = 0.0
+    # The standard deviation of a step's time, as a share of it.
+    step_spread: float = 0.0
     # On a GPU, the allocations of the first steps, where they are regular and the allocator is the usual one.
     requests: list[Request] = field(default_factory=list)
 

@@ -27,7 +27,9 @@ SMALL, LARGE, _FAKE = 2, 4, 64
 # The last step on a GPU takes this share of the room for activations.
 _FULL_SHARE = 0.6
 _FIRST_STEPS, _MOST_ITERATIONS_IN_A_STEP = 3, 130
-_TIMED_S, _LEAST_TIMED, _MOST_TIMED = 1.5, 3, 100
+_TIMED_S, _LEAST_TIMED, _MOST_TIMED = 3.0, 3, 100
+# Of a normal distribution, in standard deviations.
+_INTERQUARTILE_RANGE = 1.349
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,7 @@ class Calibrator:
         room_bytes = 0.8 * (result.capacity_bytes - result.outside_bytes)
         wanted = sorted({self._examples, *(self._trial.timed_sizes or ())})
         sizes = [size for size in wanted if result.peak_bytes(size, micro) <= room_bytes] or [LARGE]
+        spreads = []
         for size in sizes:
             self._handles.set_sizes(size, micro)
             batch, ends = self._batch_of(size), [self._now()]
@@ -175,8 +178,11 @@ class Calibrator:
             ):
                 yield batch, size
                 ends.append(self._now())
-            seconds = statistics.median(end - start for start, end in itertools.pairwise(ends[1:]))
-            result = self._report(replace(result, step_seconds=[*result.step_seconds, (size, seconds)]))
+            steps_s = [end - start for start, end in itertools.pairwise(ends[1:])]
+            quick_s, seconds, slow_s = statistics.quantiles(steps_s, method="inclusive")
+            spreads.append((slow_s - quick_s) / seconds / _INTERQUARTILE_RANGE)
+            timings = [*result.step_seconds, (size, seconds)]
+            result = self._report(replace(result, step_seconds=timings, step_spread=statistics.mean(spreads)))
         return result
 
     def _now(self) -> float:
