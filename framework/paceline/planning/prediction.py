@@ -92,7 +92,7 @@ def predict(
         batch_size=batch_size,
         micro_batch_size=micro_batch_size,
         rule=rule_name(choice, settings),
-        period=(1 if isinstance(rule, Gradient) else rule.every) if syncs else None,
+        period=speed.period_of(rule) if syncs else None,
         peak_allocated_bytes=allocated_bytes,
         peak_process_bytes=allocated_bytes + calibration.outside_bytes + communicator_bytes,
         usable_bytes=max(0, room_bytes) + sync_bytes,

@@ -35,14 +35,18 @@ def compute_seconds(measured: Measurement, batch_size: int, ranks: int) -> float
     return max(step_s, load_s / workers) if workers else step_s + load_s
 
 
+def period_of(rule: SyncRule) -> int:
+    """The steps between syncs of the whole model. The gradient rule's `every` is only for buffers."""
+    return 1 if isinstance(rule, Gradient) else rule.every
+
+
 def waiting_share(measured: Measurement, rule: SyncRule, ranks: int) -> float:
     """Steps vary, and a sync waits for the slowest rank. The wait is given as a share of the compute."""
     if isinstance(rule, NoSync) or rule.asynchronous:
         return 0.0
     # Blom's estimate of the largest among that many normal draws.
     deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
-    period = 1 if isinstance(rule, Gradient) else rule.every
-    return deviations * measured.calibration.step_spread / math.sqrt(period)
+    return deviations * measured.calibration.step_spread / math.sqrt(period_of(rule))
 
 
 def wire_of(measured: Measurement, link_bytes_per_s: float | None) -> float | None:
@@ -68,4 +72,4 @@ def sync_seconds(measured: Measurement, rule: SyncRule, ranks: int, link_bytes_p
         # Slices are pipelined, so the host works while the wire does.
         seconds = max(seconds, copies * calibration.trained_bytes / (wire * PAYLOAD_SHARE))
         seconds += 2 * math.ceil(math.log2(ranks)) * HOP_S
-    return seconds / (1 if is_gradient else rule.every)
+    return seconds / period_of(rule)
