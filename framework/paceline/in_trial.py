@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.exhaustion import find_exhaustion
 from paceline.memory.monitor import Memory
+from paceline.recompute.review import BudgetError
 from paceline.settings import AUTO
 from paceline.sizing.calibrator import LARGE, Calibrator, Handles
 from paceline.sizing.sizes import Sizes
@@ -90,5 +91,5 @@ def failure_of(error: BaseException, exhaustion: str | None) -> Failure:
     # A limit that leaves no room is refused as the run starts.
     has_no_room = isinstance(error, ConfigError) and str(error).startswith("memory.limit=")
     shown = str(error) if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
-    ran_out = bool(exhaustion or has_no_room or find_exhaustion(error))
+    ran_out = bool(exhaustion or has_no_room or isinstance(error, BudgetError) or find_exhaustion(error))
     return Failure(exhaustion or shown, ran_out)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,9 @@ from paceline.errors import PacelineError
 from paceline.in_trial import failure_of, feed_for_calibration, sizes_in
 from paceline.memory.exhaustion import Job
 from paceline.memory.monitor import Memory
-from paceline.records.folder import BEST_FILE, MODEL_FILE
+from paceline.recompute.budget import Budget, Trainee
+from paceline.recompute.library import Library
+from paceline.records.folder import BEST_FILE, BUDGET_FILE, MODEL_FILE
 from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
@@ -29,6 +32,7 @@ from paceline.sync import meetings
 from paceline.sync.asynchronous import AsyncController
 from paceline.sync.collectives import Collectives
 from paceline.sync.controller import Controller
+from paceline.sync.footprint import sync_bytes_of
 from paceline.training.best import Best
 from paceline.training.evaluation import Evaluator
 from paceline.training.loop import Loop
@@ -155,7 +159,9 @@ class Parts:
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
         config, loop = self.config, self.loop
-        settings = StepSettings(config.precision, config.clip_norm, self.sizes.micro_batch_size)
+        settings = StepSettings(
+            config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
+        )
         if config.data.micro_batch_size == AUTO:
             settings.retrier = Retrier(self.world.device, retries=self.trial is None)
         self.stepper = Stepper(
@@ -163,8 +169,13 @@ class Parts:
         )
         self.memory.attach(model, optimizers, self.controller.held_bytes, self.metrics.count_on_device)
         self.controller.attach(model, optimizers, self.stepper.followers)
+        hooks = loop.watch(optimizers) + self.stepper.watch()
+        if self.memory.budget_bytes or self.is_calibration:
+            loop.budget = budget = self._budget_for(model, optimizers)
+            hooks += budget.watch()
+            self._cleanup.callback(budget.end_iteration, has_failed=True)
         self.results.publish(self._snapshot)
-        for hook in loop.watch(optimizers) + self.stepper.watch():
+        for hook in hooks:
             self._cleanup.callback(hook.remove)
         if self.trial and self.is_calibration:
             asked = flatten(_merged(self._origin.mapping, to_mapping(self._asked)))
@@ -182,6 +193,22 @@ class Parts:
         part_ways(self.config.seed, self.world.rank)
         self.model = model
 
+    def _budget_for(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Budget:
+        world, memory, held_bytes = self.world, self.memory, self.controller.held_bytes
+        expected_bytes = sync_bytes_of(self.config.sync, model, world.size, world.device.type)
+
+        def uncounted_sync_bytes() -> int:
+            return max(expected_bytes, held_bytes()) - (held_bytes() if world.device.type == "cuda" else 0)
+
+        size_bytes = sys.maxsize if self.is_calibration else memory.budget_bytes or 0
+        library = Library(size_bytes, world, self.results.dir / BUDGET_FILE)
+        trainee = Trainee(model, optimizers, uncounted_sync_bytes)
+        budget = Budget(
+            f"memory.budget={self._asked.memory.budget}", size_bytes, world.device, trainee, memory, library
+        )
+        budget.is_idle = self.is_calibration
+        return budget
+
     def finish(self) -> None:
         loop, controller = self.loop, self.controller
         if self.trial:
@@ -189,6 +216,9 @@ class Parts:
                 self.trial.report(Baseline(self.memory.record(), loop.stopwatch.steady_speed()))
             return
         loop.settle(everything=True)
+        if loop.budget is not None:
+            loop.budget.end_iteration()
+            loop.budget.library.plan_the_rest()
         self.memory.check_limit()
         controller.finish()
         self.metrics.flush(wait=True)
@@ -244,11 +274,11 @@ class Parts:
             self.results.publish(self._snapshot, now=self.controller.clock.steps in _STEPS_TO_PUBLISH)
 
     def _snapshot(self) -> Snapshot:
-        memory, controller = self.memory, self.controller
+        memory, controller, budget = self.memory, self.controller, self.loop.budget
         return Snapshot(
             device=self.world.device.type,
             world_size=self.world.size,
-            memory=memory.record(),
+            memory=replace(memory.record(), recomputation=budget.library.choices() if budget else []),
             parameter_bytes=memory.parameter_bytes,
             baseline=self._baseline,
             findings=self._findings + memory.findings(),

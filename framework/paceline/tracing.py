@@ -42,12 +42,12 @@ class OpWatcher:
 
     def start(self, callback: OpCallback, before: Callable[[object], None] | None = None) -> None:
         # At the bottom of the stack, the watcher may start and stop out of step with a user's own modes.
-        _edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
+        edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
         self._mode.callback, self._mode.before = callback, before
 
     def stop(self) -> None:
         self._mode.callback = self._mode.before = None
-        _edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
+        edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
 
 
 class TensorMeter:
@@ -138,11 +138,13 @@ class _Observer(TorchDispatchMode):
         return result
 
 
-def _edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> None:
-    """Replace this thread's dispatch modes, listed from the bottom up, with `edit` of them."""
+def edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Replace this thread's dispatch modes, from the bottom up, with `edit` of them. Returns the old ones."""
     modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    for mode in edit(modes[::-1]):
+    modes.reverse()
+    for mode in edit(modes):
         torch._C._push_on_torch_dispatch_stack(mode)
+    return modes
 
 
 def _has_own_storage(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The counters and options of torch's CUDA caching allocator."""
 
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,3 +70,9 @@ def is_native() -> bool:
 def has_default_packing() -> bool:
     """Whether blocks are split and cached as they are with no options."""
     return is_native() and not ((options := read_options()).expandable_segments or options.max_split_bytes)
+
+
+def leaves_packing_open() -> bool:
+    """Whether the packing is the default, and not by the user's own choice."""
+    variables = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    return has_default_packing() and not any("expandable_segments" in text for text in variables)

@@ -18,10 +18,13 @@ class MemoryConfig:
     cache_fraction: float | str | None = None
     # Whether to measure the same script on one device as well.
     baseline: bool = False
+    # The most that tensors may take in a step. Activations are recomputed to stay under it.
+    budget: float | str | None = None
 
     def __post_init__(self) -> None:
         check_flag("memory.baseline", self.baseline)
         self.cache_share()
+        self.budget_bytes(1)
         limit = None if self.limit is None else parse_size("memory.limit", self.limit)
         claim = None if self.preallocate is None else parse_size("memory.preallocate", self.preallocate)
         if limit and claim and limit.is_fraction == claim.is_fraction and claim.amount > limit.amount:
@@ -32,6 +35,9 @@ class MemoryConfig:
 
     def preallocate_bytes(self, device_bytes: int) -> int | None:
         return _bytes("memory.preallocate", self.preallocate, device_bytes)
+
+    def budget_bytes(self, device_bytes: int) -> int | None:
+        return _bytes("memory.budget", self.budget, device_bytes)
 
     def cache_share(self) -> float | None:
         if self.cache_fraction is None:

@@ -108,6 +108,12 @@ class CpuMeter:
     def allocated_bytes(self) -> int:
         return self._tensors.live_bytes
 
+    def tensor_bytes(self) -> int | None:
+        return self._tensors.live_bytes if self._tensors.running else None
+
+    def cap_reserved(self, cap_bytes: int | None) -> None:
+        """A CPU has no cache of torch's to cap."""
+
     def room(self) -> Room:
         resident, machine = self._read(), psutil.virtual_memory()
         outside_bytes = self._start_heap_bytes + resident.file_bytes

@@ -75,7 +75,9 @@ class GpuMeter:
 
     def apply_settings(self) -> None:
         config = self._config
-        if config.limit is None and config.preallocate is None and config.cache_fraction is None:
+        if all(
+            each is None for each in (config.limit, config.preallocate, config.cache_fraction, config.budget)
+        ):
             return
         outside_bytes = self._outside_bytes
         if outside_bytes is None:
@@ -102,6 +104,12 @@ class GpuMeter:
 
     def allocated_bytes(self) -> int:
         return read_counters(self._device).allocated_bytes
+
+    def tensor_bytes(self) -> int | None:
+        return self.allocated_bytes() - self._manager.reservation.pinned_bytes
+
+    def cap_reserved(self, cap_bytes: int | None) -> None:
+        self._manager.cap_reserved(cap_bytes)
 
     def room(self) -> Room:
         counters, (free_bytes, device_bytes) = (
@@ -176,7 +184,7 @@ class GpuMeter:
             yield from self._diagnosis.unused(
                 self._peak_allocated_bytes or 0, self._peak_reserved_bytes, may_trim
             )
-        if self._assumed_bytes is not None:
+        if self._assumed_bytes is not None and self.settings() != Settings():
             yield (
                 "process_unknown",
                 "NVML gives no figure for this process, so the memory settings take its context and "

@@ -42,6 +42,7 @@ class Manager:
         self._user_options: allocator.Options | None = None
         self._own_options: allocator.Options | None = None
         self._max_split_bytes: int | None = None
+        self._pass_cap_bytes: int | None = None
         self._after_trim: tuple[int, int] | None = None
         self._trims_in_a_row = self._most_trims_in_a_row = 0
 
@@ -59,6 +60,15 @@ class Manager:
             self._preallocate(asked_bytes)
         if (share := config.cache_share()) is not None:
             self._set_cache_threshold(share)
+        if config.budget is not None and asked_bytes is None and allocator.leaves_packing_open():
+            # Whole segments with gaps in them would take a quarter more than the budget.
+            self._add_option("expandable_segments:True")
+
+    def cap_reserved(self, cap_bytes: int | None) -> None:
+        """A further cap, for one pass under a budget. What was preallocated stays in reach."""
+        claimed_bytes = (self.preallocated_bytes or 0) - self._outside_bytes
+        self._pass_cap_bytes = cap_bytes and max(cap_bytes, claimed_bytes + USUAL_SEGMENT_BYTES)
+        self._cap_allocator()
 
     def follow(self, outside_bytes: int) -> None:
         """Keep the process within its limit as the memory outside the allocator changes."""
@@ -187,14 +197,18 @@ class Manager:
     def _set_cache_threshold(self, share: float) -> None:
         whole_bytes = self.limit_bytes or self._device_bytes
         self.cache_threshold_bytes = max(int(share * whole_bytes), self.preallocated_bytes or 0)
-        if not allocator.is_native() or (options := allocator.read_options()).collects_garbage:
+        if not allocator.is_native() or allocator.read_options().collects_garbage:
             return
         # The allocator collects only under a cap, and takes the threshold as a share of that cap.
         self._cap_allocator()
         threshold = (self.cache_threshold_bytes - self._outside_bytes) / self._cap_bytes()
         if threshold < 0.999:
-            options.apply(f"garbage_collection_threshold:{max(threshold, 0.001):.6f}")
-            self._user_options, self._own_options = options, allocator.read_options()
+            self._add_option(f"garbage_collection_threshold:{max(threshold, 0.001):.6f}")
+
+    def _add_option(self, option: str) -> None:
+        options = allocator.read_options()
+        options.apply(option)
+        self._user_options, self._own_options = self._user_options or options, allocator.read_options()
 
     def _cap_allocator(self) -> None:
         torch.cuda.set_per_process_memory_fraction(self._cap_bytes() / self._device_bytes, self._device)
@@ -203,6 +217,7 @@ class Manager:
     def _cap_bytes(self) -> int:
         """The most that the allocator may reserve. It is below the device's size, which would mean no cap."""
         cap_bytes = min(self._user_cap_bytes(), self._device_bytes - SEGMENT_BYTES)
+        cap_bytes = min(cap_bytes, self._pass_cap_bytes or cap_bytes)
         if self.limit_bytes is not None:
             cap_bytes = min(cap_bytes, int(self.limit_bytes * (1 - LIMIT_MARGIN)) - self._outside_bytes)
         return max(cap_bytes, SEGMENT_BYTES)

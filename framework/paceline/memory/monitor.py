@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
+import psutil
 import torch
 from torch.optim import Optimizer
 
@@ -24,9 +25,11 @@ from paceline.memory.exhaustion import (
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.items import itemise
 from paceline.memory.tensors import ModelTensors, owning
+from paceline.memory.timeline import Timeline
 from paceline.memory.watcher import Watcher
 from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
+from paceline.settings import format_bytes
 
 # The second iteration is the first with optimizer state, and the third with all that a loop carries over.
 EARLY_ITERATIONS = 3
@@ -47,6 +50,7 @@ class Memory:
 
     def __init__(self, config: MemoryConfig, device: torch.device, rank: int, ranks_on_device: int) -> None:
         self._rank = rank
+        self.budget_bytes = None if config.budget is None else config.budget_bytes(_total_bytes(device))
         self._device = device if device.type == "cuda" else torch.device("cpu")
         self._meter = GpuMeter(config, device, ranks_on_device) if device.type == "cuda" else CpuMeter(config)
         self._watcher = Watcher(self._meter, self._device, lambda: self._sync_bytes, self._note_failure)
@@ -146,6 +150,13 @@ class Memory:
     def evaluating(self) -> AbstractContextManager[None]:
         return self._watcher.evaluating()
 
+    def allocated_bytes(self) -> int | None:
+        """What tensors take now. On CPU it leaves out the sync's, and only early iterations know it."""
+        return self._meter.tensor_bytes()
+
+    def cap_reserved(self, cap_bytes: int | None) -> None:
+        self._meter.cap_reserved(cap_bytes)
+
     def room(self) -> Room:
         return self._meter.room()
 
@@ -198,6 +209,7 @@ class Memory:
             peak_phase=self._watcher.timeline.peak_phase,
             peak_step=self._watcher.timeline.peak_step,
             modules=self._watcher.modules,
+            budget_bytes=self.budget_bytes,
         )
 
     def findings(self) -> list[Finding]:
@@ -205,6 +217,11 @@ class Memory:
         warnings = [("out_of_memory", self._exhaustion)] if self._exhaustion else []
         warnings += self._watcher.warnings()
         self._attempt(lambda: warnings.extend(self._meter.warnings()))
+        peak_bytes = self._meter.usage(self._sync_bytes).peak_allocated_bytes
+        if self.budget_bytes and peak_bytes and peak_bytes > self.budget_bytes:
+            warnings.append(
+                ("over_budget", _over_budget(peak_bytes, self.budget_bytes, self._watcher.timeline))
+            )
         if self._failure is not None:
             warnings.append(("measurement", self._failure))
         return [Finding(kind, self._rank, message) for kind, message in warnings]
@@ -292,3 +309,20 @@ class Memory:
             self._failure = f"Measuring memory failed, so some figures may be missing or low: {error!r}."
             log.warning("%s Training goes on.", self._failure)
             log.debug("The failure in measuring memory:", exc_info=error)
+
+
+def _total_bytes(device: torch.device) -> int:
+    """It creates no CUDA context."""
+    on_gpu = device.type == "cuda"
+    return int(
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    )
+
+
+def _over_budget(peak_bytes: int, budget_bytes: int, timeline: Timeline) -> str:
+    where = f", in {timeline.peak_phase} at step {timeline.peak_step}" if timeline.peak_phase else ""
+    return (
+        f"Tensors reached {format_bytes(peak_bytes)}{where}, above the budget of "
+        f"{format_bytes(budget_bytes)}. It covers run.step and run.forward(), and only as far as recomputing "
+        "can. Raise it, or work in smaller batches there."
+    )

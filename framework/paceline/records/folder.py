@@ -13,7 +13,7 @@ from paceline.records.locks import try_lock
 CONFIG_FILE, SUMMARY_FILE = "config.yaml", "summary.json"
 MODEL_FILE, BEST_FILE, BASELINE_LOG = "model.safetensors", "best.safetensors", "baseline.log"
 MEMORY_FILE, HISTORY_FILE, REPORT_FILE = "memory.json", "history.json", "report.html"
-SIZES_FILE, TRIALS_LOG = "sizes.json", "trials.log"
+SIZES_FILE, BUDGET_FILE, TRIALS_LOG = "sizes.json", "budget.json", "trials.log"
 LIVE_FOLDER, TENSORBOARD_FOLDER = "live", "tensorboard"
 _LOCK_FILE = ".paceline"
 _RUN_FILES = (

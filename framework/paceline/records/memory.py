@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from paceline.records.budget import Choice
 from paceline.records.files import write_json
 from paceline.records.folder import MEMORY_FILE
 from paceline.records.shapes import read_record
@@ -47,6 +48,9 @@ class MemoryRecord:
     limit_bytes: int | None = None
     preallocated_bytes: int | None = None
     cache_threshold_bytes: int | None = None
+    # The budget is for tensors alone. Each of the script's forward passes under it has a plan.
+    budget_bytes: int | None = None
+    recomputation: list[Choice] = field(default_factory=list)
     # When tensors peaked. The phase is None if that iteration was not looked into.
     peak_phase: str | None = None
     peak_step: int | None = None

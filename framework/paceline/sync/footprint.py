@@ -1,9 +1,12 @@
 """The device memory that syncing will add to a rank, known before any rank has started."""
 
+from torch import nn
+from torch.nn.parameter import is_lazy
+
 from paceline.settings import MiB
 from paceline.sync.rule import SyncRule
 
-_STAGING_BYTES = 6 * MiB
+_STAGING_BYTES, _STAGED_COPIES = 6 * MiB, 4
 # NCCL's buffers grow with the GPU's class, from about 100 MiB to above 1 GiB.
 _LEAST_NCCL_BYTES, _NCCL_SHARE = 128 * MiB, 0.02
 _GLOO_BYTES = 16 * MiB
@@ -14,6 +17,16 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     on_host = device_type == "cuda" and (rule.offload or rule.asynchronous)
     state_bytes = 0 if on_host or rule.offload else len(rule.state) * -(-trained_bytes // ranks)
     return state_bytes + (_STAGING_BYTES if ranks > 1 or rule.state else 0)
+
+
+def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str) -> int:
+    """The same for a model at hand. A small one touches only a part of the staging buffer."""
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
+    # A rule's state is kept in fp32 or wider.
+    sizes = [(each.numel() * max(4, each.element_size()), each.requires_grad) for each in tensors]
+    trained_bytes = sum(size for size, is_trained in sizes if is_trained)
+    most_bytes = (len(rule.state) + _STAGED_COPIES) * sum(size for size, _ in sizes)
+    return min(sync_bytes(rule, trained_bytes, ranks, device_type), most_bytes)
 
 
 def communicator_bytes(ranks: int, device_type: str, capacity_bytes: int) -> int:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from paceline.errors import PacelineError
 from paceline.memory.monitor import Memory
+from paceline.recompute.budget import Budget
 from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
@@ -58,6 +59,7 @@ class Loop:
         self._trial, self._after_iteration = trial, after_iteration
         # A calibration takes a pass's batches and its number of examples, and gives batches of its own.
         self.refeed: Callable[[Iterator[Counted], int | None], Iterator[Counted]] | None = None
+        self.budget: Budget | None = None
         self._scopes: list[_Scope] = []
         self._examples = 0
         self._stepped = self._is_steady = False
@@ -164,10 +166,14 @@ class Loop:
         self._examples, self._stepped, self._is_steady = examples, False, not self._memory.is_early
         self._controller.begin_iteration()
         self._memory.begin_iteration(self._clock.steps, tensors_of(batch))
+        if self.budget is not None:
+            self.budget.begin_iteration(tensors_of(batch), examples)
 
     def _end_iteration(self, finished: bool) -> None:
         stride = self._clock.stride
         try:
+            if self.budget is not None:
+                self.budget.end_iteration()
             self._controller.end_iteration(finished)
         finally:
             self._memory.end_iteration(self._stepped)

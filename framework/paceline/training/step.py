@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.errors import PacelineError
+from paceline.recompute.budget import STEP_SITE
 from paceline.sync.controller import Controller
 from paceline.sync.replica import parameters_of
+from paceline.training.batch import tensors_of
 from paceline.training.loop import Loop
 from paceline.training.losses import Weight, accumulate, as_weight, split_loss
 from paceline.training.precision import Context, Scaler
@@ -29,6 +31,7 @@ LossFn = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 # For an own loop that ignores a setting.
 _ADVICE = {
     "precision": "Put the forward pass in `with run.forward():`, or use run.step.",
+    "budget": "Put the forward pass in `with run.forward():`, or use run.step.",
     "clip_norm": "Only run.step clips; an own loop calls clip_grad_norm_ itself.",
     "micro_batch_size": "Only run.step splits batches.",
 }
@@ -39,6 +42,7 @@ class StepSettings:
     precision: str
     clip_norm: float | None
     micro_batch_size: int | None
+    budget: float | str | None = None
     retrier: Retrier | None = None
 
 
@@ -69,9 +73,11 @@ class Stepper:
     def watch(self) -> list[Any]:
         return [optimizer.register_step_post_hook(self._check_step) for optimizer in self.optimizers]
 
-    def forward(self) -> AbstractContextManager[Any]:
-        self._unused.discard("precision")
-        return self._autocast()
+    def forward(self, site: str) -> AbstractContextManager[Any]:
+        """`site` tells the script's forward passes apart, since each has its own plan under a budget."""
+        self._unused -= {"precision", "budget"}
+        budget = self._loop.budget
+        return self._autocast() if budget is None else budget.forward(site, self._autocast())
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
         try:
@@ -126,15 +132,22 @@ class Stepper:
     def _gradients(
         self, loss_fn: LossFn, batch: Any, examples: int | None, optimizer: Optimizer, size: int | None
     ) -> tuple[Tensor, Weight]:
-        if size is None or (examples is not None and examples <= size):
-            loss, weight = self._forward(loss_fn, batch)
-            self._backward(loss)
-            return loss, weight
-        parts = split(batch, examples, size, self._loop.dealt(), evenly=self.settings.retrier is not None)
-        return accumulate(parts, partial(self._forward, loss_fn), self._backward, parameters_of(optimizer))
+        forward = partial(self._forward, loss_fn, optimizer)
+        with self._loop.budget.step() if self._loop.budget else nullcontext():
+            if size is None or (examples is not None and examples <= size):
+                loss, weight = forward(batch)
+                self._backward(loss)
+                return loss, weight
+            parts = split(batch, examples, size, self._loop.dealt(), evenly=self.settings.retrier is not None)
+            return accumulate(parts, forward, self._backward, parameters_of(optimizer))
 
-    def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Weight]:
-        with self._autocast():
+    def _forward(self, loss_fn: LossFn, optimizer: Optimizer, batch: Any) -> tuple[Tensor, Weight]:
+        context = self._autocast()
+        if (budget := self._loop.budget) is not None:
+            which = f" of optimizer {self.optimizers.index(optimizer)}" if len(self.optimizers) > 1 else ""
+            budget.note_batch(tensors_of(batch), examples_in(batch, self._loop.dealt()) or 1)
+            context = budget.forward(STEP_SITE + which, context)
+        with context:
             return split_loss(loss_fn(batch))
 
     def _backward(self, loss: Tensor) -> None:
@@ -179,8 +192,9 @@ class Stepper:
 
     def _warn_of_unused_settings(self) -> None:
         for key in sorted(self._unused):
+            name = "memory.budget" if key == "budget" else key
             log.warning(
-                "%s=%s has no effect on this loop. %s", key, getattr(self.settings, key), _ADVICE[key]
+                "%s=%s has no effect on this loop. %s", name, getattr(self.settings, key), _ADVICE[key]
             )
         self._unused.clear()
 

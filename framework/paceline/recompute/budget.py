@@ -1,0 +1,241 @@
+"""The one object through which a run keeps to `memory.budget`.
+
+A pass is a forward pass with its backward pass. One that no plan covers runs under the guard, and leaves a
+trace from which the next one is planned. So the script's code never runs an extra time.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+
+from paceline.memory.monitor import Memory
+from paceline.memory.tensors import owning
+from paceline.recompute.fence import Fence
+from paceline.recompute.foresight import foresee
+from paceline.recompute.gauge import Gauge
+from paceline.recompute.library import Library
+from paceline.recompute.pilot import Pilot
+from paceline.recompute.review import Prospect, review
+from paceline.recompute.trace import Trace
+from paceline.records.budget import Start
+from paceline.tracing import edit_mode_stack, tensors_in
+
+STEP_SITE = "run.step"
+# A pass has ended once its graph holds no more than this share of the budget, as in a head that no loss uses.
+_STRAGGLING_SHARE = 0.02
+# A pass that has lost its budget may fill this share of the device.
+_DEVICE_SHARE = 0.6
+# Planning waits for the optimizer's state, but for no more than this many passes.
+_MOST_PASSES_BEFORE_A_STEP = 256
+
+
+@dataclass(frozen=True)
+class Trainee:
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    # What syncing will hold, less what the device's own count shows of it already.
+    sync_bytes: Callable[[], int]
+
+
+class _Pass(NamedTuple):
+    pilot: Pilot
+    site: str
+    examples: int
+    start: Start
+
+
+class Budget:
+    def __init__(
+        self,
+        setting: str,
+        size_bytes: int,
+        device: torch.device,
+        trainee: Trainee,
+        memory: Memory,
+        library: Library,
+    ) -> None:
+        self.library = library
+        self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
+        self._gauge, self._correction_bytes = Gauge(device), 0
+        self._fence = Fence(size_bytes, memory.cap_reserved) if device.type == "cuda" else None
+        self._pass: _Pass | None = None
+        self._batch_bytes, self._examples, self._passes = 0, 1, 0
+        self._outer_modes: list[Any] | None = None
+        self._steps = Counter[Optimizer]()
+        # The traces that await a review, each with the optimizers' bytes as it began.
+        self._unreviewed: list[tuple[Trace, int]] = []
+        self._state_bytes = 0
+        self._has_failed = False
+        # A calibration's budget does nothing, but for taking traces on request.
+        self.is_idle = False
+        self._requested: list[Trace] | None = None
+
+    def watch(self) -> list[Any]:
+        return [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
+
+    def begin_iteration(self, batch: Iterable[Tensor], examples: int) -> None:
+        self.note_batch(batch, examples)
+        self._outer_modes = edit_mode_stack(lambda modes: modes)
+
+    def end_iteration(self, has_failed: bool = False) -> None:
+        self._outer_modes = None
+        self._end_pass(has_failed)
+        if self._unreviewed and not (has_failed or self._trainee.optimizers):
+            self._review(None)
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Round the forward and backward passes of `run.step`."""
+        try:
+            yield
+        except BaseException:
+            self._end_pass(has_failed=True)
+            raise
+        self._end_pass_if_done()
+
+    @contextlib.contextmanager
+    def forward(self, site: str, autocast: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as recording:
+            pilot = self._record(site, recording)
+            try:
+                with autocast:
+                    yield
+            except BaseException:
+                if pilot is not None:
+                    pilot.scout = None  # Half a pass is nothing to plan from.
+                raise
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[list[Trace]]:
+        self._requested, self.is_idle = [], False
+        try:
+            yield self._requested
+        finally:
+            self._requested, self.is_idle = None, True
+
+    def note_batch(self, batch: Iterable[Tensor], examples: int) -> None:
+        tensors = list(tensors_in(list(batch)))
+        self._batch_bytes, self._examples = sum(tensor.nbytes for tensor in tensors), examples
+        self._gauge.include(lambda: owning(tensors))
+
+    @_disable_dynamo
+    def _record(self, site: str, recording: contextlib.ExitStack) -> Pilot | None:
+        if self.is_idle or not torch.is_grad_enabled():
+            return None
+        self._end_pass_if_done()
+        self._pass = self._pass or self._begin_pass(site)
+        if self._pass is None:
+            return None
+        recording.enter_context(self._pass.pilot.tape.recording())
+        return self._pass.pilot
+
+    def _begin_pass(self, site: str) -> _Pass | None:
+        start, library = self._start(), self.library
+        self._passes += 1
+        may_plan = bool(
+            self._steps or not self._trainee.optimizers or self._passes > _MOST_PASSES_BEFORE_A_STEP
+        )
+        route = library.route_for(site, start, may_plan) if self._requested is None else None
+        if route is not None and not library.sites[site].is_tight:
+            return None
+        fence = self._fence if self._requested is None else None
+        pilot = Pilot(self._gauge, self._bytes, self._device_bytes, fence)
+        if route is None:
+            self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
+            pilot.explore()
+        else:
+            pilot.follow(route, library.slack_bytes(route))
+        outer = self._outer_modes
+        pilot.begin(above=lambda mode: outer is None or mode in outer)
+        return _Pass(pilot, site, self._examples, start)
+
+    def _end_pass_if_done(self) -> None:
+        """A graph that is still needed, as a generator's is during its critic's step, keeps its pass open."""
+        if self._pass is not None and not (tape := self._pass.pilot.tape).is_recording:
+            allowed_bytes = _STRAGGLING_SHARE * self._bytes if tape.has_gone_backward else 0
+            if tape.saved_bytes() <= allowed_bytes:
+                self._end_pass(has_failed=False)
+
+    def _end_pass(self, has_failed: bool) -> None:
+        if self._pass is None or (self._pass.pilot.tape.is_recording and not has_failed):
+            return
+        (pilot, site, examples, start), self._pass = self._pass, None
+        scout, model = None if has_failed else pilot.scout, self._trainee.model
+        try:
+            trace = (
+                scout.trace(site, examples, start, [*model.parameters(), *model.buffers()]) if scout else None
+            )
+        finally:
+            pilot.close(has_failed)
+        self._has_failed |= pilot.guard.has_failed
+        if trace is None:
+            self.library.note_pass(site, pilot.has_strayed)
+        elif self._requested is not None:
+            self._requested.append(trace)
+        else:
+            self.library.add(trace)
+            if max(self._steps.values(), default=0) < 2 and self._passes <= _MOST_PASSES_BEFORE_A_STEP:
+                kept = set(map(id, self.library.sites[site].traces))
+                others = [each for each in self._unreviewed if each[0].site != site or id(each[0]) in kept]
+                self._unreviewed = [*others, (trace, self._state_bytes)]
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or self.is_idle:
+            return
+        self._end_pass_if_done()
+        # The first step's verdict rests on a forecast. The second shows what a loop really carries over.
+        is_due = self._steps[optimizer] == 0 or (self._has_failed and self._unreviewed)
+        if is_due and self._requested is None:
+            self._review(optimizer)
+        self._unreviewed.clear()
+        self._steps[optimizer] += 1
+
+    def _review(self, optimizer: Optimizer | None) -> None:
+        now, unreviewed, self._unreviewed = self._start(), self._unreviewed, []
+        state_bytes, update_bytes = self._optimizer_bytes(self._trainee.optimizers), 0
+        if optimizer is not None:
+            appetite = foresee(optimizer)
+            coming_bytes = max(0, appetite.state_bytes - self._optimizer_bytes([optimizer]))
+            # The next batch arrives while the loop still holds this one.
+            passing_bytes = max(appetite.passing_bytes, now.batch_bytes)
+            update_bytes = now.other_bytes + now.gradient_bytes + coming_bytes + passing_bytes
+            now, state_bytes = (
+                now._replace(other_bytes=now.other_bytes + coming_bytes),
+                state_bytes + coming_bytes,
+            )
+        prospects = []
+        for trace, earlier_bytes in unreviewed:
+            trace = trace.raised(state_bytes - earlier_bytes)
+            leftover_bytes = max(0, now.other_bytes - trace.start.other_bytes)
+            if not (can_split := trace.site.startswith(STEP_SITE)) and not self._steps:
+                # An own loop may clear its gradients only after the forward pass.
+                leftover_bytes += max(0, now.gradient_bytes - trace.start.gradient_bytes)
+            prospects.append(Prospect(trace, leftover_bytes, can_split))
+        review(self._setting, self._bytes, prospects, update_bytes)
+
+    def _start(self) -> Start:
+        gauge = self._gauge
+        gauge.include(self._memory.existing_tensors)
+        gauge.unseen_bytes = 0
+        if (counted_bytes := self._memory.allocated_bytes()) is not None:
+            self._correction_bytes = counted_bytes - gauge.live_bytes()
+        gauge.unseen_bytes = self._correction_bytes + self._trainee.sync_bytes()
+        gradient_bytes = self._bytes_here([each.grad for each in self._trainee.model.parameters()])
+        return Start(gauge.live_bytes() - gradient_bytes, gradient_bytes, self._batch_bytes)
+
+    def _optimizer_bytes(self, optimizers: Sequence[Optimizer]) -> int:
+        return self._bytes_here([optimizer.state for optimizer in optimizers])
+
+    def _bytes_here(self, tensors: object) -> int:
+        return sum(tensor.nbytes for tensor in tensors_in(tensors) if tensor.device == self._gauge.device)
+
+    def _device_bytes(self) -> int:
+        room = self._memory.room()
+        return int(_DEVICE_SHARE * (room.capacity_bytes - room.outside_bytes))

@@ -1,0 +1,133 @@
+"""Holding a budget with no plan: before each op, evict until there is room for what the op will make.
+
+Victims are chosen much as in Dynamic Tensor Rematerialization (Kirisame et al., 2021). That costs more time
+than a plan does, so it serves the passes that no plan fits.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from paceline.recompute.gauge import Gauge
+from paceline.recompute.ops import Kind
+from paceline.recompute.storages import is_ordinary, is_unshared
+from paceline.recompute.values import Ledger, Value, is_within_reach
+from paceline.settings import MiB
+from paceline.tracing import tensors_in
+
+# A GPU's libraries take their workspaces in the first step.
+_WORKSPACE_BYTES = 33 * MiB
+# Replaying a matrix product is taken to cost this many times what a pointwise op of its size does.
+_TUNABLE_COST = 8
+_MOST_KNOWN_CALLS = 10_000
+_output_bytes: dict[str, int] = {}
+
+
+class Guard:
+    def __init__(
+        self, ledger: Ledger, gauge: Gauge, budget_bytes: int, device_bytes: Callable[[], int]
+    ) -> None:
+        """Once the budget is lost, the pass may fill `device_bytes()`, so that it does not crawl in vain."""
+        self.has_failed = False
+        self._ledger, self._gauge, self._device_bytes = ledger, gauge, device_bytes
+        self._ceiling_bytes = budget_bytes
+        self._focus = 0
+
+    def before_op(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+        # An op may copy an input, or take scratch space of about that size.
+        largest_bytes = max((each.nbytes for each in tensors_in(args) if is_ordinary(each)), default=0)
+        needed_bytes = 0 if kind.written else _predict(op, args, kwargs, largest_bytes)
+        self.make_room(needed_bytes, max(needed_bytes, largest_bytes))
+
+    def look_at(self, value: Value) -> None:
+        """Backward works towards the start, so the values farthest from this one can wait longest."""
+        self._focus = value.number
+
+    def make_room(self, needed_bytes: int, spare_bytes: int) -> None:
+        """`spare_bytes` more are freed if they can be."""
+        if self._gauge.device.type == "cuda":
+            spare_bytes = 2 * spare_bytes + _WORKSPACE_BYTES
+        lacking_bytes = self._gauge.live_bytes() + needed_bytes + spare_bytes - self._ceiling_bytes
+        if (
+            lacking_bytes > 0
+            and lacking_bytes - self.free(lacking_bytes) > spare_bytes
+            and not self.has_failed
+        ):
+            self.has_failed, self._ceiling_bytes = True, max(self._ceiling_bytes, self._device_bytes())
+
+    def free(self, wanted_bytes: int) -> int:
+        freed_bytes = 0
+        while freed_bytes < wanted_bytes and (victims := self._victims()):
+            before_bytes = freed_bytes
+            # Each eviction changes its neighbours' scores, but scoring a long tape is slow.
+            for value in victims[: 1 + len(victims) // 50]:
+                if freed_bytes < wanted_bytes and self._ledger.evict(value):
+                    freed_bytes += value.nbytes
+            if freed_bytes == before_bytes:
+                break
+        return freed_bytes
+
+    def _victims(self) -> list[Value]:
+        """Best first: large, far away, and neither dear to make nor the source of much that is absent."""
+        values = self._ledger.values
+        to_make, to_serve = [math.inf] * len(values), [0.0] * len(values)
+        for value in values:
+            if (recipe := value.recipe) is not None:
+                missing = [each for each in recipe.inputs if each.storage is None]
+                behind = [to_make[each.number] for each in missing if each.uses or not is_within_reach(each)]
+                to_make[value.number] = _cost(value) + max(behind, default=0)
+        for value in reversed(values):
+            if value.uses and value.storage is None and value.recipe is not None:
+                served = to_serve[value.number] + _cost(value)
+                for each in value.recipe.inputs:
+                    to_serve[each.number] = max(to_serve[each.number], served)
+        focus = self._focus or len(values)
+        scores = {
+            value: (to_make[value.number] + to_serve[value.number])
+            / value.nbytes
+            / (1 + abs(focus - value.number))
+            for value in values
+            if value.storage is not None and value.nbytes and not value.locks and is_unshared(value.storage)
+        }
+        return sorted((value for value in scores if scores[value] < math.inf), key=scores.__getitem__)
+
+
+def _cost(value: Value) -> float:
+    return value.nbytes * (_TUNABLE_COST if value.recipe and value.recipe.kind.is_tunable else 1)
+
+
+def _predict(op: Any, args: Any, kwargs: dict[str, Any], guess_bytes: int) -> int:
+    """The bytes of an op's outputs, from a call on tensors that have shapes alone."""
+    if getattr(op, "namespace", None) != "aten":
+        return guess_bytes
+    key = repr((op, tree_map(_shape_of, (args, kwargs))))
+    if key not in _output_bytes:
+        if len(_output_bytes) > _MOST_KNOWN_CALLS:
+            _output_bytes.clear()
+        try:
+            with _disable_current_modes():
+                meta_args, meta_kwargs = tree_map(_on_meta, (args, kwargs))
+                result = op(*meta_args, **meta_kwargs)
+                _output_bytes[key] = sum(each.untyped_storage().nbytes() for each in tensors_in(result))
+        except Exception:
+            _output_bytes[key] = guess_bytes  # Its shapes depend on values, or it has no such kernel.
+    return _output_bytes[key]
+
+
+def _shape_of(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return (argument.dtype, *argument.shape) if is_ordinary(argument) else "unusual"
+    return None if isinstance(argument, torch.Generator) else argument
+
+
+def _on_meta(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return torch.empty_strided(argument.shape, argument.stride(), dtype=argument.dtype, device="meta")
+    if isinstance(argument, torch.device):
+        return torch.device("meta")
+    return None if isinstance(argument, torch.Generator) else argument

@@ -1,0 +1,132 @@
+"""What the tape knows of each of torch's ops. An op that is not listed here is never run twice."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.tracing import tensors_in
+
+# What these compute with depends on `backend_settings`.
+_TUNABLE = """
+    addmm baddbmm bmm mm convolution
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+"""
+# In training these update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = "native_batch_norm cudnn_batch_norm miopen_batch_norm"
+# These overwrite their first argument without reading it.
+_FILLS = "bernoulli_ copy_ fill_ normal_ uniform_ zero_"
+# Beside these, every pointwise op that draws no random numbers is replayed.
+_OTHERS = """
+    native_group_norm native_layer_norm _fused_rms_norm _native_batch_norm_legit_no_training
+    _weight_norm_interface _log_softmax _safe_softmax _softmax
+    _prelu_kernel glu hardswish hardswish_ log_sigmoid_forward masked_fill masked_fill_ where
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d avg_pool2d avg_pool3d
+    max_pool2d_with_indices max_pool3d_with_indices
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+    _to_copy cat channel_shuffle embedding flip gather im2col index index_select pixel_shuffle
+    pixel_unshuffle repeat roll stack tril triu
+    amax amin linalg_vector_norm mean sum var var_mean
+    arange full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zeros zeros_like
+    bernoulli native_dropout rand rand_like randn randn_like
+"""
+
+
+class Kind(NamedTuple):
+    name: str
+    is_replayable: bool = False
+    # The positions and names of the arguments that it writes to.
+    written: tuple[tuple[int, str], ...] = ()
+    is_view: bool = False
+    is_fill: bool = False
+    is_random: bool = False
+    is_tunable: bool = False
+    is_batch_norm: bool = False
+    # Whether it can be called again after running out of memory.
+    can_retry: bool = False
+
+
+@functools.cache
+def kind_of(op: Any) -> Kind:
+    schema = getattr(op, "_schema", None)
+    if schema is None:
+        return Kind(str(op))
+    # Collectives do not declare what they write.
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if op.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+    )
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten":
+        return Kind(str(op), written=written, is_view=op.namespace in ("prim", "profiler"))
+    is_view = op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    is_listed = name in f"{_TUNABLE} {_BATCH_NORMS} {_FILLS} {_OTHERS}".split()
+    is_simple = written in ((), ((0, "self"),)) and not name.startswith(("_foreach", "_fused_", "_amp"))
+    return Kind(
+        name,
+        is_replayable=(is_listed or (torch.Tag.pointwise in op.tags and not is_random))
+        and written in ((), ((0, "self"),))
+        and not is_view,
+        written=written,
+        is_view=is_view,
+        is_fill=name in _FILLS.split(),
+        is_random=is_random,
+        is_tunable=name in _TUNABLE.split(),
+        is_batch_norm=name in _BATCH_NORMS.split(),
+        can_retry=is_simple or not written,
+    )
+
+
+def written_by(kind: Kind, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for position, name in kind.written:
+        yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
+    if updates_statistics(kind, args):
+        yield from tensors_in(args[3:5])
+
+
+def updates_statistics(kind: Kind, args: Any) -> bool:
+    return kind.is_batch_norm and bool(args[5])
+
+
+def is_repeatable(kind: Kind, args: Any) -> bool:
+    """cuDNN may compute a transposed convolution with atomic additions, whose order varies."""
+    is_transposed = kind.name == "convolution" and args[6] and args[0].is_cuda
+    return not is_transposed or bool(torch.backends.cudnn.deterministic)
+
+
+def generator_of(kwargs: dict[str, Any], device: torch.device) -> torch.Generator:
+    given: torch.Generator | None = kwargs.get("generator")
+    if given is not None:
+        return given
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@functools.cache
+def _settings(device_type: str) -> list[tuple[Any, str]]:
+    backends: Any = torch.backends
+    if device_type != "cuda":
+        precisions = [(each, "fp32_precision") for each in (backends.mkldnn.matmul, backends.mkldnn.conv)]
+        return [(backends.mkldnn, "enabled"), *precisions]
+    precisions = [(each, "fp32_precision") for each in (backends.cuda.matmul, backends.cudnn.conv)]
+    return [(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")] + precisions
+
+
+def backend_settings(device: torch.device) -> list[Any]:
+    """The global settings by which torch picks a kernel. A model may change them for one of its layers."""
+    return [getattr(owner, name) for owner, name in _settings(device.type)]
+
+
+def swap_backend_settings(device: torch.device, wanted: list[Any]) -> list[Any]:
+    before = backend_settings(device)
+    if before != wanted:
+        for (owner, name), old, new in zip(_settings(device.type), before, wanted, strict=True):
+            if old != new:
+                setattr(owner, name, new)
+    return before

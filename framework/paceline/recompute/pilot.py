@@ -1,0 +1,175 @@
+"""Steering one pass: by its plan for as long as the ops match it, and else by the guard."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from paceline.recompute import ops, storages
+from paceline.recompute.fence import Fence
+from paceline.recompute.gauge import Gauge
+from paceline.recompute.guard import Guard
+from paceline.recompute.ops import Kind
+from paceline.recompute.replay import works_in_place
+from paceline.recompute.scout import Scout
+from paceline.recompute.tape import Steering, Tape
+from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED
+from paceline.recompute.values import Recipe, Value
+from paceline.records.budget import Plan
+
+
+class Route:
+    """A plan in the form that a pass looks things up in."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.distrusted = plan, frozenset(plan.distrusted)
+        # Its first pass compares every replay with the original.
+        self.is_checked = False
+        self.dropped: dict[int, list[int]] = {}
+        for op, position in plan.dropped:
+            self.dropped.setdefault(op, []).append(position)
+
+
+class Pilot(Steering):
+    def __init__(
+        self,
+        gauge: Gauge,
+        budget_bytes: int,
+        device_bytes: Callable[[], int] = lambda: 0,
+        fence: Fence | None = None,
+    ) -> None:
+        self.tape = Tape(gauge.device, self)
+        self.guard = Guard(self.tape.ledger, gauge, budget_bytes, device_bytes)
+        self.scout: Scout | None = None
+        self.has_strayed = False
+        self._gauge, self._fence = gauge, fence
+        self._route: Route | None = None
+        self._is_guarding = self._has_turned = False
+        self._slack_bytes = self._ops = 0
+
+    def follow(self, route: Route, slack_bytes: int) -> None:
+        self._route, self._slack_bytes = route, slack_bytes
+        if not route.is_checked:
+            route.is_checked = True
+            self._check()
+        if slack_bytes < 0:
+            self._start_guarding()
+
+    def explore(self) -> None:
+        self.scout = Scout(self.tape.ledger, self._gauge)
+        self._check()
+        self._start_guarding()
+
+    def begin(self, above: Callable[[Any], bool] = lambda mode: True) -> None:
+        self.tape.install(above)
+        if self._fence is not None:
+            self._fence.put_up()
+
+    def close(self, has_failed: bool) -> None:
+        self.scout = None
+        try:
+            self.tape.close(has_failed)
+        finally:
+            self._gauge.stop()
+            if self._fence is not None:
+                self._fence.lift()
+
+    def may_replay(self, number: int, kind: Kind) -> bool:
+        self._ops = number + 1
+        if self.scout is not None:
+            self.scout.expect(kind)
+        if (route := self._route) is None:
+            return True
+        if number < len(route.plan.ops) and route.plan.ops[number][0] == kind.name:
+            return number not in route.distrusted
+        self._leave_route()
+        return True
+
+    def recorded(self, recipe: Recipe) -> Sequence[int]:
+        if self.scout is not None:
+            self.scout.recorded(recipe)
+        if (route := self._route) is None:
+            return ()
+        made_bytes = sum([value.nbytes for value in recipe.outputs if value is not None])
+        if (excess_bytes := made_bytes - route.plan.ops[recipe.number][1]) > 0:
+            self._slack_bytes -= excess_bytes
+            if self._slack_bytes < 0 and not self._is_guarding:
+                self.has_strayed = True
+                self._start_guarding()
+        return route.dropped.get(recipe.number, ())
+
+    def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._is_guarding and self._fence is None:
+            return op(*args, **kwargs)
+        if (scout := self.scout) is not None:
+            scout.look_for_deaths()
+        if self._is_guarding:
+            self.guard.before_op(op, kind, args, kwargs)
+        mark = self._gauge.mark() if scout else (0, 0)
+        call: Callable[[], Any] = partial(op, *args, **kwargs)
+        if self._fence is not None and kind.is_random:
+            call = _from_same_state(call, ops.generator_of(kwargs, self._gauge.device))
+        result = self._fenced(call, kind.can_retry)
+        if scout is not None:
+            scout.ran(op, kind, args, kwargs, result, self._gauge.scratch_bytes(mark))
+        return result
+
+    def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
+        if self._is_guarding:
+            made_bytes = sum(value.nbytes for value in recipe.outputs if value is not None)
+            self.guard.make_room(0 if works_in_place(recipe) else made_bytes, made_bytes)
+        return self._fenced(call, can_retry=True)
+
+    def saved(self, value: Value) -> None:
+        if self.scout is not None:
+            self.scout.note(SAVED, value)
+
+    def asked_for(self, value: Value) -> None:
+        if not self._has_turned:
+            self._has_turned = True
+            if self._route is not None and self._ops != self._route.plan.forward_ops:
+                self._leave_route()
+        self.guard.look_at(value)
+        if self.scout is not None:
+            self.scout.note(ASKED_FOR, value)
+
+    def released(self, value: Value) -> None:
+        if self.scout is not None:
+            self.scout.note(RELEASED, value)
+
+    def overwritten(self, value: Value, is_seen: bool) -> None:
+        if self.scout is not None:
+            self.scout.overwritten(value, is_seen)
+        elif not is_seen and value.recipe is not None and self._route is not None:
+            self._leave_route()
+
+    def _check(self) -> None:
+        self.checks = storages.can_digest(self._gauge.device)
+
+    def _leave_route(self) -> None:
+        self._route, self.has_strayed = None, True
+        self._check()
+        self._start_guarding()
+
+    def _start_guarding(self) -> None:
+        if not self._is_guarding:
+            self._is_guarding = True
+            self._gauge.include(lambda: [storages.whole(*each) for each in self.tape.ledger.storages()])
+            self._gauge.start()
+
+    def _fenced(self, call: Callable[[], Any], can_retry: bool) -> Any:
+        if self._fence is None:
+            return call()
+        return self._fence.run(call, can_retry, self.guard.free if self._is_guarding else None)
+
+
+def _from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
+    """An op may have drawn its numbers by the time that it runs out of memory."""
+    state = generator.get_state()
+
+    def again() -> Any:
+        generator.set_state(state)
+        return call()
+
+    return again

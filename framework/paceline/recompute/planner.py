@@ -1,0 +1,209 @@
+"""Choosing the values to keep. Whatever proposes a choice, only the simulator's verdict on it counts."""
+
+import bisect
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from paceline.recompute.simulator import Outcome, Simulator
+from paceline.recompute.trace import Trace
+from paceline.records.budget import Choice, Plan, Tradeoff
+
+# Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
+# A million take about a third of a second.
+_EFFORT_TO_DESCEND, _EFFORT_TO_POLISH, _EFFORT_FOR_A_CURVE = 2_500_000, 4_000_000, 1_500_000
+_SOLVER_S = 2.0
+_SEGMENT_COUNTS = (2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 96)
+_CURVE_POINTS = 8
+
+
+class Planner:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.simulator = simulator = Simulator(trace)
+        self._effort_of_a_run = 100 + len(simulator.counted) + len(simulator.events)
+        self._effort = 0
+        # The outcomes that no other beats in both peak and time, from the lowest peak up.
+        self._front: list[Outcome] = []
+        self.plain = self._run(simulator.saved)
+        for kept in _segmentations(simulator):
+            self._run(kept)
+        self._has_descended = False
+
+    @property
+    def lowest_so_far(self) -> Outcome:
+        return self._front[0]
+
+    def can_meet(self, target_bytes: int) -> bool:
+        return self._front[0].peak_bytes <= target_bytes or self.lowest().peak_bytes <= target_bytes
+
+    def lowest(self) -> Outcome:
+        """It does not depend on the budget, so the figure in a refusal is one that the next run finds too."""
+        if not self._has_descended:
+            self._has_descended, end = True, self._effort + _EFFORT_TO_DESCEND
+            floor_bytes, chance = max(self.trace.floor), random.Random(0)
+            for share in (0.9, 0.95, 0.98, 0.99):
+                if self._front[0].peak_bytes > 1.003 * floor_bytes:
+                    target_bytes = max(floor_bytes, share * self._front[0].peak_bytes)
+                    start = self._shed(self._front[0], target_bytes, end)
+                    self._anneal(start, target_bytes, self._effort + (end - self._effort) // 2, chance, 0)
+        return self._front[0]
+
+    def cheapest(self, target_bytes: int) -> Outcome | None:
+        if self.plain.peak_bytes <= target_bytes:
+            return self.plain
+        from paceline.recompute import milp
+
+        solved = milp.solve(self.simulator, target_bytes, _SOLVER_S) if self.can_meet(target_bytes) else None
+        starts = [*([] if solved is None else [self._run(solved)]), self._best(target_bytes), self.plain]
+        end = self._effort + _EFFORT_TO_POLISH
+        for start in starts:
+            self._fill(self._shed(start, target_bytes, end), target_bytes, end)
+        self._anneal(self._best(target_bytes), target_bytes, end, random.Random(0), 1)
+        best = self._best(target_bytes)
+        return best if best.peak_bytes <= target_bytes else None
+
+    def curve(self) -> list[Tradeoff]:
+        """From plain training to the lowest peak. Its points get less effort than a plan does."""
+        targets = np.linspace(self.plain.peak_bytes, self.lowest().peak_bytes, _CURVE_POINTS)[1:-1].tolist()
+        outcome = self.plain
+        for target_bytes in targets:
+            end = self._effort + _EFFORT_FOR_A_CURVE // len(targets)
+            outcome = self._shed(outcome, target_bytes, end)
+            self._fill(self._best(target_bytes), target_bytes, end)
+        points = [self.plain, *map(self._best, targets), self._front[0]]
+        return sorted({self.tradeoff(each) for each in points}, reverse=True)
+
+    def tradeoff(self, outcome: Outcome) -> Tradeoff:
+        flops, time = outcome.flops / (self.trace.flops or 1), outcome.time / (self.trace.time or 1)
+        return Tradeoff(outcome.peak_bytes, round(flops, 5), round(time, 5))
+
+    def plan(self, outcome: Outcome) -> Plan:
+        trace, chosen = self.trace, self.tradeoff(outcome)
+        unbeaten = [each for each in self.curve() if each[0] < chosen[0] or each[2] < chosen[2]]
+        sizes, makers = self.simulator.sizes, self.simulator.makers
+        return Plan(
+            Choice(trace.site, trace.examples, chosen, sorted({chosen, *unbeaten}, reverse=True)),
+            trace.start,
+            ops=[(op.name, sum(sizes[each] for each in op.outputs if each >= 0)) for op in trace.ops],
+            forward_ops=trace.forward_ops,
+            dropped=[
+                (makers[each], trace.ops[makers[each]].outputs.index(each))
+                for each in sorted(outcome.dropped)
+            ],
+            distrusted=[number for number, op in enumerate(trace.ops) if not op.is_trusted],
+        )
+
+    def judge(self, plan: Plan) -> Outcome | None:
+        """What another trace's plan would do here. None if it is for other ops."""
+        ops = self.trace.ops
+        if [name for name, _ in plan.ops] != [op.name for op in ops]:
+            return None
+        dropped = {
+            ops[op].outputs[position] for op, position in plan.dropped if position < len(ops[op].outputs)
+        }
+        return self._run(frozenset(self.simulator.choices) - dropped)
+
+    def _run(self, kept: frozenset[int]) -> Outcome:
+        outcome, front = self.simulator.run(kept), self._front
+        self._effort += self._effort_of_a_run
+        place = bisect.bisect_right(front, outcome.peak_bytes, key=lambda each: each.peak_bytes)
+        if place == 0 or outcome.time < front[place - 1].time:
+            lower = [each for each in front[:place] if each.peak_bytes < outcome.peak_bytes]
+            front[:] = [*lower, outcome, *(each for each in front[place:] if each.time < outcome.time)]
+        return outcome
+
+    def _best(self, target_bytes: float) -> Outcome:
+        """The quickest that is known to meet the target, or else the lowest."""
+        place = bisect.bisect_right(self._front, target_bytes, key=lambda each: each.peak_bytes)
+        return self._front[max(0, place - 1)]
+
+    def _shed(self, outcome: Outcome, target_bytes: float, end: int) -> Outcome:
+        """Drop values until the target is met: first those that remove the most excess for their time."""
+        sizes, ops, makers = self.simulator.sizes, self.trace.ops, self.simulator.makers
+        excess = outcome.excess(target_bytes)
+        # A gain only falls as others are taken, so an older figure is a bound, and most need no second look.
+        span = int(np.count_nonzero(outcome.profile > target_bytes))
+        queue = [(-span * sizes[each] / (ops[makers[each]].time + 1), each) for each in sorted(outcome.kept)]
+        heapq.heapify(queue)
+        while excess and queue and self._effort < end:
+            value = heapq.heappop(queue)[1]
+            tried = self._run(outcome.kept - {value})
+            if (left := tried.excess(target_bytes)) < excess:
+                gain = (excess - left) / max(tried.time - outcome.time, 1)
+                if not queue or gain >= -0.9 * queue[0][0]:
+                    outcome, excess = tried, left
+                else:
+                    heapq.heappush(queue, (-gain, value))
+        return outcome
+
+    def _fill(self, outcome: Outcome, target_bytes: float, end: int) -> Outcome:
+        """Keep more values while they fit: first those that save the most time for their size."""
+        sizes, excess = self.simulator.sizes, outcome.excess(target_bytes)
+        open_choices = set(self.simulator.choices).intersection(outcome.dropped)
+        queue = [(-math.inf, each) for each in sorted(open_choices)]
+        while queue and self._effort < end:
+            value = heapq.heappop(queue)[1]
+            tried = self._run(outcome.kept | {value})
+            if tried.time < outcome.time and tried.excess(target_bytes) <= excess:
+                gain = (outcome.time - tried.time) / max(sizes[value], 1)
+                if not queue or gain >= -0.9 * queue[0][0]:
+                    outcome = tried
+                else:
+                    heapq.heappush(queue, (-gain, value))
+        return outcome
+
+    def _anneal(
+        self, outcome: Outcome, target_bytes: float, end: int, chance: random.Random, weight: float
+    ) -> None:
+        """Flip one value, or swap a kept one for another. With no `weight` on time, it ends at the target."""
+        choices, effort = self.simulator.choices, max(1, end - self._effort)
+        scale = max(outcome.time, 1) / max(weight, 0.01)
+
+        def badness(each: Outcome) -> float:
+            excess = each.excess(target_bytes) / target_bytes
+            return each.time / scale + 0.3 * excess + 0.002 * (excess > 0)
+
+        current = badness(outcome)
+        # A few values have few choices.
+        for _ in range(20 * len(choices) ** 2):
+            if self._effort >= end or (not weight and outcome.peak_bytes <= target_bytes):
+                return
+            kept = [index for index, each in enumerate(choices) if each in outcome.kept]
+            index, draw = chance.choice(kept or [0]), chance.random()
+            nearby = choices[min(max(index + chance.randint(-6, 6), 0), len(choices) - 1)]
+            flipped = {
+                nearby if draw < 0.45 else chance.choice(choices),
+                *([choices[index]] if draw < 0.75 else []),
+            }
+            tried = self._run(outcome.kept ^ flipped)
+            heat = 0.004 * max(0, end - self._effort) / effort
+            if (new := badness(tried)) <= current + heat * chance.expovariate(1):
+                outcome, current = tried, new
+
+
+def _segmentations(simulator: Simulator) -> Iterator[frozenset[int]]:
+    """Choices that keep only what crosses a few cuts through the forward pass, each where little does."""
+    ops, sizes, makers = range(len(simulator.inputs)), simulator.sizes, simulator.makers
+    last_read = {each: op for op in ops for each in simulator.inputs[op] if each not in simulator.fixed}
+    choices, crossing = set(simulator.choices), np.zeros(len(ops))
+    for value, op in last_read.items():
+        crossing[makers[value] : op] += sizes[value] if value in choices else math.inf
+    saved = (sum(sizes[each] for each in simulator.outputs[op] if each in simulator.saved) for op in ops)
+    behind = list(itertools.accumulate(saved))
+    yield frozenset()
+    for count in _SEGMENT_COUNTS if simulator.saved else ():
+        cuts, stride = [-1], behind[-1] / count
+        while (start_bytes := behind[cuts[-1]] if cuts[-1] >= 0 else 0) + stride < behind[-1]:
+            first = max(cuts[-1] + 1, bisect.bisect(behind, start_bytes + 0.4 * stride))
+            last = max(first, bisect.bisect(behind, start_bytes + stride) - 1)
+            cuts.append(last - int(np.argmin(crossing[first : last + 1][::-1])))
+        yield frozenset(
+            value
+            for value, op in last_read.items()
+            if value in choices and bisect.bisect_left(cuts, makers[value]) < bisect.bisect_left(cuts, op)
+        )

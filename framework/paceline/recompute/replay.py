@@ -1,0 +1,130 @@
+"""Running recipes again, exactly as they first ran."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from paceline.errors import PacelineError
+from paceline.recompute.ops import swap_backend_settings, updates_statistics
+from paceline.recompute.storages import digest_of, is_unshared, whole
+from paceline.recompute.values import Ledger, Recipe, Value, View, recipes_behind
+
+# Takes a recipe, and a call that replays it and gives its outputs.
+Runner = Callable[[Recipe, Callable[[], Any]], Any]
+
+
+def make_again(value: Value, ledger: Ledger, run: Runner) -> None:
+    """Bring back an absent value, and on the way every other absent one that it is made from."""
+    recipes = recipes_behind(value, lambda each: each.storage is not None)
+    if recipes is None:
+        raise PacelineError(
+            "This graph belongs to a step that failed, and memory.budget has let go of its tensors. "
+            "Run the forward pass again."
+        )
+    # A guard may evict meanwhile, but nothing that a later recipe of these is about to read.
+    locked = [each for recipe in reversed(recipes) for each in recipe.inputs]
+    for each in locked:
+        each.locks += 1
+    try:
+        with _as_in_forward():
+            for recipe in recipes:
+                _replay(recipe, ledger, run)
+                for _ in recipe.inputs:
+                    locked.pop().locks -= 1
+    finally:
+        for each in locked:
+            each.locks -= 1
+
+
+def works_in_place(recipe: Recipe) -> bool:
+    """Whether a replay may overwrite its first input, which nothing else needs."""
+    if not recipe.reads_target:
+        return False
+    target = recipe.inputs[0]
+    return target.uses == 1 and target.storage is not None and is_unshared(target.storage)
+
+
+def _replay(recipe: Recipe, ledger: Ledger, run: Runner) -> None:
+    for each in recipe.inputs:
+        if each.was_written_unseen() or each.storage is None or each.storage.nbytes() != each.nbytes:
+            raise _differs(recipe, "one of its inputs has since been changed in place")
+    result = run(recipe, lambda: _call(recipe))
+    for value, tensor in zip(recipe.outputs, outputs_in(result), strict=True):
+        if value is not None and value.uses and value.storage is None:
+            storage = tensor.untyped_storage()
+            is_same = storage.nbytes() == value.nbytes
+            if not is_same or (value.digest is not None and value.digest != digest_of(storage, value.device)):
+                raise _differs(recipe, "it gave another result than in the forward pass")
+            ledger.restore(value, storage)
+
+
+def outputs_in(result: Any) -> Any:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def _call(recipe: Recipe) -> Any:
+    kind, args = recipe.kind, recipe.args
+    if kind.written:
+        args = [_tensor_on(args[0], _target_of(recipe)), *args[1:]]
+    args = [_filled(each) for each in args]
+    if updates_statistics(kind, args):
+        # What it computes in training does not depend on them.
+        args[3:5] = [each and args[0].new_ones(each.shape, dtype=each.dtype) for each in args[3:5]]
+    kwargs = {name: _filled(each) for name, each in recipe.kwargs.items()}
+    if recipe.generator is None and recipe.settings is None:
+        return recipe.op(*args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        if recipe.generator is not None:
+            generator, state = recipe.generator
+            undo.callback(generator.set_state, generator.get_state())
+            generator.set_state(state)
+        if recipe.settings is not None:
+            device = recipe.inputs[0].device
+            undo.callback(swap_backend_settings, device, swap_backend_settings(device, recipe.settings))
+        return recipe.op(*args, **kwargs)
+
+
+def _target_of(recipe: Recipe) -> UntypedStorage:
+    """Where an op that writes in place may write. The whole storage is copied, since it may write a slice."""
+    value = recipe.args[0].value
+    if not recipe.reads_target:
+        return torch.empty(value.nbytes, dtype=torch.uint8, device=value.device).untyped_storage()
+    storage: UntypedStorage = value.storage
+    if not works_in_place(recipe):
+        return whole(storage, value.device).clone().untyped_storage()
+    value.origin = None
+    return storage
+
+
+def _filled(argument: Any) -> Any:
+    if type(argument) is View:
+        return _tensor_on(argument, argument.value.storage)
+    return [_filled(each) for each in argument] if type(argument) is list else argument
+
+
+def _tensor_on(view: View, storage: Any) -> Tensor:
+    tensor = view.on(storage)
+    return tensor.requires_grad_() if view.requires_grad else tensor
+
+
+@contextlib.contextmanager
+def _as_in_forward() -> Iterator[None]:
+    """Below autocast and autograd, but with gradients on, by which some ops choose their kernel."""
+    with (
+        torch.enable_grad(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
+
+
+def _differs(recipe: Recipe, cause: str) -> PacelineError:
+    return PacelineError(
+        f"memory.budget cannot recompute {recipe.op}: {cause}. Something writes to tensors without going "
+        "through torch's ops, such as a raw kernel, NumPy or another thread. Let it write to a clone, or "
+        "unset memory.budget."
+    )

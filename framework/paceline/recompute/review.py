@@ -1,0 +1,93 @@
+"""Judging a budget before the first update of the weights, and saying what would work if it cannot."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paceline.errors import ConfigError
+from paceline.memory.phases import has_compiled
+from paceline.recompute.planner import Planner
+from paceline.recompute.trace import Trace
+from paceline.settings import KiB, MiB, format_bytes
+
+# Of the budget, left free by a plan: for rounding, and for scratch space that a trace does not show.
+MARGIN = 0.01
+# A refusal names a budget this much above the lowest, since the next run's traces may differ a little.
+_CUSHION = 0.003
+
+
+class BudgetError(ConfigError):
+    """`memory.budget` cannot be met."""
+
+
+class Prospect(NamedTuple):
+    """A pass as it will be in later steps, and what its forward part may find left from the step before."""
+
+    trace: Trace
+    leftover_bytes: int
+    can_split: bool
+
+
+def target_of(budget_bytes: int) -> int:
+    return int(budget_bytes * (1 - MARGIN))
+
+
+def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], update_bytes: int) -> None:
+    """Raises BudgetError. `update_bytes` is the peak outside the passes, which is in the optimizer's step."""
+    planners = [Planner(prospect.trace) for prospect in prospects]
+    fits = [
+        each.plain.peak_bytes <= budget_bytes or each.can_meet(target_of(budget_bytes)) for each in planners
+    ]
+    if all(fits) and update_bytes <= budget_bytes:
+        return
+    needs = [
+        _lowest_budget(Planner(trace.raised(0, leftover_bytes)) if leftover_bytes else planner)
+        for planner, (trace, leftover_bytes, _) in zip(planners, prospects, strict=True)
+    ]
+    lowest_bytes = max([update_bytes, *needs])
+    sentences = [
+        f"{setting} cannot be met. The lowest budget that can is memory.budget={_spelled(lowest_bytes)}."
+    ]
+    if update_bytes > budget_bytes:
+        sentences.append(
+            f"The optimizer's step alone needs {format_bytes(update_bytes)}, with the parameters, gradients "
+            "and sync state, so no micro-batch would help. Try fused=True, or an optimizer with less state."
+        )
+    else:
+        tight = [prospect for prospect, has_room in zip(prospects, fits, strict=True) if not has_room]
+        sentences.append(_smaller_passes(tight, budget_bytes))
+    if has_compiled():
+        sentences.append(
+            "Nothing that torch.compile has compiled is recomputed, so try the model without it."
+        )
+    raise BudgetError(" ".join(sentences))
+
+
+def _lowest_budget(planner: Planner) -> float:
+    return min(planner.plain.peak_bytes, planner.lowest().peak_bytes / (1 - MARGIN))
+
+
+def _smaller_passes(prospects: Sequence[Prospect], budget_bytes: int) -> str:
+    size = min(_largest_part(prospect, target_of(budget_bytes)) for prospect in prospects)
+    if not size:
+        return "No micro-batch is likely to meet this one. Shorten the examples, or try precision=bf16."
+    if all(prospect.can_split for prospect in prospects):
+        return f"To keep this one, set data.micro_batch_size={size}."
+    return f"To keep this one, use batches of {size}, or run.step with data.micro_batch_size={size}."
+
+
+def _largest_part(prospect: Prospect, target_bytes: int) -> int:
+    trace = prospect.trace
+
+    def is_too_large(size: int) -> bool:
+        return Planner(trace.cut_to(size)).lowest_so_far.peak_bytes > target_bytes
+
+    return bisect.bisect_left(range(1, trace.examples), True, key=is_too_large)
+
+
+def _spelled(size_bytes: float) -> str:
+    """Rounded up, in a form that an override takes."""
+    size_bytes *= 1 + _CUSHION
+    unit, name = (MiB, "MiB") if size_bytes >= 100 * MiB else (KiB, "KiB")
+    return f"{math.ceil(size_bytes / unit)}{name}"

@@ -1,0 +1,333 @@
+"""The tape: it notes how each tensor of a forward pass was made, so that autograd need not hold it.
+
+It works below autocast and autograd, so module code never runs twice. Any choice of tensors to drop gives the
+same gradients. Where it is in doubt, it keeps the tensor.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from paceline.recompute import ops, storages
+from paceline.recompute.ops import Kind
+from paceline.recompute.replay import make_again, outputs_in
+from paceline.recompute.values import Ledger, Recipe, Value, View
+from paceline.tracing import edit_mode_stack
+
+# An input that cannot be made again is pinned if the output is this many times larger.
+_PIN_RATIO = 8
+
+
+class Steering:
+    """What decides for a tape, and is told what happens on it. This one keeps everything."""
+
+    # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
+    checks = False
+
+    def may_replay(self, number: int, kind: Kind) -> bool:
+        """Asked once for each op on the allow-list, in order."""
+        return True
+
+    def recorded(self, recipe: Recipe) -> Sequence[int]:
+        """The positions of the outputs to drop."""
+        return ()
+
+    def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def saved(self, value: Value) -> None:
+        pass
+
+    def asked_for(self, value: Value) -> None:
+        pass
+
+    def released(self, value: Value) -> None:
+        pass
+
+    def overwritten(self, value: Value, is_seen: bool) -> None:
+        pass
+
+
+class Statistic(NamedTuple):
+    """Stands for BatchNorm's running mean or variance, which a replay must not update again."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Saved:
+    """What autograd holds in the place of a tensor. Without a view, `alias` is that tensor."""
+
+    __slots__ = ("__weakref__", "alias", "tape", "version", "view")
+
+    def __init__(self, tape: "Tape", alias: Tensor, view: View | None) -> None:
+        self.tape, self.alias, self.view = tape, alias, view
+        self.version = None if alias.is_inference() else alias._version
+
+    def __del__(self) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        if (view := self.view) is not None:
+            self.view = None
+            self.tape.release(view.value)
+
+    def settle_on(self, storage: UntypedStorage) -> None:
+        """Become what autograd would have held without a tape."""
+        if self.view is not None:
+            self.alias.data = self.view.on(storage)
+            self.let_go()
+
+
+class _Unusual(Exception):
+    """An argument that a recipe cannot describe."""
+
+
+class Tape(TorchDispatchMode):
+    """From `install` until `close` it follows every write. It notes recipes only inside `recording`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device, steering: Steering) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device, self.steering, self.ledger = device, steering, Ledger()
+        self.saves = 0
+        self.has_gone_backward = False
+        self._recordings = self._ops = 0
+        self._stream = storages.stream_of(device)
+        self._dropped: list[Value] = []
+        # Each device has a thread of its own in backward.
+        self._lock = threading.RLock()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def install(self, above: Callable[[Any], bool]) -> None:
+        """It goes above the modes for which `above` is true, and below those that may end before it does."""
+
+        def inserted(modes: list[Any]) -> list[Any]:
+            depth = max((index + 1 for index, mode in enumerate(modes) if above(mode)), default=0)
+            return [*modes[:depth], self, *modes[depth:]]
+
+        edit_mode_stack(inserted)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._recordings += 1
+        pack, unpack = torch.compiler.disable(self._pack), torch.compiler.disable(self._unpack)
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+                yield
+        finally:
+            self._recordings -= 1
+            self._release_dropped()
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recordings > 0
+
+    def saved_bytes(self) -> int:
+        return sum(value.nbytes for value in self.ledger.values if _saves_of(value)) if self.saves else 0
+
+    def close(self, has_failed: bool = False) -> None:
+        """A graph that is still alive gets its tensors back, since no later write would be seen."""
+        try:
+            for value in list(self.ledger.values) if self.saves and not has_failed else ():
+                if saves := _saves_of(value):
+                    storage = self._storage_of(value)
+                    for saved in saves:
+                        saved.settle_on(storage)
+        finally:
+            edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
+            self.ledger.clear()
+            self.steering = Steering()
+
+    def release(self, value: Value) -> None:
+        with self._lock:
+            self.saves -= 1
+            self.steering.released(value)
+            self.ledger.release(value)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(storages.is_wrapper, types)):
+            return NotImplemented  # The subclass runs the op, and the tape sees what that does.
+        kind, kwargs = ops.kind_of(func), kwargs or {}
+        if kind.is_view:
+            return func(*args, **kwargs)
+        # Gradients are off inside a custom autograd function, where raw kernels are likely.
+        is_noted = kind.is_replayable and self._recordings and torch.is_grad_enabled()
+        recipe = self._recipe_for(func, kind, args, kwargs) if is_noted else None
+        if kind.written or kind.is_batch_norm:
+            for tensor in ops.written_by(kind, args, kwargs):
+                if torch._C._has_storage(tensor):
+                    self._retire(tensor.untyped_storage(), is_seen=True)
+        result = self.steering.run(func, kind, args, kwargs)
+        if recipe is not None:
+            self._record(recipe, outputs_in(result))
+        return result
+
+    def _recipe_for(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
+        recipe = Recipe(self._ops, op, kind)
+        self._ops += 1
+        if not self.steering.may_replay(recipe.number, kind) or not self._is_on_own_stream():
+            return None
+        if kind.is_tunable:
+            if not ops.is_repeatable(kind, args):
+                return None
+            recipe.settings = ops.backend_settings(self.device)
+        if ops.updates_statistics(kind, args):
+            statistics = [None if each is None else Statistic(each.shape, each.dtype) for each in args[3:5]]
+            args = (*args[:3], *statistics, *args[5:])
+        try:
+            recipe.args = [self._described(each, recipe.inputs) for each in args]
+            recipe.kwargs = {name: self._described(each, recipe.inputs) for name, each in kwargs.items()}
+        except _Unusual:
+            return None
+        if kind.is_fill and args[0].nbytes == recipe.inputs[0].nbytes and 0 not in args[0].stride():
+            del recipe.inputs[0]
+        elif kind.written:
+            recipe.reads_target = True
+            if recipe.inputs[0].recipe is None:
+                return None
+        if kind.is_random:
+            generator = ops.generator_of(kwargs, self.device)
+            recipe.generator = (generator, generator.get_state())
+        return recipe
+
+    def _described(self, argument: Any, inputs: list[Value]) -> Any:
+        if isinstance(argument, Tensor):
+            is_here = argument.device == self.device or (argument.dim() == 0 and argument.is_cpu)
+            if not (is_here and storages.is_ordinary(argument)):
+                raise _Unusual
+            inputs.append(value := self._value_in(argument))
+            return View(value, argument)
+        if type(argument) in (list, tuple):
+            return [self._described(each, inputs) for each in argument]
+        return argument
+
+    def _value_in(self, tensor: Tensor) -> Value:
+        storage = tensor.untyped_storage()
+        value = self.ledger.find(storage)
+        if value is not None and self._may_have_changed(value, tensor, storage):
+            self._retire(storage, is_seen=False)
+            value = None
+        if value is None:
+            value = self.ledger.add(storage, tensor.device, tensor._version)
+        if value.witness is None and tensor._version == value.version:
+            value.witness = weakref.ref(tensor if tensor._base is None else tensor._base)
+        return value
+
+    def _may_have_changed(self, value: Value, tensor: Tensor, storage: UntypedStorage) -> bool:
+        if value.recipe is None:
+            return value.was_written_unseen()
+        # A storage that NumPy has been given can no longer be resized.
+        if tensor._version != value.version or not storage.resizable():
+            return True
+        return value.digest is not None and value.digest != storages.digest_of(storage, value.device)
+
+    def _retire(self, storage: UntypedStorage, is_seen: bool) -> None:
+        """Its value ends here. What autograd saved of it shows the new content, as without a tape."""
+        if (value := self.ledger.find(storage)) is None:
+            return
+        with self._lock:
+            self.steering.overwritten(value, is_seen)
+            for saved in _saves_of(value):
+                saved.settle_on(storage)
+            self.ledger.vacate(value, storage)
+
+    def _record(self, recipe: Recipe, outputs: Sequence[Any]) -> None:
+        ledger, checks = self.ledger, self.steering.checks
+        for tensor in outputs:
+            value = None
+            if isinstance(tensor, Tensor) and tensor.device == self.device and storages.is_ordinary(tensor):
+                storage = tensor.untyped_storage()
+                # A known storage is an input's, of which the op has given a view without saying so.
+                if ledger.find(storage) is None:
+                    # Autograd counts a write after the op has returned.
+                    value = ledger.add(storage, self.device, tensor._version + bool(recipe.kind.written))
+                    value.recipe = recipe
+                    value.digest = storages.digest_of(storage, self.device) if checks else None
+            recipe.outputs.append(value)
+        if recipe.outputs[0] is not None:
+            self._pin_small_inputs(recipe, recipe.outputs[0].nbytes)
+        for position in self.steering.recorded(recipe):
+            if position < len(recipe.outputs) and (value := recipe.outputs[position]) is not None:
+                # This use keeps the inputs within reach until the value has been saved.
+                ledger.acquire(value)
+                if ledger.evict(value):
+                    self._dropped.append(value)
+                else:
+                    ledger.release(value)
+
+    def _pin_small_inputs(self, recipe: Recipe, output_bytes: int) -> None:
+        for value in recipe.inputs:
+            is_worth_it = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
+            if is_worth_it and not value.is_parameter() and (storage := value.where_it_lies()) is not None:
+                recipe.pins.append(storages.whole(storage, value.device))
+
+    def _release_dropped(self) -> None:
+        dropped, self._dropped = self._dropped, []
+        self.ledger.release(*dropped)
+
+    def _is_on_own_stream(self) -> bool:
+        """Autograd orders streams for the tensors that it holds, and would not for a replay."""
+        return storages.stream_of(self.device) == self._stream
+
+    def _pack(self, tensor: Tensor) -> Saved:
+        value = self.ledger.find(tensor.untyped_storage()) if storages.is_ordinary(tensor) else None
+        if value and value.recipe and self._is_on_own_stream() and self._value_in(tensor) is value:
+            saved = Saved(self, storages.hollow_alias_of(tensor), View(value, tensor))
+            value.saves.append(weakref.ref(saved))
+            self.saves += 1
+            self.ledger.acquire(value)
+            self.steering.saved(value)
+            return saved
+        # An op's own output would keep its graph alive for ever.
+        return Saved(self, tensor if tensor.grad_fn is None else storages.alias_of(tensor), None)
+
+    def _unpack(self, saved: Saved) -> Tensor:
+        self.has_gone_backward = True
+        if saved.version is not None and saved.alias._version != saved.version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: it is at version {saved.alias._version}, and was saved at {saved.version}. "
+                "Use torch.autograd.set_detect_anomaly(True) to find the op that saved it."
+            )
+        with self._lock:
+            if (view := saved.view) is None:
+                return saved.alias
+            if self._dropped:
+                self._release_dropped()
+            self.steering.asked_for(view.value)
+            tensor = storages.alias_of(saved.alias)
+            tensor.data = view.on(self._storage_of(view.value))
+            return tensor
+
+    def _storage_of(self, value: Value) -> UntypedStorage:
+        if value.storage is None:
+            with self._stepping_aside():
+                make_again(value, self.ledger, self.steering.replay)
+        assert value.storage is not None
+        return value.storage
+
+    @contextlib.contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
+        before = edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            edit_mode_stack(lambda _: before)
+
+
+def _saves_of(value: Value) -> list[Saved]:
+    return [saved for each in value.saves if (saved := each()) is not None and saved.view is not None]

@@ -1,0 +1,28 @@
+"""Whatever is dropped, many kinds of model get the bits of plain training."""
+
+import copy
+
+import pytest
+import torch
+
+import paceline
+from architectures import ARCHITECTURES
+from taping import differences, dropping, everything_after, guarded
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_loss_gradients_buffers_and_random_state_are_identical(name, dtype):
+    torch.manual_seed(0)
+    model, loss_fn = ARCHITECTURES[name]()
+    plain = everything_after(model, loss_fn, dtype=dtype)
+    assert plain["loss"].isfinite()
+    twin = copy.deepcopy(model)
+    with paceline.track_memory() as memory, torch.autocast("cpu", dtype, enabled=dtype is not None):
+        loss_fn(twin)
+    tight_bytes = int(0.6 * memory.peak_bytes)
+    everything = dropping(1.0)
+    replayed = everything.steering.replayed
+    for tape in (everything, dropping(0.6, checks=True), guarded(tight_bytes, device_bytes=2**40)):
+        assert differences(plain, everything_after(model, loss_fn, tape, dtype)) == []
+    assert replayed
