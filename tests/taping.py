@@ -34,13 +34,14 @@ def dropping(share, seed=0, checks=False, device=CPU):
 def guarded(budget_bytes, device_bytes=0):
     """The budget is for what the pass itself makes."""
     pilot = Pilot(Gauge(CPU), budget_bytes, lambda: device_bytes)
-    pilot.explore()
     return pilot.tape
 
 
 @contextlib.contextmanager
 def installed(tape):
     steering = tape.steering
+    if isinstance(steering, Pilot):
+        steering.explore()
     tape.install(lambda mode: True)
     try:
         yield tape

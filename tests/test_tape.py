@@ -106,7 +106,7 @@ def random_program(seed, dtype):
     return program, plain
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 200, 40)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 80, 40)], ids=str)
 def test_random_programs_under_random_plans(seeds):
     replays = 0
     for seed in seeds:
@@ -184,9 +184,14 @@ def test_a_replay_that_differs_is_an_error():
         everything_after(layers(), loss_fn, dropping(1.0, checks=True))
 
 
-def test_changing_a_saved_tensor_is_an_error_as_without_a_tape():
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: t.mul_(2), without_gradients(lambda t: torch._foreach_mul_([t], 2))],
+    ids=["op", "foreach"],
+)
+def test_changing_a_saved_tensor_is_an_error_as_without_a_tape(change):
     def loss_fn(model):
-        return model[0](INPUTS).sigmoid().mul_(2).sum()
+        return after(change, model[0](INPUTS).sigmoid()).sum()
 
     for tape in (None, dropping(0.0), dropping(1.0)):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

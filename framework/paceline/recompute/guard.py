@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map
 
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import Kind
@@ -105,18 +104,24 @@ def _predict(op: Any, args: Any, kwargs: dict[str, Any], guess_bytes: int) -> in
     """The bytes of an op's outputs, from a call on tensors that have shapes alone."""
     if getattr(op, "namespace", None) != "aten":
         return guess_bytes
-    key = repr((op, tree_map(_shape_of, (args, kwargs))))
+    key = repr((op, _mapped(_shape_of, [args, *kwargs.items()])))
     if key not in _output_bytes:
         if len(_output_bytes) > _MOST_KNOWN_CALLS:
             _output_bytes.clear()
         try:
             with _disable_current_modes():
-                meta_args, meta_kwargs = tree_map(_on_meta, (args, kwargs))
-                result = op(*meta_args, **meta_kwargs)
+                result = op(*_mapped(_on_meta, args), **dict(_mapped(_on_meta, [*kwargs.items()])))
                 _output_bytes[key] = sum(each.untyped_storage().nbytes() for each in tensors_in(result))
         except Exception:
             _output_bytes[key] = guess_bytes  # Its shapes depend on values, or it has no such kernel.
     return _output_bytes[key]
+
+
+def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
+    """torch's tree_map leaves a reference cycle, which would keep the tensors alive."""
+    return (
+        [_mapped(change, each) for each in argument] if type(argument) in (list, tuple) else change(argument)
+    )
 
 
 def _shape_of(argument: Any) -> Any:

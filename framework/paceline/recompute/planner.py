@@ -16,7 +16,8 @@ from paceline.records.budget import Choice, Plan, Tradeoff
 # Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
 # A million take about a third of a second.
 _EFFORT_TO_DESCEND, _EFFORT_TO_POLISH, _EFFORT_FOR_A_CURVE = 2_500_000, 4_000_000, 1_500_000
-_SOLVER_S = 2.0
+_MOVES_FOR_A_CHOICE = 30
+_SOLVER_S, _SOLVER_S_FOR_A_CHOICE = 2.0, 0.015
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 96)
 _CURVE_POINTS = 8
 
@@ -58,7 +59,8 @@ class Planner:
             return self.plain
         from paceline.recompute import milp
 
-        solved = milp.solve(self.simulator, target_bytes, _SOLVER_S) if self.can_meet(target_bytes) else None
+        limit_s = min(_SOLVER_S, _SOLVER_S_FOR_A_CHOICE * len(self.simulator.choices))
+        solved = milp.solve(self.simulator, target_bytes, limit_s) if self.can_meet(target_bytes) else None
         starts = [*([] if solved is None else [self._run(solved)]), self._best(target_bytes), self.plain]
         end = self._effort + _EFFORT_TO_POLISH
         for start in starts:
@@ -169,8 +171,7 @@ class Planner:
             return each.time / scale + 0.3 * excess + 0.002 * (excess > 0)
 
         current = badness(outcome)
-        # A few values have few choices.
-        for _ in range(20 * len(choices) ** 2):
+        for _ in range(_MOVES_FOR_A_CHOICE * len(choices)):
             if self._effort >= end or (not weight and outcome.peak_bytes <= target_bytes):
                 return
             kept = [index for index, each in enumerate(choices) if each in outcome.kept]

@@ -174,6 +174,9 @@ class Tape(TorchDispatchMode):
         result = self.steering.run(func, kind, args, kwargs)
         if recipe is not None:
             self._record(recipe, outputs_in(result))
+        elif kind.written and kind.name.startswith("_foreach_"):
+            # These count their writes inside the kernel, where a dispatch mode has switched that off.
+            torch.autograd.graph.increment_version(ops.written_by(kind, args, kwargs))
         return result
 
     def _recipe_for(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
