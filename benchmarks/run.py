@@ -13,6 +13,7 @@ import tempfile
 import models
 import peak_memory
 import plan_accuracy
+from budgets import budget, budget_gpu, budget_time
 from launching import gpu_if_any, launch, print_table
 from sizing import finder, predictor
 
@@ -121,7 +122,20 @@ def plan() -> None:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (sync, diloco, slow_rank, step, monitoring, memory, predictor, finder, plan)
+    for suite in (
+        sync,
+        diloco,
+        slow_rank,
+        step,
+        monitoring,
+        memory,
+        predictor,
+        finder,
+        plan,
+        budget,
+        budget_time,
+        budget_gpu,
+    )
 }
 
 if __name__ == "__main__":

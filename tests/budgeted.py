@@ -68,6 +68,7 @@ class Result(NamedTuple):
     state: dict
     record: dict
     warnings: list
+    largest_peak_bytes: int
 
     @property
     def peak_bytes(self):
@@ -93,16 +94,18 @@ def train(budget=None, loop=with_run_step, sizes=(EXAMPLES,) * 4, build=make_mod
         "losses": torch.stack(losses).cpu(),
         "random": torch.rand(4, device=run.device).cpu(),
     }
-    return Result(state, record, [each["kind"] for each in report["warnings"]])
+    return Result(
+        state,
+        record,
+        [each["kind"] for each in report["warnings"]],
+        max(each["peak_allocated_bytes"] for each in report["ranks"]),
+    )
 
 
 def beside_plain(share, **options):
     """A plain run, and one with that share of its peak as the budget."""
     plain = train(**options)
-    peak_bytes = torch.tensor(plain.peak_bytes)
-    if torch.distributed.is_initialized():
-        torch.distributed.all_reduce(peak_bytes, torch.distributed.ReduceOp.MAX)
-    return plain, train(share * peak_bytes.item(), **options)
+    return plain, train(share * plain.largest_peak_bytes, **options)
 
 
 def refusal(budget, **options):

@@ -100,10 +100,9 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def for_trial(config: Config, trial: Trial) -> Config:
     """One device with no sync, that writes nothing of the run's."""
-    sizes = (trial.limit_bytes, trial.preallocate_bytes, trial.budget_bytes)
-    limit, claim, budget = (f"{size}B" if size else None for size in sizes)
+    limit, claim = (size and f"{size}B" for size in (trial.limit_bytes, trial.preallocate_bytes))
     memory = MemoryConfig(
-        limit=limit or config.memory.limit, preallocate=claim, budget=budget or config.memory.budget
+        limit=limit or config.memory.limit, preallocate=claim or None, budget=config.memory.budget
     )
     stop = StopConfig(max_steps=None if trial.purpose == "calibration" else config.stop.max_steps)
     device = trial.device or config.device

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.exhaustion import find_exhaustion
 from paceline.memory.monitor import Memory
+from paceline.recompute.budget import Budget
 from paceline.recompute.review import BudgetError
 from paceline.settings import AUTO
 from paceline.sizing.calibrator import LARGE, Calibrator, Handles
@@ -35,6 +36,7 @@ def feed_for_calibration(
     trial: Trial,
     device: torch.device,
     memory: Memory,
+    budget: Budget,
     loop: Loop,
     stepper: Stepper,
     sources: Sources,
@@ -74,6 +76,7 @@ def feed_for_calibration(
         has_stepped=lambda: loop.has_stepped() or not stepper.optimizers,
         splits_batches=lambda: stepper.has_run_a_step,
         tensors_of=tensors_of,
+        tracing=budget.tracing,
         settings={key: str(value) for key, value in config.items()},
         takes_overrides=takes_overrides,
     )

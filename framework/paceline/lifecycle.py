@@ -183,6 +183,7 @@ class Parts:
                 self.trial,
                 self.world.device,
                 self.memory,
+                budget,
                 loop,
                 self.stepper,
                 self.sources,
@@ -195,7 +196,8 @@ class Parts:
 
     def _budget_for(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Budget:
         world, memory, held_bytes = self.world, self.memory, self.controller.held_bytes
-        expected_bytes = sync_bytes_of(self.config.sync, model, world.size, world.device.type)
+        ranks = self.trial.ranks if self.trial else world.size
+        expected_bytes = sync_bytes_of(self._asked.sync, model, ranks, world.device.type) if ranks else 0
 
         def uncounted_sync_bytes() -> int:
             return max(expected_bytes, held_bytes()) - (held_bytes() if world.device.type == "cuda" else 0)
@@ -254,6 +256,7 @@ class Parts:
                     config.precision,
                     splits_batches=self.model is not None and self.stepper.has_run_a_step,
                     deals_batches=self.sources.deals_batches,
+                    budget_bytes=self.memory.budget_bytes,
                 )
                 if exhaustion := self.memory.explain_if_exhausted(error, job):
                     error.add_note(exhaustion)

@@ -25,6 +25,8 @@ _PLACES |= {"optimizer": "the optimizer's step", "sync": "a sync", "evaluation":
 _STAGING_BYTES = 8 * MiB
 # Growth between iterations of this share of the device is the cause, and not the batch.
 _LEAKED_SHARE = 0.3
+# Of the room, what a budget may take: the allocator's gaps come on top.
+_BUDGET_SHARE = 0.9
 _WHOLE_MODEL = "More GPUs would not help, since each holds the whole model"
 
 
@@ -38,6 +40,7 @@ class Job:
     # Whether run.step is in use, and whether data.batch_size sets the batches.
     splits_batches: bool
     deals_batches: bool
+    budget_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,7 @@ def _remedies(place: Place, room: Room, needed: dict[str, int], wanted_bytes: in
     elif place.in_pass and place.phase in ("forward", "backward"):
         # The pass did not finish, so its need is a guess, and gets a wide margin.
         share = min(0.5, 0.6 * place.progress * spare_bytes / max(wanted_bytes, 1))
-        yield from _smaller_steps(job, spare_bytes, share)
+        yield from _smaller_steps(job, room, spare_bytes, share)
     else:
         yield f"{format_bytes(spare_bytes)} is left beside the training state."
         if place.has_graph:
@@ -187,7 +190,7 @@ def _remedies(place: Place, room: Room, needed: dict[str, int], wanted_bytes: in
         yield "Work in smaller pieces here, and keep data sets and collected outputs on the CPU."
 
 
-def _smaller_steps(job: Job, spare_bytes: int, share: float) -> Iterator[str]:
+def _smaller_steps(job: Job, room: Room, spare_bytes: int, share: float) -> Iterator[str]:
     size = min((job.splits_batches and job.micro_batch_size) or job.batch_size, job.batch_size)
     smaller = 1 << max(int(size * share).bit_length() - 1, 0)
     yield f"Activations have {format_bytes(spare_bytes)}, and a batch of {size} needs more."
@@ -199,8 +202,13 @@ def _smaller_steps(job: Job, spare_bytes: int, share: float) -> Iterator[str]:
         yield f"Try data.batch_size={smaller} or data.batch_size=auto, and more GPUs to keep the total."
     else:
         yield f"Have your source make batches of {smaller}, and use more GPUs to keep the total."
+    where = "" if job.splits_batches else ", with the forward pass in run.forward(),"
+    budget_bytes = int(_BUDGET_SHARE * (room.capacity_bytes - room.outside_bytes))
+    if job.budget_bytes is None or job.budget_bytes > budget_bytes:
+        yield f"memory.budget={budget_bytes // MiB}MiB{where} recomputes activations to make them fit."
+    else:
+        yield "Recomputing cannot meet memory.budget at this size."
     if job.precision == "fp32":
-        where = "" if job.splits_batches else ", with the forward pass in run.forward(),"
         yield f"precision=bf16{where} about halves activations."
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-import psutil
 import torch
 from torch.optim import Optimizer
 
@@ -30,6 +29,7 @@ from paceline.memory.watcher import Watcher
 from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.settings import format_bytes
+from paceline.world.device import total_bytes_of
 
 # The second iteration is the first with optimizer state, and the third with all that a loop carries over.
 EARLY_ITERATIONS = 3
@@ -50,7 +50,7 @@ class Memory:
 
     def __init__(self, config: MemoryConfig, device: torch.device, rank: int, ranks_on_device: int) -> None:
         self._rank = rank
-        self.budget_bytes = None if config.budget is None else config.budget_bytes(_total_bytes(device))
+        self.budget_bytes = None if config.budget is None else config.budget_bytes(total_bytes_of(device))
         self._device = device if device.type == "cuda" else torch.device("cpu")
         self._meter = GpuMeter(config, device, ranks_on_device) if device.type == "cuda" else CpuMeter(config)
         self._watcher = Watcher(self._meter, self._device, lambda: self._sync_bytes, self._note_failure)
@@ -309,14 +309,6 @@ class Memory:
             self._failure = f"Measuring memory failed, so some figures may be missing or low: {error!r}."
             log.warning("%s Training goes on.", self._failure)
             log.debug("The failure in measuring memory:", exc_info=error)
-
-
-def _total_bytes(device: torch.device) -> int:
-    """It creates no CUDA context."""
-    on_gpu = device.type == "cuda"
-    return int(
-        torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
-    )
 
 
 def _over_budget(peak_bytes: int, budget_bytes: int, timeline: Timeline) -> str:

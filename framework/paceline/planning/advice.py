@@ -8,9 +8,9 @@ from typing import NamedTuple
 from paceline.planning import speed
 from paceline.planning.grid import BATCH, Grid
 from paceline.planning.hardware import Hardware, format_rate
-from paceline.planning.prediction import Forecast, Prediction
+from paceline.planning.prediction import BUDGET, Forecast, Prediction
 from paceline.report.wording import number
-from paceline.settings import format_bytes
+from paceline.settings import MiB, format_bytes
 from paceline.sizing.calibration import Calibration
 from paceline.sync.rule import rules_by_name
 
@@ -72,12 +72,22 @@ def _has_own_batch_size(calibration: Calibration) -> bool:
 def _shortfall(forecast: Forecast) -> str:
     least = min(forecast.predictions, key=lambda each: each.peak_allocated_bytes - each.usable_bytes)
     calibration = forecast.measured.calibration
+    needed, usable = format_bytes(least.peak_allocated_bytes), format_bytes(least.usable_bytes)
+    if calibration.passes and (budget := calibration.settings.get(BUDGET, "None")) != "None":
+        return (
+            f"The smallest case, batch {least.batch_size:,}, needs {needed} for tensors under "
+            f"{BUDGET}={budget}, and the device leaves them {usable}. "
+            "Set the budget between the two, or try data.micro_batch_size=auto."
+        )
     sync_bytes = least.peak_allocated_bytes - calibration.peak_bytes(least.batch_size, least.micro_batch_size)
     if largest := calibration.largest(least.usable_bytes - sync_bytes):
         fix = f"Try {BATCH}={largest}, or keep the batch with data.micro_batch_size=auto."
     else:
         fix = "Not even one example fits, so try a smaller model or optimizer, or a larger device."
-    needed, usable = format_bytes(least.peak_allocated_bytes), format_bytes(least.usable_bytes)
+    if forecast.curve and forecast.curve.curve[-1].peak_bytes + sync_bytes < (
+        room := int(0.95 * least.usable_bytes)
+    ):
+        fix += f" {BUDGET}={room // MiB}MiB would fit it by recomputing."
     return (
         f"The smallest case, batch {least.batch_size:,}, needs {needed} for tensors, and a device of "
         f"{format_bytes(forecast.capacity_bytes)} leaves them {usable}, after "
@@ -121,6 +131,12 @@ def _assumptions(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
         yield _link(speed.wire_of(measured, hardware.link_bytes_per_s), bool(measured.link_seconds))
     if calibration.method == "aligned":
         yield "The script's ops change with the batch size, so its memory is less certain."
+    if calibration.settings.get(BUDGET, "None") != "None":
+        yield (
+            "The time that recomputing adds is modelled, and was not measured."
+            if calibration.passes
+            else f"{BUDGET} is left out: the script has no pass in run.step or run.forward with steady ops."
+        )
     if not all(each.is_timed for each in rows):
         yield "~ marks a batch size outside those that were timed. Pass --fresh to time those that fit."
     for name in dict.fromkeys(each.rule for each in rows):

@@ -13,6 +13,7 @@ from paceline.planning.prediction import forecast
 from paceline.records.files import write_text
 from paceline.records.folder import CONFIG_FILE
 from paceline.report.terminal import print_sheets
+from paceline.report.tradeoffs import tradeoff_sheet
 from paceline.sizing.calibration import Calibration
 from paceline.sizing.trial import TrialFailed
 
@@ -94,4 +95,7 @@ def _print(plan: Plan, folder: Path) -> None:
     print_sheets([], [f"Predictions for {plan.script}. Memory is the peak on each rank.\n"])
     notes = ["These predictions assume:", *(f"- {line}" for line in plan.assumptions)]
     notes += [f"\n{each.reason}" + (f"\n  {each.command}" if each.command else "") for each in plan.advice]
-    print_sheets([plan.sheet()], [*notes, f"\nSaved {folder / HTML_FILE} and {folder / CSV_FILE}."])
+    print_sheets(
+        [plan.sheet(), *map(tradeoff_sheet, plan.curves())],
+        [*notes, f"\nSaved {folder / HTML_FILE} and {folder / CSV_FILE}."],
+    )

@@ -1,15 +1,17 @@
 """A plan as a table, as CSV and as a page."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.planning.advice import Advice
 from paceline.planning.grid import BATCH, PERIOD, RULE
 from paceline.planning.prediction import Forecast, Prediction
+from paceline.records.budget import Choice
 from paceline.report.charts import Chart, Series, line_chart
 from paceline.report.exports import csv_text
 from paceline.report.html import templates
 from paceline.report.sheets import Row, Sheet
+from paceline.report.tradeoffs import tradeoff_chart, tradeoff_sheet
 from paceline.report.wording import UNKNOWN, mib, number
 
 _TONES = ("line", "activations", "sync", "optimizer", "cache", "communicator", "gradients", "context")
@@ -66,7 +68,18 @@ class Plan:
             (" ".join(f"{key}={value}" for key, value in each.label.items()), list(self._charts(each)))
             for each in self.forecasts
         ]
-        return templates("paceline.planning").get_template("plan.html").render(plan=self, sections=sections)
+        tradeoffs = [(tradeoff_chart(choice), tradeoff_sheet(choice)) for choice in self.curves()]
+        page = templates("paceline.planning").get_template("plan.html")
+        return page.render(plan=self, sections=sections, tradeoffs=tradeoffs)
+
+    def curves(self) -> list[Choice]:
+        return [
+            replace(
+                each.curve, site=" ".join([each.curve.site, *(f"{k}={v}" for k, v in each.label.items())])
+            )
+            for each in self.forecasts
+            if each.curve is not None
+        ]
 
     def _keys(self) -> list[str]:
         """The axes that have no column of their own."""

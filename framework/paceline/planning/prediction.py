@@ -1,6 +1,8 @@
 """Memory and speed at each point of the grid."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from paceline.memory.config import MemoryConfig
 from paceline.planning import speed
@@ -17,11 +19,13 @@ from paceline.planning.grid import (
 )
 from paceline.planning.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.planning.measurement import Measurement
+from paceline.records import budget
 from paceline.sizing import finder
+from paceline.sizing.tradeoffs import Tradeoffs
 from paceline.sync import footprint
 from paceline.sync.rules import Gradient, NoSync
 
-MICRO_BATCH = "data.micro_batch_size"
+MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 
 
 @dataclass(frozen=True)
@@ -53,25 +57,37 @@ class Forecast:
     measured: Measurement
     capacity_bytes: int
     predictions: list[Prediction]
+    # Memory against extra compute at the largest batch, for a script that uses run.step or run.forward.
+    curve: budget.Choice | None = None
 
 
 def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hardware) -> Forecast:
     choices = variant.choices if grid.has_sweep else _default_choices(variant.choices[0], measured)
     capacity = _capacity_bytes(measured, hardware.device_bytes)
-    predictions, seen = [], set()
+    predictions, seen, tradeoffs = [], set(), Tradeoffs(measured.calibration)
     for ranks in hardware.world_sizes or DEFAULT_WORLD_SIZES:
         for choice in choices:
-            each = predict(measured, choice, ranks, capacity, hardware.link_bytes_per_s)
+            each = predict(measured, choice, ranks, capacity, hardware.link_bytes_per_s, tradeoffs)
             # One rank never syncs, and gradients have no period, so some points are the same.
             figures = (each.batch_size, each.period, each.peak_allocated_bytes, each.samples_per_second)
             if (point := (ranks, ranks > 1 and each.rule, *figures)) not in seen:
                 seen.add(point)
                 predictions.append(each)
-    return Forecast(variant.label, measured, capacity, predictions)
+    largest, curve = max(predictions, key=lambda each: each.micro_batch_size or each.batch_size), None
+    if measured.calibration.passes:
+        curve = tradeoffs.choice(
+            largest.batch_size, largest.micro_batch_size, _budget_bytes(measured, capacity)
+        )
+    return Forecast(variant.label, measured, capacity, predictions, curve)
 
 
 def predict(
-    measured: Measurement, choice: Choice, ranks: int, capacity_bytes: int, link_bytes_per_s: float | None
+    measured: Measurement,
+    choice: Choice,
+    ranks: int,
+    capacity_bytes: int,
+    link_bytes_per_s: float | None,
+    tradeoffs: Tradeoffs | None = None,
 ) -> Prediction:
     calibration, settings = measured.calibration, measured.calibration.settings
     rule = rule_of(choice, settings)
@@ -79,11 +95,20 @@ def predict(
     sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
     communicator_bytes = footprint.communicator_bytes(ranks, measured.device_type, capacity_bytes)
     room_bytes = int(finder.usable_bytes(calibration, capacity_bytes, sync_bytes + communicator_bytes))
-    batch_size, micro_batch_size = _sizes(measured, choice, ranks, room_bytes)
-    allocated_bytes = calibration.peak_bytes(batch_size, micro_batch_size) + sync_bytes
-    step_s = speed.compute_seconds(measured, batch_size, ranks) * (
-        1 + speed.waiting_share(measured, rule, ranks)
-    )
+    largest: Callable[[int | None, int], int] = partial(calibration.largest, room_bytes)
+    tradeoffs, budget_bytes = tradeoffs or Tradeoffs(calibration), _budget_bytes(measured, capacity_bytes)
+    if budget_bytes is not None and (budget_bytes := budget_bytes - sync_bytes) <= room_bytes:
+        largest = partial(tradeoffs.largest, budget_bytes)
+    batch_size, micro_batch_size = _sizes(measured, choice, ranks, largest)
+    peak_bytes, slowdown = calibration.peak_bytes(batch_size, micro_batch_size), 1.0
+    fits = calibration.fits(room_bytes, batch_size, micro_batch_size)
+    if budget_bytes is not None and peak_bytes > budget_bytes:
+        peak_bytes = max(budget_bytes, tradeoffs.lowest_bytes(batch_size, micro_batch_size))
+        fits = peak_bytes <= min(budget_bytes, room_bytes)
+        slowdown += tradeoffs.extra_time(batch_size, micro_batch_size, budget_bytes)
+    allocated_bytes = peak_bytes + sync_bytes
+    step_s = slowdown * speed.compute_seconds(measured, batch_size, ranks)
+    step_s *= 1 + speed.waiting_share(measured, rule, ranks)
     step_s += speed.sync_seconds(measured, rule, ranks, link_bytes_per_s)
     syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
     return Prediction(
@@ -96,24 +121,34 @@ def predict(
         peak_allocated_bytes=allocated_bytes,
         peak_process_bytes=allocated_bytes + calibration.outside_bytes + communicator_bytes,
         usable_bytes=max(0, room_bytes) + sync_bytes,
-        fits=calibration.fits(room_bytes, batch_size, micro_batch_size),
+        fits=fits,
         samples_per_second=ranks * batch_size / step_s,
-        efficiency=speed.compute_seconds(measured, batch_size, 1) / step_s,
+        efficiency=slowdown * speed.compute_seconds(measured, batch_size, 1) / step_s,
         is_timed=min(timed) <= batch_size <= max(timed),
     )
 
 
-def _sizes(measured: Measurement, choice: Choice, ranks: int, room_bytes: int) -> tuple[int, int | None]:
+def _sizes(
+    measured: Measurement, choice: Choice, ranks: int, largest: Callable[[int | None, int], int]
+) -> tuple[int, int | None]:
     """The batch and the micro-batch, with `auto` resolved."""
     calibration = measured.calibration
     if choice.get(BATCH, calibration.settings.get(BATCH)) == "auto":
-        batch_size = max(1, calibration.largest(room_bytes, most=calibration.most_batch(ranks)))
+        batch_size = max(1, largest(None, calibration.most_batch(ranks)))
     else:
         batch_size = int(float(choice.get(BATCH, calibration.first_batch)))
     split = calibration.settings.get(MICRO_BATCH, "")
     if split == "auto":
-        return batch_size, max(1, calibration.largest(room_bytes, batch_size))
+        return batch_size, max(1, largest(batch_size, batch_size))
     return batch_size, min(batch_size, int(split)) if split.isdigit() else None
+
+
+def _budget_bytes(measured: Measurement, capacity_bytes: int) -> int | None:
+    """None also where the script's passes could not be traced."""
+    setting = measured.calibration.settings.get(BUDGET, "None")
+    if setting == "None" or not measured.calibration.passes:
+        return None
+    return MemoryConfig(budget=setting).budget_bytes(capacity_bytes)
 
 
 def _capacity_bytes(measured: Measurement, device_bytes: int | None) -> int:

@@ -16,7 +16,7 @@ from paceline.records.budget import Choice, Plan, Tradeoff
 # Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
 # A million take about a third of a second.
 _EFFORT_TO_DESCEND, _EFFORT_TO_POLISH, _EFFORT_FOR_A_CURVE = 2_500_000, 4_000_000, 1_500_000
-_MOVES_FOR_A_CHOICE = 30
+_MOVES_FOR_A_CHOICE, _HEAT, _HEAT_TO_DESCEND = 30, 0.004, 0.02
 _SOLVER_S, _SOLVER_S_FOR_A_CHOICE = 2.0, 0.015
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 96)
 _CURVE_POINTS = 8
@@ -171,7 +171,7 @@ class Planner:
             return each.time / scale + 0.3 * excess + 0.002 * (excess > 0)
 
         current = badness(outcome)
-        for _ in range(_MOVES_FOR_A_CHOICE * len(choices)):
+        for _ in range(_MOVES_FOR_A_CHOICE * max(len(choices), 20) if choices else 0):
             if self._effort >= end or (not weight and outcome.peak_bytes <= target_bytes):
                 return
             kept = [index for index, each in enumerate(choices) if each in outcome.kept]
@@ -182,7 +182,7 @@ class Planner:
                 *([choices[index]] if draw < 0.75 else []),
             }
             tried = self._run(outcome.kept ^ flipped)
-            heat = 0.004 * max(0, end - self._effort) / effort
+            heat = (_HEAT if weight else _HEAT_TO_DESCEND) * max(0, end - self._effort) / effort
             if (new := badness(tried)) <= current + heat * chance.expovariate(1):
                 outcome, current = tried, new
 

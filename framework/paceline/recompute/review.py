@@ -42,7 +42,7 @@ def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], updat
     if all(fits) and update_bytes <= budget_bytes:
         return
     needs = [
-        _lowest_budget(Planner(trace.raised(0, leftover_bytes)) if leftover_bytes else planner)
+        lowest_budget_of(Planner(trace.raised(0, leftover_bytes)) if leftover_bytes else planner)
         for planner, (trace, leftover_bytes, _) in zip(planners, prospects, strict=True)
     ]
     lowest_bytes = max([update_bytes, *needs])
@@ -64,7 +64,7 @@ def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], updat
     raise BudgetError(" ".join(sentences))
 
 
-def _lowest_budget(planner: Planner) -> float:
+def lowest_budget_of(planner: Planner) -> float:
     return min(planner.plain.peak_bytes, planner.lowest().peak_bytes / (1 - MARGIN))
 
 

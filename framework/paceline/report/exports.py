@@ -11,6 +11,7 @@ from paceline.records.memory import ITEMS, MemoryRecord
 from paceline.report import sheets, wording
 from paceline.report.assembly import RunRecord
 from paceline.report.sheets import Sheet
+from paceline.report.tradeoffs import choices_of, tradeoff_sheet
 
 _FIGURES = (*sheets.TOTALS.values(), *sheets.SETTINGS.values(), "process_source", "peak_phase", "peak_step")
 # Markup, tables, maths, and what GitHub turns into links or emoji. An underscore inside a word is inert.
@@ -64,6 +65,7 @@ def report_markdown(run: RunRecord) -> str:
         tables = (make(run.memory) for make in (sheets.item_sheet, sheets.module_sheet, sheets.rank_sheet))
         blocks += ["## Memory", markdown_text(f"{wording.memory_caption(run)} {wording.peak(fullest) or ''}")]
         blocks += [markdown_table(sheet) for sheet in tables if sheet]
+        blocks += [markdown_table(tradeoff_sheet(choice)) for choice in choices_of(run.memory)]
         blocks.append(markdown_text(" ".join(wording.memory_notes(run))))
     if metrics := sheets.metric_sheet(run):
         blocks += ["## Metrics", markdown_table(metrics)]

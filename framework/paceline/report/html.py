@@ -13,6 +13,7 @@ from paceline.report import memory_charts, sheets, wording
 from paceline.report.assembly import RunRecord
 from paceline.report.charts import HALF, SMALL, Chart, Series, line_chart
 from paceline.report.memory_charts import Bar, Segment
+from paceline.report.tradeoffs import choices_of, tradeoff_chart, tradeoff_sheet
 from paceline.settings import format_bytes
 
 _MOST_CURVES = 100
@@ -66,6 +67,7 @@ def _page(run: RunRecord) -> str:
         items=sheets.item_sheet(memory),
         ranks=sheets.rank_sheet(memory),
         modules=sheets.module_sheet(memory),
+        tradeoffs=[(tradeoff_chart(each), tradeoff_sheet(each)) for each in choices_of(memory)],
         every_timeline=memory_charts.every_timeline(run),
         timelines=memory_charts.rank_timelines(run),
         throughput=_throughput(run),

@@ -21,6 +21,7 @@ SETTINGS = {
     "limit": "limit_bytes",
     "preallocated": "preallocated_bytes",
     "cache threshold": "cache_threshold_bytes",
+    "budget": "budget_bytes",
 }
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from paceline.report import sheets, wording
 from paceline.report.assembly import RunRecord
 from paceline.report.sheets import Sheet
+from paceline.report.tradeoffs import choices_of, tradeoff_sheet
 
 MIN_WIDTH = 80
 
@@ -25,6 +26,8 @@ def print_report(run: RunRecord) -> None:
         screen.show(sheets.rank_sheet(run.memory))
         screen.show(sheets.item_sheet(run.memory))
         screen.show(sheets.module_sheet(run.memory))
+        for choice in choices_of(run.memory):
+            screen.show(tradeoff_sheet(choice))
         if peak := wording.peak(fullest):
             screen.say(peak)
     for note in wording.memory_notes(run):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from paceline.recompute.trace import Trace
 from paceline.sizing.packing import Request, packs
 
 LARGEST_BATCH = 2**20
@@ -56,6 +57,8 @@ class Calibration:
     step_spread: float = 0.0
     # On a GPU, the allocations of the first steps, where they are regular and the allocator is the usual one.
     requests: list[Request] = field(default_factory=list)
+    # Under a budget, and for a plan: each pass of a step at two batch sizes, where its ops were the same.
+    passes: list[tuple[Trace, Trace]] = field(default_factory=list)
 
     def peak_bytes(self, batch_size: int, micro_batch_size: int | None = None) -> int:
         """The predicted peak of allocated bytes."""

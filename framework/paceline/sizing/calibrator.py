@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 
 from paceline.memory.allocator import has_default_packing
 from paceline.memory.monitor import Memory
+from paceline.recompute.trace import Trace as PassTrace
 from paceline.sizing.calibration import Calibration
 from paceline.sizing.predictor import Traces, agree, fit, have_same_ops, requests_of
 from paceline.sizing.recorder import Recorder, Trace
@@ -27,6 +29,8 @@ SMALL, LARGE, _FAKE = 2, 4, 64
 # The last step on a GPU takes this share of the room for activations.
 _FULL_SHARE = 0.6
 _FIRST_STEPS, _MOST_ITERATIONS_IN_A_STEP = 3, 130
+# Of a step that accumulates gradients, the last passes hold the most.
+_MOST_PASSES = 3
 _TIMED_S, _LEAST_TIMED, _MOST_TIMED = 3.0, 3, 100
 # Of a normal distribution, in standard deviations.
 _INTERQUARTILE_RANGE = 1.349
@@ -42,6 +46,7 @@ class Handles:
     has_stepped: Callable[[], bool]
     splits_batches: Callable[[], bool]
     tensors_of: Callable[[Any], Iterator[torch.Tensor]]
+    tracing: Callable[[], AbstractContextManager[list[PassTrace]]]
     settings: dict[str, str]
     takes_overrides: bool
 
@@ -79,9 +84,11 @@ class Calibrator:
             self._report(replace(result, split_curves=guess))
             split = Traces((yield from self._trace(SMALL, parts=2)), (yield from self._trace(LARGE, parts=2)))
             result = self._report(replace(result, split_curves=fit(split)))
-        if self._trial.timed_sizes is not None:
+        if self._trial.timed_sizes is not None or self._memory.budget_bytes:
             recorder.stop()
-            result = self._report((yield from self._timed(result, source, micro)))
+            if self._trial.timed_sizes is not None:
+                result = self._report((yield from self._timed(result, source, micro)))
+            result = self._report(replace(result, passes=(yield from self._passes())))
             recorder.include(self._memory.existing_tensors())
             recorder.start()
         if is_regular:
@@ -107,6 +114,18 @@ class Calibrator:
         is_needed = self._device.type == "cuda" and result.grows and size > LARGE
         if is_needed and have_same_ops(traces.large, full := (yield from self._trace(size))):
             self._refit(result, traces._replace(full=full), result.method)
+
+    def _passes(self) -> Feeding[list[tuple[PassTrace, PassTrace]]]:
+        taken = []
+        for size in (SMALL, LARGE):
+            with self._handles.tracing() as traces:
+                yield from self._step(size)
+                traces.clear()
+                yield from self._step(size)
+            taken.append(traces[-_MOST_PASSES:])
+        pairs = list(zip(*taken, strict=False))
+        is_sound = all(small.is_like(large) and small.examples < large.examples for small, large in pairs)
+        return pairs if is_sound else []
 
     def _refit(self, result: Calibration, traces: Traces, method: str) -> Calibration:
         requests = requests_of(self._first_steps, traces)

@@ -9,6 +9,7 @@ from paceline.memory.manager import LIMIT_MARGIN
 from paceline.records.snapshot import Baseline
 from paceline.settings import format_bytes
 from paceline.sizing.calibration import LARGEST_BATCH, Calibration, candidates
+from paceline.sizing.tradeoffs import Tradeoffs
 from paceline.sizing.trial import TrialFailed
 
 # The share of the room for activations that is left free. It is wider where the steps' ops varied.
@@ -51,6 +52,7 @@ class Search:
         self._capacity_bytes, self._added_bytes = capacity_bytes, added_bytes
         self._limit_bytes = trial_limit_bytes(calibration, capacity_bytes, added_bytes)
         self._usable_bytes = usable_bytes(calibration, capacity_bytes, added_bytes)
+        self._last_failure: TrialFailed | None = None
         self._peaks: set[int | None] = set()
         self._can_predict = calibration.grows
 
@@ -75,6 +77,9 @@ class Search:
             stride = min(stride**2, _LONGEST_STRIDE)
         return fits
 
+    def predicted_peak_bytes(self, size: int, sync_bytes: int) -> int | None:
+        return self._peak(size) + sync_bytes if self._calibration.grows else None
+
     def _try(self, size: int) -> tuple[bool, int | None]:
         """Whether it fits, and the bytes that it needed, if it ran to its end."""
         result, failure = self._confirm(size, self._limit_bytes)
@@ -82,7 +87,11 @@ class Search:
             raise PacelineError(
                 f"A trial with a batch of {size} failed, and not for lack of memory: {failure}"
             )
-        has_fitted, used_bytes = failure is None, result.memory.peak_allocated_bytes if result else None
+        self._last_failure = failure
+        has_fitted, used_bytes = (
+            failure is None and self._is_allowed(result),
+            result.memory.peak_allocated_bytes if result else None,
+        )
         if result and self._calibration.device == "cpu":
             # Nothing refuses memory there, so a trial is judged afterwards.
             held_bytes = result.memory.process_bytes or 0
@@ -93,6 +102,9 @@ class Search:
         if result and has_fitted and self._batch_size is None:
             self._require_growth(result.memory.peak_allocated_bytes, size)
         return has_fitted, used_bytes
+
+    def _is_allowed(self, result: Baseline | None) -> bool:
+        return True
 
     def _peak(self, size: int) -> int:
         return self._calibration.peak_bytes(self._batch_size or size, size)
@@ -132,3 +144,37 @@ class Search:
             f"{format_bytes(calibration.outside_bytes)} for the context, {format_bytes(self._added_bytes)} "
             f"for syncing and a margin. {helps} Raise memory.limit, or free the device, if you can."
         )
+
+
+class BudgetSearch(Search):
+    """Under a budget that the device has room for. A trial that is refused its budget has not fitted."""
+
+    def __init__(
+        self,
+        calibration: Calibration,
+        capacity_bytes: int,
+        added_bytes: int,
+        batch_size: int | None,
+        confirm: Confirm,
+        budget_bytes: int,
+    ) -> None:
+        super().__init__(calibration, capacity_bytes, added_bytes, batch_size, confirm)
+        self._budget_bytes, self._tradeoffs = budget_bytes, Tradeoffs(calibration)
+        self._can_predict &= bool(calibration.passes)
+
+    def predicted_peak_bytes(self, size: int, sync_bytes: int) -> int | None:
+        plain_bytes = super().predicted_peak_bytes(size, sync_bytes)
+        return plain_bytes and min(plain_bytes, self._budget_bytes)
+
+    def _is_allowed(self, result: Baseline | None) -> bool:
+        return result is None or (result.memory.peak_allocated_bytes or 0) <= self._budget_bytes
+
+    def _predict(self, scale: float, most: int) -> int:
+        """A trial fills the budget at any size, so its peak corrects nothing."""
+        return self._tradeoffs.largest(self._budget_bytes, self._batch_size, most)
+
+    def _nothing_fits(self, used_bytes: int | None) -> ConfigError:
+        cause = (
+            self._last_failure or "Its tensors went over memory.budget. Is its forward pass in run.forward()?"
+        )
+        return ConfigError(f"Nothing fits, not even one example at a time. {cause}")

@@ -22,11 +22,11 @@ from paceline.settings import AUTO, format_bytes
 from paceline.sizing.baseline import NO_COMMAND
 from paceline.sizing.calibration import Calibration
 from paceline.sizing.calibrator import LARGE
-from paceline.sizing.finder import Search
+from paceline.sizing.finder import BudgetSearch, Search, usable_bytes
 from paceline.sizing.trial import Trial, TrialFailed, run_trial
 from paceline.sync.footprint import communicator_bytes, sync_bytes
 from paceline.sync.rule import SyncRule
-from paceline.world.device import identify
+from paceline.world.device import identify, total_bytes_of
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Sizer:
         if saved is not None and saved.settings == digest:
             self._say(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
             return replace(saved, trials=0)
-        if world.device.type == "cpu" and self._memory.limit is None:
+        if world.device.type == "cpu" and self._memory.limit is None and self._memory.budget is None:
             raise ConfigError(f"{key}=auto needs a limit on CPU. Set one, such as memory.limit=8GiB.")
         if self._command is None:
             raise ConfigError(f"{key}=auto needs trials, but {NO_COMMAND}. Give a number.")
@@ -111,7 +111,7 @@ class Sizer:
 
     def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
         world, kind = self._world, self._world.device.type
-        base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device))
+        base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device), ranks=world.size)
         if kind == "cpu" and capacity_bytes:
             most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * psutil.virtual_memory().total))
             base = replace(base, limit_bytes=psutil.virtual_memory().total, most_resident_bytes=most_bytes)
@@ -144,8 +144,17 @@ class Sizer:
         whole = None if batch_size is None else max(batch_size, calibration.first_batch)
         first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
         search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
+        budget_bytes = self._memory.budget_bytes(total_bytes_of(world.device))
+        if budget_bytes and budget_bytes - state_bytes <= usable_bytes(
+            calibration, capacity_bytes, added_bytes
+        ):
+            search = BudgetSearch(calibration, capacity_bytes, added_bytes, whole, confirm, budget_bytes)
+        elif budget_bytes:
+            self._say(
+                f"memory.budget={self._memory.budget} is above the room, so nothing is recomputed.", True
+            )
         size = search.run(whole or calibration.most_batch(world.size), first_guess)
-        predicted = calibration.peak_bytes(whole or size, size) + state_bytes if calibration.grows else None
+        predicted = search.predicted_peak_bytes(size, state_bytes)
         return Sizes(
             batch_size or size, size, self._trials, predicted_peak_bytes=predicted, method=calibration.method
         )

@@ -55,7 +55,8 @@ class Trial:
     device: str | None = None
     limit_bytes: int | None = None
     preallocate_bytes: int | None = None
-    budget_bytes: int | None = None
+    # A budget leaves room for what syncing would hold on this many ranks.
+    ranks: int | None = None
     timed_sizes: list[int] | None = None
     # The parent ends a trial on CPU whose resident size passes this, before the machine has to.
     most_resident_bytes: int | None = None

@@ -3,6 +3,7 @@
 import re
 import socket
 
+import psutil
 import torch
 
 from paceline.errors import ConfigError
@@ -58,3 +59,10 @@ def choose_backend(name: str, identities: list[tuple[str, str]]) -> str:
                 "needs one GPU per rank. Pass --nproc-per-node gpu to torchrun, or set backend=gloo to share."
             )
     return "nccl"
+
+
+def total_bytes_of(device: torch.device) -> int:
+    """What a fraction of the device is a fraction of. It creates no CUDA context."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total

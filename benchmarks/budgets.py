@@ -1,0 +1,72 @@
+"""The suites of memory.budget."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from launching import gpu_if_any, launch, print_table
+
+GiB, MiB = 2**30, 2**20
+# The batch, and budgets as shares of the plain peak.
+FULL_SIZE = {"ResNet-50": (184, 0.335, 0.5), "GPT-2": (8, 0.39, 0.5)}
+# The batch, its side or length, and the rounds that are timed.
+ON_CPU = {"ResNet-50": (16, 224, 11), "GPT-2": (2, 512, 11)}
+ON_GPU = {"ResNet-50": (184, "5.5GiB"), "GPT-2": (8, "7GiB")}
+
+
+def budget() -> None:
+    for name, (examples, *shares) in FULL_SIZE.items():
+        (found,) = launch("budget_on_fakes.py", name, examples, *shares, ranks=1)
+        plain_bytes, plain_flops = found["rows"].pop("plain")
+        columns = {
+            "peak": {way: f"{peak / plain_bytes:.3f}" for way, (peak, _) in found["rows"].items()},
+            "extra FLOPs": {
+                way: f"{flops / plain_flops - 1:.1%}" for way, (_, flops) in found["rows"].items()
+            },
+            "planning": {
+                f"Paceline at {share}": f"{seconds:.1f} s" for share, seconds in found["seconds"].items()
+            },
+        }
+        print_table(
+            f"{name}, batch {examples}, on fake tensors: plain peak {plain_bytes / GiB:.2f} GiB", columns
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            (plan := Path(folder, "plan.json")).write_text(json.dumps(found["plans"][str(min(shares))]))
+            (times,) = launch("budget_steps.py", "tiny", name, plan, ranks=1)
+        added = {way: f"{1000 * (times[way] - times['plain']):.1f} ms" for way in ("Paceline", "checkpoint")}
+        print_table(
+            f"Host time added to a step of {1000 * times['plain']:.0f} ms, at {min(shares)}", {name: added}
+        )
+
+
+def budget_time() -> None:
+    columns = {}
+    for name, sizes in ON_CPU.items():
+        (found,) = launch("budget_steps.py", "real", name, *sizes, ranks=1)
+        ours, theirs = (found[way] / found["plain"] - 1 for way in ("Paceline", "checkpoint"))
+        columns[f"{name}, {sizes[0]} x {sizes[1]}"] = {
+            "Plain: peak, time": f"{found['plain_bytes'] / MiB:.0f} MiB, {found['plain']:.2f} s",
+            "Checkpoint on each block": f"{found['checkpoint_bytes'] / MiB:.0f} MiB, {theirs:+.1%}",
+            "Paceline": f"{found['peak_bytes'] / MiB:.0f} MiB, {ours:+.1%}",
+            "Its extra time, of checkpoint's": f"{ours / theirs:.2f}",
+            "Its peak against its plan's": f"{found['peak_bytes'] / found['planned_bytes'] - 1:+.2%}",
+        }
+    print_table("Real passes on one CPU thread", columns)
+
+
+def budget_gpu() -> None:
+    for label, (_, under) in gpu_if_any().items():
+        columns = {}
+        for name, (examples, size) in ON_GPU.items():
+            ranks = launch("budget_steps.py", "gpu", name, examples, size, under=under)
+            record = max(ranks, key=lambda each: each["process_bytes"])
+            shown_bytes = (
+                record["process_bytes"] - record["items"]["context"] - record["items"]["communicator"]
+            )
+            columns[f"{name}, batch {examples}, {size}"] = {
+                "Plain peak, simulated": f"{record['recomputation'][0]['curve'][0][0] / GiB:.2f} GiB",
+                "Peak allocated, of the budget": f"{record['peak_allocated_bytes'] / record['budget_bytes']:.3f}",
+                "NVML less context and communicator": f"{shown_bytes / record['budget_bytes']:.3f}",
+                "Times the cache was given back in 8 steps": str(record["retries"]),
+            }
+        print_table(f"A budget on 2 ranks: {label}", columns)
