@@ -1,17 +1,25 @@
 """Worker: real steps under a budget, beside plain ones and per-block checkpointing."""
 
 import contextlib
+import itertools
 import json
 import statistics
 import sys
 import tempfile
 import time
+from dataclasses import asdict, replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import torch
 
 import paceline
 from measuring import hand_back
+from paceline.recompute.gauge import Gauge
+from paceline.recompute.pilot import Pilot
+from paceline.records.budget import Plan, Plans
+from paceline.records.files import write_json
+from paceline.records.shapes import read_record, restore
 from recomputing import SUBJECTS, Subject, by_block
 
 _STEPS_TO_SETTLE = 4
@@ -62,19 +70,40 @@ def real(name: str, examples: str, length: str, rounds: str) -> dict:
     return figures | {"plain_bytes": plain_bytes, "checkpoint_bytes": peer_bytes}
 
 
-def tiny(name: str, plan: str) -> dict:
+def tiny(name: str, path: str) -> dict:
     """The full-size model's ops and plan, on tensors so small that only the host's work is left."""
     subject = SUBJECTS[name](2, 32 if name == "ResNet-50" else 8, is_tiny=True)
-    saved = json.loads(Path(plan).read_text())
-    saved["choice"]["site"] = f"{Path(__file__).name}:{_forward_line()}"
-    budget_bytes = 2 * saved["choice"]["chosen"][0]
+    plan = carried_over(restore(Plan, json.loads(Path(path).read_text())), subject)
+    plans = Plans(2 * plan.choice.chosen.peak_bytes, [plan])
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "budget.json").write_text(
-            json.dumps({"format": 1, "budget_bytes": budget_bytes, "plans": [saved]})
-        )
-        figures = interleave(subject, budget_bytes, 60, folder)
-    assert figures["planned_bytes"] == saved["choice"]["chosen"][0], "The plan was not followed."
-    return figures
+        write_json(saved := Path(folder, "budget.json"), asdict(plans))
+        figures = interleave(subject, plans.budget_bytes, 100, folder)
+        assert read_record(Plans, saved) == plans, "The run made a plan of its own."
+    return figures | {"dropped": len(plan.dropped)}
+
+
+def carried_over(plan: Plan, subject: Subject) -> Plan:
+    """On fake tensors transformers builds a mask that it otherwise leaves out, so the ops are matched up."""
+    pilot = Pilot(Gauge(torch.device("cpu")), sys.maxsize)
+    pilot.explore()
+    pilot.begin()
+    with pilot.tape.recording():
+        loss = subject.loss_fn(subject.model, subject.batch)
+    loss.backward()
+    names = [op.name for op in pilot.scout.trace("", 2, plan.start, []).ops]
+    pilot.close(has_failed=False)
+    blocks = SequenceMatcher(
+        None, [name for name, _ in plan.ops], names, autojunk=False
+    ).get_matching_blocks()
+    numbers = {full + offset: own + offset for full, own, size in blocks for offset in range(size)}
+    return Plan(
+        replace(plan.choice, site=f"{Path(__file__).name}:{_forward_line()}"),
+        plan.start._replace(batch_bytes=2**30),
+        ops=[(name, 2**30) for name in names],
+        forward_ops=len(names),
+        dropped=[(numbers[op], position) for op, position in plan.dropped if op in numbers],
+        distrusted=[],
+    )
 
 
 def _forward_line() -> int:
@@ -91,11 +120,12 @@ def on_gpu(name: str, examples: str, budget: str) -> dict:
         ) as run:
             model, batch, loss_fn = SUBJECTS[name](int(examples))
             run.attach(model.to(run.device), torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9))
-            for each in run.batches(batch for _ in range(8)):
+            requests = []
+            for each in run.batches(batch for _ in range(12)):
                 run.step(lambda each: loss_fn(model, each), each)
+                requests.append(torch.cuda.memory_stats()["num_device_alloc"])
         record = json.loads((run.dir / "memory.json").read_text())["ranks"][run.rank]
-        run_stats = torch.cuda.memory_stats()
-        return record | {"retries": run_stats["num_alloc_retries"], "ooms": run_stats["num_ooms"]}
+        return record | {"requests": [later - earlier for earlier, later in itertools.pairwise(requests)]}
 
 
 if __name__ == "__main__":

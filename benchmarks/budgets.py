@@ -63,10 +63,11 @@ def budget_gpu() -> None:
             shown_bytes = (
                 record["process_bytes"] - record["items"]["context"] - record["items"]["communicator"]
             )
+            budget_bytes = record["budget_bytes"]
             columns[f"{name}, batch {examples}, {size}"] = {
                 "Plain peak, simulated": f"{record['recomputation'][0]['curve'][0][0] / GiB:.2f} GiB",
-                "Peak allocated, of the budget": f"{record['peak_allocated_bytes'] / record['budget_bytes']:.3f}",
-                "NVML less context and communicator": f"{shown_bytes / record['budget_bytes']:.3f}",
-                "Times the cache was given back in 8 steps": str(record["retries"]),
+                "Peak allocated, of the budget": f"{record['peak_allocated_bytes'] / budget_bytes:.3f}",
+                "NVML less context and communicator": f"{shown_bytes / budget_bytes:.3f}",
+                "Requests to the driver, from step 2 on": " ".join(map(str, record["requests"])),
             }
         print_table(f"A budget on 2 ranks: {label}", columns)

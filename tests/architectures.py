@@ -134,7 +134,7 @@ class Custom(nn.Module):
         for layer in self.layers:
             linear = layer(hidden)
             beside = (linear + 1).sin()
-            hidden = beside * Swish.apply(linear).cos()
+            hidden = beside + Swish.apply(linear).cos()
         return hidden
 
 

@@ -89,7 +89,7 @@ def train(budget=None, loop=with_run_step, sizes=(EXAMPLES,) * 4, build=make_mod
     report = json.loads((run.dir / "memory.json").read_text())
     record = report["ranks"][run.rank]
     if run.device.type == "cpu" and run.world_size == 1:
-        record["peak_allocated_bytes"] = max(meter.peak_bytes, record["peak_allocated_bytes"])
+        record["peak_allocated_bytes"] = max(meter.peak_bytes, record["peak_allocated_bytes"] or 0)
     state = weights_of(model) | {
         "losses": torch.stack(losses).cpu(),
         "random": torch.rand(4, device=run.device).cpu(),
@@ -100,6 +100,17 @@ def train(budget=None, loop=with_run_step, sizes=(EXAMPLES,) * 4, build=make_mod
         [each["kind"] for each in report["warnings"]],
         max(each["peak_allocated_bytes"] for each in report["ranks"]),
     )
+
+
+def without_paceline(build, loss_fn, sizes):
+    """With no run, and so with no dispatch mode."""
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for batch in batches(sizes):
+        optimizer.zero_grad()
+        loss_fn(model, batch).backward()
+        optimizer.step()
+    return weights_of(model)
 
 
 def beside_plain(share, **options):

@@ -31,9 +31,9 @@ def dropping(share, seed=0, checks=False, device=CPU):
     return Tape(device, Dropping(share, seed, checks))
 
 
-def guarded(budget_bytes, device_bytes=0):
+def guarded(budget_bytes):
     """The budget is for what the pass itself makes."""
-    pilot = Pilot(Gauge(CPU), budget_bytes, lambda: device_bytes)
+    pilot = Pilot(Gauge(CPU), budget_bytes)
     return pilot.tape
 
 

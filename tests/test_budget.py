@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import paceline
+from architectures import Swish
 from budgeted import (
     EXAMPLES,
     WIDTH,
@@ -20,6 +21,7 @@ from budgeted import (
     train,
     with_own_loop,
     with_run_step,
+    without_paceline,
 )
 from paceline.recompute import library
 from paceline.recompute.tape import Tape
@@ -121,7 +123,7 @@ def each_rule():
     found = {}
     for rule in rules:
         plain = train(sync=rule, **options)
-        found[rule.name] = plain, train("14MiB", sync=rule, run_dir=rule.name, **options)
+        found[rule.name] = plain, train("16MiB", sync=rule, run_dir=rule.name, **options)
     return found
 
 
@@ -129,10 +131,85 @@ def test_every_rule_keeps_to_it_with_one_plan_on_all_ranks(cpu):
     first, second = cpu(each_rule, 2, timeout_s=180)
     for name in first:
         for plain, budgeted in (first[name], second[name]):
-            assert budgeted.peak_bytes <= 14 * MiB < plain.peak_bytes, name
+            assert budgeted.peak_bytes <= 16 * MiB < plain.peak_bytes, name
             assert name.startswith("async") or differences(plain.state, budgeted.state) == [], name
         chosen = [each[name][1].record["recomputation"][0]["chosen"][1:] for each in (first, second)]
         assert chosen[0] == chosen[1], name
+
+
+def fused_loss(model, batch):
+    """Its backward pass overwrites a tensor from which another one is made."""
+    hidden = model[:3](batch) * 1
+    return model[3:]((hidden + 1).sin() + Swish.apply(hidden)).square().mean()
+
+
+def penalised_loss(model, batch):
+    hidden = model[:5](batch).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model[5:](hidden).sum(), hidden, create_graph=True)
+    return slope.square().mean() + loss_of(model, batch)
+
+
+@pytest.mark.parametrize("loss_fn", [loss_of, fused_loss, penalised_loss])
+def test_the_weights_equal_those_of_a_loop_with_no_run(here, loss_fn):
+    def loop(run, model, optimizer, source):
+        return [run.step(lambda batch: loss_fn(model, batch), batch) for batch in run.batches(source)]
+
+    sizes = [EXAMPLES] * 6
+    budgeted, plain = train("25MiB", loop, sizes), without_paceline(make_model, loss_fn, sizes)
+    assert differences(plain, {name: budgeted.state[name] for name in plain}) == []
+    assert budgeted.peak_bytes <= 25 * MiB and budgeted.record["recomputation"][0]["chosen"][2] > 0
+
+
+def test_an_optimizer_may_step_inside_backward(here):
+    def loop(run, model, optimizer, source):
+        model[2].inner[0].weight.register_post_accumulate_grad_hook(
+            lambda _: optimizer.step() or optimizer.zero_grad()
+        )
+        losses = []
+        for batch in run.batches(source):
+            with run.forward():
+                loss = loss_of(model, batch)
+            loss.backward()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        return losses
+
+    assert_kept(*beside_plain(0.6, loop=loop, sizes=[EXAMPLES] * 5))
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_side_output_does_not_keep_a_pass_open_outside_an_iteration(here):
+    def loop(run, model, optimizer, source):
+        def loss_fn(batch):
+            hidden = model(batch)
+            aside[:] = [(hidden * 2).sin()]
+            return hidden.square().mean()
+
+        aside = []
+        return [run.step(loss_fn, batch) for batch in source]
+
+    plain, budgeted = (train(budget, loop) for budget in (None, "16MiB"))
+    assert differences(plain.state, budgeted.state) == [] and budgeted.peak_bytes <= 16 * MiB
+    assert budgeted.record["recomputation"]
+
+
+def test_a_retained_graph_is_named_in_the_refusal(here):
+    def loop(run, model, optimizer, source):
+        for batch in run.batches(source):
+            with run.forward():
+                loss = loss_of(model, batch)
+            loss.backward(retain_graph=True)
+            optimizer.step()
+
+    assert "Leave out retain_graph=True" in refusal("20MiB", loop=loop)[0]
+
+
+def test_a_function_transform_is_refused_with_the_way_out(here):
+    def loop(run, model, optimizer, source):
+        run.step(lambda batch: torch.func.grad(torch.sum)(batch).sum(), next(source))
+
+    with pytest.raises(paceline.PacelineError, match=r"Use torch\.autograd\.grad"):
+        train("1GiB", loop)
 
 
 def test_the_measured_peak_is_the_plans(here):

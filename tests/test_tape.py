@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from architectures import Swish
+from architectures import Custom, Swish
 from paceline import PacelineError
 from paceline.recompute import ops, storages
 from taping import CPU, differences, dropping, everything_after, guarded, installed
@@ -173,11 +173,38 @@ def test_a_write_that_bypasses_torch_keeps_the_tensor(write, needs_checks):
     assert differences(plain, everything_after(layers(), loss_fn, guarded(0))) == []
 
 
-def test_a_replay_that_differs_is_an_error():
+def test_a_numpy_buffer_may_be_refilled_before_backward():
     def loss_fn(model):
-        inputs = INPUTS.clone().numpy()
-        loss = model[0](torch.from_numpy(inputs) * 2).sin().sum()
-        inputs[0] = 9
+        buffer = INPUTS.double().numpy()
+        loss = (
+            model[0](torch.tensor(buffer, dtype=torch.float32) + torch.from_numpy(buffer).float()).sin().sum()
+        )
+        buffer[0] = 9
+        return loss
+
+    assert (
+        differences(everything_after(layers(), loss_fn), everything_after(layers(), loss_fn, dropping(1.0)))
+        == []
+    )
+
+
+def test_a_write_in_backward_that_the_tape_does_not_watch_is_an_error():
+    with installed(dropping(1.0)) as tape:
+        with tape.recording():
+            loss = Custom()(INPUTS).sum()
+        with tape.looking_away(), pytest.raises(PacelineError, match="has since been changed in place"):
+            loss.backward()
+        del loss
+
+
+@pytest.mark.parametrize(
+    "change", [write_raw, lambda t: ctypes.memmove(t.data_ptr(), t.flip(0).numpy().tobytes(), 128)]
+)
+def test_a_replay_that_differs_is_an_error(change):
+    def loss_fn(model):
+        inputs = without_gradients(torch.clone)(INPUTS)
+        loss = model[0](inputs * 2).sin().sum()
+        change(inputs)
         return loss
 
     with pytest.raises(PacelineError, match="another result than in the forward pass"):

@@ -23,6 +23,6 @@ def test_loss_gradients_buffers_and_random_state_are_identical(name, dtype):
     tight_bytes = int(0.6 * memory.peak_bytes)
     everything = dropping(1.0)
     replayed = everything.steering.replayed
-    for tape in (everything, dropping(0.6, checks=True), guarded(tight_bytes, device_bytes=2**40)):
+    for tape in (everything, dropping(0.6, checks=True), guarded(tight_bytes)):
         assert differences(plain, everything_after(model, loss_fn, tape, dtype)) == []
     assert replayed

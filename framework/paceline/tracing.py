@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+F = TypeVar("F", bound=Callable[..., Any])
 # Takes the op, its args, its kwargs and its result.
 OpCallback = Callable[[object, object, dict[str, Any], object], None]
 
@@ -28,6 +29,18 @@ def allocator_changes(profile: torch.profiler.profile) -> list[int]:
     profiler: Any = profile.profiler
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """torch.compile leaves it and all that it calls alone. Unlike torch's decorator, this costs no time."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 class OpWatcher:

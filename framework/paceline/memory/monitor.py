@@ -154,6 +154,9 @@ class Memory:
         """What tensors take now. On CPU it leaves out the sync's, and only early iterations know it."""
         return self._meter.tensor_bytes()
 
+    def surround_backward(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        self._watcher.phases.around_backward = context
+
     def cap_reserved(self, cap_bytes: int | None) -> None:
         self._meter.cap_reserved(cap_bytes)
 

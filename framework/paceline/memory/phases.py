@@ -6,6 +6,7 @@ Nothing is left on the model, which can still be copied, pickled and scripted.
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Phases:
         self.now = "setup"
         self.is_probing = self.has_time = False
         self.before_backward: Callable[[Any], None] = lambda roots: None
+        self.around_backward: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         self._ended, self._on_error = ended, on_error
         self._model: nn.Module | None = None
         self._trained: set[int] = set()
@@ -42,7 +44,9 @@ class Phases:
         for optimizer in dict.fromkeys(optimizers):
             self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
             self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
-        self._undo.callback(_observe_backward(self._before_backward, self._after_backward))
+        self._undo.callback(
+            _observe_backward(self._before_backward, lambda: self.around_backward(), self._after_backward)
+        )
 
     def enter(self, phase: str, is_minor: bool = True) -> None:
         if not (self.is_probing or "evaluation" in (self.now, phase)):
@@ -152,7 +156,11 @@ def has_compiled() -> bool:
     return bool(compilation_time_metrics)
 
 
-def _observe_backward(before: Callable[[Any], None], after: Callable[[], None]) -> Callable[[], None]:
+def _observe_backward(
+    before: Callable[[Any], None],
+    around: Callable[[], AbstractContextManager[Any]],
+    after: Callable[[], None],
+) -> Callable[[], None]:
     """torch has no hook for the start of a backward pass, so its entry is wrapped until `undo`."""
     original, depth, is_active = torch.autograd.backward, 0, True
 
@@ -165,7 +173,8 @@ def _observe_backward(before: Callable[[Any], None], after: Callable[[], None]) 
         before(args[:1])
         depth += 1
         try:
-            original(*args, **kwargs)
+            with around():
+                original(*args, **kwargs)
         finally:
             depth -= 1
         return after()

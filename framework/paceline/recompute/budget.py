@@ -5,6 +5,7 @@ trace from which the next one is planned. So the script's code never runs an ext
 """
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from paceline.errors import PacelineError
 from paceline.memory.monitor import Memory
 from paceline.memory.tensors import owning
 from paceline.recompute.fence import Fence
@@ -25,15 +27,14 @@ from paceline.recompute.pilot import Pilot
 from paceline.recompute.review import Prospect, review
 from paceline.recompute.trace import Trace
 from paceline.records.budget import Start
-from paceline.tracing import edit_mode_stack, tensors_in
+from paceline.tracing import edit_mode_stack, is_in_backward, tensors_in
 
 STEP_SITE = "run.step"
 # A pass has ended once its graph holds no more than this share of the budget, as in a head that no loss uses.
 _STRAGGLING_SHARE = 0.02
-# A pass that has lost its budget may fill this share of the device.
-_DEVICE_SHARE = 0.6
 # Planning waits for the optimizer's state, but for no more than this many passes.
 _MOST_PASSES_BEFORE_A_STEP = 256
+_PASSES_BETWEEN_WALKS = 50
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class _Pass(NamedTuple):
     site: str
     examples: int
     start: Start
+    # Whether the budget may still be refused for it.
+    is_early: bool
 
 
 class Budget:
@@ -64,20 +67,26 @@ class Budget:
         self.library = library
         self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
         self._gauge, self._correction_bytes = Gauge(device), 0
-        self._fence = Fence(size_bytes, memory.cap_reserved) if device.type == "cuda" else None
+        self._fence = Fence(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
         self._pass: _Pass | None = None
         self._batch_bytes, self._examples, self._passes = 0, 1, 0
         self._outer_modes: list[Any] | None = None
         self._steps = Counter[Optimizer]()
         # The traces that await a review, each with the optimizers' bytes as it began.
         self._unreviewed: list[tuple[Trace, int]] = []
+        self._reviewed: set[str] = set()
         self._state_bytes = 0
+        self._parameters: list[nn.Parameter] = []
+        self._states = -1
         self._has_failed = False
         # A calibration's budget does nothing, but for taking traces on request.
         self.is_idle = False
         self._requested: list[Trace] | None = None
 
     def watch(self) -> list[Any]:
+        self._memory.surround_backward(
+            lambda: self._pass.pilot.backward() if self._pass else contextlib.nullcontext()
+        )
         return [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
 
     def begin_iteration(self, batch: Iterable[Tensor], examples: int) -> None:
@@ -87,7 +96,7 @@ class Budget:
     def end_iteration(self, has_failed: bool = False) -> None:
         self._outer_modes = None
         self._end_pass(has_failed)
-        if self._unreviewed and not (has_failed or self._trainee.optimizers):
+        if not has_failed and (self._steps or not self._trainee.optimizers) and self._awaits_verdict():
             self._review(None)
 
     @contextlib.contextmanager
@@ -107,9 +116,10 @@ class Budget:
             try:
                 with autocast:
                     yield
-            except BaseException:
+            except BaseException as error:
                 if pilot is not None:
                     pilot.scout = None  # Half a pass is nothing to plan from.
+                    _explain_if_transformed(error)
                 raise
 
     @contextlib.contextmanager
@@ -143,10 +153,11 @@ class Budget:
             self._steps or not self._trainee.optimizers or self._passes > _MOST_PASSES_BEFORE_A_STEP
         )
         route = library.route_for(site, start, may_plan) if self._requested is None else None
+        library.sites[site].is_tight |= self._gauge.peak_bytes() > self._bytes
         if route is not None and not library.sites[site].is_tight:
             return None
         fence = self._fence if self._requested is None else None
-        pilot = Pilot(self._gauge, self._bytes, self._device_bytes, fence)
+        pilot = Pilot(self._gauge, self._bytes, fence)
         if route is None:
             self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
             pilot.explore()
@@ -154,19 +165,22 @@ class Budget:
             pilot.follow(route, library.slack_bytes(route))
         outer = self._outer_modes
         pilot.begin(above=lambda mode: outer is None or mode in outer)
-        return _Pass(pilot, site, self._examples, start)
+        is_early = max(self._steps.values(), default=0) < 2 and self._passes <= _MOST_PASSES_BEFORE_A_STEP
+        return _Pass(pilot, site, self._examples, start, is_early)
 
     def _end_pass_if_done(self) -> None:
         """A graph that is still needed, as a generator's is during its critic's step, keeps its pass open."""
-        if self._pass is not None and not (tape := self._pass.pilot.tape).is_recording:
-            allowed_bytes = _STRAGGLING_SHARE * self._bytes if tape.has_gone_backward else 0
-            if tape.saved_bytes() <= allowed_bytes:
+        # Inside backward the tape could not be taken off, since autograd puts the modes back.
+        if self._pass is not None and not is_in_backward():
+            tape, has_clock = self._pass.pilot.tape, self._outer_modes is not None
+            allowed_bytes = _STRAGGLING_SHARE * self._bytes if has_clock else math.inf
+            if tape.saved_bytes() <= (allowed_bytes if tape.has_gone_backward else 0):
                 self._end_pass(has_failed=False)
 
     def _end_pass(self, has_failed: bool) -> None:
         if self._pass is None or (self._pass.pilot.tape.is_recording and not has_failed):
             return
-        (pilot, site, examples, start), self._pass = self._pass, None
+        (pilot, site, examples, start, is_early), self._pass = self._pass, None
         scout, model = None if has_failed else pilot.scout, self._trainee.model
         try:
             trace = (
@@ -181,7 +195,7 @@ class Budget:
             self._requested.append(trace)
         else:
             self.library.add(trace)
-            if max(self._steps.values(), default=0) < 2 and self._passes <= _MOST_PASSES_BEFORE_A_STEP:
+            if is_early:
                 kept = set(map(id, self.library.sites[site].traces))
                 others = [each for each in self._unreviewed if each[0].site != site or id(each[0]) in kept]
                 self._unreviewed = [*others, (trace, self._state_bytes)]
@@ -190,12 +204,16 @@ class Budget:
         if torch.compiler.is_compiling() or self.is_idle:
             return
         self._end_pass_if_done()
-        # The first step's verdict rests on a forecast. The second shows what a loop really carries over.
-        is_due = self._steps[optimizer] == 0 or (self._has_failed and self._unreviewed)
-        if is_due and self._requested is None:
-            self._review(optimizer)
-        self._unreviewed.clear()
+        # A step inside a pass is a part of its trace, which is reviewed when the iteration ends.
+        if self._requested is None and self._pass is None:
+            if not self._steps[optimizer] or self._awaits_verdict():
+                self._review(optimizer)
+            self._unreviewed.clear()
         self._steps[optimizer] += 1
+
+    def _awaits_verdict(self) -> bool:
+        """The first step's verdict rests on a forecast. The second shows what a loop really carries over."""
+        return any(self._has_failed or trace.site not in self._reviewed for trace, _ in self._unreviewed)
 
     def _review(self, optimizer: Optimizer | None) -> None:
         now, unreviewed, self._unreviewed = self._start(), self._unreviewed, []
@@ -212,6 +230,7 @@ class Budget:
             )
         prospects = []
         for trace, earlier_bytes in unreviewed:
+            self._reviewed.add(trace.site)
             trace = trace.raised(state_bytes - earlier_bytes)
             leftover_bytes = max(0, now.other_bytes - trace.start.other_bytes)
             if not (can_split := trace.site.startswith(STEP_SITE)) and not self._steps:
@@ -221,13 +240,19 @@ class Budget:
         review(self._setting, self._bytes, prospects, update_bytes)
 
     def _start(self) -> Start:
-        gauge = self._gauge
-        gauge.include(self._memory.existing_tensors)
+        gauge, counted_bytes = self._gauge, self._memory.allocated_bytes()
+        # Walking the model takes milliseconds, so it is done only while its state may be growing.
+        states = sum(len(optimizer.state) for optimizer in self._trainee.optimizers)
+        if self._memory.is_early or states != self._states or self._passes % _PASSES_BETWEEN_WALKS == 0:
+            self._parameters, self._states = list(self._trainee.model.parameters()), states
+            gauge.include(self._memory.existing_tensors)
+        gradients = [gradient for each in self._parameters if (gradient := each.grad) is not None]
+        gauge.include(lambda: gradients)
         gauge.unseen_bytes = 0
-        if (counted_bytes := self._memory.allocated_bytes()) is not None:
+        if counted_bytes is not None:
             self._correction_bytes = counted_bytes - gauge.live_bytes()
         gauge.unseen_bytes = self._correction_bytes + self._trainee.sync_bytes()
-        gradient_bytes = self._bytes_here([each.grad for each in self._trainee.model.parameters()])
+        gradient_bytes = self._bytes_here(gradients)
         return Start(gauge.live_bytes() - gradient_bytes, gradient_bytes, self._batch_bytes)
 
     def _optimizer_bytes(self, optimizers: Sequence[Optimizer]) -> int:
@@ -236,6 +261,10 @@ class Budget:
     def _bytes_here(self, tensors: object) -> int:
         return sum(tensor.nbytes for tensor in tensors_in(tensors) if tensor.device == self._gauge.device)
 
-    def _device_bytes(self) -> int:
-        room = self._memory.room()
-        return int(_DEVICE_SHARE * (room.capacity_bytes - room.outside_bytes))
+
+def _explain_if_transformed(error: BaseException) -> None:
+    if isinstance(error, RuntimeError) and "support saved tensor hooks" in str(error):
+        raise PacelineError(
+            "memory.budget cannot be used with torch.func's grad, vjp, jacrev or hessian in the forward "
+            "pass. Use torch.autograd.grad(..., create_graph=True), or unset memory.budget."
+        ) from error

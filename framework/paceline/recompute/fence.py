@@ -12,28 +12,43 @@ import torch
 from paceline.memory.phases import has_compiled
 
 # The cap starts this share above the budget, for the gaps between tensors, and rises by as much at a time.
-_NOTCH = 0.04
-_MOST_NOTCHES = 12
+_NOTCH = 0.08
+_MOST_NOTCHES = 6
 
 
 class Fence:
-    def __init__(self, budget_bytes: int, set_cap: Callable[[int | None], None]) -> None:
-        self._budget_bytes, self._set_cap = budget_bytes, set_cap
+    def __init__(
+        self, budget_bytes: int, device: torch.device, set_cap: Callable[[int | None], None]
+    ) -> None:
+        self.is_up = False
+        self._budget_bytes, self._device, self._set_cap = budget_bytes, device, set_cap
         self._notches: int | None = None
+        self._requests = -1
+
+    def is_needed(self) -> bool:
+        """Not once a whole step has been served from the cache, since the next one will be too."""
+        before, self._requests = (
+            self._requests,
+            torch.cuda.memory_stats_as_nested_dict(self._device)["num_device_alloc"],
+        )
+        return bool(before != self._requests)
 
     def put_up(self) -> None:
-        self._move(1)
+        if not self.is_up:
+            self.is_up = True
+            self._move(1)
 
-    def lift(self) -> None:
+    def take_down(self) -> None:
+        self.is_up = False
         self._move(None)
 
     def run(self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None) -> Any:
         # Compiled code allocates between ops, where nothing could try again.
         if self._notches is not None and has_compiled():
-            self.lift()
+            self._move(None)
         if not can_retry:
             notches = self._notches
-            self.lift()
+            self._move(None)
             try:
                 return call()
             finally:
@@ -42,7 +57,7 @@ class Fence:
             try:
                 return call()
             except torch.OutOfMemoryError:
-                if free is not None and free(int(_NOTCH * self._budget_bytes)):
+                if free is not None and free(int(_NOTCH / 2 * self._budget_bytes)):
                     continue
                 if self._notches is None:
                     raise

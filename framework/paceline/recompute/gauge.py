@@ -34,6 +34,10 @@ class Gauge:
             self._books()["current"] if self._meter is None else self._meter.live_bytes
         )
 
+    def peak_bytes(self) -> int:
+        """torch's own figure for a GPU, and 0 for a CPU."""
+        return self._books()["peak"] if self._meter is None else 0
+
     def mark(self) -> tuple[int, int]:
         books = self._books() if self._meter is None else {}
         return books.get("allocated", 0), books.get("current", 0)

@@ -23,18 +23,16 @@ from paceline.tracing import tensors_in
 _WORKSPACE_BYTES = 33 * MiB
 # Replaying a matrix product is taken to cost this many times what a pointwise op of its size does.
 _TUNABLE_COST = 8
+# Once the budget is lost, this many times the least possible keeps the pass from crawling in vain.
+_ROOM_ONCE_LOST = 1.5
 _MOST_KNOWN_CALLS = 10_000
 _output_bytes: dict[str, int] = {}
 
 
 class Guard:
-    def __init__(
-        self, ledger: Ledger, gauge: Gauge, budget_bytes: int, device_bytes: Callable[[], int]
-    ) -> None:
-        """Once the budget is lost, the pass may fill `device_bytes()`, so that it does not crawl in vain."""
+    def __init__(self, ledger: Ledger, gauge: Gauge, budget_bytes: int) -> None:
         self.has_failed = False
-        self._ledger, self._gauge, self._device_bytes = ledger, gauge, device_bytes
-        self._ceiling_bytes = budget_bytes
+        self._ledger, self._gauge, self._ceiling_bytes = ledger, gauge, budget_bytes
         self._focus = 0
 
     def before_op(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
@@ -51,13 +49,14 @@ class Guard:
         """`spare_bytes` more are freed if they can be."""
         if self._gauge.device.type == "cuda":
             spare_bytes = 2 * spare_bytes + _WORKSPACE_BYTES
-        lacking_bytes = self._gauge.live_bytes() + needed_bytes + spare_bytes - self._ceiling_bytes
-        if (
-            lacking_bytes > 0
-            and lacking_bytes - self.free(lacking_bytes) > spare_bytes
-            and not self.has_failed
-        ):
-            self.has_failed, self._ceiling_bytes = True, max(self._ceiling_bytes, self._device_bytes())
+        peak_bytes = self._gauge.live_bytes() + needed_bytes
+        if peak_bytes + spare_bytes <= self._ceiling_bytes:
+            return
+        least_bytes = peak_bytes - sum(value.nbytes for value in self._victims())
+        self.has_failed |= least_bytes > self._ceiling_bytes
+        if self.has_failed:
+            self._ceiling_bytes = max(self._ceiling_bytes, int(_ROOM_ONCE_LOST * least_bytes))
+        self.free(peak_bytes + spare_bytes - self._ceiling_bytes)
 
     def free(self, wanted_bytes: int) -> int:
         freed_bytes = 0

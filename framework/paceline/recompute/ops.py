@@ -1,7 +1,7 @@
 """What the tape knows of each of torch's ops. An op that is not listed here is never run twice."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ _OTHERS = """
 
 class Kind(NamedTuple):
     name: str
+    # The op's own entry point, without the Python layer round it.
+    call: Callable[..., Any]
     is_replayable: bool = False
     # The positions and names of the arguments that it writes to.
     written: tuple[tuple[int, str], ...] = ()
@@ -51,11 +53,19 @@ class Kind(NamedTuple):
     can_retry: bool = False
 
 
-@functools.cache
+_kinds: dict[int, Kind] = {}
+
+
 def kind_of(op: Any) -> Kind:
+    """It is asked for every op, and an op's own hash is slow."""
+    return _kinds.get(id(op)) or _kinds.setdefault(id(op), _classify(op))
+
+
+@functools.cache  # This keeps the op, and so its id, alive.
+def _classify(op: Any) -> Kind:
     schema = getattr(op, "_schema", None)
     if schema is None:
-        return Kind(str(op))
+        return Kind(str(op), op)
     # Collectives do not declare what they write.
     written = tuple(
         (position, argument.name)
@@ -64,13 +74,14 @@ def kind_of(op: Any) -> Kind:
     )
     name = op.overloadpacket.__name__
     if op.namespace != "aten":
-        return Kind(str(op), written=written, is_view=op.namespace in ("prim", "profiler"))
+        return Kind(str(op), op._op, written=written, is_view=op.namespace in ("prim", "profiler"))
     is_view = op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_listed = name in f"{_TUNABLE} {_BATCH_NORMS} {_FILLS} {_OTHERS}".split()
     is_simple = written in ((), ((0, "self"),)) and not name.startswith(("_foreach", "_fused_", "_amp"))
     return Kind(
         name,
+        op._op,
         is_replayable=(is_listed or (torch.Tag.pointwise in op.tags and not is_random))
         and written in ((), ((0, "self"),))
         and not is_view,

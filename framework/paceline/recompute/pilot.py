@@ -1,6 +1,7 @@
 """Steering one pass: by its plan for as long as the ops match it, and else by the guard."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from paceline.recompute.tape import Steering, Tape
 from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED
 from paceline.recompute.values import Recipe, Value
 from paceline.records.budget import Plan
+from paceline.tracing import is_in_backward
 
 
 class Route:
@@ -24,8 +26,8 @@ class Route:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.distrusted = plan, frozenset(plan.distrusted)
-        # Its first pass compares every replay with the original.
-        self.is_checked = False
+        # Its first pass compares every replay with the original, and sees whether backward writes to a value.
+        self.is_checked = self.writes_in_backward = False
         self.dropped: dict[int, list[int]] = {}
         for op, position in plan.dropped:
             self.dropped.setdefault(op, []).append(position)
@@ -36,22 +38,21 @@ class Pilot(Steering):
         self,
         gauge: Gauge,
         budget_bytes: int,
-        device_bytes: Callable[[], int] = lambda: 0,
         fence: Fence | None = None,
     ) -> None:
         self.tape = Tape(gauge.device, self)
-        self.guard = Guard(self.tape.ledger, gauge, budget_bytes, device_bytes)
+        self.guard = Guard(self.tape.ledger, gauge, budget_bytes)
         self.scout: Scout | None = None
         self.has_strayed = False
         self._gauge, self._fence = gauge, fence
         self._route: Route | None = None
-        self._is_guarding = self._has_turned = False
+        self._is_guarding = self._has_turned = self._is_first = False
         self._slack_bytes = self._ops = 0
 
     def follow(self, route: Route, slack_bytes: int) -> None:
         self._route, self._slack_bytes = route, slack_bytes
         if not route.is_checked:
-            route.is_checked = True
+            route.is_checked = self._is_first = True
             self._check()
         if slack_bytes < 0:
             self._start_guarding()
@@ -63,8 +64,17 @@ class Pilot(Steering):
 
     def begin(self, above: Callable[[Any], bool] = lambda mode: True) -> None:
         self.tape.install(above)
-        if self._fence is not None:
+        if self._fence is not None and (self._is_first or self._is_guarding or self._fence.is_needed()):
             self._fence.put_up()
+
+    def backward(self) -> AbstractContextManager[None]:
+        """Watching backward's ops costs a quarter of the tape's time, so a proven route goes without."""
+        route = self._route
+        is_on_route = (
+            route is not None and self._ops == route.plan.forward_ops and not route.writes_in_backward
+        )
+        is_quiet = not (self._is_first or self._is_guarding or self._is_fenced() or self.tape.is_recording)
+        return self.tape.looking_away() if is_on_route and is_quiet else nullcontext()
 
     def close(self, has_failed: bool) -> None:
         self.scout = None
@@ -73,7 +83,7 @@ class Pilot(Steering):
         finally:
             self._gauge.stop()
             if self._fence is not None:
-                self._fence.lift()
+                self._fence.take_down()
 
     def may_replay(self, number: int, kind: Kind) -> bool:
         self._ops = number + 1
@@ -100,15 +110,15 @@ class Pilot(Steering):
         return route.dropped.get(recipe.number, ())
 
     def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._is_guarding and self._fence is None:
-            return op(*args, **kwargs)
+        if not (self._is_guarding or self._is_fenced()):
+            return kind.call(*args, **kwargs)
         if (scout := self.scout) is not None:
             scout.look_for_deaths()
         if self._is_guarding:
             self.guard.before_op(op, kind, args, kwargs)
         mark = self._gauge.mark() if scout else (0, 0)
-        call: Callable[[], Any] = partial(op, *args, **kwargs)
-        if self._fence is not None and kind.is_random:
+        call: Callable[[], Any] = partial(kind.call, *args, **kwargs)
+        if self._is_fenced() and kind.is_random:
             call = _from_same_state(call, ops.generator_of(kwargs, self._gauge.device))
         result = self._fenced(call, kind.can_retry)
         if scout is not None:
@@ -143,6 +153,11 @@ class Pilot(Steering):
             self.scout.overwritten(value, is_seen)
         elif not is_seen and value.recipe is not None and self._route is not None:
             self._leave_route()
+        elif self._route is not None and is_in_backward():
+            self._route.writes_in_backward = True
+
+    def _is_fenced(self) -> bool:
+        return self._fence is not None and self._fence.is_up
 
     def _check(self) -> None:
         self.checks = storages.can_digest(self._gauge.device)
@@ -157,9 +172,11 @@ class Pilot(Steering):
             self._is_guarding = True
             self._gauge.include(lambda: [storages.whole(*each) for each in self.tape.ledger.storages()])
             self._gauge.start()
+            if self._fence is not None and not is_in_backward():
+                self._fence.put_up()
 
     def _fenced(self, call: Callable[[], Any], can_retry: bool) -> Any:
-        if self._fence is None:
+        if self._fence is None or not self._fence.is_up:
             return call()
         return self._fence.run(call, can_retry, self.guard.free if self._is_guarding else None)
 

@@ -16,7 +16,9 @@ from paceline.records.budget import Choice, Plan, Tradeoff
 # Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
 # A million take about a third of a second.
 _EFFORT_TO_DESCEND, _EFFORT_TO_POLISH, _EFFORT_FOR_A_CURVE = 2_500_000, 4_000_000, 1_500_000
-_MOVES_FOR_A_CHOICE, _HEAT, _HEAT_TO_DESCEND = 30, 0.004, 0.02
+_MOVES_FOR_A_CHOICE, _COOL, _HOT = 30, 0.004, 0.02
+# Each round of the descent aims at a share of the lowest peak so far, at a heat.
+_DESCENT = ((0.9, _COOL), (0.95, _COOL), (0.98, _HOT), (0.99, _HOT))
 _SOLVER_S, _SOLVER_S_FOR_A_CHOICE = 2.0, 0.015
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 96)
 _CURVE_POINTS = 8
@@ -46,12 +48,14 @@ class Planner:
         """It does not depend on the budget, so the figure in a refusal is one that the next run finds too."""
         if not self._has_descended:
             self._has_descended, end = True, self._effort + _EFFORT_TO_DESCEND
-            floor_bytes, chance = max(self.trace.floor), random.Random(0)
-            for share in (0.9, 0.95, 0.98, 0.99):
+            floor_bytes = max(self.trace.floor)
+            for share, heat in _DESCENT:
                 if self._front[0].peak_bytes > 1.003 * floor_bytes:
                     target_bytes = max(floor_bytes, share * self._front[0].peak_bytes)
                     start = self._shed(self._front[0], target_bytes, end)
-                    self._anneal(start, target_bytes, self._effort + (end - self._effort) // 2, chance, 0)
+                    self._anneal(
+                        start, target_bytes, self._effort + (end - self._effort) // 2, heat, is_descent=True
+                    )
         return self._front[0]
 
     def cheapest(self, target_bytes: int) -> Outcome | None:
@@ -65,7 +69,7 @@ class Planner:
         end = self._effort + _EFFORT_TO_POLISH
         for start in starts:
             self._fill(self._shed(start, target_bytes, end), target_bytes, end)
-        self._anneal(self._best(target_bytes), target_bytes, end, random.Random(0), 1)
+        self._anneal(self._best(target_bytes), target_bytes, end, _COOL, is_descent=False)
         best = self._best(target_bytes)
         return best if best.peak_bytes <= target_bytes else None
 
@@ -159,12 +163,10 @@ class Planner:
                     heapq.heappush(queue, (-gain, value))
         return outcome
 
-    def _anneal(
-        self, outcome: Outcome, target_bytes: float, end: int, chance: random.Random, weight: float
-    ) -> None:
-        """Flip one value, or swap a kept one for another. With no `weight` on time, it ends at the target."""
+    def _anneal(self, outcome: Outcome, target_bytes: float, end: int, heat: float, is_descent: bool) -> None:
+        """Flip a value, or swap a kept one for another. A descent cares little for time, and ends early."""
         choices, effort = self.simulator.choices, max(1, end - self._effort)
-        scale = max(outcome.time, 1) / max(weight, 0.01)
+        scale, chance = max(outcome.time, 1) * (100 if is_descent else 1), random.Random(len(self._front))
 
         def badness(each: Outcome) -> float:
             excess = each.excess(target_bytes) / target_bytes
@@ -172,7 +174,7 @@ class Planner:
 
         current = badness(outcome)
         for _ in range(_MOVES_FOR_A_CHOICE * max(len(choices), 20) if choices else 0):
-            if self._effort >= end or (not weight and outcome.peak_bytes <= target_bytes):
+            if self._effort >= end or (is_descent and outcome.peak_bytes <= target_bytes):
                 return
             kept = [index for index, each in enumerate(choices) if each in outcome.kept]
             index, draw = chance.choice(kept or [0]), chance.random()
@@ -182,8 +184,8 @@ class Planner:
                 *([choices[index]] if draw < 0.75 else []),
             }
             tried = self._run(outcome.kept ^ flipped)
-            heat = (_HEAT if weight else _HEAT_TO_DESCEND) * max(0, end - self._effort) / effort
-            if (new := badness(tried)) <= current + heat * chance.expovariate(1):
+            allowed = heat * max(0, end - self._effort) / effort * chance.expovariate(1)
+            if (new := badness(tried)) <= current + allowed:
                 outcome, current = tried, new
 
 

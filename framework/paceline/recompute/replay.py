@@ -1,7 +1,7 @@
 """Running recipes again, exactly as they first ran."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +29,14 @@ def make_again(value: Value, ledger: Ledger, run: Runner) -> None:
     for each in locked:
         each.locks += 1
     try:
-        with _as_in_forward():
+        # As in the forward pass: below autocast and autograd, but with gradients on, by which some ops choose
+        # their kernel.
+        with (
+            torch.set_grad_enabled(True),
+            torch._C._DisableAutocast(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            torch._C.DisableTorchFunction(),
+        ):
             for recipe in recipes:
                 _replay(recipe, ledger, run)
                 for _ in recipe.inputs:
@@ -75,7 +82,7 @@ def _call(recipe: Recipe) -> Any:
         args[3:5] = [each and args[0].new_ones(each.shape, dtype=each.dtype) for each in args[3:5]]
     kwargs = {name: _filled(each) for name, each in recipe.kwargs.items()}
     if recipe.generator is None and recipe.settings is None:
-        return recipe.op(*args, **kwargs)
+        return kind.call(*args, **kwargs)
     with contextlib.ExitStack() as undo:
         if recipe.generator is not None:
             generator, state = recipe.generator
@@ -84,7 +91,7 @@ def _call(recipe: Recipe) -> Any:
         if recipe.settings is not None:
             device = recipe.inputs[0].device
             undo.callback(swap_backend_settings, device, swap_backend_settings(device, recipe.settings))
-        return recipe.op(*args, **kwargs)
+        return kind.call(*args, **kwargs)
 
 
 def _target_of(recipe: Recipe) -> UntypedStorage:
@@ -108,18 +115,6 @@ def _filled(argument: Any) -> Any:
 def _tensor_on(view: View, storage: Any) -> Tensor:
     tensor = view.on(storage)
     return tensor.requires_grad_() if view.requires_grad else tensor
-
-
-@contextlib.contextmanager
-def _as_in_forward() -> Iterator[None]:
-    """Below autocast and autograd, but with gradients on, by which some ops choose their kernel."""
-    with (
-        torch.enable_grad(),
-        torch._C._DisableAutocast(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        torch._C.DisableTorchFunction(),
-    ):
-        yield
 
 
 def _differs(recipe: Recipe, cause: str) -> PacelineError:

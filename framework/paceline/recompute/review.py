@@ -15,6 +15,7 @@ from paceline.settings import KiB, MiB, format_bytes
 MARGIN = 0.01
 # A refusal names a budget this much above the lowest, since the next run's traces may differ a little.
 _CUSHION = 0.003
+_NOTABLE_SHARE = 0.1
 
 
 class BudgetError(ConfigError):
@@ -57,6 +58,11 @@ def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], updat
     else:
         tight = [prospect for prospect, has_room in zip(prospects, fits, strict=True) if not has_room]
         sentences.append(_smaller_passes(tight, budget_bytes))
+    if any(each.simulator.outlasting_bytes > _NOTABLE_SHARE * lowest_bytes for each in planners):
+        sentences.append(
+            "A graph outlives its iteration, and so is kept whole. Leave out retain_graph=True, and compute "
+            "metrics under torch.no_grad()."
+        )
     if has_compiled():
         sentences.append(
             "Nothing that torch.compile has compiled is recomputed, so try the model without it."
@@ -81,7 +87,8 @@ def _largest_part(prospect: Prospect, target_bytes: int) -> int:
     trace = prospect.trace
 
     def is_too_large(size: int) -> bool:
-        return Planner(trace.cut_to(size)).lowest_so_far.peak_bytes > target_bytes
+        cut = trace.cut_to(size).raised(0, prospect.leftover_bytes * size // trace.examples)
+        return Planner(cut).lowest_so_far.peak_bytes > target_bytes
 
     return bisect.bisect_left(range(1, trace.examples), True, key=is_too_large)
 

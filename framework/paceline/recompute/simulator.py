@@ -50,6 +50,7 @@ class Simulator:
         self._made_bytes = [sum(self.sizes[each] for each in op.outputs if each >= 0) for op in trace.ops]
         # What cannot be made again or outlasts the pass is always kept. What is overwritten never is.
         self.fixed = frozenset(each for each in counted if self.makers[each] < 0 or unreleased[each])
+        self.outlasting_bytes = sum(self.sizes[each] for each in counted if unreleased[each])
         self.choices = [each for each in sorted(counted - self.fixed) if not values[each].is_overwritten]
         self.saved = frozenset(each for each in self.choices if self.saves[each])
         self._latest_first = sorted(counted, reverse=True)

@@ -10,6 +10,8 @@ from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor)
+_META = torch.device("meta")
+_SAMPLE_STRIDE = 61
 
 
 def is_wrapper(kind: Any) -> bool:
@@ -20,11 +22,16 @@ def is_wrapper(kind: Any) -> bool:
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a storage, a dtype and a geometry say all that there is to say of it."""
     return (
-        not is_wrapper(type(tensor))
+        (type(tensor) in _PLAIN_TYPES or not is_wrapper(type(tensor)))
         and torch._C._has_storage(tensor)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not (tensor.is_inference() or tensor._is_zerotensor())
     )
+
+
+def is_lent(storage: UntypedStorage) -> bool:
+    """Whether NumPy or another library has this memory too. torch can then no longer resize it."""
+    return not (storage.resizable() or storage.is_shared())
 
 
 def is_unshared(storage: UntypedStorage) -> bool:
@@ -39,7 +46,7 @@ def view_of(
     geometry: tuple[int, Sequence[int], Sequence[int]],
 ) -> Tensor:
     """`geometry` is an offset, a shape and strides. No mode needs to see this, but that of fake tensors."""
-    with contextlib.nullcontext() if storage.device.type == "meta" else torch._C._DisableTorchDispatch():
+    with contextlib.nullcontext() if storage.device == _META else torch._C._DisableTorchDispatch():
         return torch.empty(0, dtype=dtype, device=device).set_(storage, *geometry)
 
 
@@ -67,18 +74,19 @@ def _unseen(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def digest_of(storage: UntypedStorage, device: torch.device) -> int:
-    """A sum of the bits. It is taken in their own width, since a wider one would copy them."""
+    """A sum of the bits, in their own width so that nothing is copied. A sample counts thrice, for order."""
     dtype = next(
         each for each in (torch.int64, torch.int32, torch.uint8) if storage.nbytes() % each.itemsize == 0
     )
-    return int(whole(storage, device, dtype).sum(dtype=dtype))
+    words = whole(storage, device, dtype)
+    return int(words.sum(dtype=dtype).add_(words[::_SAMPLE_STRIDE].sum(dtype=dtype), alpha=2))
 
 
 @functools.cache
 def can_digest(device: torch.device) -> bool:
     """False on a device that keeps shapes and computes nothing."""
     known = torch.tensor([3, 5, 11], device=device)
-    return digest_of(known.untyped_storage(), device) == 19
+    return digest_of(known.untyped_storage(), device) == 25
 
 
 def stream_of(device: torch.device) -> int:

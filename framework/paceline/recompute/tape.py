@@ -18,7 +18,7 @@ from paceline.recompute import ops, storages
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import make_again, outputs_in
 from paceline.recompute.values import Ledger, Recipe, Value, View
-from paceline.tracing import edit_mode_stack
+from paceline.tracing import edit_mode_stack, hidden_from_dynamo
 
 # An input that cannot be made again is pinned if the output is this many times larger.
 _PIN_RATIO = 8
@@ -73,12 +73,14 @@ class Saved:
         self.tape, self.alias, self.view = tape, alias, view
         self.version = None if alias.is_inference() else alias._version
 
+    @hidden_from_dynamo
     def __del__(self) -> None:
         self.let_go()
 
     def let_go(self) -> None:
         if (view := self.view) is not None:
             self.view = None
+            view.value.is_spoilt |= self.alias._version != self.version
             self.tape.release(view.value)
 
     def settle_on(self, storage: UntypedStorage) -> None:
@@ -112,6 +114,10 @@ class Tape(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `hidden_from_dynamo` does that.
+
     def install(self, above: Callable[[Any], bool]) -> None:
         """It goes above the modes for which `above` is true, and below those that may end before it does."""
 
@@ -124,13 +130,22 @@ class Tape(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._recordings += 1
-        pack, unpack = torch.compiler.disable(self._pack), torch.compiler.disable(self._unpack)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 yield
         finally:
             self._recordings -= 1
-            self._release_dropped()
+            dropped, self._dropped = self._dropped, []
+            self.ledger.release(*dropped)
+
+    @contextlib.contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """Ops run at full speed meanwhile. A write is not followed, but its version makes a replay fail."""
+        modes = edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            edit_mode_stack(lambda _: modes)
 
     @property
     def is_recording(self) -> bool:
@@ -158,14 +173,15 @@ class Tape(TorchDispatchMode):
             self.steering.released(value)
             self.ledger.release(value)
 
+    @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(storages.is_wrapper, types)):
             return NotImplemented  # The subclass runs the op, and the tape sees what that does.
         kind, kwargs = ops.kind_of(func), kwargs or {}
         if kind.is_view:
-            return func(*args, **kwargs)
+            return kind.call(*args, **kwargs)
         # Gradients are off inside a custom autograd function, where raw kernels are likely.
-        is_noted = kind.is_replayable and self._recordings and torch.is_grad_enabled()
+        is_noted = self._recordings and kind.is_replayable and torch.is_grad_enabled()
         recipe = self._recipe_for(func, kind, args, kwargs) if is_noted else None
         if kind.written or kind.is_batch_norm:
             for tensor in ops.written_by(kind, args, kwargs):
@@ -208,18 +224,21 @@ class Tape(TorchDispatchMode):
         return recipe
 
     def _described(self, argument: Any, inputs: list[Value]) -> Any:
-        if isinstance(argument, Tensor):
-            is_here = argument.device == self.device or (argument.dim() == 0 and argument.is_cpu)
-            if not (is_here and storages.is_ordinary(argument)):
-                raise _Unusual
-            inputs.append(value := self._value_in(argument))
-            return View(value, argument)
         if type(argument) in (list, tuple):
-            return [self._described(each, inputs) for each in argument]
-        return argument
+            return [each if type(each) is int else self._described(each, inputs) for each in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        is_here = argument.device == self.device or (argument.dim() == 0 and argument.is_cpu)
+        if not (is_here and storages.is_ordinary(argument)):
+            raise _Unusual
+        storage = argument.untyped_storage()
+        inputs.append(value := self._value_in(argument, storage))
+        # NumPy may refill its buffer before backward. Weights that are mapped from a file look the same.
+        if value.recipe is None and storages.is_lent(storage) and not value.is_parameter():
+            raise _Unusual
+        return View(value, argument)
 
-    def _value_in(self, tensor: Tensor) -> Value:
-        storage = tensor.untyped_storage()
+    def _value_in(self, tensor: Tensor, storage: UntypedStorage) -> Value:
         value = self.ledger.find(storage)
         if value is not None and self._may_have_changed(value, tensor, storage):
             self._retire(storage, is_seen=False)
@@ -227,14 +246,13 @@ class Tape(TorchDispatchMode):
         if value is None:
             value = self.ledger.add(storage, tensor.device, tensor._version)
         if value.witness is None and tensor._version == value.version:
-            value.witness = weakref.ref(tensor if tensor._base is None else tensor._base)
+            value.witness = weakref.ref(tensor if (base := tensor._base) is None else base)
         return value
 
     def _may_have_changed(self, value: Value, tensor: Tensor, storage: UntypedStorage) -> bool:
         if value.recipe is None:
             return value.was_written_unseen()
-        # A storage that NumPy has been given can no longer be resized.
-        if tensor._version != value.version or not storage.resizable():
+        if tensor._version != value.version or storages.is_lent(storage):
             return True
         return value.digest is not None and value.digest != storages.digest_of(storage, value.device)
 
@@ -252,7 +270,7 @@ class Tape(TorchDispatchMode):
         ledger, checks = self.ledger, self.steering.checks
         for tensor in outputs:
             value = None
-            if isinstance(tensor, Tensor) and tensor.device == self.device and storages.is_ordinary(tensor):
+            if isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.device == self.device:
                 storage = tensor.untyped_storage()
                 # A known storage is an input's, of which the op has given a view without saying so.
                 if ledger.find(storage) is None:
@@ -274,21 +292,29 @@ class Tape(TorchDispatchMode):
 
     def _pin_small_inputs(self, recipe: Recipe, output_bytes: int) -> None:
         for value in recipe.inputs:
-            is_worth_it = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
-            if is_worth_it and not value.is_parameter() and (storage := value.where_it_lies()) is not None:
+            is_small = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
+            if is_small and not value.is_parameter() and (storage := value.where_it_lies()) is not None:
                 recipe.pins.append(storages.whole(storage, value.device))
 
-    def _release_dropped(self) -> None:
-        dropped, self._dropped = self._dropped, []
-        self.ledger.release(*dropped)
+    def _release_saved_drops(self) -> None:
+        """For a backward pass inside the forward pass, which has to be able to free what it replays."""
+        in_use = [value for value in self._dropped if value.uses > 1]
+        self._dropped = [value for value in self._dropped if value.uses == 1]
+        self.ledger.release(*in_use)
 
     def _is_on_own_stream(self) -> bool:
         """Autograd orders streams for the tensors that it holds, and would not for a replay."""
         return storages.stream_of(self.device) == self._stream
 
+    @hidden_from_dynamo
     def _pack(self, tensor: Tensor) -> Saved:
         value = self.ledger.find(tensor.untyped_storage()) if storages.is_ordinary(tensor) else None
-        if value and value.recipe and self._is_on_own_stream() and self._value_in(tensor) is value:
+        if (
+            value
+            and value.recipe
+            and self._is_on_own_stream()
+            and self._value_in(tensor, tensor.untyped_storage()) is value
+        ):
             saved = Saved(self, storages.hollow_alias_of(tensor), View(value, tensor))
             value.saves.append(weakref.ref(saved))
             self.saves += 1
@@ -298,6 +324,7 @@ class Tape(TorchDispatchMode):
         # An op's own output would keep its graph alive for ever.
         return Saved(self, tensor if tensor.grad_fn is None else storages.alias_of(tensor), None)
 
+    @hidden_from_dynamo
     def _unpack(self, saved: Saved) -> Tensor:
         self.has_gone_backward = True
         if saved.version is not None and saved.alias._version != saved.version:
@@ -310,7 +337,7 @@ class Tape(TorchDispatchMode):
             if (view := saved.view) is None:
                 return saved.alias
             if self._dropped:
-                self._release_dropped()
+                self._release_saved_drops()
             self.steering.asked_for(view.value)
             tensor = storages.alias_of(saved.alias)
             tensor.data = view.on(self._storage_of(view.value))
@@ -318,18 +345,10 @@ class Tape(TorchDispatchMode):
 
     def _storage_of(self, value: Value) -> UntypedStorage:
         if value.storage is None:
-            with self._stepping_aside():
+            with self.looking_away():
                 make_again(value, self.ledger, self.steering.replay)
         assert value.storage is not None
         return value.storage
-
-    @contextlib.contextmanager
-    def _stepping_aside(self) -> Iterator[None]:
-        before = edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
-        try:
-            yield
-        finally:
-            edit_mode_stack(lambda _: before)
 
 
 def _saves_of(value: Value) -> list[Saved]:

@@ -19,7 +19,7 @@ class Value:
     """The content of one storage, between two writes."""
 
     __slots__ = (
-        *("device", "digest", "is_own", "locks", "nbytes", "number", "origin"),
+        *("device", "digest", "is_own", "is_spoilt", "locks", "nbytes", "number", "origin"),
         *("recipe", "saves", "storage", "uses", "version", "witness"),
     )
 
@@ -33,6 +33,7 @@ class Value:
         self.saves: list[weakref.ref[Any]] = []
         # A tensor on the origin, whose version counter shows a write that no op was seen to make.
         self.witness: weakref.ref[Tensor] | None = None
+        self.is_spoilt = False
         self.digest: int | None = None
         # Whether the model has let go of it, so that holding it costs memory.
         self.is_own = False
@@ -45,7 +46,7 @@ class Value:
 
     def was_written_unseen(self) -> bool:
         witness = None if self.witness is None else self.witness()
-        return witness is not None and witness._version != self.version
+        return self.is_spoilt or (witness is not None and witness._version != self.version)
 
 
 class View:
@@ -134,7 +135,7 @@ class Ledger:
 
     def restore(self, value: Value, storage: UntypedStorage) -> None:
         """Hold an absent value that has been made again."""
-        value.is_own, value.origin, value.witness = True, weakref.ref(storage), None
+        value.is_own, value.is_spoilt, value.origin, value.witness = True, False, weakref.ref(storage), None
         self._homes[id(storage)] = (value.origin, value)
         self._hold(value, storage)
         self.release(*_count_absent(value, -1))

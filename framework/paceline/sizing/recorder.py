@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from paceline.settings import MiB
-from paceline.tracing import TensorMeter, allocator_changes, tensors_in
+from paceline.tracing import TensorMeter, allocator_changes, is_in_backward, tensors_in
 
 SCRATCH = "scratch of "
 # On CPU only the profiler sees scratch space. It is slow, and only these ops take enough to matter.
@@ -82,7 +82,7 @@ class Recorder(TensorMeter):
         if not (self.is_fake and is_view) or "lift_fresh" in name:
             super()._count(op, args, kwargs, result)
         if not name.startswith(_WITHOUT_EFFECT):
-            self._moments.append(Moment(name, _is_in_backward(), self.live_bytes, *self._note_scratch()))
+            self._moments.append(Moment(name, is_in_backward(), self.live_bytes, *self._note_scratch()))
 
     def _storages_of(self, value: object) -> Iterator[torch.UntypedStorage]:
         yield from super()._storages_of(value)
@@ -134,10 +134,6 @@ class Recorder(TensorMeter):
         scratch = self._allocate(SCRATCH + self._op, passing_bytes)
         scratch.until = self._allocated
         return kept_bytes, passing_bytes
-
-
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _is_profiling() -> bool:
