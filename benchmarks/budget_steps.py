@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -43,7 +44,9 @@ def interleave(subject: Subject, budget_bytes: int, rounds: int, folder: str) ->
     with paceline.Run(config) as run:
         run.attach(model)
         ways = {"plain": model, "checkpoint": by_block(model), "Paceline": model}
-        order = ["Paceline"] * _STEPS_TO_SETTLE + [*ways] * rounds + ["Paceline"]
+        chance = random.Random(0)
+        timed = [way for _ in range(rounds) for way in chance.sample([*ways], len(ways))]
+        order = ["Paceline"] * _STEPS_TO_SETTLE + timed + ["Paceline"]
         seconds = {way: [] for way in ways}
         for way, batch in zip(order, run.batches(subject.batch for _ in order), strict=False):
             model.zero_grad()

@@ -10,7 +10,7 @@ GiB, MiB = 2**30, 2**20
 # The batch, and budgets as shares of the plain peak.
 FULL_SIZE = {"ResNet-50": (184, 0.335, 0.5), "GPT-2": (8, 0.39, 0.5)}
 # The batch, its side or length, and the rounds that are timed.
-ON_CPU = {"ResNet-50": (8, 224, 11), "GPT-2": (2, 512, 7)}
+ON_CPU = {"ResNet-50": (4, 224, 21), "GPT-2": (2, 512, 7)}
 ON_GPU = {"ResNet-50": (184, "5.5GiB"), "GPT-2": (8, "7GiB")}
 
 

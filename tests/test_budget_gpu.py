@@ -107,3 +107,15 @@ def test_the_cap_on_reserved_memory_gives_way(cuda):
     ((different, warnings, refusals),) = cuda(past_the_fence, timeout_s=120)
     assert different == [] and "over_budget" in warnings
     assert refusals >= fence._MOST_NOTCHES
+
+
+def test_an_op_that_is_tried_again_starts_from_the_same_state():
+    generator, statistic, draws = torch.Generator(), torch.zeros(2), []
+
+    def op():
+        draws.append(torch.rand(1, generator=generator).item())
+        statistic.add_(1)
+
+    call = fence.from_same_state(fence.from_same_content(op, [statistic]), generator)
+    call(), call()
+    assert draws[0] == draws[1] and statistic.tolist() == [1, 1]

@@ -27,11 +27,9 @@ class Fence:
 
     def is_needed(self) -> bool:
         """Not once a whole step has been served from the cache, since the next one will be too."""
-        before, self._requests = (
-            self._requests,
-            torch.cuda.memory_stats_as_nested_dict(self._device)["num_device_alloc"],
-        )
-        return bool(before != self._requests)
+        requests: int = torch.cuda.memory_stats_as_nested_dict(self._device)["num_device_alloc"]
+        before, self._requests = self._requests, requests
+        return requests != before
 
     def put_up(self) -> None:
         if not self.is_up:
@@ -67,3 +65,27 @@ class Fence:
         if notches != self._notches:
             self._notches = notches
             self._set_cap(notches and int(self._budget_bytes * (1 + notches * _NOTCH)))
+
+
+def from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
+    """An op may have drawn its numbers by the time that it runs out of memory."""
+    state = generator.get_state()
+
+    def again() -> Any:
+        generator.set_state(state)
+        return call()
+
+    return again
+
+
+def from_same_content(call: Callable[[], Any], tensors: list[torch.Tensor]) -> Callable[[], Any]:
+    """And BatchNorm may have updated its statistics."""
+    before: list[torch.Tensor] = []
+
+    def again() -> Any:
+        for tensor, content in zip(tensors, before, strict=False):
+            tensor.copy_(content)
+        before.extend([tensor.clone() for tensor in tensors[len(before) :]])
+        return call()
+
+    return again

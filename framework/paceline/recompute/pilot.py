@@ -5,10 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
-
 from paceline.recompute import ops, storages
-from paceline.recompute.fence import Fence
+from paceline.recompute.fence import Fence, from_same_content, from_same_state
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.guard import Guard
 from paceline.recompute.ops import Kind
@@ -34,12 +32,7 @@ class Route:
 
 
 class Pilot(Steering):
-    def __init__(
-        self,
-        gauge: Gauge,
-        budget_bytes: int,
-        fence: Fence | None = None,
-    ) -> None:
+    def __init__(self, gauge: Gauge, budget_bytes: int, fence: Fence | None = None) -> None:
         self.tape = Tape(gauge.device, self)
         self.guard = Guard(self.tape.ledger, gauge, budget_bytes)
         self.scout: Scout | None = None
@@ -52,7 +45,7 @@ class Pilot(Steering):
     def follow(self, route: Route, slack_bytes: int) -> None:
         self._route, self._slack_bytes = route, slack_bytes
         if not route.is_checked:
-            route.is_checked = self._is_first = True
+            self._is_first = True
             self._check()
         if slack_bytes < 0:
             self._start_guarding()
@@ -69,6 +62,7 @@ class Pilot(Steering):
 
     def backward(self) -> AbstractContextManager[None]:
         """Watching backward's ops costs a quarter of the tape's time, so a proven route goes without."""
+        self._turn()
         route = self._route
         is_on_route = (
             route is not None and self._ops == route.plan.forward_ops and not route.writes_in_backward
@@ -78,6 +72,8 @@ class Pilot(Steering):
 
     def close(self, has_failed: bool) -> None:
         self.scout = None
+        if self._route is not None and self.tape.has_gone_backward and not has_failed:
+            self._route.is_checked = True
         try:
             self.tape.close(has_failed)
         finally:
@@ -119,7 +115,9 @@ class Pilot(Steering):
         mark = self._gauge.mark() if scout else (0, 0)
         call: Callable[[], Any] = partial(kind.call, *args, **kwargs)
         if self._is_fenced() and kind.is_random:
-            call = _from_same_state(call, ops.generator_of(kwargs, self._gauge.device))
+            call = from_same_state(call, ops.generator_of(kwargs, self._gauge.device))
+        elif self._is_fenced() and kind.is_batch_norm:
+            call = from_same_content(call, list(ops.written_by(kind, args, kwargs)))
         result = self._fenced(call, kind.can_retry)
         if scout is not None:
             scout.ran(op, kind, args, kwargs, result, self._gauge.scratch_bytes(mark))
@@ -136,10 +134,7 @@ class Pilot(Steering):
             self.scout.note(SAVED, value)
 
     def asked_for(self, value: Value) -> None:
-        if not self._has_turned:
-            self._has_turned = True
-            if self._route is not None and self._ops != self._route.plan.forward_ops:
-                self._leave_route()
+        self._turn()
         self.guard.look_at(value)
         if self.scout is not None:
             self.scout.note(ASKED_FOR, value)
@@ -155,6 +150,13 @@ class Pilot(Steering):
             self._leave_route()
         elif self._route is not None and is_in_backward():
             self._route.writes_in_backward = True
+
+    def _turn(self) -> None:
+        """Backward begins, so a forward pass that has left out the plan's last ops shows now."""
+        if not self._has_turned:
+            self._has_turned = True
+            if self._route is not None and self._ops != self._route.plan.forward_ops:
+                self._leave_route()
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_up
@@ -179,14 +181,3 @@ class Pilot(Steering):
         if self._fence is None or not self._fence.is_up:
             return call()
         return self._fence.run(call, can_retry, self.guard.free if self._is_guarding else None)
-
-
-def _from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
-    """An op may have drawn its numbers by the time that it runs out of memory."""
-    state = generator.get_state()
-
-    def again() -> Any:
-        generator.set_state(state)
-        return call()
-
-    return again
