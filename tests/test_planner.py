@@ -67,6 +67,20 @@ def test_a_trace_does_not_depend_on_what_the_guard_evicts():
     assert (guarded.floor, guarded.values, guarded.events) == (free.floor, free.values, free.events)
 
 
+def test_the_guard_leaves_room_for_an_op_whose_size_it_cannot_foresee():
+    @torch.library.custom_op("paceline_tests::widened", mutates_args=())
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.repeat(1, 6)
+
+    def loss_fn(model):
+        hidden = model(batch)
+        return hidden.sum() * widened(hidden.detach()).sum()
+
+    model, batch = make_model(6), torch.randn(1024, WIDTH)
+    budget_bytes = metered(model, loss_fn)[0] // 2
+    assert metered(model, loss_fn, budget_bytes=budget_bytes)[0] <= budget_bytes
+
+
 def test_the_planner_finds_the_best_of_all_choices():
     layers = [each for width in (96, 32, 128, 64) for each in (nn.LazyLinear(width), nn.GELU())]
     model, batch = nn.Sequential(*layers, nn.Softmax(1)), torch.randn(4096, 16)

@@ -25,8 +25,10 @@ _WORKSPACE_BYTES = 33 * MiB
 _TUNABLE_COST = 8
 # Once the budget is lost, this many times the least possible keeps the pass from crawling in vain.
 _ROOM_ONCE_LOST = 1.5
+# An op whose outputs cannot be foreseen gets room for this many times its largest input.
+_UNKNOWN_GROWTH = 8
 _MOST_KNOWN_CALLS = 10_000
-_output_bytes: dict[str, int] = {}
+_output_bytes: dict[str, int | None] = {}
 
 
 class Guard:
@@ -38,8 +40,11 @@ class Guard:
     def before_op(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
         # An op may copy an input, or take scratch space of about that size.
         largest_bytes = max((each.nbytes for each in tensors_in(args) if is_ordinary(each)), default=0)
-        needed_bytes = 0 if kind.written else _predict(op, args, kwargs, largest_bytes)
-        self.make_room(needed_bytes, max(needed_bytes, largest_bytes))
+        needed_bytes = 0 if kind.written else _predict(op, args, kwargs)
+        if needed_bytes is None:
+            self.make_room(0, _UNKNOWN_GROWTH * largest_bytes)
+        else:
+            self.make_room(needed_bytes, max(needed_bytes, largest_bytes))
 
     def look_at(self, value: Value) -> None:
         """Backward works towards the start, so the values farthest from this one can wait longest."""
@@ -99,10 +104,10 @@ def _cost(value: Value) -> float:
     return value.nbytes * (_TUNABLE_COST if value.recipe and value.recipe.kind.is_tunable else 1)
 
 
-def _predict(op: Any, args: Any, kwargs: dict[str, Any], guess_bytes: int) -> int:
+def _predict(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
     """The bytes of an op's outputs, from a call on tensors that have shapes alone."""
     if getattr(op, "namespace", None) != "aten":
-        return guess_bytes
+        return None
     key = repr((op, _mapped(_shape_of, [args, *kwargs.items()])))
     if key not in _output_bytes:
         if len(_output_bytes) > _MOST_KNOWN_CALLS:
@@ -112,7 +117,7 @@ def _predict(op: Any, args: Any, kwargs: dict[str, Any], guess_bytes: int) -> in
                 result = op(*_mapped(_on_meta, args), **dict(_mapped(_on_meta, [*kwargs.items()])))
                 _output_bytes[key] = sum(each.untyped_storage().nbytes() for each in tensors_in(result))
         except Exception:
-            _output_bytes[key] = guess_bytes  # Its shapes depend on values, or it has no such kernel.
+            _output_bytes[key] = None  # Its shapes depend on values, or it has no such kernel.
     return _output_bytes[key]
 
 
