@@ -14,6 +14,7 @@ from architectures import Swish
 from budgeted import (
     EXAMPLES,
     WIDTH,
+    batches,
     beside_plain,
     loss_of,
     make_model,
@@ -262,6 +263,20 @@ class Moody(nn.Module):
 
 def test_a_pass_that_leaves_its_plan_stays_under_the_budget(here):
     assert_kept(*beside_plain(0.3, build=Moody, sizes=[EXAMPLES] * 7))
+
+
+def test_a_late_trace_equals_an_early_one(here):
+    """After the early iterations no meter but the budget's own is running."""
+
+    def lowest_bytes(sizes):
+        with paceline.Run(paceline.Config(memory={"budget": "16MiB"})) as run:
+            model = make_model()
+            run.attach(model, optimizer := torch.optim.AdamW(model.parameters()))
+            with_run_step(run, model, optimizer, batches(sizes))
+        (record,) = json.loads((run.dir / "memory.json").read_text())["ranks"]
+        return record["recomputation"][0]["curve"][-1][0]
+
+    assert lowest_bytes([64] * 5 + [EXAMPLES] * 2) == pytest.approx(lowest_bytes([EXAMPLES] * 3), rel=0.005)
 
 
 def test_a_lasting_change_is_planned_anew(here, caplog):

@@ -56,6 +56,21 @@ def test_the_finder_splits_a_batch_to_meet_a_budget_with_no_limit_on_cpu(cpu, tm
     assert toy.read(tmp_path, "memory.json")["ranks"][0]["peak_allocated_bytes"] <= 16 * 2**20
 
 
+def test_the_finder_leaves_room_in_a_budget_for_two_ranks_sync(cpu, tmp_path):
+    settings = [
+        "+length=256",
+        "memory.budget=32MiB",
+        "data.batch_size=auto",
+        "sync=diloco",
+        "stop.max_steps=3",
+    ]
+    ended = cpu.script("train.py", *settings, "run_dir=run", ranks=2, timeout_s=240)
+    assert ended.returncode == 0, ended.stdout
+    assert toy.read(tmp_path, "summary.json")["trials"] <= 3
+    for record in toy.read(tmp_path, "memory.json")["ranks"]:
+        assert 28 * 2**20 < record["peak_allocated_bytes"] <= 32 * 2**20
+
+
 def test_a_plan_shows_the_curve_and_what_a_budget_allows(cpu, tmp_path):
     grid = ["+length=256", "memory.budget=32MiB", "data.batch_size=8,64,512", "--world-size=1"]
     ended = cpu.script(PACELINE, "plan", "train.py", *grid, timeout_s=240)

@@ -151,6 +151,10 @@ class _Observer(TorchDispatchMode):
         return result
 
 
+def is_watcher(mode: object) -> bool:
+    return isinstance(mode, _Observer)
+
+
 def edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> list[Any]:
     """Replace this thread's dispatch modes, from the bottom up, with `edit` of them. Returns the old ones."""
     modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]

@@ -27,7 +27,7 @@ from paceline.recompute.pilot import Pilot
 from paceline.recompute.review import Prospect, review
 from paceline.recompute.trace import Trace
 from paceline.records.budget import Start
-from paceline.tracing import edit_mode_stack, is_in_backward, tensors_in
+from paceline.tracing import edit_mode_stack, is_in_backward, is_watcher, tensors_in
 
 STEP_SITE = "run.step"
 # A pass has ended once its graph holds no more than this share of the budget, as in a head that no loss uses.
@@ -164,7 +164,8 @@ class Budget:
         else:
             pilot.follow(route, library.slack_bytes(route))
         outer = self._outer_modes
-        pilot.begin(above=lambda mode: outer is None or mode in outer)
+        # A meter has to have counted an op's outputs by the time that the tape reads it.
+        pilot.begin(above=lambda mode: outer is None or mode in outer or is_watcher(mode))
         is_early = max(self._steps.values(), default=0) < 2 and self._passes <= _MOST_PASSES_BEFORE_A_STEP
         return _Pass(pilot, site, self._examples, start, is_early)
 

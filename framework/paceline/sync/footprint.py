@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 from paceline.settings import MiB
 from paceline.sync.rule import SyncRule
 
-_STAGING_BYTES, _STAGED_COPIES = 6 * MiB, 4
+_STAGING_BYTES = 6 * MiB
 # NCCL's buffers grow with the GPU's class, from about 100 MiB to above 1 GiB.
 _LEAST_NCCL_BYTES, _NCCL_SHARE = 128 * MiB, 0.02
 _GLOO_BYTES = 16 * MiB
@@ -20,13 +20,10 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
 
 
 def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str) -> int:
-    """The same for a model at hand. A small one touches only a part of the staging buffer."""
-    tensors = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
-    # A rule's state is kept in fp32 or wider.
-    sizes = [(each.numel() * max(4, each.element_size()), each.requires_grad) for each in tensors]
-    trained_bytes = sum(size for size, is_trained in sizes if is_trained)
-    most_bytes = (len(rule.state) + _STAGED_COPIES) * sum(size for size, _ in sizes)
-    return min(sync_bytes(rule, trained_bytes, ranks, device_type), most_bytes)
+    """The same for a model at hand. A rule's state is kept in fp32 or wider."""
+    trained = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
+    trained_bytes = sum(each.numel() * max(4, each.element_size()) for each in trained)
+    return sync_bytes(rule, trained_bytes, ranks, device_type)
 
 
 def communicator_bytes(ranks: int, device_type: str, capacity_bytes: int) -> int:
