@@ -8,7 +8,8 @@ import torch
 
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.pilot import Pilot
-from paceline.recompute.tape import Steering, Tape
+from paceline.recompute.steering import Steering
+from paceline.recompute.tape import Tape
 
 CPU = torch.device("cpu")
 

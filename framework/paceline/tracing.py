@@ -60,7 +60,7 @@ class OpWatcher:
 
     def stop(self) -> None:
         self._mode.callback = self._mode.before = None
-        edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self._mode])
+        remove_mode(self._mode)
 
 
 class TensorMeter:
@@ -162,6 +162,11 @@ def edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> list[Any]:
     for mode in edit(modes):
         torch._C._push_on_torch_dispatch_stack(mode)
     return modes
+
+
+def remove_mode(unwanted: object) -> list[Any]:
+    """Wherever it lies in the stack. Returns the modes as they were."""
+    return edit_mode_stack(lambda modes: [mode for mode in modes if mode is not unwanted])
 
 
 def _has_own_storage(tensor: torch.Tensor) -> bool:

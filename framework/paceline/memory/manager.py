@@ -61,7 +61,7 @@ class Manager:
         if (share := config.cache_share()) is not None:
             self._set_cache_threshold(share)
         if config.budget is not None and asked_bytes is None and allocator.leaves_packing_open():
-            # Whole segments with gaps in them would take a quarter more than the budget.
+            # Whole segments with gaps in them can take a quarter more than the budget.
             self._add_option("expandable_segments:True")
 
     def cap_reserved(self, cap_bytes: int | None) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.recompute.pilot import Route
 from paceline.recompute.planner import Planner
-from paceline.recompute.review import MARGIN, target_of
+from paceline.recompute.review import MARGIN, outcome_for
 from paceline.recompute.simulator import Simulator
 from paceline.recompute.trace import Trace
 from paceline.records.budget import Choice, Plan, Plans, Start
@@ -90,21 +90,18 @@ class Library:
 
     def _plan(self, trace: Trace) -> Route:
         started_s, site, planner = time.perf_counter(), self.sites[trace.site], Planner(trace)
-        if planner.plain.peak_bytes <= self._budget_bytes:
-            plan = planner.plan(planner.plain)
-        else:
-            outcome = planner.cheapest(target_of(self._budget_bytes)) or planner.lowest()
-            plan = self._agreed(planner, planner.plan(outcome))
+        plan = planner.plan(outcome_for(planner, self._budget_bytes))
+        if planner.plain.peak_bytes > self._budget_bytes:
+            plan = self._agreed(planner, plan)
         site.traces = [each for each in site.traces if not trace.start.covers(each.start, 0)]
         site.routes = [*site.routes[1 - _MOST_KEPT :], Route(plan)]
         log.info(
             "%s peaks at %s in place of %s, for %.1f%% more FLOPs. Planning took %.1f s.",
-            *(
-                trace.site,
-                format_bytes(plan.choice.chosen.peak_bytes),
-                format_bytes(planner.plain.peak_bytes),
-            ),
-            *(100 * plan.choice.chosen.extra_flops, time.perf_counter() - started_s),
+            trace.site,
+            format_bytes(plan.choice.chosen.peak_bytes),
+            format_bytes(planner.plain.peak_bytes),
+            100 * plan.choice.chosen.extra_flops,
+            time.perf_counter() - started_s,
         )
         self._save()
         return site.routes[-1]

@@ -12,7 +12,8 @@ from paceline.recompute.guard import Guard
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import works_in_place
 from paceline.recompute.scout import Scout
-from paceline.recompute.tape import Steering, Tape
+from paceline.recompute.steering import Steering
+from paceline.recompute.tape import Tape
 from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED
 from paceline.recompute.values import Recipe, Value
 from paceline.records.budget import Plan

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from paceline.errors import ConfigError
 from paceline.memory.phases import has_compiled
 from paceline.recompute.planner import Planner
+from paceline.recompute.simulator import Outcome
 from paceline.recompute.trace import Trace
 from paceline.settings import KiB, MiB, format_bytes
 
@@ -32,6 +33,13 @@ class Prospect(NamedTuple):
 
 def target_of(budget_bytes: int) -> int:
     return int(budget_bytes * (1 - MARGIN))
+
+
+def outcome_for(planner: Planner, budget_bytes: int | None) -> Outcome:
+    """Plain training if that fits, else the cheapest way to meet the budget, else the lowest peak."""
+    if budget_bytes is None or planner.plain.peak_bytes <= budget_bytes:
+        return planner.plain
+    return planner.cheapest(target_of(budget_bytes)) or planner.lowest()
 
 
 def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], update_bytes: int) -> None:

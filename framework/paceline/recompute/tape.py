@@ -17,44 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.recompute import ops, storages
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import make_again, outputs_in
+from paceline.recompute.steering import Steering
 from paceline.recompute.values import Ledger, Recipe, Value, View
-from paceline.tracing import edit_mode_stack, hidden_from_dynamo
+from paceline.tracing import edit_mode_stack, hidden_from_dynamo, remove_mode
 
 # An input that cannot be made again is pinned if the output is this many times larger.
 _PIN_RATIO = 8
-
-
-class Steering:
-    """What decides for a tape, and is told what happens on it. This one keeps everything."""
-
-    # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
-    checks = False
-
-    def may_replay(self, number: int, kind: Kind) -> bool:
-        """Asked once for each op on the allow-list, in order."""
-        return True
-
-    def recorded(self, recipe: Recipe) -> Sequence[int]:
-        """The positions of the outputs to drop."""
-        return ()
-
-    def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
-        return op(*args, **kwargs)
-
-    def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
-        return call()
-
-    def saved(self, value: Value) -> None:
-        pass
-
-    def asked_for(self, value: Value) -> None:
-        pass
-
-    def released(self, value: Value) -> None:
-        pass
-
-    def overwritten(self, value: Value, is_seen: bool) -> None:
-        pass
 
 
 class Statistic(NamedTuple):
@@ -141,7 +109,7 @@ class Tape(TorchDispatchMode):
     @contextlib.contextmanager
     def looking_away(self) -> Iterator[None]:
         """Ops run at full speed meanwhile. A write is not followed, but its version makes a replay fail."""
-        modes = edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
+        modes = remove_mode(self)
         try:
             yield
         finally:
@@ -163,7 +131,7 @@ class Tape(TorchDispatchMode):
                     for saved in saves:
                         saved.settle_on(storage)
         finally:
-            edit_mode_stack(lambda modes: [mode for mode in modes if mode is not self])
+            remove_mode(self)
             self.ledger.clear()
             self.steering = Steering()
 

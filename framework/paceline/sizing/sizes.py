@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from paceline.errors import ConfigError, PacelineError
@@ -100,7 +99,7 @@ class Sizer:
         """The kind of this rank's device, and what the rank may hold there. It creates no CUDA context."""
         world = self._world
         if world.device.type == "cpu":
-            return "cpu", self._memory.limit_bytes(psutil.virtual_memory().total)
+            return "cpu", self._memory.limit_bytes(total_bytes_of(world.device))
         properties, card = torch.cuda.get_device_properties(world.device), Card(world.device)
         free_bytes = card.free_bytes()
         card.close()
@@ -111,10 +110,11 @@ class Sizer:
 
     def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
         world, kind = self._world, self._world.device.type
+        device_bytes = total_bytes_of(world.device)
         base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device), ranks=world.size)
         if kind == "cpu" and capacity_bytes:
-            most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * psutil.virtual_memory().total))
-            base = replace(base, limit_bytes=psutil.virtual_memory().total, most_resident_bytes=most_bytes)
+            most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * device_bytes))
+            base = replace(base, limit_bytes=device_bytes, most_resident_bytes=most_bytes)
         calibration, failure = self._run(base, Calibration, "measuring two small steps")
         if calibration is None:
             if failure and failure.ran_out:
@@ -134,7 +134,6 @@ class Sizer:
             trial = replace(trial, micro_batch_size=size, limit_bytes=base.limit_bytes or max(limit_bytes, 1))
             if kind == "cuda":
                 # A large tensor cannot lie partly in the reservation, so the trial has one too.
-                device_bytes = torch.cuda.get_device_properties(world.device).total_memory
                 claim_bytes = min(self._memory.preallocate_bytes(device_bytes) or 0, limit_bytes)
                 trial = replace(trial, preallocate_bytes=max(claim_bytes, 0))
             what = "a batch" if batch_size is None else "micro-batches"
@@ -144,7 +143,7 @@ class Sizer:
         whole = None if batch_size is None else max(batch_size, calibration.first_batch)
         first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
         search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
-        budget_bytes = self._memory.budget_bytes(total_bytes_of(world.device))
+        budget_bytes = self._memory.budget_bytes(device_bytes)
         if budget_bytes and budget_bytes - state_bytes <= usable_bytes(
             calibration, capacity_bytes, added_bytes
         ):

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from paceline.recompute.planner import Planner
-from paceline.recompute.review import lowest_budget_of, target_of
+from paceline.recompute.review import lowest_budget_of, outcome_for, target_of
 from paceline.records.budget import Choice
 from paceline.sizing.calibration import Calibration, candidates
 
@@ -61,9 +61,7 @@ class Tradeoffs:
     def choice(self, batch_size: int, micro_batch_size: int | None, budget_bytes: int | None) -> Choice:
         """For the script's largest pass. What is chosen is the lowest peak, if the budget is below that."""
         planner = self._largest_pass(batch_size, micro_batch_size)
-        if budget_bytes is None or planner.plain.peak_bytes <= budget_bytes:
-            return planner.plan(planner.plain).choice
-        return planner.plan(planner.cheapest(target_of(budget_bytes)) or planner.lowest()).choice
+        return planner.plan(outcome_for(planner, budget_bytes)).choice
 
     def _largest_pass(self, batch_size: int, micro_batch_size: int | None) -> Planner:
         return max(self._planners(batch_size, micro_batch_size), key=lambda each: each.plain.peak_bytes)
