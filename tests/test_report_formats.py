@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 
 import sample_runs
 from paceline.cli import FORMATS, main
+from paceline.records.claim import Claim
 from paceline.records.files import write_json
-from paceline.records.folder import Claim
 from paceline.report.exports import csv_text, markdown_text
 from paceline.settings import MiB
 from sample_runs import ODD_SHOWN
@@ -69,7 +69,7 @@ def test_a_paragraph_of_markdown_stays_a_plain_paragraph(text):
 
 @every_format
 def test_a_run_that_is_going_or_was_killed_is_reported(tmp_path, capsys, form):
-    claim = Claim(tmp_path)
+    claim = Claim(tmp_path, is_restart=False)
     (tmp_path / "live").mkdir()
     write_json(tmp_path / "live" / "rank1.json", asdict(sample_runs.snapshot(1, 2)))
     assert "running" in report(tmp_path, form, capsys)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.checkpoint.config import CheckpointConfig
     from paceline.config import Config
     from paceline.entry import main
     from paceline.errors import ConfigError, PacelineError, PeerError
@@ -27,6 +28,7 @@ __all__ = [
     "AsyncDownpour",
     "AsyncEasgd",
     "Average",
+    "CheckpointConfig",
     "Config",
     "ConfigError",
     "DataConfig",
@@ -48,6 +50,7 @@ __all__ = [
 # Names load on first use, so that `paceline report` does not wait for torch.
 _HOMES = (
     "errors",
+    "checkpoint.config",
     "memory.config",
     "sync.rules",
     "training.config",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from os import PathLike, fspath
 from typing import Any
 
+from paceline.checkpoint.config import CheckpointConfig
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest
@@ -14,7 +15,12 @@ from paceline.sync.rules import Average, NoSync
 from paceline.training.config import DataConfig, StopConfig
 from paceline.world.device import check_device
 
-_GROUPS: dict[str, Any] = {"data": DataConfig, "memory": MemoryConfig, "stop": StopConfig}
+_GROUPS: dict[str, Any] = {
+    "data": DataConfig,
+    "memory": MemoryConfig,
+    "checkpoint": CheckpointConfig,
+    "stop": StopConfig,
+}
 _PRECISIONS = {"float32": "fp32", "32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
@@ -32,6 +38,7 @@ class Config:
     sync: SyncRule = field(default_factory=Average)
     data: DataConfig = field(default_factory=DataConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     stop: StopConfig = field(default_factory=StopConfig)
 
     def __post_init__(self) -> None:
@@ -106,7 +113,15 @@ def for_trial(config: Config, trial: Trial) -> Config:
     )
     stop = StopConfig(max_steps=None if trial.purpose == "calibration" else config.stop.max_steps)
     device = trial.device or config.device
-    return replace(config, run_dir=trial.folder, device=device, sync=NoSync(), memory=memory, stop=stop)
+    return replace(
+        config,
+        run_dir=trial.folder,
+        device=device,
+        sync=NoSync(),
+        memory=memory,
+        checkpoint=CheckpointConfig(),
+        stop=stop,
+    )
 
 
 def _build_group(group: str, mapping: Mapping[str, Any]) -> Any:

@@ -11,3 +11,18 @@ class ConfigError(PacelineError, ValueError):
 
 class PeerError(PacelineError):
     """Another rank failed, died or stopped answering."""
+
+
+class NewerFormat(PacelineError):
+    """A later release wrote the file."""
+
+
+class Preempted(SystemExit):
+    """A signal has ended the run. The exit code is EX_TEMPFAIL, which asks to be run again."""
+
+    def __init__(self, signal_name: str) -> None:
+        super().__init__(75)
+        self.signal_name = signal_name
+
+    def __str__(self) -> str:
+        return self.signal_name

@@ -11,19 +11,24 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.checkpoint import save_weights
+from paceline.checkpoint.opening import Folder, open_folder
+from paceline.checkpoint.shelf import Manifest
+from paceline.checkpoint.weights import save_weights
+from paceline.checkpointer import Checkpointer
 from paceline.config import Config, flatten, for_trial, to_mapping
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Preempted
 from paceline.in_trial import failure_of, feed_for_calibration, sizes_in
 from paceline.memory.exhaustion import Job
 from paceline.memory.monitor import Memory
+from paceline.preemption import Preemption
 from paceline.recompute.budget import Budget, Trainee
 from paceline.recompute.library import Library
 from paceline.records.folder import BEST_FILE, BUDGET_FILE, MODEL_FILE
 from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
-from paceline.results import Results
+from paceline.results import Results, status_after
+from paceline.run_state import RunState
 from paceline.settings import AUTO
 from paceline.sizing.baseline import measure_baseline
 from paceline.sizing.sizes import Sizer, Sizes
@@ -33,16 +38,19 @@ from paceline.sync.asynchronous import AsyncController
 from paceline.sync.collectives import Collectives
 from paceline.sync.controller import Controller
 from paceline.sync.footprint import sync_bytes_of
+from paceline.sync.pausing import Pausing
 from paceline.training.best import Best
 from paceline.training.evaluation import Evaluator
 from paceline.training.loop import Loop
 from paceline.training.metrics import Metrics
+from paceline.training.pauses import Pauses
 from paceline.training.precision import Scaler, autocast_for
 from paceline.training.randomness import part_ways, seed_all
 from paceline.training.retrying import Retrier
 from paceline.training.sources import Sources
 from paceline.training.step import Stepper, StepSettings
 from paceline.world.agreement import require_same
+from paceline.world.launch import tell_job_script
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)
@@ -62,6 +70,7 @@ class Origin:
 
 
 class Parts:
+    folder: Folder
     results: Results
     memory: Memory
     controller: Controller
@@ -74,6 +83,7 @@ class Parts:
     loop: Loop
     evaluator: Evaluator
     stepper: Stepper
+    checkpointer: Checkpointer
 
     def __init__(self, config: Config, origin: Origin | None) -> None:
         self.trial = Trial.of_this_process()
@@ -82,9 +92,11 @@ class Parts:
         self._asked = config
         self.model: nn.Module | None = None
         self.world = World(self.config.timeout_s)
+        self._preemption = Preemption(self.world)
+        self._number = next(_runs_in_process)
         # A trial ends in its script's first run, so it cannot stand for a later one.
-        is_first = next(_runs_in_process) == 0
-        self._origin = origin or Origin({}, own_command() if is_first else None)
+        self._origin = origin or Origin({}, own_command() if self._number == 0 else None)
+        self._has_written_results = False
         self._baseline: Baseline | None = None
         self._findings: list[Finding] = []
         self._cleanup = contextlib.ExitStack()
@@ -95,23 +107,25 @@ class Parts:
         if trial:
             trial.end_with_parent()
         world.connect()
+        if not trial:
+            self._preemption.signals.listen()
+            self._cleanup.callback(self._preemption.signals.close)
         mapping = _merged(self._origin.mapping, to_mapping(config))
         # Rank 0's folder counts, so a name with the time in it may differ.
         settings = dict(sorted(flatten(mapping | {"run_dir": None}).items()))
         require_same(world.gather(settings), "configs", "Start every rank with the same files and overrides.")
         world.choose_device(config.device, config.backend)
-        self.results = results = Results(world, config.run_dir, self._cleanup)
+        self._settings = texts = {key: str(value) for key, value in settings.items()}
+        self.folder = folder = open_folder(
+            world, config.run_dir, texts, config.checkpoint.is_on, self._number, self._cleanup
+        )
+        self.results = results = Results(world, folder.path, self._cleanup)
         results.write_config(mapping)
         log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
-        command, data = self._origin.command, config.data
-        if trial:
-            self.sizes = sizes = sizes_in(trial, data)
-        else:
-            sizer = Sizer(world, command, results.dir, config.memory, config.sync)
-            self.sizes = sizes = sizer.settle(data.batch_size, data.micro_batch_size, settings)
-        if config.memory.baseline:
-            alone = Trial("baseline", sizes.batch_size, sizes.micro_batch_size)
-            self._baseline, self._findings = measure_baseline(world, command, alone, results.dir)
+        for warning in folder.warnings if world.rank == 0 else ():
+            log.warning("%s", warning)
+        self._measure(settings)
+        sizes, data = self.sizes, config.data
 
         self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
         self._cleanup.callback(memory.close)
@@ -119,6 +133,7 @@ class Parts:
         memory.bound()
         world.open_default_group()
         self.metrics = Metrics(results.metrics.write)
+        self.metrics.is_muted = folder.checkpoint is not None
         self.controller = controller = (AsyncController if config.sync.asynchronous else Controller)(
             config.sync, config.stop.max_steps, world, memory.syncing, self.metrics.log
         )
@@ -140,22 +155,48 @@ class Parts:
             config.sync.asynchronous,
         )
         most_batches = _TRIAL_EVALUATION_BATCHES if trial else None
-        self.loop = Loop(
+        signals = self._preemption.signals
+        self._pausing = Pausing(
+            config.checkpoint, world, controller.clock, controller.meetings, lambda: signals.received
+        )
+        saves_at_end = config.checkpoint.is_on or folder.checkpoint is not None
+        pauses = Pauses(world, controller, self._pausing, self.sources, saves_at_end)
+        self.loop = self._preemption.loop = Loop(
             world,
             controller,
             self.sources,
+            pauses,
             memory,
             progress,
             trial.purpose if trial else None,
             self._after_iteration,
         )
         self.evaluator = Evaluator(
-            world, controller, self.sources, progress, self.autocast, self.best, most_batches
+            world, controller, self.sources, progress, self.autocast, self.best, pauses, most_batches
         )
         memory.introduce(world.gather)
         results.publish(self._snapshot)
         world.gather(None)  # No rank's script starts if another's settings cannot be met.
         seed_all(config.seed)
+
+    def _measure(self, settings: Mapping[str, Any]) -> None:
+        """The sizes and the baseline, which a checkpoint may already have."""
+        config, world, command, run_dir = self.config, self.world, self._origin.command, self.folder.path
+        saved = self.folder.checkpoint.manifest if self.folder.checkpoint else None
+        batch_size, micro_size = config.data.batch_size, config.data.micro_batch_size
+        if saved:
+            was_found = micro_size == AUTO == saved.settings["data.micro_batch_size"]
+            batch_size, micro_size = saved.batch_size, saved.micro_batch_size if was_found else micro_size
+        if self.trial:
+            self.sizes = sizes_in(self.trial, config.data)
+        else:
+            sizer = Sizer(world, command, run_dir, config.memory, config.sync)
+            self.sizes = sizer.settle(batch_size, micro_size, settings)
+        if config.memory.baseline and saved and saved.baseline:
+            self._baseline = saved.baseline
+        elif config.memory.baseline:
+            alone = Trial("baseline", self.sizes.batch_size, self.sizes.micro_batch_size)
+            self._baseline, self._findings = measure_baseline(world, command, alone, run_dir)
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
         config, loop = self.config, self.loop
@@ -192,6 +233,16 @@ class Parts:
                 takes_overrides=bool(self._origin.mapping),
             )
         part_ways(self.config.seed, self.world.rank)
+        world, sizes = self.world, self.sizes
+        state = RunState(
+            world, self.controller, loop, self.stepper, self.best, self.metrics, model, optimizers, stateful
+        )
+        manifest = Manifest(
+            0, world.size, sizes.batch_size, sizes.micro_batch_size, self._settings, baseline=self._baseline
+        )
+        self.checkpointer = Checkpointer(config, self.folder, state, self._pausing, manifest, self._preempt)
+        self._cleanup.callback(self.checkpointer.close)
+        self.checkpointer.resume()
         self.model = model
 
     def _budget_for(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Budget:
@@ -218,28 +269,51 @@ class Parts:
                 self.trial.report(Baseline(self.memory.record(), loop.stopwatch.steady_speed()))
             return
         loop.settle(everything=True)
+        if loop.pauses.is_replaying:
+            loop.pauses.bookmark.give_up()
+            controller.close()
         if loop.budget is not None:
             loop.budget.end_iteration()
             loop.budget.library.plan_the_rest()
         self.memory.check_limit()
-        controller.finish()
-        self.metrics.flush(wait=True)
-        snapshots = controller.meetings.meet(meetings.FINISHING, self._snapshot())
+        snapshots = self._last_snapshots()
         self._save_model(MODEL_FILE)
         if self.world.rank == 0:
             self.best.require_seen()
-            self.results.write("stopped" if controller.meetings.stop_is_agreed else "finished", snapshots)
+        self._write_results("stopped" if controller.meetings.stop_is_agreed else "finished", snapshots)
+
+    def _preempt(self, signal_name: str) -> None:
+        """All ranks call it together, once they have saved."""
+        log.info("%s has preempted the run.", signal_name)
+        self._write_results("preempted", self._last_snapshots())
+        self.world.fail(error := Preempted(signal_name))
+        raise error
+
+    def _last_snapshots(self) -> list[Snapshot]:
+        self._preemption.is_ending = True
+        self.controller.finish()
+        self.metrics.flush(wait=True)
+        return self.controller.meetings.meet(meetings.FINISHING, self._snapshot())
+
+    def _write_results(self, status: str, snapshots: list[Snapshot]) -> None:
+        if self.world.rank == 0:
+            self.results.write(status, snapshots)
+            tell_job_script(status)
+        self._has_written_results = status == "preempted"
         self.world.gather(None)  # The files exist by the time any rank goes on.
         self.results.withdraw()
 
     def fail(self, error: BaseException) -> None:
         """The report is written before the other ranks are told, since torchrun ends all once one exits."""
+        self._preemption.is_ending = True
+        if not self._has_written_results and self.world.may_have_failed_first():
+            tell_job_script(status_after(error))
         try:
-            if hasattr(self, "results"):
+            if hasattr(self, "results") and not self._has_written_results:
                 self._report_failure(error)
         finally:
             self.world.fail(error)
-        if hasattr(self, "loop") and self.loop.has_closed:
+        if hasattr(self, "loop") and self.loop.has_closed and not self._has_written_results:
             with contextlib.suppress(Exception):
                 self._save_model(MODEL_FILE)
 
@@ -262,8 +336,12 @@ class Parts:
                     error.add_note(exhaustion)
                 self.metrics.flush(wait=world.size == 1)
             self.results.publish(self._snapshot)
+        is_plain = isinstance(error, PacelineError | Preempted)
         log.error(
-            "The run has failed: %s", error, exc_info=None if isinstance(error, PacelineError) else error
+            "The run has %s: %s",
+            "been preempted" if isinstance(error, Preempted) else "failed",
+            error,
+            exc_info=None if is_plain else error,
         )
         if self.trial:
             self.trial.report(failure_of(error, exhaustion))

@@ -5,15 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Preempted
 from paceline.records.files import write_json
-from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, Claim, unwritable
+from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, unwritable
 from paceline.records.logs import logging_to
 from paceline.records.metrics import MetricsWriter
 from paceline.records.snapshot import Snapshot
@@ -30,17 +29,11 @@ _LIVE_PERIOD_S, _LIVE_SHARE = 2.0, 0.001
 
 
 class Results:
-    def __init__(
-        self, world: World, run_dir: str | PathLike[str] | None, cleanup: contextlib.ExitStack
-    ) -> None:
-        """Rank 0 names the folder, so that ranks which start a second apart still share one."""
+    def __init__(self, world: World, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
+        self.dir = run_dir
         self._next_live_s = 0.0
         self._has_warned = False
         self._world = world
-        claim = Claim(run_dir) if world.rank == 0 else None
-        if claim:
-            cleanup.callback(claim.release)
-        self.dir = Path(world.gather(claim and str(claim.path))[0] or "")
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             cleanup.enter_context(logging_to(self.dir, world.rank))
@@ -70,18 +63,19 @@ class Results:
     def write(self, status: str, snapshots: list[Snapshot]) -> None:
         record = assemble(self.dir, snapshots, status)
         record.write()
-        log.info("The run has %s after %d steps.", status, record.summary.steps)
+        log.info("The run has ended after %d steps: %s.", record.summary.steps, status)
         self._present(record, aloud=True)
 
     def write_failure(self, error: BaseException, aloud: bool) -> None:
         """A rank that fails writes it, since torchrun may end rank 0 at any moment. It never raises."""
-        cause = f"Rank {self._world.rank}: {type(error).__name__}: {error}"
+        status = status_after(error)
+        cause = f"Rank {self._world.rank}: {type(error).__name__}: {error}" if status == "failed" else None
         try:
-            record = assemble(self.dir, read_snapshots(self.dir), "failed", cause)
+            record = assemble(self.dir, read_snapshots(self.dir), status, cause)
             record.write()
         except Exception:
             with contextlib.suppress(PacelineError):
-                write_json(self.dir / SUMMARY_FILE, asdict(Summary("failed", self._world.size, error=cause)))
+                write_json(self.dir / SUMMARY_FILE, asdict(Summary(status, self._world.size, error=cause)))
         else:
             self._present(record, aloud)
 
@@ -107,6 +101,10 @@ class Results:
             self._has_warned = True
             log.warning("%s: %s", effect, error)
             log.debug("The failure in reporting:", exc_info=error)
+
+
+def status_after(error: BaseException) -> str:
+    return "preempted" if isinstance(error, Preempted) else "failed"
 
 
 def _plain(value: Any) -> Any:

@@ -18,6 +18,7 @@ from paceline.lifecycle import Origin, Parts
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
 from paceline.training.evaluation import ScoreFn
+from paceline.training.frames import ends_body_of
 from paceline.training.sources import Collate, check_source
 from paceline.training.step import LossFn
 
@@ -112,6 +113,7 @@ class Run:
     def attach(self, model: nn.Module, *optimizers: Optimizer, **stateful: Any) -> None:
         """Give every rank rank 0's weights and buffers. Nothing is wrapped or replaced.
 
+        Keywords are saved with checkpoints, and if `run_dir` has one, all of these are restored from it.
         `run.step` steps what is attached as `scheduler`, or under a name that ends in `_scheduler`.
         """
         if self._parts.model is not None:
@@ -126,7 +128,7 @@ class Run:
         self._parts.attach(model, optimizers, stateful)
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Count from 0 to n - 1. The sync period runs on across the passes inside."""
+        """Count from 0 to n - 1, or on from a checkpoint. The sync period runs on across passes."""
         return self._attached("epochs").loop.epochs(check_integer("run.epochs: n", n, least=0))
 
     def batches(self, source: Any, collate_fn: Collate = None) -> Iterator[Any]:
@@ -174,6 +176,7 @@ class Run:
         `fn(batch)` returns a dict of means, or of `(mean, weight)`. Every rank gets the same result.
         """
         parts = self._settled("evaluate")
+        parts.loop.pauses.begin_evaluation()
         with parts.loop.stopwatch.evaluating(), parts.memory.evaluating():
             return parts.evaluator.evaluate(fn, source, collate_fn)
 
@@ -194,9 +197,16 @@ class Run:
         """
         self._settled("sync").controller.sync_now()
 
+    def save(self) -> None:
+        """Take a checkpoint: at once between passes, and inside one when this iteration ends."""
+        parts = self._settled("save")
+        if parts.trial is None:
+            parts.checkpointer.request(ends_epoch=ends_body_of(parts.loop.epoch_spot, sys._getframe(1)))
+
     def stop(self) -> None:
         """End training on all ranks, once each has finished the iterations that any has begun."""
-        self._parts.controller.stopping.request()
+        parts = self._parts
+        (parts.controller.stopping.request if parts.model is None else parts.checkpointer.stop)()
 
     def all_reduce(self, tensor: Tensor | float, op: Any = "sum") -> Tensor:
         """A new tensor: the sum, mean, max, min or prod over the ranks. `op` may be a torch ReduceOp."""

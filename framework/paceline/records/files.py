@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import PacelineError
+from paceline.errors import NewerFormat, PacelineError
 from paceline.settings import MiB, format_bytes
 
 FORMAT = 1
@@ -60,9 +60,7 @@ def read_json(path: Path) -> dict[str, Any]:
             f'{path} has no "format" number: Paceline did not write it. Give a run\'s folder.'
         )
     if version > FORMAT:
-        raise PacelineError(
-            f"{path} has format {version}, but this version reads {FORMAT}. Upgrade Paceline."
-        )
+        raise NewerFormat(f"{path} has format {version}, but this version reads {FORMAT}. Upgrade Paceline.")
     return dict(data)
 
 

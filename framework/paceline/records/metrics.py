@@ -6,12 +6,12 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paceline.records.folder import METRICS_FILE
 from paceline.records.locks import try_lock
 from paceline.records.tensorboard import TensorBoardWriter
 
 log = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
 _OWN_KEYS = ("format", "rank", "step", "time_s")
 
 

@@ -15,7 +15,7 @@ class Seconds:
 
 @dataclass(frozen=True)
 class Summary:
-    # finished, stopped or failed. A report of a run with no summary.json says running or killed.
+    # finished, stopped, preempted or failed. A report of a run with no summary.json says running or killed.
     status: str
     world_size: int | None = None
     steps: int | None = None

@@ -7,8 +7,9 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from paceline.errors import PacelineError
+from paceline.records.claim import is_claimed
 from paceline.records.files import write_json
-from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE, is_claimed
+from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE
 from paceline.records.history import Buckets, History, Timeline
 from paceline.records.memory import MemoryReport
 from paceline.records.shapes import read_record

@@ -27,7 +27,7 @@ class Progress:
         self._scored: set[str] = set()
         self._label = "training"
         self._total: int | None = None
-        self._done = 0
+        self._done = self._done_before = 0
         self._drawn = True
         self._started = time.monotonic()
         self._pause_s = _LIVE_PERIOD_S if self._console.is_terminal else _FIRST_LINE_S
@@ -36,8 +36,8 @@ class Progress:
     def show_epoch(self, epoch: int, count: int) -> None:
         self._label = f"epoch {epoch + 1}/{count}"
 
-    def begin_pass(self, total: int | None) -> None:
-        self._total, self._done, self._started = total, 0, time.monotonic()
+    def begin_pass(self, total: int | None, done: int = 0) -> None:
+        self._total, self._done, self._done_before, self._started = total, done, done, time.monotonic()
 
     def advance(self, steps: int) -> None:
         self._done += steps
@@ -65,7 +65,8 @@ class Progress:
         ]
         shown = _listing({name: self._metrics[name] for name in names[:_MOST_METRICS]})
         count = f"{self._done}/{self._total}" if self._total else str(self._done)
-        facts = f"{count}  {self._done / max(now - self._started, 1e-9):.1f} it/s  {shown}".rstrip()
+        rate = (self._done - self._done_before) / max(now - self._started, 1e-9)
+        facts = f"{count}  {rate:.1f} it/s  {shown}".rstrip()
         if self._console.is_terminal:
             self._update_live(facts)
         else:

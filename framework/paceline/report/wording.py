@@ -25,6 +25,7 @@ _SOURCES = {
 _UNENDED = {
     "running": "The run is still going. These are the figures that its ranks last saved.",
     "killed": "The run was killed. These are the figures that its ranks last saved.",
+    "preempted": "A signal ended the run. Start it again with this run_dir to go on from its checkpoint.",
 }
 
 

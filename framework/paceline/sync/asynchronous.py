@@ -1,7 +1,7 @@
 """The controller of rules under which ranks meet only between passes and to evaluate."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -28,7 +28,7 @@ class AsyncController(Controller):
     def held_bytes(self) -> int:
         return super().held_bytes() + (self._centre.bytes_on(self._world.device) if self._centre else 0)
 
-    def open_queue(self, batches: int, prefetched: int) -> Iterator[int]:
+    def open_queue(self, batches: int, prefetched: int) -> Iterable[int]:
         if self._world.size == 1:
             return super().open_queue(batches, prefetched)
         store = dist.PrefixStore(f"pass{self.clock.passes}", self._world.store)
@@ -66,6 +66,10 @@ class AsyncController(Controller):
                 values["sync_drift"] = drift(before, goal)
         self._steps_at_exchange, self._is_settled = self.clock.steps, False
         self.syncs += 1
+
+    def sync_if_due(self) -> None:
+        if self.clock.steps % self._rule.every == 0:
+            self.sync_now()
 
     def close(self) -> None:
         tickets = self._meet(meetings.CLOSING)
@@ -114,6 +118,9 @@ class AsyncController(Controller):
     def _warn_if_centre_is_old(self, tickets: list[Ticket]) -> None:
         """Other ranks may have moved it."""
 
-    def _sync_if_due(self) -> None:
-        if self.clock.steps % self._rule.every == 0:
-            self.sync_now()
+    def _go_on_from_mean(self, has_work: bool, is_gradient_phase: bool, ranks: int) -> None:
+        self._world.gather(None)  # No rank visits a shard that is not ready.
+        if self._centre_is_consensus():
+            self._adopt_centre()
+        self._attached_centre.note_anchor(afresh=True)
+        self._steps_at_exchange = self.clock.steps

@@ -1,8 +1,13 @@
 """Counting iterations, so that all ranks agree on when things are due."""
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from paceline.sync.queue import Queue
+
+_SAVED = ("steps", "position", "passes", "_pass_start", "_strides", "_seen")
+_MOST_PERIODS = 8
 
 
 class Clock:
@@ -24,6 +29,7 @@ class Clock:
         self._in_pass, self._max_steps = False, max_steps or sys.maxsize
         self._pass_start = self._strides = 0
         self._seen = (0, 0)
+        self._periods: set[int] = set()
 
     def begin_pass(self) -> None:
         self.passes += 1
@@ -48,8 +54,25 @@ class Clock:
     def end_pass(self, positions: list[int]) -> None:
         self._in_pass, self.position, self.queue = False, max(positions), None
 
+    def may_be_due(self) -> bool:
+        """Whether `due` may be true in the next iteration, going by the n that it has been asked about."""
+        return self.position == self._pass_start or any(self.position % n == 0 for n in self._periods)
+
+    def state(self) -> dict[str, Any]:
+        return {key.lstrip("_"): getattr(self, key) for key in _SAVED} | {"periods": sorted(self._periods)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for key in _SAVED:
+            setattr(self, key, state[key.lstrip("_")])
+        self.stride, self._periods = 1, set(state["periods"])
+        if self.queue:
+            # It holds only the batches that were left, and counts its rounds from here.
+            self._pass_start, self._seen = self.position, (self.position - 1, self.position - 1)
+
     def due(self, n: int) -> bool:
         self.was_asked_due = True
+        if len(self._periods) < _MOST_PERIODS:
+            self._periods.add(n)
         if self.queue:
             return self._seen[1] // n > self._seen[0] // n
         if self._in_pass:

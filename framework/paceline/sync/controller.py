@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Gradient, NoSync
 from paceline.sync.shards import Home, Shards
 from paceline.sync.stopping import Stopping
+from paceline.sync.stored import blend, restore_shards, shards_state
 from paceline.sync.transports import open_transport
 from paceline.world.agreement import require_same
 from paceline.world.world import World
@@ -92,9 +93,9 @@ class Controller:
     def needs_gradients(self) -> bool:
         return self._is_gradient_phase(self.clock.position)
 
-    def open_queue(self, batches: int, prefetched: int) -> Iterator[int]:
+    def open_queue(self, batches: int, prefetched: int) -> Iterable[int]:
         """The indices of this rank's batches in a pass."""
-        return iter(range(self._world.rank, batches, self._world.size))
+        return range(self._world.rank, batches, self._world.size)
 
     def begin_pass(self) -> None:
         self.replica.refresh()
@@ -121,9 +122,9 @@ class Controller:
         self.syncs += self._has_synced_gradients
         self._has_synced_gradients = False
         if finished and self._syncs_at_all:
-            self._sync_if_due()
+            self.sync_if_due()
 
-    def end_pass(self, broke: bool) -> None:
+    def end_pass(self, broke: bool, when_all_are_idle: Callable[[], None]) -> None:
         """Join the other ranks' syncs until their batches have run out too."""
         if broke:
             self.meetings.announce_break()
@@ -132,6 +133,7 @@ class Controller:
                 self._exchange_gradients(tickets, 0.0)
             else:
                 self._sync(tickets)
+        when_all_are_idle()
         with self._together():
             self._catch_up()
         self.clock.end_pass([ticket.position for ticket in tickets])
@@ -165,6 +167,62 @@ class Controller:
 
     def finish(self) -> None:
         self._journal.flush(wait=True)
+
+    def state(self) -> dict[str, Any]:
+        """All ranks call it together. NaN ends the run here, so that it never displaces a good checkpoint."""
+        self._journal.flush(wait=True)
+        with self._together():
+            self.replica.refresh()
+            if self._syncs_at_all:
+                self._gradients.require_finite()
+                self._mixer.require_finite([self.clock.steps] * self._world.size)
+            return {
+                "clock": self.clock.state(),
+                "replica": self.replica.state(),
+                "shards": shards_state(self._shards, self.replica) if self._rule.state else [],
+                "syncs": self.syncs,
+                "sync_seconds": self._journal.seconds,
+                "work": self._work,
+                "is_settled": self._is_settled,
+                "behind": self._behind,
+                "has_synced_gradients": self._has_synced_gradients,
+            }
+
+    def restore(self, state: Mapping[str, Any], saved_by: Callable[[int], Any], ranks: int) -> None:
+        """After the model's own state. `saved_by(rank)` is the `state` of each of `ranks` ranks."""
+        self.clock.restore(state["clock"])
+        self.replica.restore(state["replica"])
+        self.syncs, self._journal.seconds = state["syncs"], state["sync_seconds"]
+        self._work, self._is_settled, self._behind = state["work"], state["is_settled"], set(state["behind"])
+        self._has_synced_gradients = state["has_synced_gradients"]
+        self._gradients.forget_faults()
+        with self._together():
+            if self._rule.state:
+                order = sorted(range(ranks), key=lambda rank: rank != self._world.rank)
+                restore_shards(self._shards, self.replica, lambda rank: saved_by(rank)["shards"], order)
+
+    def regroup(self, states: Sequence[Mapping[str, Any]], weights: Callable[[str], list[Any]]) -> None:
+        """After `restore`: go on from the model that a closing sync of the saved ranks would have left.
+
+        `weights(name)` is each of those ranks' stored copy of a tensor.
+        """
+        rule, replica, work = self._rule, self.replica, [state["work"] for state in states]
+        # Until the sync that ends the warm-up has run, the centre is still where the run began.
+        is_gradient_phase = self._is_gradient_phase(self.clock.position - any(work))
+        shares = [
+            float(own) if any(work) and (rule.weighs_work() or is_gradient_phase) else 1.0 for own in work
+        ]
+        shares = [0.0 if rank in self._behind else share for rank, share in enumerate(shares)]
+        with self._together():
+            for name, tensor in (replica.trained | replica.averaged).items() if self._syncs_at_all else ():
+                if stored := weights(name):
+                    blend(tensor, stored, shares if any(shares) else [1.0] * len(shares))
+            self._go_on_from_mean(any(work), is_gradient_phase, len(states))
+        self._work, self._behind, self._has_synced_gradients = 0, set(), False
+
+    def sync_if_due(self) -> None:
+        if (self.clock.position - self._rule.warmup_steps) % self._rule.every == 0:
+            self._sync(self._meet(meetings.PERIODIC_SYNC))
 
     @contextlib.contextmanager
     def consensus(self) -> Iterator[None]:
@@ -217,9 +275,13 @@ class Controller:
             )
         self._scored_syncs = self.syncs
 
-    def _sync_if_due(self) -> None:
-        if (self.clock.position - self._rule.warmup_steps) % self._rule.every == 0:
-            self._sync(self._meet(meetings.PERIODIC_SYNC))
+    def _go_on_from_mean(self, has_work: bool, is_gradient_phase: bool, ranks: int) -> None:
+        if is_gradient_phase:
+            self._anchor()
+        elif has_work and self._syncs_at_all:
+            self._mixer.apply_rule([1.0] * self._world.size, [self.clock.steps] * self._world.size, ranks)
+        if self._centre_is_consensus():
+            self._adopt_centre()
 
     def _meet(self, purpose: str, broke: bool = False) -> list[Ticket]:
         replica = self.replica

@@ -84,6 +84,9 @@ class Gradients:
                 "sync.check_finite=false turns this check off."
             )
 
+    def forget_faults(self) -> None:
+        self._first_bad_step, self._overflows = None, 0
+
     def _note_if_not_finite(self, views: list[Tensor], step: int, is_scaled: bool) -> None:
         is_fine = largest_magnitudes(views).isfinite().all()
         if is_scaled:

@@ -4,6 +4,7 @@ So a mismatch ends in an error that names the ranks, and never in a collective t
 """
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError
@@ -22,11 +23,15 @@ EVALUATING = "in run.evaluate"
 REDUCING = "in run.all_reduce"
 GATHERING = "in run.gather"
 TAKING_TURNS = "in run.main_first"
+SAVING = "pausing for a checkpoint"
+ASKED_SAVE = "in run.save"
 CLOSING = "leaving the training loop"
 FINISHING = "ending the run"
 
 # A rank whose batches have run out takes part in these without the user's code.
 _OPEN_TO_IDLE = (PERIODIC_SYNC, ASKED_SYNC, GRADIENTS)
+# A rank that waits in these can be saved as it is.
+_OPEN_TO_SAVING = (SAVING, IDLE, PERIODIC_SYNC)
 _BETWEEN_PASSES = (NEXT_EPOCH, NEXT_PASS, IDLE, CLOSING)
 
 
@@ -44,6 +49,9 @@ class Meetings:
         self._world, self._clock = world, clock
         self.waited_s = 0.0
         self.wants_stop = self.stop_is_agreed = False
+        self.can_pause = False
+        # It gets this rank's purpose, when the ranks have agreed to pause.
+        self.save: Callable[[str], None] = lambda _: None
         self._break: tuple[int, int] | None = None
 
     def meet(self, purpose: str, value: Any = None) -> list[Any]:
@@ -51,12 +59,9 @@ class Meetings:
         return [ticket.value for ticket in self.tickets(purpose, value)]
 
     def tickets(self, purpose: str, value: Any, broke: bool = False) -> list[Ticket]:
-        self._world.check()
         clock = self._clock
-        own = (purpose, clock.position, clock.steps, broke, self.wants_stop, value)
-        arrived_s = time.perf_counter()
-        tickets = [Ticket(*fields) for fields in self._world.gather(own)]
-        self.waited_s += time.perf_counter() - arrived_s
+        while self._pauses(tickets := self._gather(purpose, value, broke)):
+            pass
         _require_one_purpose(tickets)
         for ticket in tickets:
             if ticket.broke:
@@ -64,6 +69,26 @@ class Meetings:
             if ticket.wants_stop and purpose_of(tickets) in _BETWEEN_PASSES:
                 self.stop_is_agreed = True
         return tickets
+
+    def pause(self) -> None:
+        """Save, unless another rank waits for something that needs this one to go on first."""
+        self._pauses(self._gather(SAVING, None, broke=False))
+
+    def _gather(self, purpose: str, value: Any, broke: bool) -> list[Ticket]:
+        self._world.check()
+        own = (purpose, self._clock.position, self._clock.steps, broke, self.wants_stop, value)
+        arrived_s, self.can_pause = time.perf_counter(), purpose in _OPEN_TO_SAVING and not broke
+        tickets = [Ticket(*fields) for fields in self._world.gather(own)]
+        self.waited_s, self.can_pause = self.waited_s + time.perf_counter() - arrived_s, False
+        return tickets
+
+    def _pauses(self, tickets: list[Ticket]) -> bool:
+        """Whether any rank came to pause. The others must then meet again for their own purpose."""
+        if all(ticket.purpose != SAVING for ticket in tickets):
+            return False
+        if all(ticket.purpose in _OPEN_TO_SAVING and not ticket.broke for ticket in tickets):
+            self.save(tickets[self._world.rank].purpose)
+        return True
 
     def announce_break(self) -> None:
         self._world.post("break", (self._clock.passes, self._clock.position))

@@ -36,21 +36,23 @@ class Mixer:
         with naming(self._replica.trained, steps):
             self._transport.mix(self._plan("trained"), weights, check_finite=self._rule.check_finite)
 
-    def apply_rule(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+    def apply_rule(self, weights: Sequence[float], steps: Sequence[int], ranks: int | None = None) -> None:
+        """With `ranks`, the present ranks hold the mean of that many, and the rule takes it as theirs."""
         rule, transport, shards = self._rule, self._transport, self._shards
+        ranks = ranks or transport.ranks
         shares = weights if rule.weighs_work() else [1.0] * len(weights)
-        mix = partial(transport.mix, pull=rule.pull(transport.ranks), check_finite=rule.check_finite)
+        mix = partial(transport.mix, pull=rule.pull(ranks), check_finite=rule.check_finite)
         with naming(self._replica.trained, steps):
             if rule.state:
                 newcomers = shards.follow()
                 for cohort in shards.cohorts:
-                    mix(cohort.plan, shares, partial(shards.update, cohort))
+                    mix(cohort.plan, shares, partial(shards.update, cohort, ranks=ranks))
                 mix(transport.plan(newcomers), weights, pull=1.0)
                 shards.admit()
             elif type(rule).update is SyncRule.update:
                 mix(self._plan("trained"), shares)
             else:
-                mix(self._plan("trained"), shares, lambda _, mean: apply(rule, mean, {}, transport.ranks))
+                mix(self._plan("trained"), shares, lambda _, mean: apply(rule, mean, {}, ranks))
 
     def average_newcomers(self, weights: Sequence[float]) -> None:
         """Parameters that were unfrozen since the last sync have no centre yet."""

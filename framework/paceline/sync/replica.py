@@ -70,6 +70,18 @@ class Replica:
                 self._moved.update(moved)
                 self._sort()
 
+    def state(self) -> dict[str, list[str]]:
+        """Frozen parameters may have moved since the ranks last met."""
+        return {"trained": [*self._trained], "moved": sorted(self._moved), "moving": [*self.news()[1]]}
+
+    def restore(self, state: dict[str, list[str]]) -> None:
+        self.refresh()
+        self._trained, self._moved = dict.fromkeys(state["trained"]), set(state["moved"])
+        self._sort()
+        self.remember_frozen()
+        for name in state["moving"]:
+            self._fingerprints.pop(name, None)
+
     def _sort(self) -> None:
         self.version += 1
         self.trained = {name: self.parameters[name] for name in self._trained if name in self.parameters}

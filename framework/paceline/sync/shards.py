@@ -88,10 +88,18 @@ class Shards:
     def admit(self) -> None:
         """Give the newcomers state, once the ranks agree on their values."""
         if newcomers := self._newcomers():
-            plan = self._plan(list(newcomers.values()))
-            state = {name: self.home.zeros(self._owned(plan)) for name in self._rule.state}
-            self.cohorts.append(Cohort({name: describe(t) for name, t in newcomers.items()}, plan, state))
+            self._add_cohort(newcomers)
             self._anchor(self.cohorts[-1])
+
+    def start_over(self, layouts: list[dict[str, str]]) -> None:
+        """Have these cohorts, for a checkpoint to fill."""
+        self.follow(may_restart=True)
+        if [list(cohort.layout.items()) for cohort in self.cohorts] != [
+            list(each.items()) for each in layouts
+        ]:
+            self.cohorts = []
+            for layout in layouts:
+                self._add_cohort({name: self._replica.trained[name] for name in layout})
 
     def anchor(self) -> None:
         """Put the centre at the present weights, on which the ranks agree."""
@@ -100,10 +108,10 @@ class Shards:
             self._anchor(cohort)
         self.admit()
 
-    def update(self, cohort: Cohort, index: int, mean: Tensor) -> Tensor:
+    def update(self, cohort: Cohort, index: int, mean: Tensor, ranks: int | None = None) -> Tensor:
         """The rule's answer for this rank's slice of one chunk. Offloaded state is updated on the host."""
         state = {name: tensors[index] for name, tensors in cohort.state.items()}
-        mean, ranks = mean.to(self.home.device), cohort.plan.ranks
+        mean, ranks = mean.to(self.home.device), ranks or cohort.plan.ranks
         if all(tensor.dtype == mean.dtype for tensor in state.values()):
             return apply(self._rule, mean, state, ranks)
         for start in range(0, len(mean), _WIDENED_NUMEL):
@@ -111,15 +119,20 @@ class Shards:
             mean[part] = apply(self._rule, mean[part], {name: t[part] for name, t in state.items()}, ranks)
         return mean
 
+    def owned(self, plan: Plan) -> list[Chunk]:
+        return [chunk.slices[self._rank] for chunk in plan.chunks]
+
     def _newcomers(self) -> dict[str, Tensor]:
         known = {name for cohort in self.cohorts for name in cohort.layout}
         return {name: tensor for name, tensor in self._replica.trained.items() if name not in known}
 
-    def _owned(self, plan: Plan) -> list[Chunk]:
-        return [chunk.slices[self._rank] for chunk in plan.chunks]
+    def _add_cohort(self, tensors: dict[str, Tensor]) -> None:
+        plan = self._plan(list(tensors.values()))
+        state = {name: self.home.zeros(self.owned(plan)) for name in self._rule.state}
+        self.cohorts.append(Cohort({name: describe(t) for name, t in tensors.items()}, plan, state))
 
     def _anchor(self, cohort: Cohort) -> None:
-        for own, centre in zip(self._owned(cohort.plan), cohort.state.get("centre", ()), strict=False):
+        for own, centre in zip(self.owned(cohort.plan), cohort.state.get("centre", ()), strict=False):
             own.pack_once(centre)
 
 

@@ -22,7 +22,7 @@ class Stopping:
         self._has_heard = False
         self._answering = threading.Lock()
         self._last_position: int | None = None
-        world.on_notice("stop", lambda: self._answer(ahead=1))
+        world.on_each_beat(lambda: self._answer(ahead=1) if "stop" in world.notices else None)
 
     def request(self) -> None:
         self._meetings.wants_stop = True
@@ -32,7 +32,7 @@ class Stopping:
 
     def closes_queue(self) -> bool:
         """Whether the iteration that is about to start is this rank's last."""
-        if self._clock.queue and self._clock.steps + 1 == self._max_steps:
+        if self._clock.queue and self._max_steps and self._clock.steps + 1 >= self._max_steps:
             self._meetings.wants_stop = True
         return self._meetings.wants_stop
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from paceline.errors import ConfigError
 from paceline.settings import suggest
@@ -23,8 +24,7 @@ class Best:
 
     def consider(self, scores: Mapping[str, float], step: int) -> None:
         """Call it while the model that was scored is in place."""
-        metric, patience = self._config.metric, self._config.patience
-        if metric is None:
+        if (metric := self._config.metric) is None:
             return
         is_first = not self._names_seen
         self._names_seen.update(map(str, scores))
@@ -39,9 +39,32 @@ class Best:
             self._save()
             return
         self._evaluations_since += 1
-        if patience is not None and self._evaluations_since >= patience:
+        self.stop_if_out_of_patience()
+
+    def stop_if_out_of_patience(self) -> None:
+        metric, patience = self._config.metric, self._config.patience
+        if patience is not None and self._evaluations_since >= max(patience, 1):
             log.info("Stopping: %s has not improved in %d evaluations.", metric, self._evaluations_since)
             self._stop()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "watches": (self._config.metric, self._config.mode),
+            "score": self.score,
+            "step": self.step,
+            "evaluations_since": self._evaluations_since,
+            "names_seen": sorted(self._names_seen),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Another metric or mode starts afresh."""
+        self._names_seen = set(state["names_seen"])
+        if state["watches"] == (self._config.metric, self._config.mode):
+            self.score, self.step, self._evaluations_since = (
+                state["score"],
+                state["step"],
+                state["evaluations_since"],
+            )
 
     def require_seen(self) -> None:
         if self._config.metric is not None and self._config.metric not in self._names_seen:

@@ -1,6 +1,9 @@
 """Dealing examples out to ranks. Batch i of a pass goes to rank i modulo the world size."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,53 @@ class Batches(Sequence[list[Any]]):
             start, stop = start % len(self._order), start % len(self._order) + 1
         batch = self._order[start:stop]
         return batch.tolist() if isinstance(batch, np.ndarray) else list(batch)
+
+    def without(self, finished: Collection[int]) -> Any:
+        """The items that are in none of those batches."""
+        is_left = np.ones(len(self._order), bool)
+        for number in finished:
+            is_left[self._bounds[number] : self._bounds[number + 1]] = False
+        if isinstance(self._order, np.ndarray | range):
+            return np.asarray(self._order)[is_left]
+        return list(itertools.compress(self._order, is_left))
+
+
+@dataclass
+class Deal:
+    """A pass's `order` of examples, in batches of `size`. With no size, it is a sampler's batches."""
+
+    order: Any
+    size: int | None
+    shares: int
+    drop_last: bool = False
+    can_split: bool = True
+    may_repeat: bool = True
+
+    @cached_property
+    def batches(self) -> Sequence[Any]:
+        if self.size is None:
+            return even_out(self.order, self.shares, self.can_split, self.may_repeat)
+        return Batches(self.order, self.size, self.shares, self.drop_last)
+
+    def without(self, finished: Collection[int], ranks: int) -> "Deal":
+        """What the batches of those numbers leave, dealt anew. A rank goes without rather than repeat."""
+        if isinstance(self.batches, Batches):
+            left = self.batches.without(finished)
+            shares = 1 if self.size == 1 else min(ranks, max(len(left) // 2, 1))
+            return replace(self, order=left, shares=ranks if self.drop_last else shares)
+        batches = even_out(self.order, self.shares, self.can_split, may_repeat=False)
+        left = [batch for number, batch in enumerate(batches) if number not in finished]
+        return replace(self, order=left, shares=ranks, may_repeat=False)
+
+    def state(self, with_order: bool) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return values | {"order": self._compact_order if with_order else None}
+
+    @cached_property
+    def _compact_order(self) -> Any:
+        kinds = () if isinstance(self.order, np.ndarray) else set(map(type, self.order))
+        are_numbers = all(issubclass(kind, int | np.integer) for kind in kinds)
+        return np.asarray(self.order, np.int64) if are_numbers and self.size else self.order
 
 
 def count_rounds(examples: int, size: int, ranks: int, drop_last: bool) -> int:
@@ -48,11 +98,11 @@ def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool) -> Any:
     return np.concatenate([np.arange(0, start + 1, size), start + np.cumsum(tail_sizes)])
 
 
-def even_out(batches: list[Any], ranks: int, can_split: bool) -> list[Any]:
+def even_out(batches: list[Any], ranks: int, can_split: bool, may_repeat: bool = True) -> list[Any]:
     """Make a sampler's own batches a multiple of `ranks` by halving the largest, or else repeating."""
     batches = list(batches)
     while can_split and len(batches) % ranks and max(map(len, batches)) > 1:
         index = max(reversed(range(len(batches))), key=lambda index: len(batches[index]))
         batch, half = batches[index], len(batches[index]) // 2
         batches[index : index + 1] = [batch[:half], batch[half:]]
-    return batches + [batches[extra % len(batches)] for extra in range(-len(batches) % ranks)]
+    return batches + [batches[extra % len(batches)] for extra in range(-len(batches) % ranks * may_repeat)]

@@ -19,6 +19,7 @@ from paceline.sync.replica import bindings_kept
 from paceline.training.batch import to_device
 from paceline.training.best import Best
 from paceline.training.loaders import Counted, generators_of
+from paceline.training.pauses import Pauses
 from paceline.training.precision import Context
 from paceline.training.randomness import generators_kept
 from paceline.training.sources import Collate, Sources
@@ -39,34 +40,50 @@ class Evaluator:
         progress: Progress,
         autocast: Context,
         best: Best,
+        pauses: Pauses,
         most_batches: int | None,
     ) -> None:
         self._world, self._controller, self._sources = world, controller, sources
         self._progress, self._most_batches = progress, most_batches
-        self._autocast, self._best = autocast, best
+        self._autocast, self._best, self._pauses = autocast, best, pauses
+        self._is_cut_short = False
 
     def evaluate(self, fn: ScoreFn, source: Any, collate: Collate) -> dict[str, float]:
+        """It changes nothing, so a preempted run is saved as it was before, and evaluates again."""
+        while (scores := self._scores(fn, source, collate)) is None:
+            self._pauses.save_before_evaluation()
+        if not self._pauses.is_replaying:
+            log.info("Step %d: %s", self._controller.clock.steps, scores)
+            self._progress.show_scores(self._controller.clock.steps, scores)
+        return scores
+
+    def _scores(self, fn: ScoreFn, source: Any, collate: Collate) -> dict[str, float] | None:
         controller = self._controller
         meet = partial(controller.meetings.meet, meetings.EVALUATING)
         model, generators = controller.replica.model, generators_of(source)
         with generators_kept(self._world.device, generators), controller.consensus():
             with bindings_kept(model), _scoring(model):
                 batches = self._sources.for_evaluation(source, collate, meet)
-                totals = meet(_add_up(self._autocast, fn, self._on_device(batches)))
-            if all(own is None for own in totals):
+                totals = _add_up(self._autocast, fn, self._on_device(batches))
+                all_totals, cuts = zip(*meet((totals, self._is_cut_short)), strict=True)
+            if any(cuts):
+                return None
+            if all(own is None for own in all_totals):
                 raise PacelineError(
                     "The source given to run.evaluate is empty. Check its path and any filter or split."
                 )
-            scores = _combine([own for own in totals if own])
-            self._best.consider(scores, controller.clock.steps)
-        log.info("Step %d: %s", controller.clock.steps, scores)
-        self._progress.show_scores(controller.clock.steps, scores)
+            scores = _combine([own for own in all_totals if own])
+            if not self._pauses.is_replaying:
+                self._best.consider(scores, controller.clock.steps)
         return scores
 
     def _on_device(self, batches: Iterator[Counted]) -> Iterator[Counted]:
         world = self._world
         for batch, examples in itertools.islice(batches, self._most_batches):
             world.check()
+            if self._pauses.cuts_evaluation_short():
+                self._is_cut_short = True
+                return
             yield (batch if world.device.type == "cpu" else to_device(batch, world.device)), examples
             world.show_progress()
 

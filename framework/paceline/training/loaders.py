@@ -4,13 +4,15 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from paceline.training.batch import count_examples
+from paceline.training.randomness import seed_host
 
 Counted = tuple[Any, int]
 
@@ -22,6 +24,17 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def plain_batching(loader: DataLoader[Any]) -> BatchSampler | None:
+    return loader.batch_sampler if type(loader.batch_sampler) is BatchSampler else None
+
+
+def draw_as_iterating(loader: DataLoader[Any], sampler: Iterable[Any], is_warm: bool) -> list[Any]:
+    """A loader draws its workers' seed before its order, unless they persist from an earlier pass."""
+    if not is_warm:
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+    return list(sampler)
+
+
 def _samplers(loader: DataLoader[Any]) -> list[Any]:
     outer = index_sampler(loader)
     return [outer, getattr(outer, "sampler", None), getattr(outer, "batch_sampler", None)]
@@ -31,6 +44,16 @@ def generators_of(source: Any) -> list[torch.Generator]:
     holders = [source, *_samplers(source)] if isinstance(source, DataLoader) else []
     found = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def state_holder(source: Any, has_workers: bool) -> Any:
+    """What knows a stream's position. Workers read copies of the data set, so ours stands still."""
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    if isinstance(dataset, IterableDataset):
+        holders = [source] * (source is not dataset) + [dataset] * (not has_workers)
+    else:
+        holders = [source]
+    return next((h for h in holders if hasattr(h, "state_dict") and hasattr(h, "load_state_dict")), None)
 
 
 def listed_indices(loader: DataLoader[Any]) -> list[int] | None:
@@ -62,17 +85,36 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
     if type(batches) is DataLoader and batches.batch_sampler is not None and not batches.persistent_workers:
         twin = copy.copy(batches)
         twin.collate_fn = partial(_collate_and_count, batches.collate_fn)
-        for batch, examples in twin:
-            yield batch, examples
-    else:
-        for batch in batches:
-            yield batch, count_examples(batch) or 1
+        return ((batch, examples) for batch, examples in twin)
+    return ((batch, count_examples(batch) or 1) for batch in batches)
 
 
 def _collate_and_count(collate: Callable[[Any], Any], examples: Any) -> Counted:
     batch = collate(examples)
     # A data set's __getitems__ may have collated already.
     return batch, len(examples) if isinstance(examples, list) else count_examples(batch) or 1
+
+
+@dataclass
+class Seeded:
+    """A batch's indices, which seed the worker that unpickles them, just before it loads the batch.
+
+    So what a batch draws depends on neither the worker nor its earlier batches, which a resume skips.
+    """
+
+    indices: Any
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (self.indices, self.seed)
+
+
+def _seed_worker(indices: Any, seed: int) -> Any:
+    seed_host(seed)
+    return indices
 
 
 class Relay:

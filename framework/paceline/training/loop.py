@@ -1,13 +1,11 @@
 """The iterators behind `run.epochs` and `run.batches`, which drive everything between iterations."""
 
-import dis
-import inspect
+import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +18,9 @@ from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
 from paceline.training.batch import tensors_of, to_device
+from paceline.training.frames import left_by_statement, spot_of
 from paceline.training.loaders import Counted
+from paceline.training.pauses import Pauses
 from paceline.training.sources import Collate, Sources, count_source
 from paceline.training.stopwatch import Stopwatch
 from paceline.world.world import World
@@ -39,6 +39,9 @@ class _Scope:
 
     is_pass: bool
     abandoned: bool = False
+    # Of a run.epochs: its number in the bookmark, and the `for` that draws from it.
+    number: int = 0
+    spot: tuple[int, int] | None = None
 
 
 class Loop:
@@ -47,12 +50,14 @@ class Loop:
         world: World,
         controller: Controller,
         sources: Sources,
+        pauses: Pauses,
         memory: Memory,
         progress: Progress,
         trial: str | None,
         after_iteration: Callable[[], None],
     ) -> None:
         self.stopwatch = Stopwatch(controller)
+        self.pauses = pauses
         self.has_closed = False
         self._world, self._controller, self._clock = world, controller, controller.clock
         self._sources, self._memory, self._progress = sources, memory, progress
@@ -75,6 +80,27 @@ class Loop:
         """Whether an optimizer stepped in the latest iteration."""
         return self._stepped
 
+    @property
+    def is_open(self) -> bool:
+        return any(not scope.abandoned for scope in self._scopes)
+
+    @property
+    def epoch_spot(self) -> tuple[int, int] | None:
+        return self._scopes[-1].spot if self._scopes else None
+
+    def state(self, owes_sync: bool) -> dict[str, Any]:
+        """A rank that owes a sync has finished an iteration, which the stopwatch is yet to count."""
+        return {
+            "stopwatch": self.stopwatch.state(),
+            "samples": self.stopwatch.samples + owes_sync * self._examples,
+            "examples": self._examples,
+            "stepped": self._stepped,
+        }
+
+    def restore(self, state: Mapping[str, Any], samples: int) -> None:
+        self.stopwatch.restore(state["stopwatch"], samples)
+        self._stepped = state["stepped"]
+
     def watch(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         """An iteration that `break` cuts short counts if an optimizer stepped in it."""
 
@@ -87,31 +113,36 @@ class Loop:
     def epochs(self, count: int) -> Iterator[int]:
         self.settle()
         scope = self._open(is_pass=False)
+        scope.number, first = self.pauses.bookmark.begin_loop()
         try:
-            for epoch in range(count):
+            for epoch in () if first is None else itertools.count(first):
                 self._end_inside(scope)
-                self._controller.meetings.meet(meetings.NEXT_EPOCH)
-                if self._controller.meetings.stop_is_agreed:
+                self.pauses.begin_epoch(scope.number, epoch, is_past_end=epoch >= count)
+                if epoch >= count or self._controller.meetings.stop_is_agreed:
                     break
                 self._progress.show_epoch(epoch, count)
+                scope.spot = spot_of(sys._getframe(1))
                 yield epoch
                 self._require_open(scope)
         except BaseException as error:
             self._leave_early(scope, error)
             raise
-        self._end(scope, broke=False)
+        self._end(scope, broke=first is None)
         self._end_trial_if(not self._scopes)
 
     def batches(self, source: Any, collate: Collate) -> Iterator[Any]:
         self.settle()
         for earlier in [scope for scope in self._scopes if scope.is_pass]:
             self._end(earlier, broke=True)
-        controller, clock, device = self._controller, self._clock, self._world.device
+        controller, clock, device, pauses = self._controller, self._clock, self._world.device, self.pauses
+        if pauses.skips_pass(source):
+            return
         meet = partial(controller.meetings.meet, meetings.NEXT_PASS)
         controller.begin_pass()
-        feed = self._sources.for_training(source, collate, clock.passes - 1, meet)
+        leftovers = pauses.leftovers if pauses.is_replaying else None
+        feed = self._sources.for_training(source, collate, clock.passes - 1, meet, leftovers)
         if self.refeed:
-            feed = self.refeed(feed, count_source(source))
+            feed.batches = self.refeed(feed.batches, count_source(source))
         self._passes_after_stop += controller.meetings.stop_is_agreed
         if self._passes_after_stop > _MOST_PASSES_AFTER_STOP:
             raise PacelineError(
@@ -119,13 +150,15 @@ class Loop:
                 "Loop with run.epochs, or leave your own loop when run.stopped is true."
             )
         scope = self._open(is_pass=True)
-        self._progress.begin_pass(self._sources.steps(source))
+        self._progress.begin_pass(self._sources.steps(source), feed.taken)
         self.stopwatch.begin_pass()
         start, on_cpu = clock.position, device.type == "cpu"
         ran_out = False
         try:
+            pauses.begin_pass(feed)
             while controller.may_go_on():
-                if ran_out := (item := next(feed, None)) is None:
+                pauses.before_batch(feed)
+                if ran_out := (item := feed.take()) is None:
                     break
                 self._begin_iteration(*item)
                 # No reference stays here, so the batch lives only as long as the user keeps it.
@@ -139,7 +172,7 @@ class Loop:
             self._leave_early(scope, error)
             raise
         self._end(scope, broke=not ran_out)
-        if ran_out and clock.position == start:
+        if ran_out and clock.position == start and leftovers is None:
             self._report_empty_pass()
         self._end_trial_if(not self._scopes)
 
@@ -165,11 +198,15 @@ class Loop:
     def _begin_iteration(self, batch: Any, examples: int) -> None:
         self._examples, self._stepped, self._is_steady = examples, False, not self._memory.is_early
         self._controller.begin_iteration()
+        self.pauses.bookmark.begin_iteration()
+        if self.pauses.is_replaying:
+            self._clock.stride = 0  # A schedule may have no step left for an iteration that is replayed.
         self._memory.begin_iteration(self._clock.steps, tensors_of(batch))
         if self.budget is not None:
             self.budget.begin_iteration(tensors_of(batch), examples)
 
     def _end_iteration(self, finished: bool) -> None:
+        self.pauses.bookmark.between_iterations()
         stride = self._clock.stride
         try:
             if self.budget is not None:
@@ -189,7 +226,7 @@ class Loop:
         scope.abandoned = True
         if scope.is_pass:
             self._memory.end_iteration()
-        if isinstance(cause, GeneratorExit) and _left_by_statement(sys._getframe(1).f_back):
+        if isinstance(cause, GeneratorExit) and left_by_statement(sys._getframe(1).f_back):
             try:
                 self.settle()
             except BaseException as error:
@@ -204,12 +241,17 @@ class Loop:
         self._end_inside(scope)
         self._scopes.pop()
         if scope.is_pass:
-            if self._clock.in_iteration:
+            if was_left := self._clock.in_iteration:
                 self._end_iteration(finished=self._stepped)
-            self._controller.end_pass(broke)
+            self._controller.end_pass(
+                broke, partial(self.pauses.when_all_are_idle, was_left, not self._scopes)
+            )
+            self.pauses.end_pass()
             self.stopwatch.end_pass()
             self._memory.end_pass(self._clock.steps)
-        if not self._scopes:
+        else:
+            self.pauses.end_epochs(scope.number, broke, is_outermost=not self._scopes)
+        if not self._scopes and not self.pauses.is_replaying:
             self._controller.close()
             self._progress.close()
             self.has_closed = True
@@ -237,19 +279,3 @@ class Loop:
     def _end_trial_if(self, now: bool) -> None:
         if now and self._trial and not self._awaits_training:
             raise SystemExit(0)
-
-
-def _left_by_statement(frame: FrameType | None) -> bool:
-    """Whether `break` or `return` dropped the iterator, rather than an exception on its way up.
-
-    A generator is told the same in both cases. But those statements drop it with an instruction that
-    cannot raise. Where this cannot tell, the loop is ended by the run's next call instead.
-    """
-    wrapped = False
-    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame, wrapped = frame.f_back, True
-    if frame is None:
-        return False
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    # A wrapper such as islice that has had enough drops it within FOR_ITER.
-    return instruction in ("POP_TOP", "POP_ITER") or (instruction == "FOR_ITER" and not wrapped)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ class Metrics:
 
     def __init__(self, write: Callable[[list[Row]], None]) -> None:
         self.latest: dict[str, Any] = {}
+        # While a resumed script replays what it has logged before.
+        self.is_muted = False
         self._write = write
         self._started = time.monotonic()
         self._next_flush = 0.0
@@ -44,7 +47,23 @@ class Metrics:
             for name, spans in self._curves.items()
         }
 
+    def state(self) -> dict[str, Any]:
+        self.flush(wait=True)
+        curves = {
+            name: (np.array(curve.sums, np.float64), curve.latest) for name, curve in self.curves().items()
+        }
+        return {"curves": curves, "elapsed_s": time.monotonic() - self._started}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._started = time.monotonic() - state["elapsed_s"]
+        for name, (sums, self._last_numbers[name]) in state["curves"].items():
+            self._curves[name] = Buckets(CURVE_SPANS, add_sums)
+            for start, steps, total, count in sums.tolist():
+                self._curves[name].add(int(start), None, (int(steps), total, int(count)))
+
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if self.is_muted:
+            return
         row = {name: _own_copy(name, value) for name, value in values.items()}
         self._on_device += [(row, name) for name, value in row.items() if isinstance(value, Tensor)]
         now = time.monotonic()

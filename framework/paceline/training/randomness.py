@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,32 @@ def part_ways(seed: int, rank: int) -> None:
     """Give each rank its own stream. Rank 0 keeps the one it has, so one device equals a plain loop."""
     if rank:
         seed_all(derive_seed(seed, torch.initial_seed(), rank))
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """All of them, as a checkpoint stores them."""
+    version, words, spare = random.getstate()
+    return {
+        "python": (version, np.array(words, np.uint32), spare),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "gpu": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["gpu"] is not None:
+        torch.cuda.set_rng_state(state["gpu"], device)
 
 
 class Generators:

@@ -9,21 +9,27 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from paceline.errors import ConfigError, PacelineError
 from paceline.settings import AUTO
 from paceline.sync.replica import digest
 from paceline.training.config import DataConfig
-from paceline.training.dealing import Batches, count_rounds, even_out
+from paceline.training.dealing import Batches, Deal, count_rounds
+from paceline.training.feeds import DealtFeed, Feed, State, StreamFeed, set_generators
+from paceline.training.leftovers import Leftovers
 from paceline.training.loaders import (
     Counted,
     Relay,
+    Seeded,
     batches_ahead,
     counted,
+    generators_of,
     index_sampler,
     listed_indices,
+    plain_batching,
     sharding_sampler,
+    state_holder,
 )
 from paceline.training.randomness import derive_seed
 from paceline.world.agreement import require_same
@@ -34,7 +40,7 @@ log = logging.getLogger(__name__)
 Collate = Callable[[list[Any]], Any] | None
 Meet = Callable[[Any], list[Any]]
 # From the number of batches in a pass, and of those loaded ahead, to the indices of this rank's.
-OpenQueue = Callable[[int, int], Iterator[int]]
+OpenQueue = Callable[[int, int], Iterable[int]]
 
 
 class Sources:
@@ -51,12 +57,13 @@ class Sources:
         asynchronous: bool,
     ) -> None:
         self._config, self._seed, self._rank, self._ranks = config, seed, world.rank, world.size
-        self._open_queue = open_queue
+        self._world, self._open_queue = world, open_queue
         # The ranks among which batches are evened out. Those that draw from a queue need no equal shares.
         self._shares = 1 if asynchronous else world.size
         self._relays: WeakKeyDictionary[DataLoader[Any], dict[str, Relay]] = WeakKeyDictionary()
         self._counted: WeakSet[DataLoader[Any]] = WeakSet()
         self._sharded: WeakSet[DataLoader[Any]] = WeakSet()
+        self._warm: WeakSet[DataLoader[Any]] = WeakSet()
         # The size of the batches that Paceline makes, and of the latest pass's, which may be a DataLoader's.
         self.dealt_size = self.batch_size = batch_size
         self.deals_batches = False
@@ -70,7 +77,7 @@ class Sources:
                 if _is_stream(source) or self._ranks == 1 or source in self._sharded:
                     return len(source)
                 self._counted.add(source)
-                if (plain := _plain_batching(source)) is None:
+                if (plain := plain_batching(source)) is None:
                     return -(-len(source) // self._ranks)
                 return self._rounds(len(_sized(plain.sampler)), plain.batch_size, plain.drop_last)
             if isinstance(source, IterableDataset):
@@ -81,7 +88,9 @@ class Sources:
         except TypeError:
             return None
 
-    def for_training(self, source: Any, collate: Collate, epoch: int, meet: Meet) -> Iterator[Counted]:
+    def for_training(
+        self, source: Any, collate: Collate, epoch: int, meet: Meet, saved: Leftovers | None
+    ) -> Feed:
         check_source(source, collate)
         config = self._config
         self.batch_size = _batch_size_of(source) or self.dealt_size
@@ -91,21 +100,46 @@ class Sources:
                 f"data.batch_size=auto cannot change this DataLoader's batch_size={self.batch_size}. "
                 "Make it with batch_size=run.batch_size."
             )
-        if self._is_own(source, meet):
-            _agree(meet, None)
-            if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
-                sampler.set_epoch(epoch)
-            return self._stream(source, collate, config.drop_last, epoch)
-        if isinstance(source, DataLoader):
-            return self._reshard(source, meet)
-        _agree(meet, len(source))
-        order: Any = range(len(source))
-        if config.shuffle:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
-        batches = Batches(order, self.dealt_size, self._shares, config.drop_last)
-        self._require_batches(batches, len(source))
-        # A DataLoader gives each worker two batches ahead.
-        return self._fetch(source, self._drawn(batches, 2 * config.num_workers), collate, epoch)
+        deal = self._deal(source, epoch, meet)
+        is_indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
+        examples = source.dataset if is_indexed else source if _holds_examples(source) else None
+        shape = {
+            "length": len(examples) if isinstance(examples, Sized) and not _is_stream(examples) else None,
+            "batch size": _batch_size_of(source),
+        }
+        if saved is None:
+            return (
+                self._dealt(source, shape, deal, collate, epoch)
+                if deal
+                else self._own_feed(source, shape, collate, epoch)
+            )
+        saved.require_same(shape)
+        left, taken = saved.deal(source, deal, self._shares)
+        feed: Feed
+        if left:
+            is_derived = deal is not None and left.order is deal.order
+            feed = self._dealt(source, shape, left, collate, epoch, taken, is_derived)
+        else:
+            feed = self._own_feed(
+                source, shape, collate, epoch, taken, saved.own if saved.ranks == self._ranks else None
+            )
+        set_generators(source, saved.own["generators"])
+        return feed
+
+    def carried_by(self, source: Any) -> list[Any]:
+        """The parts of a source whose state outlasts a pass."""
+        holder = self._holder_of(source)
+        parts = [holder] * (holder is not None) + generators_of(source)
+        return parts + [source] * (getattr(source, "persistent_workers", False) and source is not holder)
+
+    def warm_up(self, source: Any) -> None:
+        """Persistent workers draw a seed only when they start, which a resumed run must not repeat."""
+        if isinstance(source, DataLoader) and source.persistent_workers and source not in self._warm:
+            self._warm.add(source)
+            if self._ranks == 1 or _is_stream(source):
+                iter(source)
+            else:
+                self._relay(source, "training").load(())
 
     def for_evaluation(self, source: Any, collate: Collate, meet: Meet) -> Iterator[Counted]:
         """Each example goes to exactly one rank: none is dropped, and none repeated to even things out."""
@@ -120,7 +154,7 @@ class Sources:
             _agree(meet, None)
             return self._stream(source, collate, drop_last=False, epoch=0)
         elif isinstance(source, DataLoader):
-            order, plain = self._draw(source, meet), _plain_batching(source)
+            order, plain = self._draw(source, meet), plain_batching(source)
             batches = Batches(order, plain.batch_size, 1, False) if plain is not None else order
         else:
             _agree(meet, len(source))
@@ -145,9 +179,6 @@ class Sources:
     def _rounds(self, examples: int, size: int, drop_last: bool) -> int:
         return -(-count_rounds(examples, size, self._shares, drop_last) * self._shares // self._ranks)
 
-    def _drawn(self, batches: Sequence[Any], ahead: int) -> Iterator[Any]:
-        return (batches[index] for index in self._open_queue(len(batches), ahead))
-
     def _own(self, batches: Sequence[Any]) -> Iterator[Any]:
         return (batches[index] for index in range(self._rank, len(batches), self._ranks))
 
@@ -156,31 +187,111 @@ class Sources:
             source = self._loader(source, collate, epoch, batch_size=self.dealt_size, drop_last=drop_last)
         return counted(source)
 
-    def _reshard(self, loader: DataLoader[Any], meet: Meet) -> Iterator[Counted]:
-        steps = self.steps(loader)
-        if self._ranks == 1:
+    def _deal(self, source: Any, epoch: int, meet: Meet) -> Deal | None:
+        """None for a source that makes this rank's batches itself."""
+        if self._is_own(source, meet):
             _agree(meet, None)
-            if steps == 0:
-                self._require_batches([], count_source(loader) or 0)
-            return counted(loader)
-        if steps is None:
+            if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
+                sampler.set_epoch(epoch)
+            return None
+        if not isinstance(source, DataLoader):
+            _agree(meet, count := len(source))
+            shuffles = self._config.shuffle
+            order: Any = (
+                np.random.default_rng([self._seed, epoch]).permutation(count) if shuffles else range(count)
+            )
+            deal = Deal(order, self.dealt_size, self._shares, self._config.drop_last)
+        elif (steps := self.steps(source)) is None or self._ranks == 1:
             # A sampler with no length may never end, so it cannot be drawn in advance.
             _agree(meet, None)
-            return self._relay(loader, "training").load(
-                itertools.islice(index_sampler(loader), self._rank, None, self._ranks)
-            )
-        order, plain = self._draw(loader, meet), _plain_batching(loader)
-        batches: Sequence[Any]
-        if plain is not None:
-            batches = Batches(order, plain.batch_size, self._shares, plain.drop_last)
+            if steps == 0:
+                self._require_batches([], count_source(source) or 0)
+            return None
+        elif (plain := plain_batching(source)) is not None:
+            deal = Deal(self._draw(source, meet), plain.batch_size, self._shares, plain.drop_last)
         else:
-            batches = even_out(order, self._shares, can_split=loader.batch_sampler is not None)
-        self._require_batches(batches, len(order))
-        return self._relay(loader, "training").load(self._drawn(batches, batches_ahead(loader)))
+            deal = Deal(
+                self._draw(source, meet), None, self._shares, can_split=source.batch_sampler is not None
+            )
+        self._require_batches(deal.batches, len(deal.order))
+        return deal
+
+    def _dealt(
+        self,
+        source: Any,
+        shape: State,
+        deal: Deal,
+        collate: Collate,
+        epoch: int,
+        taken: int = 0,
+        is_derived: bool = True,
+    ) -> Feed:
+        """An order that `is_derived` from the seed need not be stored."""
+        is_loader = isinstance(source, DataLoader)
+        workers = source.num_workers if is_loader else self._config.num_workers
+
+        def load(numbered: Iterator[tuple[int, Any]]) -> Iterator[Counted]:
+            batches: Iterator[Any] = (
+                Seeded(batch, derive_seed(self._seed, epoch, number)) if workers else batch
+                for number, batch in numbered
+            )
+            if is_loader:
+                return self._relay(source, "training").load(batches)
+            return self._fetch(source, batches, collate, epoch)
+
+        feed = DealtFeed(source, shape, deal, stores_order=self._rank == 0 and (is_loader or not is_derived))
+        # A DataLoader gives each worker two batches ahead.
+        ahead = batches_ahead(source) if is_loader else 2 * workers
+        feed.start(self._open_queue(len(deal.batches), ahead), taken, load)
+        return feed
+
+    def _own_feed(
+        self,
+        source: Any,
+        shape: State,
+        collate: Collate,
+        epoch: int,
+        taken: int = 0,
+        saved: State | None = None,
+    ) -> Feed:
+        is_loader, holder = isinstance(source, DataLoader), self._holder_of(source)
+        if saved and saved["first_draw"]["is_warm"]:
+            self.warm_up(source)
+        feed = StreamFeed(
+            source, shape, self._world.device, holder, self.steps(source), is_loader and source in self._warm
+        )
+        if is_loader and source.persistent_workers:
+            self._warm.add(source)
+        if saved:
+            feed.go_back_to(saved)
+        is_indexed = is_loader and not isinstance(source.dataset, IterableDataset)
+        is_shared = is_indexed and not (_is_stream(source) or source in self._sharded)
+        # Workers must load what they skip, since their generators run on from batch to batch.
+        skips_by_index = (
+            is_indexed and type(source) is DataLoader and not source.num_workers and taken > feed.taken
+        )
+        if skips_by_index or (is_shared and self._ranks > 1):
+            first, stride = (self._rank, self._ranks) if is_shared else (0, 1)
+            indices = itertools.islice(_lazily(index_sampler(source)), first, None, stride)
+            feed.batches = self._relay(source, "training").load(indices)
+            if skips_by_index:
+                feed.taken = sum(1 for _ in itertools.islice(indices, taken))
+        else:
+            feed.batches = self._stream(source, collate, self._config.drop_last, epoch)
+        feed.skip_to(taken, self._world.stay_alive)
+        return feed
+
+    def _holder_of(self, source: Any) -> Any:
+        if _holds_examples(source) and not isinstance(source, IterableDataset):
+            return None
+        is_loader = isinstance(source, DataLoader)
+        if is_loader and self._ranks > 1 and not (_is_stream(source) or source in self._sharded):
+            return None  # Its copy is iterated, and not the loader itself.
+        return state_holder(source, bool(source.num_workers if is_loader else self._config.num_workers))
 
     def _draw(self, loader: DataLoader[Any], meet: Meet) -> list[Any]:
         """Rank 0 alone runs the sampler, since the ranks' generators differ and a sampler may use any."""
-        plain = _plain_batching(loader)
+        plain = plain_batching(loader)
         sampler = plain.sampler if plain is not None else index_sampler(loader)
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         drawn: list[Any] = _agree(
@@ -233,7 +344,7 @@ def count_source(source: Any) -> int | None:
     if _is_stream(source):
         return None
     if isinstance(source, DataLoader):
-        plain = _plain_batching(source)
+        plain = plain_batching(source)
         source = source.dataset if plain is None else plain.sampler
     return len(source) if isinstance(source, Sized) else None
 
@@ -270,6 +381,11 @@ def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int 
     return values[0][2]
 
 
+def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
+    """A sampler may draw its order as soon as it is iterated, which comes after the loader's own draw."""
+    yield from sampler
+
+
 def _are_columns(items: tuple[Any, ...]) -> bool:
     lengths = {item.shape[0] if getattr(item, "shape", ()) else 0 for item in items}
     return len(lengths) == 1 and 0 < len(items) < lengths.pop() and len(items) <= 4
@@ -283,10 +399,6 @@ def _is_stream(source: Any) -> bool:
     if isinstance(source, DataLoader):
         return isinstance(source.dataset, IterableDataset) or sharding_sampler(source) is not None
     return isinstance(source, IterableDataset) or not _holds_examples(source)
-
-
-def _plain_batching(loader: DataLoader[Any]) -> BatchSampler | None:
-    return loader.batch_sampler if type(loader.batch_sampler) is BatchSampler else None
 
 
 def _batch_size_of(source: Any) -> int | None:

@@ -67,11 +67,30 @@ class Stepper:
         self._samples_at_sync = dict.fromkeys(optimizers, 0)
         self.examples_in_failed_step: int | None = None
         self.has_run_a_step = False
+        self._driven: set[Optimizer] = set()
         self._unused = {key for key in _ADVICE if getattr(settings, key) not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
 
     def watch(self) -> list[Any]:
         return [optimizer.register_step_post_hook(self._check_step) for optimizer in self.optimizers]
+
+    def spent_parameters(self) -> list[Tensor]:
+        """Those whose gradients `step` drops before it makes new ones. An own loop's may be accumulating."""
+        return [parameter for optimizer in self._driven for parameter in parameters_of(optimizer)]
+
+    def state(self, samples: int) -> dict[str, Any]:
+        return {
+            "samples_since_sync": [samples - self._samples_at_sync[each] for each in self.optimizers],
+            "micro_batch_size": self.settings.micro_batch_size if self.settings.retrier else None,
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def restore(self, state: Mapping[str, Any], samples: int) -> None:
+        for optimizer, since in zip(self.optimizers, state["samples_since_sync"], strict=True):
+            self._samples_at_sync[optimizer] = samples - since
+        if self.settings.retrier and state["micro_batch_size"]:
+            self.settings.micro_batch_size = state["micro_batch_size"]
+        self._scaler.load_state_dict(state["scaler"])
 
     def forward(self, site: str) -> AbstractContextManager[Any]:
         """`site` tells the script's forward passes apart, since each has its own plan under a budget."""
@@ -92,6 +111,7 @@ class Stepper:
             raise PacelineError("LBFGS needs a closure. Call optimizer.step(closure) in place of run.step.")
         self._unused.clear()
         self.has_run_a_step = True
+        self._driven.add(optimizer)
         optimizer.zero_grad(set_to_none=True)
         needs_gradients = self._controller.needs_gradients
         examples = (

@@ -2,7 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from paceline.records.history import Buckets
 from paceline.records.snapshot import Pace
@@ -10,6 +13,15 @@ from paceline.records.summary import Seconds
 from paceline.sync.controller import Controller
 
 _SPANS = 64
+_SAVED = (
+    "steady_iterations",
+    "steady_seconds",
+    "_steady_samples",
+    "_training_s",
+    "_waiting_s",
+    "_evaluation_s",
+    "_evaluation_in_passes_s",
+)
 
 
 class Stopwatch:
@@ -69,6 +81,23 @@ class Stopwatch:
             [*self._progress.values.values()],
         )
         return Pace(self.samples, in_passes_s, self._steady_samples, self.steady_seconds, seconds, progress)
+
+    def state(self) -> dict[str, Any]:
+        self._count()
+        progress = np.array(
+            [(step, *point) for (step, _), point in self._progress.values.items()], np.float64
+        )
+        return {key.lstrip("_"): getattr(self, key) for key in _SAVED} | {"progress": progress}
+
+    def restore(self, state: Mapping[str, Any], samples: int) -> None:
+        for key in _SAVED:
+            setattr(self, key, state[key.lstrip("_")])
+        self.samples, self._uncounted_s, self._mark = samples, self._training_s, self._mark and self._now()
+        self._progress = Buckets(_SPANS, max)
+        for step, seconds, count in state["progress"].tolist():
+            self._progress.add(
+                int(step), None, (seconds, int(count * samples / state["progress"][:, 2].max()))
+            )
 
     def _now(self) -> tuple[float, float]:
         return time.perf_counter(), self._controller.meetings.waited_s

@@ -1,5 +1,6 @@
 """What torchrun tells a worker, and what a worker tells torchrun."""
 
+import contextlib
 import json
 import os
 import time
@@ -7,10 +8,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.errors import PacelineError, PeerError
+from paceline.errors import PacelineError, PeerError, Preempted
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_PREFIXES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_")
+_PREFIXES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "PACELINE_STATUS_FILE")
 
 
 @dataclass(frozen=True)
@@ -19,26 +20,33 @@ class Launch:
     size: int
     local_rank: int
     local_size: int
-    restarts: int
+    # Whether torchrun started this process, and where the store is if a torchrun holds it.
+    has_agent: bool = False
+    agent_address: tuple[str, int] | None = None
+    may_restart: bool = False
 
     @classmethod
     def read(cls) -> "Launch":
         size = int(os.environ.get("WORLD_SIZE", 1))
-        if size == 1:
-            return cls(rank=0, size=1, local_rank=0, local_size=1, restarts=0)
+        if size == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+            return cls(rank=0, size=1, local_rank=0, local_size=1)
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        if missing and size == 1:
+            return cls(rank=0, size=1, local_rank=0, local_size=1)
         if missing:
             raise PacelineError(
                 f"WORLD_SIZE={size} is set, but not {', '.join(missing)}. "
                 "Start the script with torchrun, or unset WORLD_SIZE to train on one device."
             )
-        rank = int(os.environ["RANK"])
+        rank, address = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         return cls(
             rank=rank,
             size=size,
             local_rank=int(os.environ.get("LOCAL_RANK", rank)),
             local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
-            restarts=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+            has_agent="TORCHELASTIC_RUN_ID" in os.environ,
+            agent_address=address if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None,
+            may_restart=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0",
         )
 
     @property
@@ -54,6 +62,13 @@ def environment_for_one_process() -> dict[str, str]:
     }
 
 
+def tell_job_script(status: str) -> None:
+    """torchrun's exit code is 1 however its workers ended, so a script that requeues names a file."""
+    if path := os.environ.get("PACELINE_STATUS_FILE"):
+        with contextlib.suppress(OSError):
+            Path(path).write_text(f"{status}\n")
+
+
 def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
     """Put the error in torchrun's closing summary. False if torchrun did not start this process."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
@@ -61,8 +76,8 @@ def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
         return False
     if os.path.exists(path):
         return True  # The first error is the cause of any that follow it.
-    message = f"{type(error).__name__}: {error}"
-    shown = message if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
+    message, is_plain = f"{type(error).__name__}: {error}", isinstance(error, PacelineError | Preempted)
+    shown = message if is_plain else "".join(traceback.format_exception(error))
     # torchrun calls the earliest failure the root cause, and counts in whole seconds.
     timestamp = int(time.time()) - (is_first and not isinstance(error, PeerError))
     details = {"py_callstack": shown, "timestamp": str(timestamp)}

@@ -6,14 +6,19 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
-from paceline.errors import PeerError
+from paceline.errors import PeerError, Preempted
 
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
 _BEATS_TO_NOTICE = 30
-_NOTICES = ("failure", "stop", "break")
+# A preempted job has seconds left, so it gives up on a silent rank this soon.
+_URGENT_SILENCE_S = 10.0
+_NOTICES = ("failure", "stop", "break", "save", "preempt", "waiting")
+_PREEMPTED = f"{Preempted.__name__}: "
+_STORE_IS_GONE = "The store is gone, so torchrun or rank 0 has ended. Look at its log."
 
 
 class Beat(NamedTuple):
@@ -39,11 +44,16 @@ class Watch:
         self._store, self._rank, self._size, self._timeout_s = store, rank, size, timeout_s
         self._pulse = 0
         self.release: Callable[[], None] | None = None
-        # What this thread does on seeing a notice of each kind, whatever the rank is busy with.
-        self.listeners: dict[str, Callable[[], None]] = {}
+        # What this thread does at each beat, whatever the rank is busy with.
+        self.listeners: list[Callable[[], None]] = []
+        # What the rank itself does now and then, while it waits for another.
+        self.while_waiting: Callable[[], None] = lambda: None
+        # The other ranks on this host, whose deaths show at once.
+        self.neighbours: dict[int, psutil.Process] = {}
         self._closed = threading.Event()
         for kind in _NOTICES:
             store.compare_set(kind, "", "null")
+            store.set(f"{kind}/{rank}", "[null]")
         self._beat()
         self._thread = threading.Thread(target=self._keep_beating, name="paceline-watch", daemon=True)
         self._thread.start()
@@ -69,28 +79,35 @@ class Watch:
     def check(self) -> None:
         if "failure" in self.notices:
             rank, cause = self.notices["failure"]
-            raise PeerError(f"Rank {rank} failed first, with {cause}")
+            if cause.startswith(_PREEMPTED):
+                raise Preempted(cause.removeprefix(_PREEMPTED))
+            raise PeerError(cause if rank is None else f"Rank {rank} failed first, with {cause}")
 
-    def await_ranks(self, timeout_s: float) -> None:
-        self._await_keys("beat", timeout_s, "start the run. Every rank must enter it")
-
-    def answers(self, kind: str) -> list[Any]:
-        """What each rank has posted under `kind/RANK`."""
-        keys = self._await_keys(kind, self._timeout_s, f"answer a request to {kind}. Look at its log")
-        return [json.loads(text) for text in self._store.multi_get(keys)]
-
-    def _await_keys(self, kind: str, timeout_s: float, purpose: str) -> list[str]:
+    def answers(self, kind: str, turn: int, is_urgent: bool) -> list[Any]:
+        """What each rank has posted under `kind/RANK` for that turn. Its heartbeat's thread does so."""
+        timeout_s = min(self._timeout_s, _URGENT_SILENCE_S) if is_urgent else self._timeout_s
         deadline = time.monotonic() + timeout_s
         keys = [f"{kind}/{rank}" for rank in range(self._size)]
-        while not self._store.check(keys):
+        while True:
             self.check()
+            posted = [json.loads(text) for text in self._store.multi_get(keys)]
+            if not (absent := [rank for rank, answer in enumerate(posted) if answer[0] != turn]):
+                return [answer[1] for answer in posted]
+            if dead := [rank for rank in absent if self.is_dead(rank)]:
+                raise _lost(dead)
             if time.monotonic() > deadline:
-                absent = name_ranks(rank for rank, key in enumerate(keys) if not self._store.check([key]))
                 raise PeerError(
-                    f"Waited {timeout_s:g} s for {absent} to {purpose}; raise timeout_s if one is only slow."
+                    f"Waited {timeout_s:g} s for {name_ranks(absent)} to answer a request to {kind}. "
+                    "Look at its log."
                 )
             time.sleep(0.005)
-        return keys
+
+    def is_dead(self, rank: int) -> bool:
+        """False where that cannot be seen from here."""
+        try:
+            return rank in self.neighbours and self.neighbours[rank].status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
 
     def beats(self) -> list[Beat]:
         texts = self._store.multi_get([f"beat/{rank}" for rank in range(self._size)])
@@ -108,14 +125,9 @@ class Watch:
         except PeerError as cause:
             return cause
         except RuntimeError:
-            return PeerError(
-                f"The store is gone, so torchrun or rank 0 has ended. Look at its log. ({error})"
-            )
+            return PeerError(f"{_STORE_IS_GONE} ({error})")
         if silent:
-            return PeerError(
-                f"Lost {name_ranks(silent)}: the process died or froze. "
-                "Look at its log, and at whether the machine ran out of memory."
-            )
+            return _lost(silent)
         return PeerError(f"The connection between ranks broke. Check the network and timeout_s. ({error})")
 
     def close(self) -> None:
@@ -133,14 +145,22 @@ class Watch:
         while not self._closed.wait(_PERIOD_S):
             try:
                 self._beat()
-                for kind in self.notices.keys() & self.listeners.keys():
-                    self.listeners[kind]()
+                for listener in self.listeners:
+                    listener()
             except RuntimeError:
-                return  # The store is gone; the next wait for a rank says so.
+                self.notices = {"failure": [None, _STORE_IS_GONE]} | self.notices
+                return
             beats_since_failure += "failure" in self.notices
             # A rank that has still not noticed may be waiting for a GPU whose peer has gone.
             if beats_since_failure == _BEATS_TO_NOTICE and self.release:
                 self.release()
+
+
+def _lost(ranks: list[int]) -> PeerError:
+    return PeerError(
+        f"Lost {name_ranks(ranks)}: the process died or froze. "
+        "Look at its log, and at whether the machine ran out of memory."
+    )
 
 
 class Patience:
@@ -158,6 +178,7 @@ class Patience:
     def check(self, late: list[int] | None = None) -> None:
         """Unless the caller knows better, the late ranks are those that have been to fewer meetings."""
         self._watch.check()
+        self._watch.while_waiting()
         now = time.monotonic()
         if now < self._next_look:
             return

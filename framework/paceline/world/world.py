@@ -1,20 +1,27 @@
 """The ranks of one run, and how they connect and part."""
 
 import atexit
+import contextlib
+import os
 import pickle
+import secrets
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import PacelineError
+from paceline.world.attempt import agree_on_attempt, require_agent
 from paceline.world.carrying import pack
 from paceline.world.device import choose_backend, choose_device, identify
 from paceline.world.launch import Launch, tell_torchrun
 from paceline.world.link import Link
+from paceline.world.signals import end_with_parent
 from paceline.world.watch import Watch
 
 T = TypeVar("T")
@@ -37,6 +44,9 @@ class World:
         self.device = torch.device("cpu")
         self.backend = "gloo"
         self.ranks_on_device = 1
+        # It differs from the name of any other attempt that may write to the same folder.
+        self.attempt = secrets.token_hex(6)
+        self._job_store: dist.Store | None = None
         self._failed_first = False
         self._error: BaseException | None = None
         self._own_answers: dict[str, Any] = {}
@@ -46,19 +56,37 @@ class World:
 
     def connect(self) -> None:
         """Join the other ranks on the host. No GPU is touched."""
-        if self.size == 1:
+        if self.launch.has_agent:
+            end_with_parent()
+        if self.size == 1 and self.launch.agent_address is None:
             return
+        require_agent(self.launch)
         if dist.is_initialized():
             store = _default_group().get_group_store()
         else:
             store, _, _ = next(rendezvous("env://", timeout=self._start_timeout))
-        # torchrun's store keeps the keys of earlier attempts, and of this process's earlier runs.
-        store = dist.PrefixStore(f"paceline/{self.launch.restarts}", store)
-        self.store = dist.PrefixStore(str(store.add(f"runs/{self.rank}", 1)), store)
+        self._job_store = store = dist.PrefixStore("paceline", store)
+        if self.size == 1:
+            return
+        self.attempt = agree_on_attempt(store, self.rank, self.size, self._start_timeout.total_seconds())
+        self.store = dist.PrefixStore(self.attempt, store)
         self.watch = Watch(self.store, self.rank, self.size, self.timeout_s)
         self._watching = True
-        self.watch.await_ranks(self._start_timeout.total_seconds())
         self.link = self.new_link()
+        node = (socket.gethostname(), self.rank - self.launch.local_rank)
+        for rank, (other_node, pid) in enumerate(self.gather((node, os.getpid()))):
+            if other_node == node and rank != self.rank:
+                with contextlib.suppress(psutil.Error):
+                    self.watch.neighbours[rank] = psutil.Process(pid)
+
+    def recall(self, key: str) -> str | None:
+        """What an earlier attempt of this job has left under that key."""
+        store = self._job_store
+        return store.get(key).decode() if store is not None and store.check([key]) else None
+
+    def remember(self, key: str, text: str) -> None:
+        if self._job_store is not None:
+            self._job_store.set(key, text)
 
     def new_link(self) -> Link:
         store = dist.PrefixStore(f"link{len(self._links)}", self.store)
@@ -113,16 +141,27 @@ class World:
         if self._watching:
             self.watch.post(kind, notice)
 
-    def on_notice(self, kind: str, listener: Callable[[], None]) -> None:
+    def on_each_beat(self, listener: Callable[[], None]) -> None:
         if self._watching:
-            self.watch.listeners[kind] = listener
+            self.watch.listeners.append(listener)
 
-    def answer(self, kind: str, value: object) -> None:
+    def while_waiting(self, listener: Callable[[], None]) -> None:
+        if self._watching:
+            self.watch.while_waiting = listener
+
+    def answer(self, kind: str, value: object, turn: int = 0) -> None:
         self._own_answers[kind] = value
-        self.post(f"{kind}/{self.rank}", value)
+        self.post(f"{kind}/{self.rank}", (turn, value))
 
-    def answers(self, kind: str) -> list[Any]:
-        return self.watch.answers(kind) if self._watching else [self._own_answers[kind]]
+    def answers(self, kind: str, turn: int = 0, is_urgent: bool = False) -> list[Any]:
+        return self.watch.answers(kind, turn, is_urgent) if self._watching else [self._own_answers[kind]]
+
+    def await_others(self) -> None:
+        """From inside a gather: ask the ranks that are not there yet to come at once."""
+        self.post("waiting", self.watch.meetings)
+
+    def is_awaited(self) -> bool:
+        return self._watching and self.notices.get("waiting") == self.watch.meetings + 1
 
     def show_progress(self) -> None:
         """Tell ranks that wait for this one that it is not stuck."""

@@ -7,7 +7,6 @@ import secrets
 import sys
 import time
 
-import psutil
 import torch
 
 from paceline.errors import PeerError
@@ -45,8 +44,7 @@ class Segment:
         self._others = [ctypes.byref(ctypes.c_char.from_buffer(self._map, at)) for at in offsets]
         self._own = self._others.pop(world.rank)
         working = self._libc.sem_init(self._own, 1, 0) == 0
-        self._pids, all_working = zip(*world.gather((os.getpid(), working)), strict=True)
-        if not all(all_working):
+        if not all(world.gather(working)):
             raise Unavailable("this system has no semaphores between processes")
 
     def exchange(self, slot: bytearray) -> bytes:
@@ -82,7 +80,7 @@ class Segment:
             world.check()
             mine = self._arrivals[world.rank].value
             late = [rank for rank, count in enumerate(self._arrivals) if count.value < mine]
-            if any(_is_dead(self._pids[rank]) for rank in late):
+            if any(world.watch.is_dead(rank) for rank in late):
                 raise world.watch.explain(PeerError("a rank's process has ended"))
             patience.check(late)
 
@@ -124,10 +122,3 @@ def _open(path: str, inode: int, token: bytes, nbytes: int) -> mmap.mmap:
             if file.read(len(token)) == token:
                 return mmap.mmap(file.fileno(), nbytes)
     raise OSError("it is on another host")
-
-
-def _is_dead(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -1,0 +1,190 @@
+"""Nested state as JSON and tensors. Only the types named here are ever built, so nothing is unpickled.
+
+A list or a scalar stands for itself. Any other value is an object whose first key says what it is.
+"""
+
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.checkpoint.tensors import CODES, TensorFile
+
+_SCALARS = (type(None), bool, int, str)
+_COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "mapping": dict}
+_WORDS: dict[str, tuple[Any, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "path": (Path, str, Path),
+    "device": (torch.device, str, torch.device),
+    "dtype": (torch.dtype, str, lambda name: _dtype_named(name)),
+}
+
+
+class LeftOut:
+    """Stands for a value that cannot be stored. A restored object keeps the one that it has."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still in its file. There its dimensions lie in `order`, as they did in memory."""
+
+    file: TensorFile
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: list[int]
+    was_on_gpu: bool
+
+    def fits(self, tensor: Any) -> bool:
+        return is_storable(tensor) and (tensor.dtype, tuple(tensor.shape)) == (self.dtype, self.shape)
+
+    def read(self, gpu: torch.device | None = None) -> Tensor:
+        """A new tensor, on the host unless it came from a GPU and one is given."""
+        shape, device = [self.shape[axis] for axis in self.order], gpu if gpu and self.was_on_gpu else "cpu"
+        tensor = torch.empty(shape, dtype=self.dtype, device=device)
+        self.file.read_into(tensor, self.name)
+        return tensor.permute([self.order.index(axis) for axis in range(len(shape))])
+
+    def read_into(self, tensor: Tensor) -> None:
+        if (in_order := tensor.detach().permute(self.order)).is_contiguous():
+            self.file.read_into(in_order, self.name)
+        else:
+            tensor.detach().copy_(self.read())
+
+    def read_part(self, first: int, count: int) -> Tensor:
+        part = torch.empty(count, dtype=self.dtype, device="cpu")
+        self.file.read_into(part, self.name, first)
+        return part
+
+
+@dataclass(frozen=True)
+class StoredSparse:
+    indices: Stored
+    values: Stored
+    shape: list[int]
+    is_coalesced: bool
+
+    def read(self, gpu: torch.device | None = None) -> Tensor:
+        indices, values = self.indices.read(gpu), self.values.read(gpu)
+        return torch.sparse_coo_tensor(
+            indices, values, self.shape, is_coalesced=self.is_coalesced, check_invariants=False
+        )
+
+
+class Packer:
+    """`tensors` are views of the state's own, and `left_out` has the values that cannot be stored."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.left_out: dict[str, object] = {}
+        self._nodes: dict[object, dict[str, Any]] = {}
+
+    def pack(self, value: Any, path: str = "") -> Any:
+        kind = type(value)
+        if kind in _SCALARS or (kind is float and math.isfinite(value)):
+            return value
+        if isinstance(value, Tensor):
+            return self._tensor(value, path) if is_storable(value) else self._sparse(value, path)
+        if kind is dict and all(type(key) is str for key in value):
+            return {"dict": {key: self.pack(item, f"{path}/{key}") for key, item in value.items()}}
+        if isinstance(value, Mapping):
+            tag = next((tag for tag, known in _MAPPINGS.items() if kind is known), "mapping")
+            return {tag: [[self.pack(k, path), self.pack(v, f"{path}/{k}")] for k, v in value.items()]}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+            data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8).copy())
+            shape = value.shape if isinstance(value, np.ndarray) else None
+            return {"array": self._tensor(data, path), "dtype": value.dtype.str, "shape": shape}
+        for tag, (known, to_text, _) in _WORDS.items():
+            if isinstance(value, known):
+                return {tag: to_text(value)}
+        if isinstance(value, Sequence | set | frozenset) and not isinstance(value, str | bytearray):
+            items = [self.pack(item, f"{path}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"deque": items, "maxlen": value.maxlen}
+            return next(
+                ({tag: items} for tag, known in _COLLECTIONS.items() if isinstance(value, known)), items
+            )
+        return self._leave_out(value, path)
+
+    def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
+        strides = tensor.stride()
+        identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, strides, tensor.device, tensor.is_conj())
+        if identity not in self._nodes:
+            name = path[1:] if path[1:] not in self.tensors else f"{path[1:]}#{len(self.tensors)}"
+            self._nodes[identity] = node = {"tensor": name, "gpu": tensor.is_cuda}
+            if tensor.dtype not in CODES:
+                node |= {"dtype": str(tensor.dtype), "shape": tensor.shape}
+            if not tensor.is_contiguous():
+                node["order"] = order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+                tensor = tensor.detach().permute(order)
+            self.tensors[name] = tensor.resolve_conj().resolve_neg()
+        return self._nodes[identity]
+
+    def _sparse(self, tensor: Tensor, path: str) -> dict[str, Any]:
+        if tensor.layout is not torch.sparse_coo:
+            return self._leave_out(tensor, path)
+        # Coalescing would change the order in which it is later summed.
+        parts = [self._tensor(part, path) for part in (tensor._indices(), tensor._values())]
+        return {"sparse": parts, "shape": tensor.shape, "is_coalesced": tensor.is_coalesced()}
+
+    def _leave_out(self, value: object, path: str) -> dict[str, Any]:
+        self.left_out[path[1:]] = value
+        return {"left_out": type(value).__name__}
+
+
+def unpack(node: Any, file: TensorFile) -> Any:
+    """The state, with `Stored` in place of each tensor."""
+    if isinstance(node, list):
+        return [unpack(item, file) for item in node]
+    if not isinstance(node, dict):
+        return node
+    tag, content = next(iter(node.items()))
+    if tag == "tensor":
+        dtype, laid_out = file.describe(content)
+        order = node.get("order") or list(range(len(node.get("shape", laid_out))))
+        shape = node["shape"] if "dtype" in node else [laid_out[order.index(at)] for at in range(len(order))]
+        dtype = _dtype_named(node["dtype"]) if "dtype" in node else dtype
+        return Stored(file, content, dtype, tuple(shape), order, node["gpu"])
+    if tag == "dict":
+        return {key: unpack(item, file) for key, item in content.items()}
+    if tag in _WORDS:
+        return _WORDS[tag][2](content)
+    if tag == "left_out":
+        return LeftOut()
+    inner = unpack(content, file)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(inner))
+    if tag == "array":
+        array = np.array(inner.read().tolist() if not inner.shape[0] else inner.read().numpy(), np.uint8)
+        array = array.view(node["dtype"])
+        return array[0] if node["shape"] is None else array.reshape(node["shape"])
+    if tag == "sparse":
+        return StoredSparse(inner[0], inner[1], node["shape"], node["is_coalesced"])
+    return deque(inner, node["maxlen"]) if tag == "deque" else _COLLECTIONS[tag](inner)
+
+
+def is_storable(value: Any) -> bool:
+    """Whether it is a tensor whose elements lie plainly in memory."""
+    if type(value) not in (Tensor, nn.Parameter) and not (
+        isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        return False
+    return bool(
+        value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this version of torch has no {name}")
+    return dtype

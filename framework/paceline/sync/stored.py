@@ -1,0 +1,120 @@
+"""Sync state in a checkpoint, in a form that depends on neither the transport nor the number of ranks."""
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.tree import Stored
+from paceline.errors import ConfigError
+from paceline.sync.layout import Chunk, in_memory_order
+from paceline.sync.replica import Replica, describe
+from paceline.sync.shards import Shards
+
+_MEAN_NUMEL = 2**17
+
+# A parameter's name, and the first and the number of its elements, counted in memory order.
+Run = tuple[str, int, int]
+
+
+def shards_state(shards: Shards, replica: Replica) -> list[dict[str, Any]]:
+    """For each cohort: this rank's slices of each state, and the runs of elements that each slice holds."""
+    shards.follow()
+    return [
+        {
+            "layout": cohort.layout,
+            "runs": _runs_of(shards.owned(cohort.plan), cohort.layout, replica),
+            "state": cohort.state,
+        }
+        for cohort in shards.cohorts
+    ]
+
+
+def restore_shards(
+    shards: Shards, replica: Replica, saved_by: Callable[[int], Any], ranks: Sequence[int]
+) -> None:
+    """`saved_by(rank)` is that rank's `shards_state`. They are searched in the order of `ranks`."""
+    layouts = [cohort["layout"] for cohort in saved_by(ranks[0])]
+    for name, then in (item for layout in layouts for item in layout.items()):
+        if (now := describe(replica.trained[name]) if name in replica.trained else "missing") != then:
+            raise ConfigError(
+                f"The script conflicts with its checkpoint: {name} is {then} there, but {now} here. "
+                "Build the model as it was saved, or choose a new run_dir."
+            )
+    shards.start_over(layouts)
+
+    @cache
+    def index_of(rank: int, which: int) -> dict[str, list[tuple[int, int, int, int]]]:
+        index: dict[str, list[tuple[int, int, int, int]]] = {}
+        for number, runs in enumerate(saved_by(rank)[which]["runs"]):
+            for (name, first, count), offset in _with_offsets(runs):
+                index.setdefault(name, []).append((first, count, number, offset))
+        return index
+
+    def fill(targets: Mapping[str, Tensor], which: int, run: Run) -> None:
+        name, first, missing = run
+        end = first + missing
+        for rank in ranks:
+            for their_first, count, number, offset in index_of(rank, which).get(name, ()):
+                if (start := max(first, their_first)) < (stop := min(end, their_first + count)):
+                    for key, target in targets.items():
+                        stored = saved_by(rank)[which]["state"][key][number]
+                        part = target[start - first : stop - first]
+                        stored.file.read_into(part, stored.name, offset + start - their_first)
+                    missing -= stop - start
+            if not missing:
+                return
+        raise ConfigError(f"The checkpoint lacks part of the sync rule's state for {name}.")
+
+    for which, cohort in enumerate(shards.cohorts):
+        for number, runs in enumerate(_runs_of(shards.owned(cohort.plan), cohort.layout, replica)):
+            for run, offset in _with_offsets(runs):
+                fill({key: own[number][offset:] for key, own in cohort.state.items()}, which, run)
+
+
+def blend(target: Tensor, replicas: Sequence[Stored], weights: Sequence[float]) -> None:
+    """Set `target` to the weighted mean. Elements on which the replicas agree stay exactly as they are."""
+    (base, _), *others = sorted(zip(replicas, weights, strict=True), key=lambda pair: -pair[1])
+    in_order = target.detach().permute(base.order)
+    flat = in_order.view(-1) if in_order.is_contiguous() else in_order.new_empty(in_order.numel())
+    wide = torch.promote_types(base.dtype, torch.float32)
+    for first in range(0, len(flat), _MEAN_NUMEL):
+        count = min(_MEAN_NUMEL, len(flat) - first)
+        start = base.read_part(first, count).to(wide)
+        mean = start.clone()
+        for replica, weight in others:
+            if weight:
+                part = replica.read_part(first, count).to(wide)
+                mean += torch.where(part == start, 0, part - start) * (weight / sum(weights))
+        flat[first : first + count] = mean.to(base.dtype)
+    if not in_order.is_contiguous():
+        in_order.copy_(flat.view(in_order.shape))
+
+
+def _runs_of(slices: Sequence[Chunk], names: Mapping[str, str], replica: Replica) -> list[list[list[Any]]]:
+    views = sorted(((in_memory_order(replica.trained[name]), name) for name in names), key=_address)
+    addresses = list(map(_address, views))
+
+    def run_of(piece: Tensor) -> list[Any]:
+        view, name = views[bisect.bisect(addresses, piece.data_ptr()) - 1]
+        offset, first = (piece.data_ptr() - view.data_ptr()) // view.element_size(), 0
+        for size, stride in zip(view.shape, view.stride(), strict=True):
+            index, offset = divmod(offset, stride) if size > 1 else (0, offset)
+            first = first * size + index
+        return [name, first, piece.numel()]
+
+    return [[run_of(piece) for piece in own.pieces] for own in slices]
+
+
+def _address(named: tuple[Tensor, str]) -> int:
+    return named[0].data_ptr()
+
+
+def _with_offsets(runs: Sequence[Sequence[Any]]) -> Iterator[tuple[Run, int]]:
+    offset = 0
+    for name, first, count in runs:
+        yield (name, first, count), offset
+        offset += count

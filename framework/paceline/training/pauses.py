@@ -1,0 +1,178 @@
+"""The places in a script's loops where checkpoints are taken, and what it needs to come back to one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paceline.sync import meetings
+from paceline.sync.controller import Controller
+from paceline.sync.pausing import Pausing
+from paceline.training.bookmark import EPOCH, EVALUATION, ITERATION, SAVE, Bookmark, is_in_pass
+from paceline.training.carryover import Carryover, hand_back
+from paceline.training.feeds import Feed
+from paceline.training.leftovers import Leftovers
+from paceline.training.randomness import random_state, set_random_state
+from paceline.training.sources import Sources
+from paceline.world.world import World
+
+Position = Mapping[str, Any]
+
+
+class Pauses:
+    """`write(position)` takes a checkpoint on all ranks, or none if it gets None, and ends a preempted run.
+
+    When training stops, the place of that cut is kept: what follows, such as the closing sync, is no part
+    of a longer run.
+    """
+
+    def __init__(
+        self, world: World, controller: Controller, pausing: Pausing, sources: Sources, saves_at_end: bool
+    ) -> None:
+        self.bookmark = Bookmark()
+        self.write: Callable[[Position | None], None] = lambda _: None
+        self.leftovers: Leftovers | None = None
+        self._world, self._controller, self._clock = world, controller, controller.clock
+        self._meetings, self._pausing, self._sources = controller.meetings, pausing, sources
+        self._saves_at_end = saves_at_end
+        self._carryover = Carryover()
+        self._feed: Feed | None = None
+        self._saved: Position = {}
+        self._random_before_batch: Any = None
+        self._cut: tuple[dict[str, Any], Feed | None] | None = None
+        self._last_place: Mapping[str, Any] | None = None
+        self._saves_at_next_epoch = self._has_saved_cut = False
+        self._meetings.save = lambda purpose: self._save(ITERATION, purpose == meetings.PERIODIC_SYNC)
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.bookmark.is_replaying
+
+    def aim(self, position: Position, leftovers: Leftovers) -> None:
+        self._saved, self.leftovers = position, leftovers
+        self.bookmark.aim(position["place"])
+
+    def skips_pass(self, source: Any) -> bool:
+        bookmark, parts = self.bookmark, self._sources.carried_by(source)
+        has_finished = bookmark.begin_pass()
+        self._carryover.begin_pass(parts)
+        if has_finished:
+            if (states := self._saved["carried"].get(bookmark.passes)) is not None:
+                self._sources.warm_up(source)
+                hand_back(parts, states)
+                self._carryover.end_pass(bookmark.passes, parts)
+            bookmark.end_pass()
+        elif bookmark.is_replaying:
+            self._clock.passes = bookmark.passes - 1
+        return has_finished
+
+    def begin_pass(self, feed: Feed) -> None:
+        is_resumed, self._feed = self.is_replaying, feed
+        self.bookmark.between_iterations()
+        if is_resumed and self._saved["owes_sync"]:
+            self._controller.sync_if_due()
+
+    def before_batch(self, feed: Feed) -> None:
+        """A checkpoint that falls due after a pass's last batch waits for the next epoch or pass."""
+        device = self._world.device
+        if self.is_replaying:
+            if (before := self._saved["random_before_batch"]) is not None:
+                set_random_state(before, device)
+        elif not feed.is_over() and self._pausing.is_due():
+            self._meetings.pause()
+        # An evaluation may be cut short in this iteration. Noting the state in each would cost 0.1 ms.
+        is_likely = self._clock.may_be_due() or self.is_replaying
+        self._random_before_batch = random_state(device) if is_likely else None
+
+    def when_all_are_idle(self, was_left: bool, is_outermost: bool) -> None:
+        """A pass that the script has left is finished, unless a save or a stop came with the `break`."""
+        pausing, feed = self._pausing, self._feed
+        assert feed is not None
+        self.bookmark.give_up()
+        is_wanted = bool(pausing.signal) or (is_outermost and pausing.is_wanted())
+        own = (was_left, is_outermost or not feed.is_over(), pausing.is_requested, is_wanted)
+        was_left, is_cut, is_requested, is_wanted = map(any, zip(*self._world.gather(own), strict=True))
+        if self._meetings.stop_is_agreed and is_cut:
+            self._cut_here(ITERATION, is_requested or is_wanted)
+        elif is_requested or (is_wanted and not was_left):
+            self._save(ITERATION)
+
+    def end_pass(self) -> None:
+        if feed := self._feed:
+            self._carryover.end_pass(self.bookmark.passes, self._sources.carried_by(feed.source))
+            feed.close()
+        self._feed = None
+        self.bookmark.end_pass()
+
+    def begin_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
+        was_replaying = self.is_replaying
+        self.bookmark.begin_epoch(number, epoch, is_past_end)
+        if was_replaying and not self.is_replaying:
+            self._last_place = self._place(EPOCH)
+        if self._saves_at_next_epoch:
+            self._saves_at_next_epoch = False
+            self._meetings.meet(meetings.ASKED_SAVE)
+            self._save(EPOCH)
+        if is_past_end:
+            return
+        # A source that carries state is better saved by its next pass, which then needs no epoch replayed.
+        is_wanted = not self.is_replaying and self._pausing.is_wanted() and not self._carryover.passes()
+        is_wanted = any(self._meetings.meet(meetings.NEXT_EPOCH, is_wanted))
+        if self._meetings.stop_is_agreed:
+            self._cut_here(EPOCH, is_wanted)
+        elif is_wanted:
+            self._save(EPOCH)
+
+    def end_epochs(self, number: int, broke: bool, is_outermost: bool) -> None:
+        if is_outermost and self._saves_at_end and not self.is_replaying:
+            is_new = not (broke or self._place(EPOCH) == self._last_place)
+            if all(self._meetings.meet(meetings.CLOSING, is_new)):
+                self._save(EPOCH)
+        self.bookmark.end_loop(number, broke)
+
+    def request(self, ends_epoch: bool) -> None:
+        """`run.save()`. As an epoch's last statement, it is the start of the next, so none is replayed."""
+        if self._feed is not None:
+            if not self.is_replaying:
+                self._pausing.request()
+        elif ends_epoch:
+            self._saves_at_next_epoch = not self.is_replaying
+        else:
+            was_replaying = self.is_replaying
+            self.bookmark.call(SAVE)
+            if not was_replaying:
+                self._meetings.meet(meetings.ASKED_SAVE)
+                self._save(SAVE)
+
+    def begin_evaluation(self) -> None:
+        self.bookmark.call(EVALUATION)
+
+    def cuts_evaluation_short(self) -> bool:
+        return not self.is_replaying and self._pausing.cuts_evaluation_short()
+
+    def save_before_evaluation(self) -> None:
+        self._save(EVALUATION)
+
+    def _cut_here(self, kind: str, is_wanted: bool) -> None:
+        if self._cut is None:
+            self._cut = self._place(kind), self._feed
+            if is_wanted or self._saves_at_end:
+                self._save(kind)
+
+    def _place(self, kind: str) -> dict[str, Any]:
+        return self.bookmark.place(kind, self._carryover.passes())
+
+    def _save(self, kind: str, owes_sync: bool = False) -> None:
+        place, feed = self._cut or (self._place(kind), self._feed)
+        if self._has_saved_cut:
+            self.write(None)
+            return
+        in_iteration = place["stretch"]["in_iteration"]
+        self._last_place, self._has_saved_cut = place, self._cut is not None
+        self.write(
+            {
+                "place": place,
+                "feed": feed.state(repeats_last=in_iteration) if feed and is_in_pass(place) else None,
+                "carried": self._carryover.state(),
+                "owes_sync": owes_sync,
+                "random_before_batch": self._random_before_batch if in_iteration else None,
+            }
+        )

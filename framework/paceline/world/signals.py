@@ -1,0 +1,95 @@
+"""The signals that preempt a run, and ending with the torchrun that started it."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+_PR_SET_PDEATHSIG = 1
+# One press of Ctrl-C may arrive twice: from the terminal, and through a launcher.
+_SECOND_PRESS_S = 1.0
+# torchrun kills a worker 30 s after its signal.
+_LAST_CALL_S = 20.0
+
+
+class Signals:
+    """The handler notes the signal, and training saves where it can. Only the main thread can have handlers.
+
+    `on_signal(name, is_last_call)` runs in the handler, so it may raise, but must take no lock.
+    """
+
+    _listening: "Signals | None" = None
+    _shields_children = False
+
+    def __init__(self, on_signal: Callable[[str, bool], None]) -> None:
+        self.received: str | None = None
+        self._on_signal, self._pid = on_signal, os.getpid()
+        self._received_s = 0.0
+        self._previous: dict[int, Any] = {}
+        self._closed = threading.Event()
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in _NUMBERS}
+            Signals._listening = self
+            if not Signals._shields_children and hasattr(signal, "sigwaitinfo"):
+                Signals._shields_children = True
+                os.register_at_fork(after_in_child=Signals._shield_child)
+
+    def close(self) -> None:
+        self._closed.set()
+        Signals._listening = None
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, previous or signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self.received is None:
+            self.received, self._received_s = signal.Signals(number).name, time.monotonic()
+            threading.Thread(target=self._call_again, name="paceline-signal", daemon=True).start()
+        waited_s, previous = time.monotonic() - self._received_s, self._previous[number]
+        if number == signal.SIGINT and waited_s > _SECOND_PRESS_S:
+            raise KeyboardInterrupt
+        if callable(previous) and previous is not signal.default_int_handler and waited_s < _LAST_CALL_S:
+            previous(number, frame)
+        self._on_signal(self.received, waited_s >= _LAST_CALL_S)
+
+    def _call_again(self) -> None:
+        if not self._closed.wait(_LAST_CALL_S) and hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    @staticmethod
+    def _shield_child() -> None:
+        """torchrun and SLURM signal a rank's children too, and a DataLoader raises when a worker dies.
+
+        So a forked child obeys SIGTERM only from the rank itself, or once the rank is gone.
+        """
+        if (listening := Signals._listening) is None:
+            return
+        Signals._listening = None
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+        def obey() -> None:
+            if signal.sigwaitinfo([signal.SIGTERM]).si_pid != listening._pid:
+                while os.getppid() == listening._pid:
+                    sender = signal.sigtimedwait([signal.SIGTERM], 0.5)
+                    if sender is not None and sender.si_pid == listening._pid:
+                        break
+            os._exit(0)
+
+        threading.Thread(target=obey, name="paceline-shield", daemon=True).start()
+
+
+def end_with_parent() -> None:
+    """torchrun starts each worker in a session of its own, where it would outlive a SIGKILL of torchrun."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
