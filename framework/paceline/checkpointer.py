@@ -1,7 +1,6 @@
 """Taking a run's checkpoints, and resuming from one."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from paceline.checkpoint.shelf import Manifest, Shelf
 from paceline.checkpoint.tree import Packer
 from paceline.config import Config
 from paceline.errors import ConfigError, PacelineError
-from paceline.records.folder import METRICS_FILE
+from paceline.records.folder import metrics_bytes_in
 from paceline.run_state import Resumption, RunState
 from paceline.sync.pausing import Pausing
 from paceline.training.pauses import Position
@@ -95,20 +94,13 @@ class Checkpointer:
         )
         if state is not None:
             self._warn_of_left_out(packer)
-            manifest = replace(self._manifest, step=max(steps), metrics_bytes=self._metrics_bytes(), files={})
+            lengths = metrics_bytes_in(self._folder.path) if world.rank == 0 else {}
+            manifest = replace(self._manifest, step=max(steps), metrics_bytes=lengths, files={})
             if path := self._shelf.add(packer, state, manifest, has_best=self._run.best.score is not None):
                 log.info("Saved %s in %.3f s.", path.name, time.perf_counter() - started_s)
         if name := next(filter(None, signals), None):
             self._preempt(name)
         self._pausing.start_from(max(steps))
-
-    def _metrics_bytes(self) -> int:
-        """Opening the file makes NFS look at its size afresh."""
-        try:
-            with open(self._folder.path / METRICS_FILE, "rb") as file:
-                return file.seek(0, os.SEEK_END)
-        except OSError:
-            return 0
 
     def _check_objects(self) -> None:
         for name, value in self._run.objects.items():

@@ -39,7 +39,8 @@ class Manifest:
     micro_batch_size: int | None
     # The config's values as text, by their dotted keys.
     settings: dict[str, str]
-    metrics_bytes: int = 0
+    # The length of each file of metrics, by its path in the run's folder.
+    metrics_bytes: dict[str, int] = field(default_factory=dict)
     baseline: Baseline | None = None
     # Each file's XXH3-128.
     files: dict[str, str] = field(default_factory=dict)

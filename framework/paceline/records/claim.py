@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 from typing import IO
@@ -72,7 +72,7 @@ class Claim:
     def start_again(self) -> None:
         self._set_aside(self._files(*_RESULTS, *_LOGS) + self._rank_logs())
 
-    def go_back_to(self, checkpoint: Path, metrics_bytes: int, damaged: Iterable[Path]) -> None:
+    def go_back_to(self, checkpoint: Path, metrics_bytes: Mapping[str, int], damaged: Iterable[Path]) -> None:
         """Whatever came after the checkpoint will be done again, and is set aside."""
         best, saved_best = self.path / BEST_FILE, checkpoint / BEST_FILE
         keeps_best = best.exists() and saved_best.exists() and best.samefile(saved_best)
@@ -81,12 +81,13 @@ class Claim:
         )
         if saved_best.exists() and not keeps_best:
             link_or_copy(saved_best, best)
-        metrics = self.path / METRICS_FILE
-        if metrics.exists() and metrics.stat().st_size > metrics_bytes:
-            with open(metrics, "r+b") as file, open(self.aside / METRICS_FILE, "wb") as later:
-                file.seek(metrics_bytes)
-                shutil.copyfileobj(file, later)
-                file.truncate(metrics_bytes)
+        for name, length in folder.metrics_bytes_in(self.path).items():
+            if length > (kept := metrics_bytes.get(name, 0)):
+                (self.aside / name).parent.mkdir(parents=True, exist_ok=True)
+                with open(self.path / name, "r+b") as file, open(self.aside / name, "wb") as later:
+                    file.seek(kept)
+                    shutil.copyfileobj(file, later)
+                    file.truncate(kept)
 
     def release(self) -> None:
         with contextlib.suppress(OSError):

@@ -25,6 +25,15 @@ def checkpoints_in(run_dir: Path) -> list[Path]:
     return [path for *_, path in sorted(found, reverse=True)]
 
 
+def metrics_bytes_in(run_dir: Path) -> dict[str, int]:
+    """The length of each file to which metrics are appended. Opening one makes NFS look at it afresh."""
+    lengths = {}
+    for path in [run_dir / METRICS_FILE, *run_dir.glob(f"{TENSORBOARD_FOLDER}/rank*/events.*")]:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            lengths[path.relative_to(run_dir).as_posix()] = file.seek(0, os.SEEK_END)
+    return lengths
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """For files that are replaced, and never written in place."""
     try:

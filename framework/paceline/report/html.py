@@ -1,6 +1,7 @@
 """report.html: one file that needs no network and runs no script."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ def write_html(run: RunRecord) -> Path:
     return path
 
 
+@cache
 def templates(*packages: str) -> jinja2.Environment:
     """The report's templates and those of `packages`, all of which escape what they are given."""
     return jinja2.Environment(
