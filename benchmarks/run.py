@@ -13,7 +13,10 @@ import tempfile
 import models
 import peak_memory
 import plan_accuracy
+import soak as soaking
+import torch
 from budgets import budget, budget_gpu, budget_time
+from campaign import campaign
 from launching import gpu_if_any, launch, print_table
 from sizing import finder, predictor
 
@@ -120,6 +123,26 @@ def plan() -> None:
     print_table("Samples per second on 2 CPU ranks, against paceline plan", columns)
 
 
+def save() -> None:
+    devices = {"CPU": "cpu"} | ({torch.cuda.get_device_name(): "cuda"} if torch.cuda.device_count() > 1 else {})
+    columns = {
+        f"{label}, {name}": against_first(launch("save_pause.py", name, device)[0])
+        for label, device in devices.items()
+        for name in models.SHAPES
+    }
+    print_table("The pause for saving the model and AdamW's state on each of 2 ranks", columns)
+
+
+def soak() -> None:
+    columns: dict[str, dict[str, str]] = {"resident MiB": {}, "threads": {}, "file descriptors": {}}
+    for rule in soaking.RULES:
+        for rank, (first, *_, last) in enumerate(launch("soak.py", rule, 10_000)):
+            cells = (f"{first[0] / MiB:.1f} to {last[0] / MiB:.1f}", *(f"{first[at]} to {last[at]}" for at in (1, 2)))
+            for column, cell in zip(columns.values(), cells, strict=True):
+                column[f"{rule}, rank {rank}"] = cell
+    print_table("From sync 1,000 to sync 10,000, on 2 CPU ranks", columns)
+
+
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -135,6 +158,9 @@ SUITES = {
         budget,
         budget_time,
         budget_gpu,
+        save,
+        soak,
+        campaign,
     )
 }
 

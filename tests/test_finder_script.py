@@ -120,3 +120,14 @@ def test_on_cpu_auto_needs_a_limit(cpu):
 def test_a_fixed_micro_batch_leaves_nothing_to_find():
     with pytest.raises(paceline.ConfigError, match="any batch fits"):
         paceline.DataConfig(batch_size="auto", micro_batch_size=4)
+
+
+def test_a_resumed_run_keeps_its_batch_size_and_baseline_and_warns_of_a_key_of_its_own(sim, launch, tmp_path):
+    settings = ["data.batch_size=auto", "memory.baseline=true", "checkpoint.every=2"]
+    launch(sim, *settings, "memory.limit=1GiB", "stop.max_steps=3", "+note=a")
+    found, baseline = toy.read(tmp_path, "sizes.json"), toy.read(tmp_path, "memory.json")["baseline"]
+    ended = launch(sim, *settings, "memory.limit=2GiB", "stop.max_steps=5", "+note=b")
+    assert "step-00000003" in ended.stdout and "note is a there, but b here" in ended.stdout, ended.stdout
+    summary = toy.read(tmp_path, "summary.json")
+    assert (summary["steps"], summary["batch_size"], summary["trials"]) == (5, found["batch_size"], 0)
+    assert baseline and toy.read(tmp_path, "memory.json")["baseline"] == baseline

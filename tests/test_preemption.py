@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -157,7 +158,7 @@ def asynchronous():
 
 def test_a_signal_saves_an_asynchronous_run(cpu, tmp_path):
     assert_preempted(cpu.outcomes(asynchronous, 2), tmp_path)
-    assert sorted(sum(cpu(asynchronous, 2), [])) == sorted(make_data(240).tensors[0][:, 0].tolist())
+    assert sorted(chain(*cpu(asynchronous, 2))) == sorted(make_data(240).tensors[0][:, 0].tolist())
 
 
 def before_training(run):

@@ -3,6 +3,7 @@
 import os
 import signal
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -118,4 +119,4 @@ def die_after_a_checkpoint(rule):
 def test_an_asynchronous_run_is_saved_while_it_trains(cpu):
     rule = paceline.AsyncEasgd(every=2)
     assert -signal.SIGKILL in [each.exit_code for each in cpu.outcomes(die_after_a_checkpoint, 2, rule)]
-    assert sorted(sum(cpu(die_after_a_checkpoint, 2, rule), [])) == list(range(EXAMPLES))
+    assert sorted(chain(*cpu(die_after_a_checkpoint, 2, rule))) == list(range(EXAMPLES))

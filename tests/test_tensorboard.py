@@ -1,15 +1,18 @@
 """Logged numbers reach TensorBoard's own reader, and nothing about TensorBoard can end training."""
 
 import math
+import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import paceline
+import resuming
 from paceline.records.metrics import MetricsWriter, Row
 from paceline.records.tensorboard import BURST_POINTS, POINTS_PER_SECOND
 
@@ -121,3 +124,16 @@ def test_only_a_writer_imports_it_and_with_no_thread_or_tensorflow(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", IMPORTS], cwd=tmp_path, text=True)
     assert output.split() == ["False", "False", "1"]
     assert read_points(tmp_path) == {"loss": [(0, 1.0)]}
+
+
+def crash_once(run):
+    assert run.steps < 7 or os.path.exists("mended")
+
+
+def test_a_resumed_run_has_each_point_once(cpu, tmp_path):
+    script = partial(resuming.training, in_iteration=crash_once, epochs=1)
+    cpu.outcomes(resuming.outcome_of, 1, script, checkpoint=resuming.every(4))
+    assert len(read_points(tmp_path / "run")["loss"]) == 7
+    (tmp_path / "mended").touch()
+    cpu(resuming.outcome_of, 1, script)
+    assert [step for step, _ in read_points(tmp_path / "run")["loss"]] == list(range(10))

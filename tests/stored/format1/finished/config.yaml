@@ -1,0 +1,38 @@
+run_dir: finished
+seed: 0
+timeout_s: 600.0
+device: cpu
+backend: auto
+precision: fp32
+clip_norm: null
+sync:
+  name: diloco
+  every: 4
+  warmup_steps: 1
+  check_finite: true
+  optimizer_state: local
+  offload: false
+  transport: auto
+  outer_lr: 0.5
+  outer_momentum: 0.9
+data:
+  batch_size: 4
+  micro_batch_size: null
+  shuffle: true
+  drop_last: false
+  num_workers: 0
+memory:
+  limit: null
+  preallocate: null
+  cache_fraction: null
+  baseline: false
+  budget: null
+checkpoint:
+  every: null
+  every_s: null
+  keep: 2
+stop:
+  max_steps: null
+  metric: held_out
+  mode: min
+  patience: null
