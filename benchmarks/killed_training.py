@@ -11,6 +11,7 @@ from torch import nn
 
 import paceline
 from paceline.checkpointer import Checkpointer
+from paceline.ending import Ending
 from paceline.lifecycle import Parts
 from paceline.sync.controller import Controller
 
@@ -27,7 +28,7 @@ PHASES = {
     "syncing": [(Controller, "_sync"), (Controller, "_exchange_gradients")],
     "saving": [(Checkpointer, "_write")],
     "evaluating": [(paceline.Run, "evaluate")],
-    "finishing": [(Parts, "finish")],
+    "finishing": [(Ending, "finish")],
 }
 
 

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 
+import torch
+
 import models
 import peak_memory
 import plan_accuracy
 import soak as soaking
-import torch
 from budgets import budget, budget_gpu, budget_time
 from campaign import campaign
 from launching import gpu_if_any, launch, print_table
@@ -124,7 +125,9 @@ def plan() -> None:
 
 
 def save() -> None:
-    devices = {"CPU": "cpu"} | ({torch.cuda.get_device_name(): "cuda"} if torch.cuda.device_count() > 1 else {})
+    devices = {"CPU": "cpu"} | (
+        {torch.cuda.get_device_name(): "cuda"} if torch.cuda.device_count() > 1 else {}
+    )
     columns = {
         f"{label}, {name}": against_first(launch("save_pause.py", name, device)[0])
         for label, device in devices.items()
@@ -137,7 +140,10 @@ def soak() -> None:
     columns: dict[str, dict[str, str]] = {"resident MiB": {}, "threads": {}, "file descriptors": {}}
     for rule in soaking.RULES:
         for rank, (first, *_, last) in enumerate(launch("soak.py", rule, 10_000)):
-            cells = (f"{first[0] / MiB:.1f} to {last[0] / MiB:.1f}", *(f"{first[at]} to {last[at]}" for at in (1, 2)))
+            cells = (
+                f"{first[0] / MiB:.1f} to {last[0] / MiB:.1f}",
+                *(f"{first[at]} to {last[at]}" for at in (1, 2)),
+            )
             for column, cell in zip(columns.values(), cells, strict=True):
                 column[f"{rule}, rank {rank}"] = cell
     print_table("From sync 1,000 to sync 10,000, on 2 CPU ranks", columns)

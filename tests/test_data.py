@@ -19,7 +19,7 @@ from torch.utils.data import (
 import paceline
 import toy
 from paceline.training.batch import count_examples, to_device
-from paceline.training.sources import check_source
+from paceline.training.kinds import check_source
 
 
 class Counting(IterableDataset):

@@ -19,7 +19,7 @@ from paceline.sizing import trial
 from paceline.sizing.calibration import LARGEST_BATCH, Curve
 from paceline.sizing.finder import Search
 from paceline.sizing.trial import Failure, Trial, TrialFailed, run_trial
-from paceline.training.sources import count_source
+from paceline.training.kinds import count_source
 from paceline.training.splitting import split
 from test_plan import CALIBRATION, GiB, MiB
 

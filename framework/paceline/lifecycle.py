@@ -1,10 +1,10 @@
-"""Starting and ending the parts of a run, in order."""
+"""Starting the parts of a run, in order."""
 
 import contextlib
 import itertools
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,24 +16,21 @@ from paceline.checkpoint.shelf import Manifest
 from paceline.checkpoint.weights import save_weights
 from paceline.checkpointer import Checkpointer
 from paceline.config import Config, flatten, for_trial, to_mapping
-from paceline.errors import PacelineError, Preempted
-from paceline.in_trial import failure_of, feed_for_calibration, sizes_in
-from paceline.memory.exhaustion import Job
+from paceline.in_trial import feed_for_calibration, sizes_in
 from paceline.memory.monitor import Memory
 from paceline.preemption import Preemption
 from paceline.recompute.budget import Budget, Trainee
 from paceline.recompute.library import Library
-from paceline.records.folder import BEST_FILE, BUDGET_FILE, MODEL_FILE
+from paceline.records.folder import BEST_FILE, BUDGET_FILE
 from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
-from paceline.results import Results, status_after
+from paceline.results import Results
 from paceline.run_state import RunState
 from paceline.settings import AUTO
 from paceline.sizing.baseline import measure_baseline
 from paceline.sizing.sizes import Sizer, Sizes
 from paceline.sizing.trial import Trial, own_command
-from paceline.sync import meetings
 from paceline.sync.asynchronous import AsyncController
 from paceline.sync.collectives import Collectives
 from paceline.sync.controller import Controller
@@ -50,7 +47,6 @@ from paceline.training.retrying import Retrier
 from paceline.training.sources import Sources
 from paceline.training.step import Stepper, StepSettings
 from paceline.world.agreement import require_same
-from paceline.world.launch import tell_job_script
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)
@@ -92,11 +88,10 @@ class Parts:
         self._asked = config
         self.model: nn.Module | None = None
         self.world = World(self.config.timeout_s)
-        self._preemption = Preemption(self.world)
+        self.preemption = Preemption(self.world)
         self._number = next(_runs_in_process)
         # A trial ends in its script's first run, so it cannot stand for a later one.
         self._origin = origin or Origin({}, own_command() if self._number == 0 else None)
-        self._has_written_results = False
         self._baseline: Baseline | None = None
         self._findings: list[Finding] = []
         self._cleanup = contextlib.ExitStack()
@@ -108,8 +103,8 @@ class Parts:
             trial.end_with_parent()
         world.connect()
         if not trial:
-            self._preemption.signals.listen()
-            self._cleanup.callback(self._preemption.signals.close)
+            self.preemption.signals.listen()
+            self._cleanup.callback(self.preemption.signals.close)
         mapping = _merged(self._origin.mapping, to_mapping(config))
         # Rank 0's folder counts, so a name with the time in it may differ.
         settings = dict(sorted(flatten(mapping | {"run_dir": None}).items()))
@@ -142,7 +137,7 @@ class Parts:
         self.collectives = Collectives(world, controller.meetings)
         self.autocast = autocast_for(config.precision, world.device)
         self.scaler = Scaler(world.device, enabled=config.precision == "fp16")
-        self.best = Best(config.stop, lambda: self._save_model(BEST_FILE), controller.stopping.request)
+        self.best = Best(config.stop, lambda: self.save_model(BEST_FILE), controller.stopping.request)
         progress = Progress(world.rank == 0 and not trial, self.metrics.latest)
         self._cleanup.callback(progress.close)
         self.sources = Sources(
@@ -155,13 +150,13 @@ class Parts:
             config.sync.asynchronous,
         )
         most_batches = _TRIAL_EVALUATION_BATCHES if trial else None
-        signals = self._preemption.signals
+        signals = self.preemption.signals
         self._pausing = Pausing(
             config.checkpoint, world, controller.clock, controller.meetings, lambda: signals.received
         )
         saves_at_end = config.checkpoint.is_on or folder.checkpoint is not None
         pauses = Pauses(world, controller, self._pausing, self.sources, saves_at_end)
-        self.loop = self._preemption.loop = Loop(
+        self.loop = self.preemption.loop = Loop(
             world,
             controller,
             self.sources,
@@ -175,7 +170,7 @@ class Parts:
             world, controller, self.sources, progress, self.autocast, self.best, pauses, most_batches
         )
         memory.introduce(world.gather)
-        results.publish(self._snapshot)
+        results.publish(self.snapshot)
         world.gather(None)  # No rank's script starts if another's settings cannot be met.
         seed_all(config.seed)
 
@@ -198,7 +193,13 @@ class Parts:
             alone = Trial("baseline", self.sizes.batch_size, self.sizes.micro_batch_size)
             self._baseline, self._findings = measure_baseline(world, command, alone, run_dir)
 
-    def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any]) -> None:
+    def attach(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        stateful: Mapping[str, Any],
+        preempt: Callable[[str], None],
+    ) -> None:
         config, loop = self.config, self.loop
         settings = StepSettings(
             config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
@@ -215,7 +216,7 @@ class Parts:
             loop.budget = budget = self._budget_for(model, optimizers)
             hooks += budget.watch()
             self._cleanup.callback(budget.end_iteration, has_failed=True)
-        self.results.publish(self._snapshot)
+        self.results.publish(self.snapshot)
         for hook in hooks:
             self._cleanup.callback(hook.remove)
         if self.trial and self.is_calibration:
@@ -240,7 +241,7 @@ class Parts:
         manifest = Manifest(
             0, world.size, sizes.batch_size, sizes.micro_batch_size, self._settings, baseline=self._baseline
         )
-        self.checkpointer = Checkpointer(config, self.folder, state, self._pausing, manifest, self._preempt)
+        self.checkpointer = Checkpointer(config, self.folder, state, self._pausing, manifest, preempt)
         self._cleanup.callback(self.checkpointer.close)
         self.checkpointer.resume()
         self.model = model
@@ -262,99 +263,13 @@ class Parts:
         budget.is_idle = self.is_calibration
         return budget
 
-    def finish(self) -> None:
-        loop, controller = self.loop, self.controller
-        if self.trial:
-            if not self.is_calibration:
-                self.trial.report(Baseline(self.memory.record(), loop.stopwatch.steady_speed()))
-            return
-        loop.settle(everything=True)
-        if loop.pauses.is_replaying:
-            loop.pauses.bookmark.give_up()
-            controller.close()
-        if loop.budget is not None:
-            loop.budget.end_iteration()
-            loop.budget.library.plan_the_rest()
-        self.memory.check_limit()
-        snapshots = self._last_snapshots()
-        self._save_model(MODEL_FILE)
-        if self.world.rank == 0:
-            self.best.require_seen()
-        self._write_results("stopped" if controller.meetings.stop_is_agreed else "finished", snapshots)
-
-    def _preempt(self, signal_name: str) -> None:
-        """All ranks call it together, once they have saved."""
-        log.info("%s has preempted the run.", signal_name)
-        self._write_results("preempted", self._last_snapshots())
-        self.world.fail(error := Preempted(signal_name))
-        raise error
-
-    def _last_snapshots(self) -> list[Snapshot]:
-        self._preemption.is_ending = True
-        self.controller.finish()
-        self.metrics.flush(wait=True)
-        return self.controller.meetings.meet(meetings.FINISHING, self._snapshot())
-
-    def _write_results(self, status: str, snapshots: list[Snapshot]) -> None:
-        if self.world.rank == 0:
-            self.results.write(status, snapshots)
-            tell_job_script(status)
-        self._has_written_results = status == "preempted"
-        self.world.gather(None)  # The files exist by the time any rank goes on.
-        self.results.withdraw()
-
-    def fail(self, error: BaseException) -> None:
-        """The report is written before the other ranks are told, since torchrun ends all once one exits."""
-        self._preemption.is_ending = True
-        if not self._has_written_results and self.world.may_have_failed_first():
-            tell_job_script(status_after(error))
-        try:
-            if hasattr(self, "results") and not self._has_written_results:
-                self._report_failure(error)
-        finally:
-            self.world.fail(error)
-        if hasattr(self, "loop") and self.loop.has_closed and not self._has_written_results:
-            with contextlib.suppress(Exception):
-                self._save_model(MODEL_FILE)
-
-    def _report_failure(self, error: BaseException) -> None:
-        world, config, exhaustion = self.world, self.config, None
-        if hasattr(self, "loop"):
-            # The device may be broken too, and nothing here may hide the first error.
-            with contextlib.suppress(Exception):
-                examples = self.stepper.examples_in_failed_step if self.model is not None else None
-                retrier = self.stepper.settings.retrier if self.model is not None else None
-                job = Job(
-                    examples or self.loop.dealt() or self.sources.batch_size,
-                    (retrier and retrier.last_size) or self.sizes.micro_batch_size,
-                    config.precision,
-                    splits_batches=self.model is not None and self.stepper.has_run_a_step,
-                    deals_batches=self.sources.deals_batches,
-                    budget_bytes=self.memory.budget_bytes,
-                )
-                if exhaustion := self.memory.explain_if_exhausted(error, job):
-                    error.add_note(exhaustion)
-                self.metrics.flush(wait=world.size == 1)
-            self.results.publish(self._snapshot)
-        is_plain = isinstance(error, PacelineError | Preempted)
-        log.error(
-            "The run has %s: %s",
-            "been preempted" if isinstance(error, Preempted) else "failed",
-            error,
-            exc_info=None if is_plain else error,
-        )
-        if self.trial:
-            self.trial.report(failure_of(error, exhaustion))
-        elif world.may_have_failed_first():
-            self.results.write_failure(error, aloud=exhaustion is not None)
-
     def _after_iteration(self) -> None:
         if self.trial:
             self.trial.show_progress()
         else:
-            self.results.publish(self._snapshot, now=self.controller.clock.steps in _STEPS_TO_PUBLISH)
+            self.results.publish(self.snapshot, now=self.controller.clock.steps in _STEPS_TO_PUBLISH)
 
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         memory, controller, budget = self.memory, self.controller, self.loop.budget
         return Snapshot(
             device=self.world.device.type,
@@ -378,7 +293,7 @@ class Parts:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _save_model(self, name: str) -> None:
+    def save_model(self, name: str) -> None:
         if self.model is not None and self.world.rank == 0:
             save_weights(self.model, self.results.dir / name)
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.config import Config
+from paceline.ending import Ending
 from paceline.errors import PacelineError
 from paceline.lifecycle import Origin, Parts
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
 from paceline.training.evaluation import ScoreFn
 from paceline.training.frames import ends_body_of
-from paceline.training.sources import Collate, check_source
+from paceline.training.kinds import Collate, check_source
 from paceline.training.step import LossFn
 
 T = TypeVar("T")
@@ -43,10 +44,11 @@ class Run:
         if self._started is not None:
             raise PacelineError("This run has already started. Make a new paceline.Run for each run.")
         self._started = parts = Parts(self._config, self._origin)
+        self._ending = Ending(parts)
         try:
             parts.start()
         except BaseException as error:
-            parts.fail(error)
+            self._ending.fail(error)
             parts.close()
             raise
         return self
@@ -57,11 +59,11 @@ class Run:
         parts = self._parts
         try:
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                parts.finish()
+                self._ending.finish()
             else:
-                parts.fail(error)
+                self._ending.fail(error)
         except BaseException as late_error:
-            parts.fail(late_error)
+            self._ending.fail(late_error)
             raise
         finally:
             parts.close()
@@ -125,7 +127,7 @@ class Run:
                     "run.attach(model, optimizer, scheduler=scheduler), "
                     "with several networks in one nn.ModuleDict."
                 )
-        self._parts.attach(model, optimizers, stateful)
+        self._parts.attach(model, optimizers, stateful, self._ending.preempt)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Count from 0 to n - 1, or on from a checkpoint. The sync period runs on across passes."""

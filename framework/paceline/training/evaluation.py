@@ -18,11 +18,12 @@ from paceline.sync.controller import Controller
 from paceline.sync.replica import bindings_kept
 from paceline.training.batch import to_device
 from paceline.training.best import Best
+from paceline.training.kinds import Collate
 from paceline.training.loaders import Counted, generators_of
 from paceline.training.pauses import Pauses
 from paceline.training.precision import Context
 from paceline.training.randomness import generators_kept
-from paceline.training.sources import Collate, Sources
+from paceline.training.sources import Sources
 from paceline.world.world import World
 
 log = logging.getLogger(__name__)

@@ -19,9 +19,10 @@ from paceline.sync import meetings
 from paceline.sync.controller import Controller
 from paceline.training.batch import tensors_of, to_device
 from paceline.training.frames import left_by_statement, spot_of
+from paceline.training.kinds import Collate, count_source
 from paceline.training.loaders import Counted
 from paceline.training.pauses import Pauses
-from paceline.training.sources import Collate, Sources, count_source
+from paceline.training.sources import Sources
 from paceline.training.stopwatch import Stopwatch
 from paceline.world.world import World
 

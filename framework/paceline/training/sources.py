@@ -2,8 +2,7 @@
 
 import itertools
 import logging
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,6 +16,14 @@ from paceline.sync.replica import digest
 from paceline.training.config import DataConfig
 from paceline.training.dealing import Batches, Deal, count_rounds
 from paceline.training.feeds import DealtFeed, Feed, State, StreamFeed, set_generators
+from paceline.training.kinds import (
+    Collate,
+    batch_size_of,
+    check_source,
+    count_source,
+    holds_examples,
+    is_stream,
+)
 from paceline.training.leftovers import Leftovers
 from paceline.training.loaders import (
     Counted,
@@ -37,7 +44,6 @@ from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 
-Collate = Callable[[list[Any]], Any] | None
 Meet = Callable[[Any], list[Any]]
 # From the number of batches in a pass, and of those loaded ahead, to the indices of this rank's.
 OpenQueue = Callable[[int, int], Iterable[int]]
@@ -74,7 +80,7 @@ class Sources:
         config = self._config
         try:
             if isinstance(source, DataLoader):
-                if _is_stream(source) or self._ranks == 1 or source in self._sharded:
+                if is_stream(source) or self._ranks == 1 or source in self._sharded:
                     return len(source)
                 self._counted.add(source)
                 if (plain := plain_batching(source)) is None:
@@ -82,7 +88,7 @@ class Sources:
                 return self._rounds(len(_sized(plain.sampler)), plain.batch_size, plain.drop_last)
             if isinstance(source, IterableDataset):
                 return count_rounds(len(_sized(source)), self.dealt_size, 1, config.drop_last)
-            if _holds_examples(source):
+            if holds_examples(source):
                 return self._rounds(len(source), self.dealt_size, config.drop_last)
             return len(source)
         except TypeError:
@@ -93,8 +99,8 @@ class Sources:
     ) -> Feed:
         check_source(source, collate)
         config = self._config
-        self.batch_size = _batch_size_of(source) or self.dealt_size
-        self.deals_batches = isinstance(source, IterableDataset) or _holds_examples(source)
+        self.batch_size = batch_size_of(source) or self.dealt_size
+        self.deals_batches = isinstance(source, IterableDataset) or holds_examples(source)
         if config.batch_size == AUTO and self.batch_size != self.dealt_size:
             raise ConfigError(
                 f"data.batch_size=auto cannot change this DataLoader's batch_size={self.batch_size}. "
@@ -102,10 +108,10 @@ class Sources:
             )
         deal = self._deal(source, epoch, meet)
         is_indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
-        examples = source.dataset if is_indexed else source if _holds_examples(source) else None
+        examples = source.dataset if is_indexed else source if holds_examples(source) else None
         shape = {
-            "length": len(examples) if isinstance(examples, Sized) and not _is_stream(examples) else None,
-            "batch size": _batch_size_of(source),
+            "length": len(examples) if isinstance(examples, Sized) and not is_stream(examples) else None,
+            "batch size": batch_size_of(source),
         }
         if saved is None:
             return (
@@ -136,7 +142,7 @@ class Sources:
         """Persistent workers draw a seed only when they start, which a resumed run must not repeat."""
         if isinstance(source, DataLoader) and source.persistent_workers and source not in self._warm:
             self._warm.add(source)
-            if self._ranks == 1 or _is_stream(source):
+            if self._ranks == 1 or is_stream(source):
                 iter(source)
             else:
                 self._relay(source, "training").load(())
@@ -148,7 +154,7 @@ class Sources:
         if isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler:
             # It pads its shards with repeats, so its data set is dealt afresh.
             _agree(meet, examples := len(_sized(source.dataset)))
-            size = _batch_size_of(source)
+            size = batch_size_of(source)
             batches: Sequence[Any] = Batches(range(examples), size, 1, False) if size else range(examples)
         elif is_own:
             _agree(meet, None)
@@ -164,9 +170,9 @@ class Sources:
 
     def _is_own(self, source: Any, meet: Meet) -> bool:
         """Whether the source gives this rank's own data. Samplers that list different examples do."""
-        may_list = self._ranks > 1 and isinstance(source, DataLoader) and not _is_stream(source)
+        may_list = self._ranks > 1 and isinstance(source, DataLoader) and not is_stream(source)
         if len(set(meet(digest(listed_indices(source) if may_list else None)))) == 1 or not may_list:
-            return _is_stream(source)
+            return is_stream(source)
         if source in self._counted and source not in self._sharded:
             log.warning(
                 "This loader's sampler already shards, so a pass has len(loader)=%d steps, and not what "
@@ -265,7 +271,7 @@ class Sources:
         if saved:
             feed.go_back_to(saved)
         is_indexed = is_loader and not isinstance(source.dataset, IterableDataset)
-        is_shared = is_indexed and not (_is_stream(source) or source in self._sharded)
+        is_shared = is_indexed and not (is_stream(source) or source in self._sharded)
         # Workers must load what they skip, since their generators run on from batch to batch.
         skips_by_index = (
             is_indexed and type(source) is DataLoader and not source.num_workers and taken > feed.taken
@@ -282,10 +288,10 @@ class Sources:
         return feed
 
     def _holder_of(self, source: Any) -> Any:
-        if _holds_examples(source) and not isinstance(source, IterableDataset):
+        if holds_examples(source) and not isinstance(source, IterableDataset):
             return None
         is_loader = isinstance(source, DataLoader)
-        if is_loader and self._ranks > 1 and not (_is_stream(source) or source in self._sharded):
+        if is_loader and self._ranks > 1 and not (is_stream(source) or source in self._sharded):
             return None  # Its copy is iterated, and not the loader itself.
         return state_holder(source, bool(source.num_workers if is_loader else self._config.num_workers))
 
@@ -295,7 +301,7 @@ class Sources:
         sampler = plain.sampler if plain is not None else index_sampler(loader)
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         drawn: list[Any] = _agree(
-            meet, examples, list(sampler) if self._rank == 0 else None, _batch_size_of(loader)
+            meet, examples, list(sampler) if self._rank == 0 else None, batch_size_of(loader)
         )
         return drawn
 
@@ -339,35 +345,6 @@ class Sources:
             )
 
 
-def count_source(source: Any) -> int | None:
-    """The examples in a source that Paceline shards."""
-    if _is_stream(source):
-        return None
-    if isinstance(source, DataLoader):
-        plain = plain_batching(source)
-        source = source.dataset if plain is None else plain.sampler
-    return len(source) if isinstance(source, Sized) else None
-
-
-def check_source(source: Any, collate: Collate) -> None:
-    if isinstance(source, str | os.PathLike) or not (isinstance(source, Iterable) or _holds_examples(source)):
-        raise PacelineError(
-            f"A {type(source).__name__} is not a source of batches. "
-            "Pass a data set, a DataLoader or an iterable of batches."
-        )
-    by_name = isinstance(source, Mapping) and source and 0 not in source
-    if by_name or (isinstance(source, tuple) and _are_columns(source)):
-        raise PacelineError(
-            f"This {type(source).__name__} holds columns, or splits, and not examples. Pass one split, or "
-            "TensorDataset(inputs, targets). If its items are the examples, pass them as a list."
-        )
-    if collate and not (isinstance(source, IterableDataset) or _holds_examples(source)):
-        raise PacelineError(
-            f"collate_fn has no effect on a {type(source).__name__}, which already yields batches. "
-            "Collate there, or pass the data set itself."
-        )
-
-
 def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int | None = None) -> Any:
     """Check that the ranks deal out the same data, and return rank 0's order."""
     source = "the rank's own stream" if examples is None else f"{examples} examples"
@@ -384,25 +361,6 @@ def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int 
 def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
     """A sampler may draw its order as soon as it is iterated, which comes after the loader's own draw."""
     yield from sampler
-
-
-def _are_columns(items: tuple[Any, ...]) -> bool:
-    lengths = {item.shape[0] if getattr(item, "shape", ()) else 0 for item in items}
-    return len(lengths) == 1 and 0 < len(items) < lengths.pop() and len(items) <= 4
-
-
-def _holds_examples(source: Any) -> bool:
-    return hasattr(source, "__len__") and hasattr(source, "__getitem__")
-
-
-def _is_stream(source: Any) -> bool:
-    if isinstance(source, DataLoader):
-        return isinstance(source.dataset, IterableDataset) or sharding_sampler(source) is not None
-    return isinstance(source, IterableDataset) or not _holds_examples(source)
-
-
-def _batch_size_of(source: Any) -> int | None:
-    return getattr(source.batch_sampler, "batch_size", None) if isinstance(source, DataLoader) else None
 
 
 def _sized(value: Any) -> Any:
