@@ -92,7 +92,7 @@ def test_a_users_config_adds_keys_and_overrides_reach_the_run(cpu, tmp_path, scr
         (None, "sync.every=abc", "sync.every=abc is not allowed"),
         (None, "sync.every=1,2", "Ambiguous value"),
         (None, "seed=${nowhere}", "nowhere"),
-        (None, "--multirun", "one torchrun for each job"),
+        (None, "--multirun", "--multirun hydra/launcher=torchrun"),
         ("lr: 1", "lr=2", "defaults: [paceline, _self_]"),
         ("defaults: [paceline, _self_]\nsync: none", "seed=1", "override sync: none"),
         ("lr: [1", "lr=2", "mine.yaml"),
@@ -176,7 +176,7 @@ def test_a_failed_baseline_is_reported_and_training_goes_on(cpu, tmp_path, scrip
 
 
 def test_each_job_of_a_sweep_gets_its_own_folder_and_baseline(cpu, tmp_path, script):
-    ended = cpu.script(script(), "--multirun", "data.batch_size=1,1024", "memory.baseline=true")
+    ended = cpu.script(script(), "hydra.mode=MULTIRUN", "data.batch_size=1,1024", "memory.baseline=true")
     assert ended.returncode == 0, ended.stdout
     reports = [toy.read(folder, "memory.json", ".") for folder in (tmp_path / "outputs").iterdir()]
     assert [report["ranks"][0]["overhead_allocated_bytes"] for report in reports] == [

@@ -88,3 +88,19 @@ def test_a_bad_config_gets_one_message_that_names_it(tmp_path, capsys, content, 
     out, err = capsys.readouterr()
     [message] = err.splitlines()
     assert not out and "b/config.yaml" in message and words in message
+
+
+def test_a_sweeps_folder_stands_for_its_runs_in_the_order_of_their_numbers(tmp_path, capsys):
+    names = ["lr-1e-05", "lr-0.05", "lr-0.1", "lr-2", "lr-10"]
+    (tmp_path / "sweep/notes").mkdir(parents=True)
+    for name in names:
+        sample_runs.healthy(tmp_path / "sweep" / name)
+    sample_runs.healthy(tmp_path / "a/attempt-1")
+    data = json.loads(compare(capsys, "a", "sweep", "--format", "json"))
+    assert data["runs"] == ["a", *(f"sweep/{name}" for name in names)]
+
+
+@pytest.mark.parametrize("folder", ["a", "absent"])
+def test_one_folder_must_be_a_sweeps(capsys, folder):
+    assert main(["compare", folder]) == 1
+    assert f"{folder} is not a sweep's folder" in capsys.readouterr().err

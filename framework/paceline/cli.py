@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "report":
             _report(arguments.run_dir, arguments.format)
         else:
-            _compare([arguments.first, *arguments.others], arguments.format)
+            _compare(arguments.folders, arguments.format)
     except BrokenPipeError:
         # Python flushes stdout again at exit, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -57,8 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="show where a run's memory went, and write its report.html")
     report.add_argument("run_dir", metavar="RUN", type=Path, help="the run's folder, such as outputs/NAME")
     compare = commands.add_parser("compare", help="set runs' speed, memory, metrics and config side by side")
-    compare.add_argument("first", metavar="RUN_A", type=Path, help="a run's folder")
-    compare.add_argument("others", metavar="RUN_B", type=Path, nargs="+", help="those to set beside it")
+    compare.add_argument("folders", metavar="RUN", type=Path, nargs="+", help="runs' folders, or a sweep's")
     for command in (report, compare):
         command.add_argument("--format", choices=FORMATS, default="table", help="what to print (table)")
     commands.add_parser("doctor", help="check that this machine is fit to train on")
@@ -103,9 +102,15 @@ def _report(run_dir: Path, form: str) -> None:
         _print(write[form](run))
 
 
-def _compare(run_dirs: list[Path], form: str) -> None:
+def _compare(folders: list[Path], form: str) -> None:
     from paceline.report.side_by_side import SideBySide
+    from paceline.sweep.folders import runs_in
 
+    run_dirs = [run_dir for folder in folders for run_dir in runs_in(folder) or [folder]]
+    if run_dirs == folders[:1]:
+        raise PacelineError(
+            f"{folders[0]} is not a sweep's folder. Give one that holds runs, or two or more runs' folders."
+        )
     runs = SideBySide.of([load_run(run_dir) for run_dir in run_dirs])
     if form == "table":
         from paceline.report.terminal import print_sheets

@@ -17,7 +17,9 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import CompactHydraException, HydraException
+from hydra.experimental.callback import Callback
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -28,17 +30,30 @@ from paceline.lifecycle import Origin
 from paceline.run import Run
 from paceline.settings import AUTO, suggest
 from paceline.sizing.trial import own_command
+from paceline.sweep.command import job_command
+from paceline.sweep.jobs import Sweep
 from paceline.sync.rule import rules_by_name
 from paceline.world.launch import Launch, tell_torchrun
 
 Task = Callable[[Run, Any], Any]
 
-_MULTIRUN = ("-m", "--multirun")
-
 
 class PacelinePresets(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         search_path.append("paceline", "pkg://paceline.configs")
+
+
+class SweepGuard(Callback):
+    """Hydra calls it however a sweep was asked for, and before it makes the sweep's folder."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        error = ConfigError(
+            "--multirun under torchrun would sweep on each rank separately. Sweep under plain python, which "
+            "starts one torchrun for each job: python SCRIPT --multirun hydra/launcher=torchrun KEY=A,B"
+        )
+        if tell_torchrun(error) or Launch.read().size > 1:
+            # Hydra turns a callback's Exception into a warning.
+            raise _exit_for(error)
 
 
 def main(
@@ -59,8 +74,7 @@ def main(
             except PacelineError as error:
                 if os.environ.get("HYDRA_FULL_ERROR") == "1":
                     raise
-                # torchrun's summary comes last, and would only repeat the message.
-                raise SystemExit(1 if tell_torchrun(error) else f"{type(error).__name__}: {error}") from None
+                raise _exit_for(error) from None
             except Exception as error:
                 tell_torchrun(error)
                 raise
@@ -70,12 +84,13 @@ def main(
     return decorate
 
 
+def _exit_for(error: PacelineError) -> SystemExit:
+    # torchrun's summary comes last, and would only repeat the message.
+    return SystemExit(1 if tell_torchrun(error) else f"{type(error).__name__}: {error}")
+
+
 def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> None:
     arguments = _without_local_rank(sys.argv[1:])
-    if Launch.read().size > 1 and any(flag in arguments for flag in _MULTIRUN):
-        raise ConfigError(
-            "--multirun would sweep on each rank separately. Start one torchrun for each job instead."
-        )
     _register_configs()
     errors: list[BaseException] = []
 
@@ -86,11 +101,13 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
     @functools.wraps(task)
     def job(cfg: DictConfig) -> Any:
         try:
-            return _run_job(task, cfg, arguments)
+            return _run_job(task, cfg)
         except Exception as error:
             errors.append(error)
             raise
 
+    # The task function is all that Hydra hands from here to a launcher.
+    vars(job)["sweep"] = sweep = Sweep(_config_of)
     try:
         with _hydra_raising(arguments):
             hydra.main(config_path, config_name, version_base="1.3")(job)()
@@ -98,16 +115,21 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
         if error in errors:
             raise
         raise _explain(error) from error
+    sweep.end()
 
 
-def _run_job(task: Task, cfg: DictConfig, arguments: list[str]) -> Any:
+def _config_of(cfg: DictConfig) -> Config:
     try:
         # Only Paceline's keys are resolved, so a user's own may differ by rank or stay missing.
         resolved = {each.name: _resolve(cfg, each.name) for each in fields(Config) if each.name in cfg}
     except OmegaConfBaseException as error:
         raise _explain(error) from error
-    run = Run(from_mapping(resolved))
-    run._origin = Origin(cast(dict[str, Any], OmegaConf.to_container(cfg)), _command_of_this_job(arguments))
+    return from_mapping(resolved)
+
+
+def _run_job(task: Task, cfg: DictConfig) -> Any:
+    run = Run(_config_of(cfg))
+    run._origin = Origin(cast(dict[str, Any], OmegaConf.to_container(cfg)), _command_of_this_job())
     with run:
         if cfg.data.batch_size == AUTO:
             cfg.data.batch_size = run.batch_size
@@ -137,13 +159,13 @@ def _default_of(field: Field[Any]) -> Any:
     return "???" if field.default is MISSING else field.default
 
 
-def _command_of_this_job(arguments: list[str]) -> list[str] | None:
+def _command_of_this_job() -> list[str] | None:
     """In a sweep, the command line holds every job's overrides, and a trial needs only this job's."""
-    command = own_command()
-    if command is None or not any(flag in arguments for flag in _MULTIRUN):
-        return command
-    flags = [word for word in arguments if word not in _MULTIRUN and not re.match(r"~|[^-][^=]*=", word)]
-    return [*command[: len(command) - len(arguments)], *flags, *HydraConfig.get().overrides.task]
+    job = HydraConfig.get()
+    if job.mode != RunMode.MULTIRUN:
+        return own_command()
+    given = cast(dict[str, list[str]], OmegaConf.to_container(job.overrides))
+    return job_command([*given["hydra"], *given["task"]])
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:

@@ -11,3 +11,6 @@ hydra:
   run:
     dir: .
   output_subdir: null
+  callbacks:
+    paceline:
+      _target_: paceline.entry.SweepGuard

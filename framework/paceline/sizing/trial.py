@@ -125,7 +125,7 @@ def run_trial(
         request = json.dumps(vars(replace(trial, folder=folder)))
         variables = environment_for_one_process() | dict(environment or {}) | {_VARIABLE: request}
         # Only a script that runs itself again can have left the folder that it was started in.
-        cwd = None if trial.timed_sizes is not None else _starting_folder()
+        cwd = None if trial.timed_sizes is not None else starting_folder()
         start = output.tell()
         child = subprocess.Popen(
             command, cwd=cwd, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
@@ -177,7 +177,7 @@ def _wait(
     return None
 
 
-def _starting_folder() -> str | None:
+def starting_folder() -> str | None:
     """Where a script with a relative path was started, which it may since have left."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     return script.removesuffix(sys.argv[0]) or None if script.endswith(os.sep + sys.argv[0]) else None

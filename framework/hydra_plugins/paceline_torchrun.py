@@ -1,0 +1,29 @@
+"""`hydra/launcher=torchrun`. Hydra takes launchers only from this package.
+
+Every Hydra application imports it at start, so the work is in `paceline.sweep`, which it does not import.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+if TYPE_CHECKING:
+    from paceline.sweep.jobs import Sweep
+
+
+class TorchrunLauncher(Launcher):
+    def __init__(self, nproc_per_node: int | str | None, max_restarts: int) -> None:
+        self._options = nproc_per_node, max_restarts
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self._sweep: Sweep = task_function.sweep
+        self._sweep.begin(hydra_context.config_loader, config, *self._options)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        self._sweep.run(job_overrides, initial_job_idx)
+        # Hydra would stop at a failed job. The sweep names its failures when it ends.
+        return [JobReturn(overrides=list(each), status=JobStatus.COMPLETED) for each in job_overrides]

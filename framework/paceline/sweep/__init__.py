@@ -1,0 +1,1 @@
+"""Sweeps in which each job runs under its own torchrun."""
