@@ -63,7 +63,7 @@ def open_folder(
         if takes_checkpoints or has_checkpoints:
             raise ConfigError(folder.refusal)
         folder.warnings.append(f"This run cannot be saved if it is preempted. {folder.refusal}")
-    elif run_dir is None and world.launch.may_restart and not world.launch.has_one_agent:
+    elif run_dir is None and world.launch.may_lose_its_store:
         folder.warnings.append("Set run_dir: if rank 0's node is lost, a restart will not know this folder.")
     folder.checkpoint, damage = find_newest(world, folder.path)
     if folder.checkpoint and (changes := compare(settings, folder.checkpoint)):

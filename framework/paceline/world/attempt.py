@@ -4,14 +4,17 @@ import hashlib
 import secrets
 import socket
 import time
+from datetime import timedelta
 
 import torch.distributed as dist
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from paceline.errors import PeerError
 from paceline.world.launch import Launch
 from paceline.world.watch import name_ranks
 
 _LONGEST_PAUSE_S = 0.1
+_RENDEZVOUS_PORT = 29400
 
 
 def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
@@ -37,6 +40,15 @@ def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) 
         f"Waited {timeout_s:g} s for {name_ranks(absent)} to start the run. Every rank must enter it; "
         "raise timeout_s if one is only slow."
     )
+
+
+def store_of_head(head: str, timeout: timedelta) -> dist.Store:
+    """The store of torchrun's rendezvous. Unlike the ranks' own, it lasts when rank 0's node is lost."""
+    host, port = parse_rendezvous_endpoint(head, default_port=_RENDEZVOUS_PORT)
+    try:
+        return dist.PrefixStore("paceline", dist.TCPStore(host, port, timeout=timeout))
+    except dist.DistError:
+        raise PeerError(f"No torchrun answers at HEAD={head}. Look at that node's log.") from None
 
 
 def require_agent(launch: Launch) -> None:

@@ -24,6 +24,8 @@ class Launch:
     has_agent: bool = False
     agent_address: tuple[str, int] | None = None
     may_restart: bool = False
+    # Where the nodes' torchruns meet. They tell no worker, so launch/nodes.sh does.
+    head: str | None = None
 
     @classmethod
     def read(cls) -> "Launch":
@@ -47,11 +49,16 @@ class Launch:
             has_agent="TORCHELASTIC_RUN_ID" in os.environ,
             agent_address=address if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None,
             may_restart=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0",
+            head=os.environ.get("PACELINE_HEAD"),
         )
 
     @property
     def has_one_agent(self) -> bool:
         return self.local_size == self.size
+
+    @property
+    def may_lose_its_store(self) -> bool:
+        return self.may_restart and not self.has_one_agent and not self.head
 
 
 def environment_for_one_process() -> dict[str, str]:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import PacelineError
-from paceline.world.attempt import agree_on_attempt, require_agent
+from paceline.world.attempt import agree_on_attempt, require_agent, store_of_head
 from paceline.world.carrying import pack
 from paceline.world.device import choose_backend, choose_device, identify
 from paceline.world.launch import Launch, tell_torchrun
@@ -58,6 +58,8 @@ class World:
         """Join the other ranks on the host. No GPU is touched."""
         if self.launch.has_agent:
             end_with_parent()
+        if self.launch.head and self.rank == 0:
+            self._job_store = store_of_head(self.launch.head, self._start_timeout)
         if self.size == 1 and self.launch.agent_address is None:
             return
         require_agent(self.launch)
@@ -65,7 +67,9 @@ class World:
             store = _default_group().get_group_store()
         else:
             store, _, _ = next(rendezvous("env://", timeout=self._start_timeout))
-        self._job_store = store = dist.PrefixStore("paceline", store)
+        store = dist.PrefixStore("paceline", store)
+        if self._job_store is None:
+            self._job_store = store
         if self.size == 1:
             return
         self.attempt = agree_on_attempt(store, self.rank, self.size, self._start_timeout.total_seconds())
