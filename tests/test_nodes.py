@@ -23,17 +23,20 @@ def start_node(tmp_path):
         yield start_node
 
 
-def test_two_nodes_train_in_one_folder(start_node, tmp_path):
+def test_two_unequal_nodes_train_without_a_shared_file_system(start_node, tmp_path):
+    (tmp_path / "outputs").mkdir()
     started = [
-        start_node(name, "train.py", jobs.SMALL_BATCHES, RANKS=ranks)
-        for name, ranks in zip(NAMES, (1, 2), strict=True)
+        start_node("node0", "train.py", jobs.SMALL_BATCHES, RANKS=2),
+        start_node("node1", "train.py", jobs.SMALL_BATCHES, private=[tmp_path / "outputs"]),
     ]
     for job in started:
         job.succeed()
     (folder,) = (tmp_path / "outputs").iterdir()
     summary = toy.read(folder, "summary.json", ".")
     assert [summary[key] for key in ("status", "world_size", "steps", "syncs")] == ["finished", 3, 20, 2]
-    assert {path.name for path in folder.glob("rank*.log")} == {"rank0.log", "rank1.log", "rank2.log"}
+    assert {path.name for path in folder.glob("rank*.log")} == {"rank0.log", "rank1.log"}
+    assert [rank["rank"] for rank in toy.read(folder, "memory.json", ".")["ranks"]] == [0, 1, 2]
+    assert (folder / "model.safetensors").exists() and "cannot be saved" in started[0].output
     seen = [number for _, examples in jobs.steps_seen(tmp_path, folder.name, 3) for number in examples]
     assert sorted(seen) == list(range(240))
 
@@ -42,29 +45,31 @@ def test_an_elastic_job_gains_a_node_and_loses_it_and_sees_each_example_once(sta
     (tmp_path / "hold").touch()
     # By default torchrun waits 30 s for more nodes, and 15 s for a silent one.
     brisk = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
-    arguments = [brisk, "train.py", "run_dir=run", "data.batch_size=1", "sync.every=2", "checkpoint.every=4"]
+    arguments = [brisk, "train.py", "data.batch_size=1", "sync.every=2", "checkpoint.every=4"]
     elastic = {"NNODES": "1:2", "RESTARTS": 1}
     head = start_node("node1", *arguments, **elastic)
     head.held_ranks(1)
+    (folder,) = (tmp_path / "outputs").iterdir()
     # torchrun numbers nodes by name, so the one that comes and goes holds rank 0.
     guest = start_node("node0", *arguments, **elastic)
     assert guest.held_ranks(1)[0].environ()["RANK"] == "0"
 
     def steps_together():
-        return sorted({step for step, _ in jobs.steps_seen(tmp_path, "run", 2)})
+        return sorted({step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2)})
 
     head.await_(lambda: len(steps_together()) >= 7)
     guest.kill()
     (tmp_path / "hold").unlink()
     head.succeed()
 
-    summary = toy.read(tmp_path, "summary.json", "run")
+    assert list(folder.parent.iterdir()) == [folder]
+    summary = toy.read(folder, "summary.json", ".")
     assert (summary["status"], summary["world_size"], summary["samples"]) == ("finished", 1, 240)
-    alone, joined_at = jobs.steps_seen(tmp_path, "run", 1), steps_together()[0]
+    alone, joined_at = jobs.steps_seen(tmp_path, folder.name, 1), steps_together()[0]
     resumed_at = min(step for step, _ in alone if step >= joined_at)
     assert 0 < joined_at < resumed_at
     # The steps after the last checkpoint went with the lost node.
-    kept = [row for row in jobs.steps_seen(tmp_path, "run", 2) if row[0] < resumed_at]
+    kept = [row for row in jobs.steps_seen(tmp_path, folder.name, 2) if row[0] < resumed_at]
     assert sorted(itertools.chain(*(examples for _, examples in alone + kept))) == list(range(240))
 
 
@@ -76,18 +81,5 @@ def test_checkpoints_without_a_shared_file_system_fail_at_the_start(start_node, 
         start_node("node1", *arguments, private=[tmp_path / "outputs"]),
     ]
     for job in started:
-        assert job.wait() == 1 and "shared file system" in job.output, job.output
+        assert job.wait() == 1 and "Checkpoints need a shared file system" in job.output, job.output
     assert not list(tmp_path.glob("seen/*"))
-
-
-def test_training_without_checkpoints_needs_no_shared_file_system(start_node, tmp_path):
-    (tmp_path / "outputs").mkdir()
-    started = [
-        start_node("node0", "train.py"),
-        start_node("node1", "train.py", private=[tmp_path / "outputs"]),
-    ]
-    for job in started:
-        job.succeed()
-    (folder,) = (tmp_path / "outputs").iterdir()
-    assert [rank["rank"] for rank in toy.read(folder, "memory.json", ".")["ranks"]] == [0, 1]
-    assert (folder / "model.safetensors").exists() and not (folder / "rank1.log").exists()
