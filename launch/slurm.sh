@@ -10,15 +10,18 @@
 set -eu
 : "${SLURM_JOB_ID:?submit this script with sbatch}"
 
-step='' warned='' cancelled=''
-trap 'warned=1; [ -z "$step" ] || kill -USR1 "$step" 2>/dev/null || true' USR1
-# SLURM sends this to the ranks too, and they then record `preempted`.
-trap 'cancelled=1' TERM
-
 # Rank 0 may be on any node.
 folder=$(mktemp -d "$PWD/.slurm-$SLURM_JOB_ID-XXXXXX")
 trap 'rm -rf "$folder"' EXIT
 export PACELINE_STATUS_FILE=$folder/status OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+
+step='' warned='' cancelled=''
+# A failure from before the warning is one that a restart has dealt with.
+trap 'warned=1
+    if grep -qsx failed "$PACELINE_STATUS_FILE"; then rm -f "$PACELINE_STATUS_FILE"; fi
+    [ -z "$step" ] || kill -USR1 "$step" 2>/dev/null || true' USR1
+# SLURM sends this to the ranks too, and they then record `preempted`.
+trap 'cancelled=1' TERM
 
 if [ "$SLURM_JOB_NUM_NODES" = 1 ]; then
     torchrun=(paceline.loopback ${RANKS:+"--nproc-per-node=$RANKS"})

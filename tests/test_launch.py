@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 import signal
 
 import psutil
@@ -16,6 +17,7 @@ SRUN = """#!/bin/bash
 printf '%s\\n' "$@" > srun.arguments
 end() { sleep 0.2; [ -z "$STATUS" ] || echo "$STATUS" > "$PACELINE_STATUS_FILE"; exit "$CODE"; }
 trap end USR1 TERM
+[ "$WAITS" != "warning in a restart" ] || echo failed > "$PACELINE_STATUS_FILE"
 touch started
 while [ -n "$WAITS" ]; do sleep 0.02; done
 end
@@ -48,7 +50,7 @@ def listening_addresses(job):
     return [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
-def test_one_node_stays_on_loopback_through_a_restart_and_saves_on_sigusr1(start, tmp_path):
+def test_one_node_stays_on_loopback_through_a_restart_and_resumes_after_sigusr1(start, tmp_path):
     (tmp_path / "hold").touch()
     overrides = [jobs.SMALL_BATCHES, "checkpoint.every=5"]
     unset = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None}
@@ -66,6 +68,14 @@ def test_one_node_stays_on_loopback_through_a_restart_and_saves_on_sigusr1(start
     assert job.wait() != 0 and not job.processes()
     (folder,) = (tmp_path / "outputs").iterdir()
     assert toy.read(folder, "summary.json", ".")["status"] == "preempted"
+
+    (tmp_path / "hold").unlink()
+    last_step = max(step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2))
+    shutil.rmtree(tmp_path / "seen")
+    start(LAUNCH / "one_node.sh", "train.py", *overrides, f"run_dir={folder}").succeed()
+    steps = {step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2)}
+    assert steps == set(range(last_step + 1, 30))
+    assert toy.read(folder, "summary.json", ".")["status"] == "finished"
 
 
 def test_one_node_refuses_an_option_that_would_leave_loopback(start):
@@ -91,6 +101,7 @@ def test_a_script_names_what_it_lacks(start, script, env, words):
     [
         ("warning", "preempted", 1, True),
         ("warning", "", 138, True),
+        ("warning in a restart", "", 138, True),
         (None, "preempted", 1, True),
         ("warning", "finished", 0, False),
         ("warning", "finished", 1, False),
@@ -106,7 +117,7 @@ def test_a_script_names_what_it_lacks(start, script, env, words):
 def test_slurm_requeues_only_a_preempted_job(sbatch, tmp_path, event, status, code, is_requeued):
     job = sbatch("train.py", STATUS=status, CODE=code, WAITS=event or "")
     job.await_((tmp_path / "started").exists)
-    if event == "warning":
+    if event in ("warning", "warning in a restart"):
         job.process.send_signal(signal.SIGUSR1)
     elif event == "scancel":
         os.killpg(job.process.pid, signal.SIGTERM)
