@@ -14,7 +14,7 @@ from harness.platforms import inherited_environment
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 
-# Each rank notes the examples of each step in seen/. It dawdles from step `hold_at` on while the file `hold`
+# Each rank notes the examples of each step in seen/. It dawdles from step 7 on while the file `hold`
 # exists, and names itself in held/, so a test can act in mid-epoch however slow the machine is.
 SCRIPT = """
 import os, pathlib, time
@@ -34,7 +34,7 @@ def train(run, cfg):
         with open(f"seen/{run.dir.name}-{run.world_size}-{os.getpid()}", "a") as file:
             print(run.steps, *numbers.tolist(), file=file)
         run.step(lambda batch: (model(batch[0]) - batch[1]).square().mean(), (x, y))
-        if run.steps >= cfg.get("hold_at", 7) and os.path.exists("hold"):
+        if run.steps >= 7 and os.path.exists("hold"):
             pathlib.Path(f"held/{os.getpid()}").touch()
             time.sleep(0.5)
 

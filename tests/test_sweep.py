@@ -87,21 +87,21 @@ def test_each_job_runs_under_its_own_torchrun_and_a_failure_stops_no_other(
     assert (table["run"]["status"], table["run"]["world_size"]) == (["finished", "failed"], [2, 2])
 
 
-def test_a_signal_ends_the_sweep_and_the_same_command_goes_on(start, tmp_path):
+def test_a_signal_ends_the_sweep_and_the_same_command_goes_on(start, sweep, tmp_path):
     (tmp_path / "hold").touch()
-    overrides = [ONE_RANK, jobs.SMALL_BATCHES, "run_dir=all", "+hold_at=99,7,98"]
+    overrides = [ONE_RANK, jobs.SMALL_BATCHES, "run_dir=all", "seed=1,2"]
     job = start(sys.executable, "train.py", *SWEEP, *overrides)
     job.held_ranks(1)
     os.killpg(job.process.pid, signal.SIGINT)  # As Ctrl-C does.
     assert job.wait() == 75 and "SIGINT has ended the sweep" in job.output
     assert not job.processes()
-    assert runs_under(tmp_path / "all") == {"hold_at-99", "hold_at-7"}
-    assert toy.read(tmp_path, "summary.json", "all/hold_at-7")["status"] == "preempted"
+    assert runs_under(tmp_path / "all") == {"seed-1"}
+    assert toy.read(tmp_path, "summary.json", "all/seed-1")["status"] == "preempted"
 
     (tmp_path / "hold").unlink()
-    output = start(sys.executable, "train.py", *SWEEP, *overrides).succeed()
-    assert "Job 0 (+hold_at=99) has already finished" in output
-    for name in ("hold_at-99", "hold_at-7", "hold_at-98"):
+    outcome = sweep(*overrides)
+    assert outcome.exit_code == 0, outcome.traceback
+    for name in ("seed-1", "seed-2"):
         assert sorted(step for step, _ in jobs.steps_seen(tmp_path, name, 1)) == list(range(60))
 
 

@@ -15,14 +15,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from paceline.config import Config, flatten, to_mapping
-from paceline.errors import ConfigError, PacelineError
+from paceline.errors import ConfigError, PacelineError, Preempted
 from paceline.records.files import read_json
 from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE
 from paceline.sweep.command import job_command, run_dir_override
 from paceline.sweep.folders import is_run, job_name, new_sweep_folder, runs_in
 from paceline.sweep.torchrun import Torchrun
-
-_PREEMPTED_CODE = 75
 
 
 @dataclass(frozen=True)
@@ -162,7 +160,7 @@ class Sweep:
             self.end()
         except PacelineError as error:
             _say(str(error))
-        raise SystemExit(_PREEMPTED_CODE)
+        raise Preempted(name)
 
 
 def _as_written(cfg: Any) -> dict[str, Any]:
