@@ -12,7 +12,7 @@ ranks=${RANKS:-$(python -c 'import torch; print(torch.cuda.device_count() or 2)'
 
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
 # torchrun tells only the first nodes where its shared store is, and one that joins later waits for ever.
-# So each attempt gets a new store, and the head remembers the run's folder.
+# Paceline's ranks use the head's store instead, which lasts whichever other node is lost.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 PACELINE_HEAD="$HEAD"
 exec python -m torch.distributed.run --nnodes="$NNODES" --nproc-per-node="$ranks" \
     --rdzv-backend=c10d --rdzv-endpoint="$HEAD" --max-restarts="${RESTARTS:-3}" \

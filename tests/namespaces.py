@@ -28,6 +28,10 @@ class Nodes:
         enter = ["ip", "netns", "exec", self.namespaces[name], "unshare", "--uts", "--mount"]
         return [*enter, "sh", "-c", script, "sh"]
 
+    def unplug(self, name):
+        """From now on the other node hears nothing from it, not even that a connection has closed."""
+        subprocess.run(["ip", "-n", self.namespaces[name], "address", "flush", "dev", "wire"], check=True)
+
 
 @contextlib.contextmanager
 def two_nodes(folder):

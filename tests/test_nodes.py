@@ -11,8 +11,14 @@ from namespaces import NAMES, two_nodes
 
 
 @pytest.fixture
-def start_node(tmp_path):
-    with two_nodes(tmp_path) as nodes, jobs.starter(tmp_path) as start:
+def nodes(tmp_path):
+    with two_nodes(tmp_path) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def start_node(nodes, tmp_path):
+    with jobs.starter(tmp_path) as start:
 
         def start_node(name, *arguments, private=(), **env):
             settings = {"NNODES": 2, "HEAD": "node1", "RANKS": 1, "RESTARTS": 0}
@@ -41,11 +47,11 @@ def test_two_unequal_nodes_train_without_a_shared_file_system(start_node, tmp_pa
     assert sorted(seen) == list(range(240))
 
 
-def test_an_elastic_job_gains_a_node_and_loses_it_and_sees_each_example_once(start_node, tmp_path):
+def test_an_elastic_job_gains_a_node_and_loses_it_and_sees_each_example_once(nodes, start_node, tmp_path):
     (tmp_path / "hold").touch()
     # By default torchrun waits 30 s for more nodes, and 15 s for a silent one.
     brisk = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
-    arguments = [brisk, "train.py", "data.batch_size=1", "sync.every=2", "checkpoint.every=4"]
+    arguments = [brisk, "train.py", "data.batch_size=1", "sync.every=2", "checkpoint.every=4", "timeout_s=15"]
     elastic = {"NNODES": "1:2", "RESTARTS": 1}
     head = start_node("node1", *arguments, **elastic)
     head.held_ranks(1)
@@ -58,6 +64,7 @@ def test_an_elastic_job_gains_a_node_and_loses_it_and_sees_each_example_once(sta
         return sorted({step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2)})
 
     head.await_(lambda: len(steps_together()) >= 7)
+    nodes.unplug("node0")
     guest.kill()
     (tmp_path / "hold").unlink()
     head.succeed()

@@ -43,10 +43,14 @@ def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) 
 
 
 def store_of_head(head: str, timeout: timedelta) -> dist.Store:
-    """The store of torchrun's rendezvous. Unlike the ranks' own, it lasts when rank 0's node is lost."""
+    """The store of torchrun's rendezvous, which the job cannot outlive anyway.
+
+    The one that torchrun offers its workers is on rank 0's node. If that node fell silent, every call to
+    the store would hang, and the next attempt would not learn the run's folder.
+    """
     host, port = parse_rendezvous_endpoint(head, default_port=_RENDEZVOUS_PORT)
     try:
-        return dist.PrefixStore("paceline", dist.TCPStore(host, port, timeout=timeout))
+        return dist.TCPStore(host, port, timeout=timeout)
     except dist.DistError:
         raise PeerError(f"No torchrun answers at HEAD={head}. Look at that node's log.") from None
 

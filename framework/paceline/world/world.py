@@ -58,18 +58,16 @@ class World:
         """Join the other ranks on the host. No GPU is touched."""
         if self.launch.has_agent:
             end_with_parent()
-        if self.launch.head and self.rank == 0:
-            self._job_store = store_of_head(self.launch.head, self._start_timeout)
-        if self.size == 1 and self.launch.agent_address is None:
+        if self.size == 1 and self.launch.agent_address is None and not self.launch.head:
             return
         require_agent(self.launch)
-        if dist.is_initialized():
+        if self.launch.head:
+            store = store_of_head(self.launch.head, self._start_timeout)
+        elif dist.is_initialized():
             store = _default_group().get_group_store()
         else:
             store, _, _ = next(rendezvous("env://", timeout=self._start_timeout))
-        store = dist.PrefixStore("paceline", store)
-        if self._job_store is None:
-            self._job_store = store
+        self._job_store = store = dist.PrefixStore("paceline", store)
         if self.size == 1:
             return
         self.attempt = agree_on_attempt(store, self.rank, self.size, self._start_timeout.total_seconds())
