@@ -7,7 +7,7 @@ import pytest
 import jobs
 import toy
 from jobs import LAUNCH
-from namespaces import NAMES, two_nodes
+from namespaces import two_nodes
 
 
 @pytest.fixture
