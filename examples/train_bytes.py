@@ -1,6 +1,6 @@
 """Train a small byte-level transformer on text.
 
-torchrun --standalone --nproc-per-node gpu examples/train_bytes.py data.path=book.txt sync.every=20
+launch/one_node.sh examples/train_bytes.py data.path=book.txt sync.every=20
 """
 
 import torch

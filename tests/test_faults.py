@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import paceline
 import toy
 from oracle import Oracle
 from paceline.sync.transports.host import HostTransport
+from paceline.world import world
 
 TRANSPORTS = ["shared", "collective"]
 
@@ -141,6 +143,29 @@ def test_a_stuck_rank_is_named_after_the_timeout(cpu, transport, fault):
     rule = paceline.Average(every=5, transport=transport)
     outcomes = cpu.outcomes(_fault_on_rank_1, 3, fault, rule, 2, until=[0, 2])
     toy.assert_all_fail(outcomes[::2], "rank 1")
+
+
+def _freeze_rank_0_and_its_store():
+    world._LEAST_START_S = 4
+    with toy.new_run(timeout_s=2) as run:
+        _, loss_fn = toy.attach(run)
+        for batch in run.batches(_endless(run)):
+            run.step(loss_fn, batch)
+            if (run.rank, run.steps) == (0, 6):
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_a_store_on_a_silent_node_ends_the_run(cpu):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    apart = {
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": None,
+        "LOCAL_WORLD_SIZE": 1,
+        "LOCAL_RANK": 0,
+    }
+    other = cpu.outcomes(_freeze_rank_0_and_its_store, 2, env=apart, until=[1])[1]
+    assert other.exit_code == 1 and "The store has been silent for 4 s" in other.output
 
 
 def _slow_but_steady():

@@ -1,6 +1,7 @@
 """Opening a run's folder on all ranks: a new one, or one that goes on from its newest checkpoint."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,11 +40,12 @@ def open_folder(
     number: int,
     cleanup: contextlib.ExitStack,
 ) -> Folder:
-    """Rank 0 names the folder, and a restart gets the same for the process's run of that `number`.
+    """Rank 0 names the folder, and a restart gets the same for this command's run of that `number`.
 
     Nothing in the folder is moved until the checkpoint is known to be usable.
     """
-    key, claim, told = f"run_dir/{number}", None, None
+    # One torchrun may run several commands in turn.
+    key, claim, told = f"run_dir/{number}/{identity_of({'command': str(sys.argv)})}", None, None
     if world.rank == 0:
         claim = _claim(world.recall(key), run_dir, identity_of(settings), world.attempt, cleanup)
         told = (

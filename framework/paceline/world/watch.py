@@ -1,6 +1,8 @@
 """Notices and heartbeats in the rendezvous store, so that no rank waits blindly for another."""
 
 import json
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,6 +12,7 @@ import psutil
 import torch.distributed as dist
 
 from paceline.errors import PeerError, Preempted
+from paceline.world.launch import tell_torchrun
 
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
@@ -57,6 +60,25 @@ class Watch:
         self._beat()
         self._thread = threading.Thread(target=self._keep_beating, name="paceline-watch", daemon=True)
         self._thread.start()
+
+    def end_if_store_is_silent(self, seconds: float) -> None:
+        """A call to a store whose node has vanished cannot be interrupted, so the process must end itself."""
+
+        def guard() -> None:
+            # Looks are counted, since the clock runs on while this process is suspended.
+            pulse, looks = self._pulse, 0
+            while not self._closed.wait(_SILENCE_S) and self._thread.is_alive():
+                pulse, looks = self._pulse, looks + 1 if pulse == self._pulse else 0
+                if looks * _SILENCE_S >= seconds:
+                    error = PeerError(
+                        f"The store has been silent for {seconds:g} s. Look at the node that holds it, which "
+                        "is HEAD or rank 0's, and at the network."
+                    )
+                    tell_torchrun(error)
+                    print(error, file=sys.stderr, flush=True)
+                    os._exit(1)
+
+        threading.Thread(target=guard, name="paceline-store", daemon=True).start()
 
     def post(self, kind: str, notice: object) -> None:
         self._store.set(kind, json.dumps(notice))

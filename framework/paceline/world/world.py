@@ -74,6 +74,8 @@ class World:
         self.store = dist.PrefixStore(self.attempt, store)
         self.watch = Watch(self.store, self.rank, self.size, self.timeout_s)
         self._watching = True
+        if not self.launch.has_one_agent:
+            self.watch.end_if_store_is_silent(self._start_timeout.total_seconds())
         self.link = self.new_link()
         node = (socket.gethostname(), self.rank - self.launch.local_rank)
         for rank, (other_node, pid) in enumerate(self.gather((node, os.getpid()))):
