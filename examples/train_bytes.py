@@ -45,7 +45,7 @@ def train(run: paceline.Run, cfg: DictConfig) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr, fused=True)
     steps = max(cfg.epochs * run.steps_per_epoch(train_set), 1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 20, 1 - step / steps)
+        optimizer, lambda step: min((step + 1) / 20, max(1 - step / steps, 0))
     )
     run.attach(model, optimizer, scheduler=scheduler)
 

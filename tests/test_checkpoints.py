@@ -251,3 +251,29 @@ def test_saving_and_loading_cost_no_device_memory_and_no_stray_context(cuda, tmp
     for peaks in (launch(2, "run", 3, every(1)), launch(2, "run", 6, every(1))):
         assert max(peaks) <= max(plain) + MiB
         assert not read(tmp_path, "memory.json")["warnings"]
+
+
+def counting_its_own_epochs(run):
+    _, loss_fn = attach(run)
+    for _ in range(2):
+        losses = [run.step(loss_fn, batch) for batch in run.batches(DATA)]
+        run.log(mean=sum(losses) / len(losses))
+    return {}
+
+
+def test_an_error_after_a_pass_that_a_resume_skipped_says_so(cpu):
+    cpu(outcome_of, 1, counting_its_own_epochs, checkpoint=every(15))
+    (outcome,) = cpu.outcomes(outcome_of, 1, counting_its_own_epochs)
+    assert "ZeroDivisionError" in outcome.error and "Loop with run.epochs" in outcome.traceback
+
+
+def saving_on_rank_0(run):
+    attach(run)
+    for _ in run.batches(DATA):
+        pass
+    if run.rank == 0:
+        run.save()
+
+
+def test_a_save_on_one_rank_alone_is_named(cpu):
+    assert_all_fail(cpu.outcomes(outcome_of, 2, saving_on_rank_0), "Call run.save() on every rank")

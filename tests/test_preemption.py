@@ -12,6 +12,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.world import signals
 from resuming import DATA, HELD_OUT, differences, make_parts, names_in, outcome_of, training
 from toy import attach, loss_of, make_data, new_run, read, stream, weights_of
 
@@ -38,11 +39,11 @@ def assert_preempted(outcomes, folder):
 
 def assert_saves_and_resumes_exactly(launcher, folder, script, world=2, **settings):
     assert_preempted(launcher.outcomes(signalled, world, script, **settings), folder)
-    (name,) = names_in(folder / "run")
+    *_, name = names_in(folder / "run")
     resumed = launcher(outcome_of, world, script, **settings)
     for whole, own in zip(launcher(outcome_of, world, script, "whole", **settings), resumed, strict=True):
         assert not differences(whole, own)
-    return int(name.removeprefix("step-"))
+    return int(name.split("-")[1])
 
 
 def slowly(run, **signal_options):
@@ -78,6 +79,37 @@ def test_a_signal_saves_a_lone_process(cpu, tmp_path):
 def test_a_signal_saves_a_run_on_gpus(cuda, tmp_path):
     script = partial(training, in_iteration=partial(signal_once, step=1), epochs=1)
     assert_saves_and_resumes_exactly(cuda, tmp_path, script, sync=paceline.Gradient())
+
+
+def averaging_its_losses(run, signal_at):
+    _, loss_fn = attach(run)
+    for _ in run.epochs(2):
+        losses = []
+        for batch in run.batches(DATA):
+            signal_once(run, signal_at, rank=0)
+            losses.append(run.step(loss_fn, batch).item())
+        run.log(mean=sum(losses) / len(losses))
+    return {}
+
+
+@pytest.mark.parametrize("signal_at", [4, 9])
+def test_a_signal_in_a_passs_last_iteration_lets_the_epoch_end(cpu, tmp_path, signal_at):
+    script = partial(averaging_its_losses, signal_at=signal_at)
+    assert assert_saves_and_resumes_exactly(cpu, tmp_path, script) == signal_at + 1
+
+
+def dawdling_after_the_pass(run):
+    signals._LAST_CALL_S = 2
+    attach(run)
+    for _ in run.epochs(2):
+        for _ in run.batches(DATA):
+            signal_once(run, 4)
+        time.sleep(50)
+
+
+def test_an_epoch_that_does_not_end_in_time_is_saved_all_the_same(cpu, tmp_path):
+    assert_preempted(cpu.outcomes(signalled, 2, dawdling_after_the_pass, until=[1])[1:], tmp_path)
+    assert names_in(tmp_path / "run") == ["step-00000005"]
 
 
 def evaluating_for_long(run, inside_pass):

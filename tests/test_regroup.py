@@ -120,3 +120,26 @@ def test_an_asynchronous_run_is_saved_while_it_trains(cpu):
     rule = paceline.AsyncEasgd(every=2)
     assert -signal.SIGKILL in [each.exit_code for each in cpu.outcomes(die_after_a_checkpoint, 2, rule)]
     assert sorted(chain(*cpu(die_after_a_checkpoint, 2, rule))) == list(range(EXAMPLES))
+
+
+def on_a_schedule(kind, stop_at=None):
+    stop, data = paceline.StopConfig(max_steps=stop_at), paceline.DataConfig(batch_size=4)
+    with new_run(stop=stop, data=data, checkpoint=every(100)) as run:
+        model, optimizer, _ = make_parts(run)
+        steps, schedules = 2 * run.steps_per_epoch(NUMBERED), torch.optim.lr_scheduler
+        if kind == "linear":
+            scheduler = schedules.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        else:
+            scheduler = schedules.OneCycleLR(optimizer, 0.02, total_steps=steps)
+        run.attach(model, optimizer, scheduler=scheduler)
+        for _ in run.epochs(2):
+            for batch in run.batches(NUMBERED):
+                run.step(partial(loss_of, model), batch)
+        return steps, scheduler.last_epoch
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("linear", (1, 2, 2)), ("one_cycle", (2, 1, 1))])
+def test_a_schedule_ends_with_the_data_on_other_ranks(cpu, kind, ranks):
+    (steps, _), *_ = cpu(on_a_schedule, ranks[0], kind, stop_at=2)
+    cpu(on_a_schedule, ranks[1], kind, stop_at=5)
+    assert cpu(on_a_schedule, ranks[2], kind) == [(steps, steps)] * ranks[2]

@@ -1,6 +1,8 @@
 """A resumed run is bit-identical to one never stopped, from each of its checkpoints."""
 
+from collections import defaultdict
 from functools import partial
+from itertools import chain, repeat
 
 import pytest
 import torch
@@ -183,7 +185,30 @@ def breaking(run):
     return {"weights": weights_of(model)}
 
 
-@pytest.mark.parametrize("script", [accumulating, in_phases, breaking])
+def drawing_each_epochs_data(run):
+    model, optimizer, _ = make_parts(run)
+    run.attach(model, optimizer)
+    for _ in run.epochs(2):
+        for _ in range(2):
+            for batch in run.batches(DATA[rows] for rows in torch.randperm(36)[:8].split(4)):
+                run.step(lambda batch: loss_of(model, batch), batch)
+    return {"weights": weights_of(model)}
+
+
+def endless(run):
+    """It also keeps averages in nested containers, and holds on to what is inside them."""
+    model, optimizer, _ = make_parts(run)
+    kept = {"means": [torch.zeros_like(model[0].weight)], "counts": defaultdict(int)}
+    run.attach(model, optimizer, kept=kept)
+    (mean,), counts, loader = kept["means"], kept["counts"], DataLoader(HELD_OUT, 4, shuffle=True)
+    for batch in run.batches(chain.from_iterable(repeat(loader, 3))):
+        run.step(lambda batch: loss_of(model, batch), batch)
+        mean.lerp_(model[0].weight.detach(), 0.1)
+        counts[run.steps % 4] += 1
+    return {"weights": weights_of(model), "mean": kept["means"][0], "counts": kept["counts"]}
+
+
+@pytest.mark.parametrize("script", [accumulating, in_phases, breaking, drawing_each_epochs_data, endless])
 def test_loops_of_other_shapes_resume_exactly(cpu, script):
     assert_all_resume_exactly(cpu(from_each_checkpoint, 2, script, sync=paceline.Diloco(every=3)))
 

@@ -60,11 +60,17 @@ class Checkpointer:
 
         run.loop.pauses.bookmark.arrive = arrive
         resumption.aim()
-        ranks = f", saved by {manifest.world_size} ranks" * (manifest.world_size != world.size)
+        ranks = f", saved at world size {manifest.world_size}" * (manifest.world_size != world.size)
         line = f"Resuming from {checkpoint.path}{ranks}."
         log.info("%s", line)
         if world.rank == 0:
             print(line, file=sys.stderr, flush=True)
+            if (pace := run.stepper.settings.timetable.pace) != 1:
+                log.warning(
+                    "Schedules keep the first run's run.steps_per_epoch, so run.step moves them %.3g steps "
+                    "at a time. Do the same for a scheduler that you step yourself.",
+                    pace,
+                )
             attached = {name for name, value in run.objects.items() if access_to(value)}
             for name in sorted(attached ^ resumption.object_names):
                 state = "attached, but not in the checkpoint" if name in attached else "not attached any more"
@@ -98,7 +104,7 @@ class Checkpointer:
             manifest = replace(self._manifest, step=max(steps), metrics_bytes=lengths, files={})
             if path := self._shelf.add(packer, state, manifest, has_best=self._run.best.score is not None):
                 log.info("Saved %s in %.3f s.", path.name, time.perf_counter() - started_s)
-        if name := next(filter(None, signals), None):
+        if (name := next(filter(None, signals), None)) and not self._run.loop.pauses.is_lingering:
             self._preempt(name)
         self._pausing.start_from(max(steps))
 

@@ -15,6 +15,11 @@ from paceline.world.launch import tell_job_script
 
 log = logging.getLogger(__name__)
 
+_NO_BATCHES = (
+    "This run was resumed, and has had no batch since: a pass that had finished gives none, and local "
+    "variables start afresh. Loop with run.epochs, and keep running totals in a dict given to run.attach."
+)
+
 
 class Ending:
     def __init__(self, parts: Parts) -> None:
@@ -70,6 +75,14 @@ class Ending:
         """The report is written before the other ranks are told, since torchrun ends all once one exits."""
         parts = self._parts
         parts.preemption.is_ending = True
+        is_users = isinstance(error, NameError | ArithmeticError | LookupError | ValueError)
+        if (
+            is_users
+            and not isinstance(error, PacelineError)
+            and hasattr(parts, "loop")
+            and parts.loop.pauses.gave_empty_pass
+        ):
+            error.add_note(_NO_BATCHES)
         if not self._has_written_results and parts.world.may_have_failed_first():
             tell_job_script(status_after(error))
         try:

@@ -46,6 +46,7 @@ from paceline.training.randomness import part_ways, seed_all
 from paceline.training.retrying import Retrier
 from paceline.training.sources import Sources
 from paceline.training.step import Stepper, StepSettings
+from paceline.training.timetable import Timetable
 from paceline.world.agreement import require_same
 from paceline.world.world import World
 
@@ -120,6 +121,11 @@ class Parts:
         for warning in folder.warnings if world.rank == 0 else ():
             log.warning("%s", warning)
         self._measure(settings)
+        saved = folder.checkpoint.manifest if folder.checkpoint else None
+        self._first_world_size = (saved and saved.first_world_size) or world.size
+        self.timetable = Timetable(
+            saved.steps_per_epoch if saved and self._first_world_size != world.size else ()
+        )
         sizes, data = self.sizes, config.data
 
         self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
@@ -204,6 +210,7 @@ class Parts:
         settings = StepSettings(
             config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
         )
+        settings.timetable = self.timetable
         if config.data.micro_batch_size == AUTO:
             settings.retrier = Retrier(self.world.device, retries=self.trial is None)
         self.stepper = Stepper(
@@ -239,7 +246,14 @@ class Parts:
             world, self.controller, loop, self.stepper, self.best, self.metrics, model, optimizers, stateful
         )
         manifest = Manifest(
-            0, world.size, sizes.batch_size, sizes.micro_batch_size, self._settings, baseline=self._baseline
+            0,
+            world.size,
+            sizes.batch_size,
+            sizes.micro_batch_size,
+            self._settings,
+            baseline=self._baseline,
+            steps_per_epoch=self.timetable.answers,
+            first_world_size=self._first_world_size,
         )
         self.checkpointer = Checkpointer(config, self.folder, state, self._pausing, manifest, preempt)
         self._cleanup.callback(self.checkpointer.close)

@@ -24,9 +24,12 @@ class Preemption:
         self._world.check()  # torchrun is ending the job, because a rank has failed.
         if loop is None or loop.pauses.is_replaying or not loop.pauses.bookmark.passes:
             raise Preempted(name)
-        if is_last_call and not loop.is_open:
+        if is_last_call and (not loop.is_open or (loop.pauses.is_lingering and not loop.is_in_pass)):
             raise Preempted(name)
         if name == "SIGINT" and self._world.rank == 0 and not self._has_told:
             self._has_told = True
             with contextlib.suppress(OSError):
-                os.write(2, b"\nSaving a checkpoint. Press Ctrl-C again to end without one.\n")
+                doing = (
+                    b"Saving a checkpoint" if loop.is_open else b"Training is over, and the script goes on"
+                )
+                os.write(2, b"\n%b. Press Ctrl-C again to end at once.\n" % doing)

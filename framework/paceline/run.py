@@ -142,14 +142,17 @@ class Run:
         return self._attached("batches").loop.batches(source, collate_fn)
 
     def steps_per_epoch(self, source: Any) -> int:
-        """How many batches one pass gives this rank. It works before `attach`, for schedules."""
+        """How many batches one pass gives this rank. It works before `attach`, for schedules.
+
+        There, a run resumed on other ranks gets the first run's count, and `step` paces schedulers to match.
+        """
         steps = self._parts.sources.steps(source)
         if steps is None:
             raise PacelineError(
                 f"This {type(source).__name__} has no length, so its steps cannot be counted. "
                 "Give it a __len__, or give the schedule a number of steps yourself."
             )
-        return steps
+        return self._parts.timetable.answer(steps) if self._parts.model is None else steps
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None) -> Tensor:
         """Forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.

@@ -1,7 +1,7 @@
 """The state of a model, its optimizers and other attached objects, and putting it back in place."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -93,6 +93,8 @@ class Restorer:
     def restore_object(self, name: str, value: Any, saved: Any) -> None:
         if isinstance(value, nn.Module):
             self._restore_weights(value, _plain(saved.items()), prefix=f"{name}.")
+        elif isinstance(value, dict | list) and not hasattr(value, "load_state_dict"):
+            self._refill(value, saved)
         elif access := access_to(value):
             access[1](self.loaded(saved, access[0]()))
 
@@ -109,12 +111,27 @@ class Restorer:
             return present
         if isinstance(saved, dict):
             now = present if isinstance(present, Mapping) else {}
-            return type(saved)({key: self.loaded(v, now.get(key), least_bytes) for key, v in saved.items()})
+            filled = {key: self.loaded(v, now.get(key), least_bytes) for key, v in saved.items()}
+            return (
+                defaultdict(now.default_factory, filled)
+                if isinstance(now, defaultdict)
+                else type(saved)(filled)
+            )
         if type(saved) in (list, tuple, deque):
             has_items = isinstance(present, Sequence) and len(present) == len(saved)
             items = map(self.loaded, saved, present if has_items else [None] * len(saved))
             return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
         return saved
+
+    def _refill(self, present: Any, saved: Any) -> Any:
+        """The script may hold on to anything inside a container that it has attached."""
+        if isinstance(present, dict) and isinstance(saved, dict):
+            _replace_contents(present, {key: self._refill(present.get(key), v) for key, v in saved.items()})
+        elif isinstance(present, list) and isinstance(saved, list):
+            _replace_contents(present, list(map(self._refill, [*present, *[None] * len(saved)], saved)))
+        else:
+            return self.loaded(saved, present, least_bytes=0)
+        return present
 
     def _restore_weights(self, model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> None:
         state = model.state_dict()

@@ -42,6 +42,9 @@ class Manifest:
     # The length of each file of metrics, by its path in the run's folder.
     metrics_bytes: dict[str, int] = field(default_factory=dict)
     baseline: Baseline | None = None
+    # What run.steps_per_epoch said when the schedules were first made, and on how many ranks.
+    steps_per_epoch: list[int] = field(default_factory=list)
+    first_world_size: int | None = None
     # Each file's XXH3-128.
     files: dict[str, str] = field(default_factory=dict)
 

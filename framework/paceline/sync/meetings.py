@@ -115,7 +115,9 @@ def _require_one_purpose(tickets: list[Ticket]) -> None:
         if ticket.purpose == purpose or (ticket.purpose == IDLE and purpose in _OPEN_TO_IDLE):
             continue
         other = next(index for index, candidate in enumerate(tickets) if candidate.purpose == purpose)
-        if ticket.broke or ticket.purpose == CLOSING or purpose == CLOSING:
+        if ASKED_SAVE in (purpose, ticket.purpose):
+            state, fix = f"is {ticket.purpose}", "Call run.save() on every rank."
+        elif ticket.broke or ticket.purpose == CLOSING or purpose == CLOSING:
             state = "left its loop early" if ticket.broke else f"is {ticket.purpose}"
             fix = "Call run.stop() to end training from one rank."
         elif ticket.purpose == IDLE:

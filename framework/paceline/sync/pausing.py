@@ -46,7 +46,7 @@ class Pausing:
         every, every_s = self._config.every, self._config.every_s
         with self._answering:
             self._round += 1
-            self._has_answered = self.is_requested = False
+            self._has_answered = self.is_requested = self._is_wanted = False
             self._last_position: int | None = None
             self._next_position = (position // every + 1) * every if every else math.inf
             self._next_s = time.monotonic() + every_s if every_s else math.inf
@@ -60,6 +60,10 @@ class Pausing:
         """For the end of this iteration."""
         self.is_requested = True
         self._ask(ahead=1)
+
+    def want(self) -> None:
+        """For the next place where the ranks meet anyway."""
+        self._is_wanted = True
 
     def is_due(self) -> bool:
         """Whether to pause now, between two iterations."""
@@ -77,7 +81,7 @@ class Pausing:
     def is_wanted(self) -> bool:
         """Whether to pause where the ranks have met anyway."""
         is_time = self._clock.position >= self._next_position or time.monotonic() >= self._next_s
-        return is_time or self._has_answered or bool(self.signal)
+        return is_time or self._is_wanted or self._has_answered or bool(self.signal)
 
     def cuts_evaluation_short(self) -> bool:
         if self._preempted_s is None and self.signal:

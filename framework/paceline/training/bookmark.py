@@ -118,7 +118,8 @@ class Bookmark:
             names = {SAVE: "run.save()", EVALUATION: "run.evaluate"}
             log.warning(
                 "The script did not come again to the %s at which its checkpoint was taken, so it goes on "
-                "from here, without its own code between the two.",
+                "from here, without its own code between the two. Let run.epochs count: a "
+                "counter of your own that is restored skips finished passes twice.",
                 names.get(self._target["kind"], "place in its loops"),
             )
             self.reach()

@@ -16,6 +16,8 @@ from paceline.training.randomness import random_state, set_random_state
 
 State = Mapping[str, Any]
 
+_MOST_DRAWS = 8
+
 
 class Feed(ABC):
     batches: Iterator[Counted]
@@ -98,13 +100,28 @@ class StreamFeed(Feed):
         super().__init__(source, shape)
         self._device, self._holder, self._count = device, holder, count
         self._origin = self._now()
+        # torch's generator before the latest batches that drew from it. An endless stream reshuffles in
+        # mid-pass, and reading it again would draw without the model's own draws in between.
+        self._draws: dict[int, torch.Tensor] = {}
+        self._earlier_draws: Mapping[int, torch.Tensor] = {}
         # On another number of ranks, a sampler is drawn again from this.
         self._first_draw = {key: self._origin[key] for key in ("random", "generators")} | {"is_warm": is_warm}
+
+    def take(self) -> Counted | None:
+        if isinstance(self.source, torch.utils.data.DataLoader):
+            return super().take()
+        if (number := self.taken) in self._earlier_draws:
+            torch.set_rng_state(self._earlier_draws[number])
+        before, item = torch.get_rng_state(), super().take()
+        if not torch.equal(before, torch.get_rng_state()):
+            self._draws = dict([*self._draws.items(), (number, before)][-_MOST_DRAWS:])
+        return item
 
     def go_back_to(self, saved: State) -> None:
         """Before the source is opened: to the point from which it has to be read again."""
         self._origin, self._first_draw = dict(saved["origin"]), saved["first_draw"]
         self.taken, self.has_run_out = self._origin["taken"], saved["has_run_out"]
+        self._earlier_draws = saved.get("draws", {})
         set_random_state(self._origin["random"], self._device)
         set_generators(self.source, self._origin["generators"])
         if self._holder is not None and self._origin["source"] is not None:
@@ -125,6 +142,7 @@ class StreamFeed(Feed):
             "has_run_out": self.has_run_out,
             "origin": self._now() if is_current else self._origin,
             "first_draw": self._first_draw,
+            "draws": self._draws,
         }
 
     def _now(self) -> dict[str, Any]:

@@ -86,6 +86,10 @@ class Loop:
         return any(not scope.abandoned for scope in self._scopes)
 
     @property
+    def is_in_pass(self) -> bool:
+        return any(scope.is_pass for scope in self._scopes)
+
+    @property
     def epoch_spot(self) -> tuple[int, int] | None:
         return self._scopes[-1].spot if self._scopes else None
 
@@ -199,7 +203,7 @@ class Loop:
     def _begin_iteration(self, batch: Any, examples: int) -> None:
         self._examples, self._stepped, self._is_steady = examples, False, not self._memory.is_early
         self._controller.begin_iteration()
-        self.pauses.bookmark.begin_iteration()
+        self.pauses.begin_iteration()
         if self.pauses.is_replaying:
             self._clock.stride = 0  # A schedule may have no step left for an iteration that is replayed.
         self._memory.begin_iteration(self._clock.steps, tensors_of(batch))

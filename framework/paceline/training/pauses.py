@@ -16,6 +16,8 @@ from paceline.world.world import World
 
 Position = Mapping[str, Any]
 
+_MOST_MARKS = 6
+
 
 class Pauses:
     """`write(position)` takes a checkpoint on all ranks, or none if it gets None, and ends a preempted run.
@@ -39,7 +41,14 @@ class Pauses:
         self._random_before_batch: Any = None
         self._cut: tuple[dict[str, Any], Feed | None] | None = None
         self._last_place: Mapping[str, Any] | None = None
-        self._saves_at_next_epoch = self._has_saved_cut = False
+        self._saves_at_next_epoch = self._has_saved_cut = self._evaluates_freely = False
+        # The generators at the latest starts of epochs and ends of passes, by the loop's number or 0.
+        self._marks: dict[tuple[int, int], Any] = {}
+        self._saved_position: int | None = None
+        # Whether a preempted run has been saved, and goes on only to the end of its epoch.
+        self.is_lingering = False
+        # Whether a resume has left the script with a pass of no batches, and none has come since.
+        self.gave_empty_pass = False
         self._meetings.save = lambda purpose: self._save(ITERATION, purpose == meetings.PERIODIC_SYNC)
 
     @property
@@ -49,6 +58,7 @@ class Pauses:
     def aim(self, position: Position, leftovers: Leftovers) -> None:
         self._saved, self.leftovers = position, leftovers
         self.bookmark.aim(position["place"])
+        self.gave_empty_pass = True
 
     def skips_pass(self, source: Any) -> bool:
         bookmark, parts = self.bookmark, self._sources.carried_by(source)
@@ -60,6 +70,8 @@ class Pauses:
                 hand_back(parts, states)
                 self._carryover.end_pass(bookmark.passes, parts)
             bookmark.end_pass()
+            self._mark(0, bookmark.passes)
+            self.gave_empty_pass = True
         elif bookmark.is_replaying:
             self._clock.passes = bookmark.passes - 1
         return has_finished
@@ -79,8 +91,12 @@ class Pauses:
         elif not feed.is_over() and self._pausing.is_due():
             self._meetings.pause()
         # An evaluation may be cut short in this iteration. Noting the state in each would cost 0.1 ms.
-        is_likely = self._clock.may_be_due() or self.is_replaying
+        is_likely = self._evaluates_freely or self._clock.may_be_due() or self.is_replaying
         self._random_before_batch = random_state(device) if is_likely else None
+
+    def begin_iteration(self) -> None:
+        self.bookmark.begin_iteration()
+        self.gave_empty_pass = False
 
     def when_all_are_idle(self, was_left: bool, is_outermost: bool) -> None:
         """A pass that the script has left is finished, unless a save or a stop came with the `break`."""
@@ -89,11 +105,17 @@ class Pauses:
         self.bookmark.give_up()
         is_wanted = bool(pausing.signal) or (is_outermost and pausing.is_wanted())
         own = (was_left, is_outermost or not feed.is_over(), pausing.is_requested, is_wanted)
-        was_left, is_cut, is_requested, is_wanted = map(any, zip(*self._world.gather(own), strict=True))
+        positions, *votes = zip(
+            *self._world.gather((self._clock.position, pausing.signal, *own)), strict=True
+        )
+        is_signalled, was_left, is_cut, is_requested, is_wanted = map(any, votes)
         if self._meetings.stop_is_agreed and is_cut:
             self._cut_here(ITERATION, is_requested or is_wanted)
         elif is_requested or (is_wanted and not was_left):
-            self._save(ITERATION)
+            self._save(ITERATION, lingers=is_signalled and not is_outermost)
+        # A run that resumed from this pass's end would give the rest of the epoch's code no batch.
+        if not (is_outermost or self._meetings.stop_is_agreed) and self._saved_position == max(positions):
+            pausing.want()
 
     def end_pass(self) -> None:
         if feed := self._feed:
@@ -101,10 +123,12 @@ class Pauses:
             feed.close()
         self._feed = None
         self.bookmark.end_pass()
+        self._mark(0, self.bookmark.passes)
 
     def begin_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
         was_replaying = self.is_replaying
         self.bookmark.begin_epoch(number, epoch, is_past_end)
+        self._mark(number, epoch)
         if was_replaying and not self.is_replaying:
             self._last_place = self._place(EPOCH)
         if self._saves_at_next_epoch:
@@ -122,10 +146,14 @@ class Pauses:
             self._save(EPOCH)
 
     def end_epochs(self, number: int, broke: bool, is_outermost: bool) -> None:
-        if is_outermost and self._saves_at_end and not self.is_replaying:
-            is_new = not (broke or self._place(EPOCH) == self._last_place)
-            if all(self._meetings.meet(meetings.CLOSING, is_new)):
+        if is_outermost and not self.is_replaying:
+            own = not (broke or self._place(EPOCH) == self._last_place), self._pausing.signal
+            is_new, signals = zip(*self._meetings.meet(meetings.CLOSING, own), strict=True)
+            if all(is_new) and (self._saves_at_end or any(signals)):
                 self._save(EPOCH)
+            elif self.is_lingering:
+                self.is_lingering = False
+                self.write(None)
         self.bookmark.end_loop(number, broke)
 
     def request(self, ends_epoch: bool) -> None:
@@ -143,6 +171,7 @@ class Pauses:
                 self._save(SAVE)
 
     def begin_evaluation(self) -> None:
+        self._evaluates_freely |= self._clock.in_iteration and self._random_before_batch is None
         self.bookmark.call(EVALUATION)
 
     def cuts_evaluation_short(self) -> bool:
@@ -157,11 +186,19 @@ class Pauses:
             if is_wanted or self._saves_at_end:
                 self._save(kind)
 
+    def _mark(self, number: int, count: int) -> None:
+        """So that a replay draws what the script drew there before, such as an order for the next pass."""
+        if self.is_replaying and (state := self._saved.get("marks", {}).get((number, count))) is not None:
+            set_random_state(state, self._world.device)
+        kept = [item for item in self._marks.items() if item[0][0] != number or item[0][1] == count - 1]
+        self._marks = dict(kept[1 - _MOST_MARKS :]) | {(number, count): random_state(self._world.device)}
+
     def _place(self, kind: str) -> dict[str, Any]:
         return self.bookmark.place(kind, self._carryover.passes())
 
-    def _save(self, kind: str, owes_sync: bool = False) -> None:
+    def _save(self, kind: str, owes_sync: bool = False, lingers: bool = False) -> None:
         place, feed = self._cut or (self._place(kind), self._feed)
+        self.is_lingering, self._saved_position = lingers, self._clock.position
         if self._has_saved_cut:
             self.write(None)
             return
@@ -173,6 +210,7 @@ class Pauses:
                 "feed": feed.state(repeats_last=in_iteration) if feed and is_in_pass(place) else None,
                 "carried": self._carryover.state(),
                 "owes_sync": owes_sync,
+                "marks": self._marks,
                 "random_before_batch": self._random_before_batch if in_iteration else None,
             }
         )

@@ -1,10 +1,11 @@
 """One training step: forward, backward, gradient sync, clipping, optimizer and scheduler."""
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from paceline.training.losses import Weight, accumulate, as_weight, split_loss
 from paceline.training.precision import Context, Scaler
 from paceline.training.retrying import Retrier
 from paceline.training.splitting import examples_in, split
+from paceline.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class StepSettings:
     micro_batch_size: int | None
     budget: float | str | None = None
     retrier: Retrier | None = None
+    timetable: Timetable = field(default_factory=Timetable)
 
 
 class Stepper:
@@ -220,7 +223,13 @@ class Stepper:
 
     def _advance(self, scheduler: Any) -> None:
         """It steps even where an overflow has skipped the optimizer's step, and keeps up with a queue."""
-        for _ in range(self._controller.clock.stride):
+        clock, timetable = self._controller.clock, self.settings.timetable
+        for _ in range(timetable.steps_between(clock.position + 1 - clock.stride, clock.position + 1)):
+            # Rounding may lead past the end of a OneCycleLR, which raises there.
+            if timetable.pace != 1 and getattr(scheduler, "total_steps", math.inf) <= getattr(
+                scheduler, "last_epoch", 0
+            ):
+                return
             if self._scaler.is_enabled() and getattr(scheduler, "last_epoch", None) == 0:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
