@@ -15,13 +15,7 @@ SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values
 
 def launch(worker: str, *arguments: object, ranks: int = 2, under: list[str] | None = None) -> list:
     """Each rank's result."""
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
+    torchrun = ["-m", "paceline.loopback", f"--nproc-per-node={ranks}"]
     command = [*(under or []), sys.executable, *(torchrun if ranks > 1 else []), HERE / worker, *arguments]
     with tempfile.TemporaryDirectory() as results:
         settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

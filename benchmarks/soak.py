@@ -23,10 +23,10 @@ def main(rule: str, syncs: int) -> None:
             torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4))),
             torch.randn(8, 128),
         )
-        run.attach(model, torch.optim.AdamW(model.parameters()))
+        run.attach(model, torch.optim.AdamW(model.parameters(), fused=True))
 
         def loss_of(batch: torch.Tensor) -> torch.Tensor:
-            return (model(batch) - batch).square().mean()
+            return (model(batch) - torch.randn_like(batch)).square().mean()
 
         for _ in run.epochs(10):
             for batch in run.batches(itertools.repeat(inputs, syncs // 10)):

@@ -108,7 +108,8 @@ class StreamFeed(Feed):
         self._first_draw = {key: self._origin[key] for key in ("random", "generators")} | {"is_warm": is_warm}
 
     def take(self) -> Counted | None:
-        if isinstance(self.source, torch.utils.data.DataLoader):
+        # One that did not shuffle at its start is not watched, which would cost time in every step.
+        if (self.taken and not self._draws) or isinstance(self.source, torch.utils.data.DataLoader):
             return super().take()
         if (number := self.taken) in self._earlier_draws:
             torch.set_rng_state(self._earlier_draws[number])
