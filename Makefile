@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" launch/one_node.sh examples/train_bytes.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,6 +11,14 @@ from harness.platforms import Cpu, Platform, RealGpus, SimulatedGpus
 PlatformSource = Callable[[type[Platform]], Platform]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Tests on real GPUs measure their memory, so they run one at a time."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("gpu"))
+
+
 @pytest.fixture(scope="session")
 def shared_platform(tmp_path_factory: pytest.TempPathFactory) -> Iterator[PlatformSource]:
     """Gives the one instance of each kind of platform, made when a test first asks for it."""
