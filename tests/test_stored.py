@@ -13,7 +13,9 @@ from paceline.cli import main
 from toy import assert_near, read
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = sorted(STORED.glob("format*"))
+FORMATS = sorted(path.parent for path in STORED.glob("format*/finished"))
+RULES = STORED / "format1-rules"
+CASES = sorted(path.parent.name for path in RULES.glob("*/preempted"))
 
 
 @pytest.fixture(params=FORMATS, ids=lambda path: path.name)
@@ -61,3 +63,26 @@ def test_a_stored_checkpoint_has_a_compressed_fragment_in_flight_and_a_chosen_pe
     assert sync["overlap"]["away"] == (1, 24)
     assert sync["period"] == {"steps": 6, "origin": 20, "is_probing": False}
     assert "compression base" in sync["shards"][0]["state"]
+
+
+def resume_cases():
+    for case in CASES:
+        runpy.run_path("train.py")["train"](case, f"{case}/preempted")
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_a_stored_checkpoint_of_each_kind_of_rule_resumes(cpu, tmp_path, world):
+    """Only the same ranks under a synchronous rule can give the stored model."""
+    shutil.copytree(RULES, tmp_path, dirs_exist_ok=True)
+    cpu(resume_cases, world)
+    assert len(CASES) == 6
+    for case in CASES:
+        summary = read(tmp_path / case, "summary.json", "preempted")
+        assert summary["status"] == "finished"
+        assert summary["samples"] == 120 or world == 3
+        losses = {step: loss for step, rank, loss in losses_in(tmp_path / case, "preempted") if rank == 0}
+        assert losses[7] < 0.6 * losses[0], "The first step after the resume starts from the trained weights."
+        if world == 2 and not case.startswith("async"):
+            resumed = load_file(tmp_path / case / "preempted" / "model.safetensors")
+            tolerance = 0.01 if case == "bf16" else 1e-4
+            assert_near(resumed, load_file(RULES / case / "finished.safetensors"), tolerance)
