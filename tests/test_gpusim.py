@@ -257,6 +257,25 @@ def test_a_group_counts_as_one_launch(sim):
     assert sim(count_nccl, 2)[0] == [(5, 5, 0), (1, 5, 0)]
 
 
+def count_kernels():
+    first, second = torch.ones(4, 4, device="cuda"), torch.ones(4, 4, device="cuda")
+    actions = {
+        "view": lambda: first[1:].t(),
+        "arithmetic": lambda: (first * 2).sin_(),
+        "product": lambda: first @ second,
+        "copy": lambda: first.copy_(second),
+        "foreach": lambda: torch._foreach_mul_([first, second] * 10, 1.0),
+    }
+    return {name: counted(action).kernels for name, action in actions.items()}
+
+
+@pytest.mark.parametrize("values", [True, False])
+def test_each_kernel_counts_once(sim, values):
+    assert sim(count_kernels, values=values) == [
+        {"view": 0, "arithmetic": 2, "product": 1, "copy": 1, "foreach": 1}
+    ]
+
+
 def count_syncs():
     tensor, pageable, pinned = torch.ones(4, device="cuda"), torch.ones(4), torch.ones(4).pin_memory()
     actions = {

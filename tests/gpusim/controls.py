@@ -14,6 +14,11 @@ class Counters:
     nccl_launches: int  # One for each ungrouped call, and one for each outermost group.
     nccl_calls: int  # Collectives, sends and receives.
     mallocs: int  # cudaMalloc, or cuMemCreate under expandable segments; failed calls too.
+    kernels: int  # Kernels, cuBLAS calls, copies and fills: all that the host queues, but for NCCL's.
+
+    @property
+    def launches(self) -> int:
+        return self.kernels + self.nccl_launches
 
     def __sub__(self, earlier: "Counters") -> "Counters":
         return Counters(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))

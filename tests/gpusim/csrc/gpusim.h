@@ -23,12 +23,17 @@
 #define ALWAYS_SUCCEEDS(name) \
     int name(void) { return 0; }
 
+/* Defines an entry point that ignores its arguments, and counts as one kernel. */
+#define LAUNCHES_NOTHING(name) \
+    int name(void) { return launch_kernel(); }
+
 /* process.c */
 struct counters {
     atomic_long syncs;
     atomic_long nccl_launches;
     atomic_long nccl_calls;
     atomic_long mallocs;
+    atomic_long kernels;
 };
 extern struct counters gpusim_counters;
 
@@ -70,6 +75,7 @@ cudaError_t remember_error(cudaError_t error);
 
 /* streams.c */
 cudaError_t submit_work(void);
+cudaError_t launch_kernel(void);
 void wait_for_copy(void);
 
 #pragma GCC visibility pop

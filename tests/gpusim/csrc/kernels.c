@@ -1,9 +1,6 @@
 /* Kernel registration and launches. No kernel runs, so most arguments are left undeclared. */
 #include "gpusim.h"
 
-#define LAUNCHES_NOTHING(name) \
-    int name(void) { return submit_work(); }
-
 /* Callers only check that a handle is not NULL. */
 static void *placeholder;
 

@@ -129,7 +129,7 @@ static bool is_pinned(const void *pointer) {
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-    cudaError_t error = submit_work();
+    cudaError_t error = launch_kernel();
     if (!dry_run) {
         memmove(to, from, bytes);
     } else if (kind == cudaMemcpyDeviceToHost) {
@@ -153,7 +153,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int f
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
     if (!dry_run) memset(to, value, bytes);
-    return submit_work();
+    return launch_kernel();
 }
 
 cudaError_t cudaMemset(void *to, int value, size_t bytes) {

@@ -26,6 +26,11 @@ cudaError_t submit_work(void) {
     return ensure_context(current_device());
 }
 
+cudaError_t launch_kernel(void) {
+    gpusim_counters.kernels++;
+    return submit_work();
+}
+
 void wait_for_copy(void) {
     gpusim_counters.syncs++;
     just_waited_for_copy = true;
