@@ -92,6 +92,8 @@ class Ending:
             parts.world.fail(error)
         if hasattr(parts, "loop") and parts.loop.has_closed and not self._has_written_results:
             with contextlib.suppress(Exception):
+                if parts.controller.syncs_at_all:
+                    parts.controller.mixer.require_finite([0] * parts.world.size)
                 parts.save_model(MODEL_FILE)
 
     def _report_failure(self, error: BaseException) -> None:

@@ -224,7 +224,7 @@ class Parts:
             settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop
         )
         self.memory.attach(model, optimizers, self.controller.held_bytes, self.metrics.count_on_device)
-        self.controller.attach(model, optimizers, self.stepper.followers)
+        self.controller.attach(model, optimizers, self.stepper.followers, self.stepper.spent_parameters)
         self.sources.attach(model, is_trial=self.trial is not None)
         hooks = loop.watch(optimizers) + self.stepper.watch()
         if self.memory.budget_bytes or self.is_calibration:

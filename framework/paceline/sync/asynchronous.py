@@ -48,6 +48,9 @@ class AsyncController(Controller):
             self.world.gather(None)
 
     def sync_now(self) -> None:
+        self._exchange(may_drop_gradients=True)
+
+    def _exchange(self, may_drop_gradients: bool) -> None:
         """This rank's own exchange with the centre. No other rank takes part."""
         centre, world = self._attached_centre, self.world
         world.check()
@@ -63,7 +66,7 @@ class AsyncController(Controller):
             self.mixer.require_finite([self.clock.steps] * world.size)
             before, sent_before = self.journal.sample(self.replica), centre.sent_bytes
             with self.journal.timing():
-                centre.exchange()
+                centre.exchange(may_drop_gradients)
             goal = before.lerp(self.journal.sample(self.replica), 1 / self.rule.pull(world.size))
             self.journal.write(self.clock.steps, centre.sent_bytes - sent_before, drift(before, goal))
         self._steps_at_exchange, self.is_settled = self.clock.steps, False
@@ -78,15 +81,16 @@ class AsyncController(Controller):
         # In the order of the ranks, so that the same exchanges always give the same result.
         for rank in range(self.world.size):
             if rank == self.world.rank and self.clock.steps > self._steps_at_exchange:
-                self.sync_now()
+                self._exchange(may_drop_gradients=False)
             self.world.gather(None)
         with self.together():
             self.mixer.average_newcomers(weights_of(tickets))
             self.adopt_centre()
-            if any(work_of(tickets)):
+            if any(work_of(tickets)) or self.owes_buffers:
                 self.mixer.average_buffers(weights_of(tickets), steps_of(tickets))
             self.anchor()
-        self.work, self.is_settled = 0, True
+            self.require_finite()
+        self.work, self.is_settled, self.owes_buffers = 0, True, False
 
     def finish(self) -> None:
         super().finish()
@@ -105,7 +109,7 @@ class AsyncController(Controller):
     @property
     def _attached_centre(self) -> Centre:
         if self._centre is None:
-            self._centre = Centre(self.world, self.rule, self.shards)
+            self._centre = Centre(self.world, self.rule, self.shards, self.lender)
         return self._centre
 
     def _make_shards(self) -> Shards:
@@ -124,6 +128,9 @@ class AsyncController(Controller):
 
     def centre_is_consensus(self) -> bool:
         return not all(self.world.gather(self.is_settled))
+
+    def _holds_consensus(self, is_centre: bool) -> bool:
+        return not is_centre and super()._holds_consensus(is_centre)
 
     def _warn_if_centre_is_old(self, tickets: list[Ticket]) -> None:
         """Other ranks may have moved it."""

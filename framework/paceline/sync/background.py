@@ -38,9 +38,6 @@ class Background(ABC):
     def __init__(self, world: World) -> None:
         self._world = world
 
-    def note_stream(self) -> None:  # noqa: B027
-        """The next job also needs what has been queued on the current stream."""
-
     @abstractmethod
     def submit(self, job: Job) -> None: ...
 
@@ -90,16 +87,10 @@ class SideStream(Background):
         super().__init__(world)
         # With priority, a transfer's small kernels do not queue behind all of a step's.
         self._stream = torch.cuda.Stream(world.device, priority=-1)
-        self._sources: set[torch.cuda.Stream] = set()
         self._is_busy = False
 
-    def note_stream(self) -> None:
-        self._sources.add(torch.cuda.current_stream(self._world.device))
-
     def submit(self, job: Job) -> None:
-        self.note_stream()
-        while self._sources:
-            self._stream.wait_stream(self._sources.pop())
+        self._stream.wait_stream(torch.cuda.current_stream(self._world.device))
         self._is_busy = True
         with transferring(self._world), torch.cuda.stream(self._stream):
             job()

@@ -1,160 +1,127 @@
-"""Sending gradients in buckets as backward makes them, in the order that it last made them in."""
+"""An optimizer's parameters, divided once into the buckets in which their gradients travel."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from paceline.errors import PacelineError
 from paceline.settings import KiB, MiB
-from paceline.sync.background import Background
-from paceline.sync.replica import digest
-from paceline.world.world import World
+from paceline.sync.rebinding import ReusablePlan
 
 LEAST_BUCKET_BYTES, _MOST_BUCKET_BYTES, _BUCKETS = 256 * KiB, 25 * MiB, 16
+# Where the used parameters vary, each step can bring a new bucket.
+_MOST_KEPT_BUCKETS = 256
 
-# It gets the indices of parameters, and returns the transfer of their gradients.
-Prepare = Callable[[list[int]], Callable[[], None]]
+gradient_of = attrgetter("grad")
+_dtype_of, _requires_grad = attrgetter("dtype"), attrgetter("requires_grad")
 
 
-class Buckets:
-    """For one optimizer. A bucket is a list of gradients, which are combined where they lie.
+class Alike(NamedTuple):
+    """The gradients of one dtype in a bucket, as real tensors."""
 
-    Every rank sends the same buckets in the same order, whatever its own backward does. A gradient that is
-    in no bucket, or that grows after it has left, is combined once backward is over. A mean is linear, so
-    taking it again is right. In the first step that goes for all of them.
-    """
+    tensors: list[Tensor]
+    nbytes: int
 
-    def __init__(self, world: World, background: Background) -> None:
-        self._world, self._background = world, background
-        self._order: list[int] = []
-        # Which parameters had gradients, and which had several, when the order was taken.
-        self._usage = b""
-        self._hooks: dict[int, tuple[Tensor, list[Any]]] = {}
-        self._prepare: Prepare | None = None
-        self._is_in_backward = False
-        self._begin([])
 
-    def _begin(self, parameters: list[Tensor]) -> None:
-        self._parameters = parameters
-        self._buckets = _cut([index for index in self._order if index < len(parameters)], parameters)
-        self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket}
-        self._awaited = [len(bucket) for bucket in self._buckets]
-        self._sent_buckets = 0
-        self._arrivals: Counter[int] = Counter()
-        self._sent: dict[int, Tensor | None] = {}
-        self._missing: set[int] = set()
-        self._fresh: set[int] = set()
+class Bucket:
+    """Parameters whose gradients are combined together, where they lie."""
 
-    @contextlib.contextmanager
-    def sending(self, parameters: list[Tensor], prepare: Prepare | None) -> Iterator[None]:
-        """The context for backward. With no `prepare`, it only notes the order, and `finish` sends all."""
-        self._begin(parameters)
-        for index, parameter in enumerate(self._parameters):
-            if parameter.requires_grad and self._hooks.get(index, [None])[0] is not parameter:
-                self._hook(index, parameter)
-        self._prepare, self._is_in_backward = prepare, True
-        try:
-            yield
-        finally:
-            self._prepare, self._is_in_backward = None, False
+    def __init__(self, indices: Sequence[int], parameters: list[Tensor], names: list[str]) -> None:
+        self.indices, self.parameters, self.names = indices, parameters, names
+        # One for each dtype, made by the transports that need them.
+        self.plans: dict[torch.dtype, ReusablePlan] = {}
+        self._strides: list[tuple[int, ...]] = []
+        self._dtypes: list[torch.dtype] = []
+        # For each dtype, the places of its gradients in the bucket, and their bytes.
+        self._places: list[tuple[list[int], int]] = []
+        self._is_plain = False
 
-    def finish(self, prepare: Prepare, active: list[int]) -> tuple[list[int], list[int]]:
-        """The parameters that any of the `active` ranks has a gradient for, and those of them still to do."""
-        while self._sent_buckets < len(self._buckets):
-            self._send(prepare)
-        self._background.wait()
-        grown = self._add_what_came_late()
-        has = (i for i, p in enumerate(self._parameters) if p.grad is not None)
-        own = (mask_of(i for i in has if i not in self._missing), mask_of(grown), self._repeated())
-        used = grown_anywhere = repeated = 0
-        for rank, masks in enumerate(self._world.gather(own)):
-            if rank in active:
-                used, grown_anywhere, repeated = (
-                    used | masks[0],
-                    grown_anywhere | masks[1],
-                    repeated | masks[2],
+    def conform(self, gradients: list[Tensor]) -> None:
+        """Replace gradients that lie in memory otherwise than on other ranks, here and on the parameters."""
+        has_dtypes = list(map(_dtype_of, gradients)) == self._dtypes
+        if has_dtypes and self._is_plain and list(map(Tensor.stride, gradients)) == self._strides:
+            return
+        for place, (parameter, gradient) in enumerate(zip(self.parameters, gradients, strict=True)):
+            if gradient.layout is not torch.strided:
+                raise PacelineError(
+                    f"{self.names[place]} has a sparse gradient, which cannot be synced. "
+                    "Build it with sparse=False, or choose sync=average with no warm-up."
                 )
-        indices = [index for index in range(len(self._parameters)) if used >> index & 1]
-        late = [index for index in indices if index not in self._bucket_of or grown_anywhere >> index & 1]
-        for index in self._bucket_of.keys() - indices:
-            self._parameters[index].grad = None
-        if (usage := digest((hex(used), hex(repeated)))) != self._usage:
-            order = self._world.gather(list(self._arrivals))[active[0]]
-            self._order, self._usage = [index for index in order if not repeated >> index & 1], usage
-        self._sent = {}
-        return indices, late
+            if gradient.is_conj() or not _has_order_of(gradient, parameter):
+                gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+                parameter.grad = gradients[place] = gradient
+        self._strides = list(map(Tensor.stride, gradients))
+        if not has_dtypes:
+            self._sort(gradients)
 
-    def unhook(self) -> None:
-        for index in list(self._hooks):
-            self._unhook(index)
+    def by_dtype(self, gradients: list[Tensor]) -> list[Alike]:
+        """Sort gradients that `conform` has seen. Empty ones are left out."""
+        if self._is_plain and len(self._places) == 1 and len(self._places[0][0]) == len(gradients):
+            return [Alike(gradients, self._places[0][1])]
+        return [Alike([_real(gradients[place]) for place in places], size) for places, size in self._places]
 
-    def state(self) -> dict[str, Any]:
-        """The buckets decide who sums what, and so how it is rounded."""
-        return {"order": self._order, "usage": self._usage}
+    def _sort(self, gradients: list[Tensor]) -> None:
+        places: dict[torch.dtype, list[int]] = {}
+        for place, gradient in enumerate(gradients):
+            if gradient.numel():
+                places.setdefault(gradient.dtype.to_real(), []).append(place)
+        self._places = [(each, sum(gradients[place].nbytes for place in each)) for each in places.values()]
+        self._dtypes, self.plans = list(map(_dtype_of, gradients)), {}
+        self._is_plain = not any(dtype.is_complex for dtype in self._dtypes)
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._order, self._usage = list(state["order"]), state["usage"]
 
-    def _hook(self, index: int, parameter: Tensor) -> None:
-        """Hooks stay from step to step, since making them costs more than calling them."""
-        if index in self._hooks:
-            self._unhook(index)
-        before = parameter.register_hook(partial(self._before_adding, index))
-        after = parameter.register_post_accumulate_grad_hook(partial(self._after_adding, index))
-        self._hooks[index] = (parameter, [before, after])
+class ParameterList:
+    """What stays true of an optimizer's parameters from step to step. Masks have a bit for each of them."""
 
-    def _unhook(self, index: int) -> None:
-        for handle in self._hooks.pop(index)[1]:
-            handle.remove()
+    def __init__(self, parameters: list[Tensor], name_of: Callable[[Tensor], str]) -> None:
+        self.parameters, self._name_of, self._key = parameters, name_of, _key_of(parameters)
+        self.nbytes = sum(parameter.nbytes for parameter in parameters)
+        self.trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
+        self.trainable_mask = mask_of(self.trainable)
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._buckets: dict[tuple[int, ...], Bucket] = {}
 
-    def _before_adding(self, index: int, _: Tensor) -> None:
-        if not self._prepare:
-            return
-        parameter = self._parameters[index]
-        # Reentrant checkpointing can add to a gradient that is already on its way.
-        if index in self._sent and parameter.grad is self._sent[index]:
-            parameter.grad = None
-        if parameter.grad is None:
-            self._fresh.add(index)
+    def describes(self, parameters: list[Tensor]) -> bool:
+        return _key_of(parameters) == self._key
 
-    def _after_adding(self, index: int, parameter: Tensor) -> None:
-        if self._is_in_backward:
-            self._arrivals[index] += 1
-        if not self._prepare:
-            return
-        # In `x + weight[None]`, autograd keeps a view of the gradient that has yet to flow into x.
-        if index in self._fresh and parameter.grad is not None and shares_storage(parameter.grad):
-            parameter.grad = parameter.grad.clone()
-        self._background.note_stream()
-        if self._arrivals[index] == 1 and index in self._bucket_of:
-            self._awaited[self._bucket_of[index]] -= 1
-            while self._sent_buckets < len(self._buckets) and not self._awaited[self._sent_buckets]:
-                self._send(self._prepare)
+    def has_frozen_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._frozen)
 
-    def _send(self, prepare: Prepare) -> None:
-        bucket = self._buckets[self._sent_buckets]
-        self._missing.update(index for index in bucket if self._parameters[index].grad is None)
-        transfer = prepare(bucket)
-        self._sent |= {index: self._parameters[index].grad for index in bucket}
-        self._sent_buckets += 1
-        self._background.submit(transfer)
+    def with_gradients(self) -> int:
+        return mask_of([index for index, each in enumerate(self.parameters) if each.grad is not None])
 
-    def _add_what_came_late(self) -> list[int]:
-        grown = []
-        for index, sent in self._sent.items():
-            if (later := self._parameters[index].grad) is not sent:
-                self._parameters[index].grad = sent
-                if later is not None and sent is not None:
-                    sent.add_(later)
-                    grown.append(index)
-        return grown
+    def indices_in(self, mask: int) -> list[int]:
+        if mask == self.trainable_mask:
+            return self.trainable
+        return [index for index in range(len(self.parameters)) if mask >> index & 1]
 
-    def _repeated(self) -> int:
-        return mask_of(index for index, count in self._arrivals.items() if count > 1)
+    def bucket(self, indices: Sequence[int]) -> Bucket:
+        if (key := tuple(indices)) not in self._buckets:
+            if len(self._buckets) >= _MOST_KEPT_BUCKETS:
+                self._buckets.clear()
+            parameters = [self.parameters[index] for index in key]
+            self._buckets[key] = Bucket(key, parameters, list(map(self._name_of, parameters)))
+        return self._buckets[key]
+
+    def cut(self, order: list[int]) -> list[Bucket]:
+        """Divide the parameters, in that order, into buckets of about equal size."""
+        order = [index for index in order if index < len(self.parameters)]
+        sizes = [self.parameters[index].nbytes for index in order]
+        capacity = max(LEAST_BUCKET_BYTES, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
+        buckets: list[list[int]] = []
+        filled = capacity
+        for index, size in zip(order, sizes, strict=True):
+            # A large gradient, such as an embedding's, must not hold back those that came before it.
+            if filled >= capacity or size >= capacity:
+                buckets.append([])
+                filled = 0
+            buckets[-1].append(index)
+            filled += size
+        return list(map(self.bucket, buckets))
 
 
 def shares_storage(tensor: Tensor) -> bool:
@@ -162,20 +129,33 @@ def shares_storage(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
-def _cut(order: list[int], parameters: list[Tensor]) -> list[list[int]]:
-    sizes = [parameters[index].nbytes for index in order]
-    capacity = max(LEAST_BUCKET_BYTES, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
-    buckets: list[list[int]] = []
-    filled = capacity
-    for index, size in zip(order, sizes, strict=True):
-        # A large gradient, such as an embedding's, must not hold back those that came before it.
-        if filled >= capacity or size >= capacity:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(index)
-        filled += size
-    return buckets
+def separate(parameters: Iterable[Tensor]) -> None:
+    """Copy each gradient that overlaps another, as those of `a[None] + b[None]` do."""
+    shared = [each for each in parameters if each.grad is not None and shares_storage(each.grad)]
+    shared.sort(key=lambda each: gradient_of(each).data_ptr())
+    end = 0
+    for parameter, gradient in [(each, gradient_of(each)) for each in shared]:
+        if gradient.data_ptr() < end:
+            parameter.grad = gradient.clone()
+        else:
+            end = gradient.data_ptr() + gradient.nbytes
 
 
 def mask_of(indices: Iterable[int]) -> int:
-    return sum(1 << index for index in indices)
+    return sum(map(int.__lshift__, itertools.repeat(1), indices))
+
+
+def _key_of(parameters: list[Tensor]) -> tuple[list[int], list[int], list[bool]]:
+    """A change of shape or dtype brings new memory."""
+    addresses = list(map(Tensor.data_ptr, parameters))
+    return list(map(id, parameters)), addresses, list(map(_requires_grad, parameters))
+
+
+def _has_order_of(gradient: Tensor, parameter: Tensor) -> bool:
+    if gradient.is_contiguous() and parameter.is_contiguous():
+        return True
+    return gradient.stride() == torch.empty_like(parameter, device="meta").stride()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -26,14 +26,14 @@ class Clock:
         self.queue: Queue | None = None
         # How far this iteration moves the run's time, as this rank sees it.
         self.stride = 1
-        self._in_pass, self._max_steps = False, max_steps or sys.maxsize
+        self.in_pass, self._max_steps = False, max_steps or sys.maxsize
         self._pass_start = self._strides = 0
         self._seen = (0, 0)
         self._periods: set[int] = set()
 
     def begin_pass(self) -> None:
         self.passes += 1
-        self._in_pass, self._pass_start = True, self.position
+        self.in_pass, self._pass_start = True, self.position
 
     def begin_iteration(self, closes_queue: bool) -> None:
         self.in_iteration = True
@@ -52,7 +52,7 @@ class Clock:
         self.position += finished
 
     def end_pass(self, positions: list[int]) -> None:
-        self._in_pass, self.position, self.queue = False, max(positions), None
+        self.in_pass, self.position, self.queue = False, max(positions), None
 
     def may_be_due(self) -> bool:
         """Whether `due` may be true in the next iteration, going by the n that it has been asked about."""
@@ -75,6 +75,6 @@ class Clock:
             self._periods.add(n)
         if self.queue:
             return self._seen[1] // n > self._seen[0] // n
-        if self._in_pass:
+        if self.in_pass:
             return self.position > 0 and self.position % n == 0
         return self.position // n > self._pass_start // n

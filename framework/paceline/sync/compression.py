@@ -1,9 +1,9 @@
 """A transport's `mix`, with changes in place of values, and with fewer bytes for each."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,44 +11,33 @@ from torch import Tensor
 from paceline.sync.codecs import open_codec
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Plan, Transport, Update, Wait
+from paceline.sync.transports.staged import StagedTransport
 
 # Irrational, and unrelated to each other: an answer that rounded up whenever an offer did would be biased.
 _OFFER_STRIDE, _ANSWER_STRIDE = (5**0.5 - 1) / 2, 2**0.5 - 1
 
 
-class _Part(NamedTuple):
-    """Slices that are coded together: their elements in the chunk, their rows, and their staging."""
-
-    chunk: Chunk
-    span: slice
-    rows: slice
-    values: Tensor
-    # This rank's own slice is sent to no other, and so needs no coding.
-    stays: bool
-
-
-class Compressor:
+class Compressor(ABC):
     """Ranks send a slice's owner how far they are from a base, and it answers with how far the goal is.
 
     Every rank adds the same decoded answer to the base, so all agree exactly on it, and it is the goal
     that they move towards. Gradients have no base.
     """
 
-    def __init__(self, name: str, transport: Transport) -> None:
+    def __init__(self, name: str, transport: Transport, lanes: int) -> None:
         self.turns = 0
         self._transport = transport
         self._codec, self._answer_codec = (open_codec(name, transport.device) for _ in range(2))
-        ranks, lead = transport.ranks, transport.lead
-        lane_bytes = ranks * self._codec.row_bytes(transport.chunk_bytes // 4 // ranks)
-        self._values = torch.zeros(transport.chunk_bytes, dtype=torch.uint8, device=transport.device)
-        lanes = torch.zeros(3 * lead + 2, lane_bytes, dtype=torch.uint8, device=transport.device)
-        self._staging_bytes = self._values.nbytes + lanes.nbytes
-        # A chunk's answers arrive where its offers left from.
-        self._by_owner, self._inbox = list(lanes[: 2 * lead + 1]), list(lanes[2 * lead + 1 :])
-        transport.connect_swaps(self._by_owner[0].view(ranks, -1), self._inbox[0].view(ranks, -1))
+        lane_bytes = self._lane_bytes(transport.chunk_bytes)
+        self._lanes = torch.zeros(lanes, lane_bytes, dtype=torch.uint8, device=transport.device)
+        transport.connect_swaps(*(lane.view(transport.ranks, -1) for lane in self._lanes[:2]))
 
     def bytes_on(self, device: torch.device) -> int:
-        return self._staging_bytes if device == self._transport.device else 0
+        return self._lanes.nbytes if device == self._transport.device else 0
+
+    def wire_share(self) -> float:
+        """Return the size of a coded chunk, as a share of the chunk's."""
+        return self._lanes.shape[1] / self._transport.chunk_bytes
 
     def mix(
         self,
@@ -57,104 +46,190 @@ class Compressor:
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
-        bases: Sequence[Tensor] | None = None,
+        bases: Sequence[Tensor] = (),
     ) -> None:
-        """`bases` has a flat tensor for each chunk."""
-        transport, chunks, lead = self._transport, plan.chunks, self._transport.lead
-        check = check_finite and bool(weights[transport.rank])
-        if check_finite and self._values.is_cuda:
-            transport.vet(plan.views if check else [])
-            check = False
+        """`bases` has a flat, padded tensor for each group of the plan."""
+        transport = self._transport
         self.turns += 1
         # Ranks round at different thresholds, so that their errors cancel in the mean.
         self._codec.shift(self.turns * _OFFER_STRIDE + transport.rank / transport.ranks)
         self._answer_codec.shift(self.turns * _ANSWER_STRIDE)
+        self._mix(plan, weights, update, pull, check_finite and bool(weights[transport.rank]), bases)
+
+    @abstractmethod
+    def _mix(
+        self,
+        plan: Plan,
+        weights: Sequence[float],
+        update: Update | None,
+        pull: float,
+        check: bool,
+        bases: Sequence[Tensor],
+    ) -> None: ...
+
+    def _answer(
+        self, chunk: Chunk, change: Tensor, base: Tensor | None, update: Update | None, wire: Tensor
+    ) -> Wait:
+        """Turn the mean change of this rank's slice into the goal's, and start sending that to all."""
+        rank = self._transport.rank
+        if update is not None and base is not None:
+            span = chunk.owned(rank)
+            own = base[rank, : span.stop - span.start].to(change.device)
+            mean = change[: len(own)].add_(own)
+            torch.sub(update(chunk, mean).to(change.device), own, out=mean)
+        self._answer_codec.encode(change[None], wire[rank : rank + 1])
+        return self._transport.spread(wire)
+
+    def _lane_bytes(self, chunk_bytes: int) -> int:
+        ranks = self._transport.ranks
+        return ranks * self._codec.row_bytes(chunk_bytes // 4 // ranks)
+
+    def _wire(self, lane: Tensor, chunk: Chunk) -> Tensor:
+        return lane[: chunk.ranks * self._codec.row_bytes(chunk.slice_numel)].view(chunk.ranks, -1)
+
+
+class GpuCompressor(Compressor):
+    """Codes a whole chunk in each launch, in the transport's own staging or in what it has borrowed."""
+
+    _transport: StagedTransport
+
+    def __init__(self, name: str, transport: StagedTransport) -> None:
+        super().__init__(name, transport, lanes=2)
+
+    def _mix(
+        self,
+        plan: Plan,
+        weights: Sequence[float],
+        update: Update | None,
+        pull: float,
+        check: bool,
+        bases: Sequence[Tensor],
+    ) -> None:
+        transport, staging, lanes = self._transport, self._transport.staging, self._lanes
+        if check:
+            transport.require_finite(plan.views)
+        if len(staging) != transport.chunk_bytes:
+            lanes = lanes.new_empty(2, self._lane_bytes(len(staging)))
+        shares = [weight / sum(weights) for weight in weights]
+        for chunk in plan.chunks_for(len(staging)):
+            values, base = _rows(staging, chunk, chunk.summed_as), _base_of(chunk, bases)
+            wire, inbox = self._wire(lanes[0], chunk), self._wire(lanes[1], chunk)
+            chunk.pack(flat := values.view(-1))
+            if chunk.numel < len(flat):
+                flat[chunk.numel :].zero_()
+            if base is not None:
+                values.sub_(base.to(values.device))
+            self._codec.encode(values, wire)
+            transport.swap(wire, inbox)()
+            self._answer(chunk, self._codec.decode_sum(inbox, shares, values), base, update, wire)()
+            self._codec.decode(wire, values)
+            if base is not None:
+                base.add_(values.to(base.device))
+                flat = _rows(staging, chunk, chunk.dtype).copy_(base).view(-1)
+            chunk.unpack(flat, pull)
+
+
+class HostCompressor(Compressor):
+    """Codes a slice at a time, which stays in the processor's cache, while other chunks are on the wire.
+
+    This rank's own slice is sent to no other, and so needs no coding.
+    """
+
+    def __init__(self, name: str, transport: Transport) -> None:
+        super().__init__(name, transport, lanes=3 * transport.lead + 2)
+        self._values = torch.zeros(transport.chunk_bytes, dtype=torch.uint8, device=transport.device)
+        # A chunk's answers arrive where its offers left from.
+        lanes, edge = list(self._lanes), 2 * transport.lead + 1
+        self._by_owner, self._inbox = lanes[:edge], lanes[edge:]
+
+    def bytes_on(self, device: torch.device) -> int:
+        return super().bytes_on(device) + (self._values.nbytes if device == self._values.device else 0)
+
+    def _mix(
+        self,
+        plan: Plan,
+        weights: Sequence[float],
+        update: Update | None,
+        pull: float,
+        check: bool,
+        bases: Sequence[Tensor],
+    ) -> None:
+        chunks, lead = plan.chunks, self._transport.lead
         offers: deque[Wait] = deque()
         answers: deque[Wait] = deque()
         for index in range(len(chunks) + 2 * lead):
             if index < len(chunks):
-                offers.append(self._offer(index, chunks[index], bases[index] if bases else None, check))
+                offers.append(self._offer(index, chunks[index], _base_of(chunks[index], bases), check))
             if 0 <= (due := index - lead) < len(chunks):
                 offers.popleft()()
+                chunk, base = chunks[due], _base_of(chunks[due], bases)
+                change = self._mean_change(due, chunk, base, weights, check)
                 answers.append(
-                    self._answer(due, chunks[due], bases[due] if bases else None, weights, update, check)
+                    self._answer(chunk, change, base, update, self._lane(self._by_owner, due, chunk))
                 )
             if (due := index - 2 * lead) >= 0:
                 answers.popleft()()
-                self._collect(due, chunks[due], bases[due] if bases else None, pull)
+                self._collect(due, chunks[due], _base_of(chunks[due], bases), pull)
 
     def _offer(self, index: int, chunk: Chunk, base: Tensor | None, check: bool) -> Wait:
-        wire = self._wire(self._by_owner, index, chunk)
-        for part in self._parts(chunk):
-            if not part.stays:
-                self._load(part, base, check)
-                self._codec.encode(part.values, wire[part.rows])
-        return self._transport.swap(wire, self._wire(self._inbox, index, chunk))
+        wire, rows = self._lane(self._by_owner, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        for owner in range(chunk.ranks):
+            if owner != self._transport.rank:
+                self._load(chunk.slices[owner], rows[owner], None if base is None else base[owner], check)
+                self._codec.encode(rows[owner : owner + 1], wire[owner : owner + 1])
+        return self._transport.swap(wire, self._lane(self._inbox, index, chunk))
 
-    def _answer(
-        self,
-        index: int,
-        chunk: Chunk,
-        base: Tensor | None,
-        weights: Sequence[float],
-        update: Update | None,
-        check: bool,
-    ) -> Wait:
-        rank, rows, wire = self._transport.rank, self._rows(chunk), self._wire(self._by_owner, index, chunk)
-        inbox = self._wire(self._inbox, index, chunk)
-        for part in self._parts(chunk):
-            if part.stays:
-                self._load(part, base, check)
+    def _mean_change(
+        self, index: int, chunk: Chunk, base: Tensor | None, weights: Sequence[float], check: bool
+    ) -> Tensor:
+        inbox, rows = self._lane(self._inbox, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        for source in range(chunk.ranks):
+            if source == self._transport.rank:
+                self._load(chunk.slices[source], rows[source], None if base is None else base[source], check)
             else:
-                self._codec.decode(inbox[part.rows], part.values)
+                self._codec.decode(inbox[source : source + 1], rows[source : source + 1])
         first, *others = (source for source, weight in enumerate(weights) if weight)
         change, so_far = rows[first], weights[first]
         for source in others:
             so_far += weights[source]
             change.lerp_(rows[source], weights[source] / so_far)
-        if update is not None and base is not None:
-            own = base[chunk.owned(rank)].to(change.device)
-            mean = change[: len(own)].add_(own)
-            torch.sub(update(index, mean).to(change.device), own, out=mean)
-        self._answer_codec.encode(change[None], wire[rank : rank + 1])
-        return self._transport.spread(wire)
+        return change
 
     def _collect(self, index: int, chunk: Chunk, base: Tensor | None, pull: float) -> None:
-        wire = self._wire(self._by_owner, index, chunk)
-        for part in self._parts(chunk):
-            self._codec.decode(wire[part.rows], part.values)
-            change = part.values.view(-1)[: part.chunk.numel]
-            part.chunk.unpack(change if base is None else base[part.span].add_(change.to(base.device)), pull)
+        wire, rows = self._lane(self._by_owner, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        for owner, part in enumerate(chunk.slices):
+            self._codec.decode(wire[owner : owner + 1], rows[owner : owner + 1])
+            change = rows[owner, : part.numel]
+            part.unpack(change if base is None else base[owner, : part.numel].add_(change), pull)
 
-    def _load(self, part: _Part, base: Tensor | None, check: bool) -> None:
-        """Put this rank's change into the part's values."""
-        chunk, flat = part.chunk, part.values.view(-1)
-        change = flat[: chunk.numel]
-        if base is not None and chunk.in_place is not None and chunk.dtype == flat.dtype:
-            torch.sub(chunk.in_place, base[part.span], out=change)
+    def _load(self, part: Chunk, row: Tensor, base: Tensor | None, check: bool) -> None:
+        """Put this rank's change of one slice into `row`."""
+        change, in_place = row[: part.numel], part.in_place
+        if base is not None and in_place is not None and part.dtype == row.dtype:
+            torch.sub(in_place, base[: part.numel], out=change)
         else:
-            chunk.pack(flat)
+            part.pack(row)
             if base is not None:
-                change.sub_(base[part.span].to(flat.device))
-        if chunk.numel < len(flat):
-            flat[chunk.numel :].zero_()
+                change.sub_(base[: part.numel])
+        if part.numel < len(row):
+            row[part.numel :].zero_()
         # A dot product is the quickest pass, but large finite values can overflow it.
         if check and not math.isfinite(change.dot(change)):
-            self._transport.require_finite(chunk.pieces)
+            self._transport.require_finite(part.pieces)
 
-    def _parts(self, chunk: Chunk) -> list[_Part]:
-        """A GPU takes a whole chunk in each launch. A processor takes a slice, which stays in its cache."""
-        rows, own = self._rows(chunk), self._transport.rank
-        if rows.is_cuda:
-            return [_Part(chunk, slice(None), slice(None), rows, stays=False)]
-        return [
-            _Part(each, chunk.owned(rank), slice(rank, rank + 1), rows[rank : rank + 1], stays=rank == own)
-            for rank, each in enumerate(chunk.slices)
-        ]
+    def _lane(self, lanes: list[Tensor], index: int, chunk: Chunk) -> Tensor:
+        return self._wire(lanes[index % len(lanes)], chunk)
 
-    def _rows(self, chunk: Chunk) -> Tensor:
-        return self._values.view(chunk.summed_as)[: chunk.ranks * chunk.slice_numel].view(chunk.ranks, -1)
 
-    def _wire(self, lanes: list[Tensor], index: int, chunk: Chunk) -> Tensor:
-        nbytes = chunk.ranks * self._codec.row_bytes(chunk.slice_numel)
-        return lanes[index % len(lanes)][:nbytes].view(chunk.ranks, -1)
+def open_compressor(name: str, transport: Transport) -> Compressor:
+    if isinstance(transport, StagedTransport):
+        return GpuCompressor(name, transport)
+    return HostCompressor(name, transport)
+
+
+def _rows(staging: Tensor, chunk: Chunk, dtype: torch.dtype) -> Tensor:
+    return staging.view(dtype)[: chunk.ranks * chunk.slice_numel].view(chunk.ranks, -1)
+
+
+def _base_of(chunk: Chunk, bases: Sequence[Tensor]) -> Tensor | None:
+    return chunk.columns_of(bases[chunk.group]) if bases else None

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from paceline.sync.background import Background
-from paceline.sync.layout import Chunk, largest_magnitudes
+from paceline.sync.layout import Chunk
 from paceline.sync.shards import Home, Portion
-from paceline.sync.transports.base import NotFinite
 
 
 class _Snapshot(Chunk):
@@ -19,7 +18,7 @@ class _Snapshot(Chunk):
     @cached_property
     def slices(self) -> list[Chunk]:
         parts = [self.pieces[0][self.owned(rank)] for rank in range(self.ranks)]
-        return [_Snapshot(self.dtype, self.summed_as, 1, [part], len(part)) for part in parts]
+        return [_Snapshot(self.dtype, self.summed_as, 1, [part], len(part), len(part)) for part in parts]
 
     def inbox(self, pull: float) -> None:
         return None
@@ -43,7 +42,6 @@ class Flight:
         self._local_share = local_share
         self._buffer = torch.zeros(0, dtype=torch.uint8, device=device)
         self._copies: dict[int, tuple[list[Portion], list[Portion]]] = {}
-        self._check: Callable[[], None] | None = None
 
     def bytes_on(self, device: torch.device) -> int:
         return self._home.bytes_on(device, [self._buffer])
@@ -64,17 +62,20 @@ class Flight:
         fragment: int,
         portions: list[Portion],
         mix: Callable[[Portion], None],
-        blame: Callable[[NotFinite], Exception] | None,
+        check: Callable[[list[Tensor], list[Tensor]], None] | None,
     ) -> None:
-        """`blame` makes the error for a snapshot that is not finite. With none, nothing is checked."""
+        """`check` gets each piece of the model beside its snapshot, before the transfer."""
         chunks, flats = self.contents(fragment, portions)
         copies = self._copy(fragment, portions)
         for chunk, flat in zip(chunks, flats, strict=True):
             chunk.pack(flat)
 
         def fly() -> None:
-            if blame and chunks:
-                self._vet(chunks, flats, blame)
+            if check and chunks:
+                views = [
+                    view for each, flat in zip(chunks, flats, strict=True) for view in each.views_in(flat)
+                ]
+                check([piece for chunk in chunks for piece in chunk.pieces], views)
             for copy in copies:
                 mix(copy)
 
@@ -82,9 +83,6 @@ class Flight:
 
     def land(self) -> None:
         self._background.wait()
-        check, self._check = self._check, None
-        if check:
-            check()
 
     def merge(self, fragment: int, portions: list[Portion], pull: float) -> None:
         """After `land`."""
@@ -106,29 +104,21 @@ class Flight:
             copies = []
             for portion in portions:
                 chunks = [
-                    kind(each.dtype, each.summed_as, each.ranks, [next(flats)], each.numel)
+                    kind(
+                        each.dtype,
+                        each.summed_as,
+                        each.ranks,
+                        [next(flats)[: each.numel]],
+                        each.numel,
+                        each.slice_numel,
+                        each.group,
+                        each.start,
+                    )
                     for each in portion.plan.chunks
                 ]
                 copies.append(replace(portion, plan=portion.plan.with_chunks(chunks)))
             self._copies[fragment] = (portions, copies)
         return self._copies[fragment][1]
-
-    def _vet(self, chunks: list[Chunk], flats: list[Tensor], blame: Callable[[NotFinite], Exception]) -> None:
-        views = [view for chunk, flat in zip(chunks, flats, strict=True) for view in chunk.views_in(flat)]
-        finite = largest_magnitudes(views).isfinite().to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if self._buffer.is_cuda else None
-
-        def check() -> None:
-            if copied is not None and not copied.query():
-                copied.synchronize()
-            if not all(verdicts := finite.tolist()):
-                pieces = [piece for chunk in chunks for piece in chunk.pieces]
-                raise blame(NotFinite(self._rank, pieces[verdicts.index(False)]))
-
-        if copied is None:
-            check()
-        else:
-            self._check = check  # By the time of the merge, looking no longer makes the host wait.
 
 
 def _chunks_of(portions: Sequence[Portion]) -> list[Chunk]:

@@ -1,10 +1,9 @@
-"""Combining the ranks' gradients where they lie."""
+"""One exchange of an optimizer's gradients, during backward or after it."""
 
 import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,77 +12,81 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.errors import PacelineError
-from paceline.sync import buckets, meetings
-from paceline.sync.background import Background, transferring
-from paceline.sync.buckets import Buckets, mask_of
-from paceline.sync.layout import largest_magnitudes, scale_each
-from paceline.sync.meetings import Ticket
-from paceline.sync.mixer import blame
+from paceline.sync import buckets
+from paceline.sync.backward import BackwardHooks, nodes_made
+from paceline.sync.buckets import Bucket, ParameterList, gradient_of, mask_of, separate
+from paceline.sync.finite import GradientCheck
+from paceline.sync.reducers import NcclReducer, Reducer, Step
 from paceline.sync.replica import Replica, parameters_of
 from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Gradient
-from paceline.sync.transports.base import NotFinite, Transport
+from paceline.sync.steady import Signature
+from paceline.sync.transports.base import Transport
 from paceline.world.world import World
 
-_NEVER = 2**62
-# Each overflow halves the loss scale, so after this many the scale is not the cause.
-_MOST_OVERFLOWS = 32
+_MOST_KNOWN_GRAPHS = 4096
+
+Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-class Offer(NamedTuple):
-    """What a rank says before an exchange."""
+class Exchange(NamedTuple):
+    """What this rank brings to an exchange, and what it knows of the others."""
 
-    optimizer: int
-    nbytes: int
-    rates: int  # A hash of the learning rates.
-    in_buckets: bool
-    missing: int  # Bit i is set if parameter i has no gradient.
-    weight: float | None  # None if it is on the GPU.
-    is_scaled: bool
-
-
-@dataclass
-class _Exchange:
-    """What all transfers of one step's gradients have in common."""
-
-    parameters: list[Tensor]
-    steps: list[int]
-    weights: list[float]
-    is_scaled: bool
-    # Where the weights are on the GPU: this rank's, as a share of the mean.
-    share: Tensor | None = None
-    magnitudes: list[Tensor] = field(default_factory=list)
+    signature: Signature
+    # None for a rank whose batches have run out. It sends zeros, and keeps no gradient.
+    weight: float | Tensor | None
+    # The step's last backward pass, if gradients are to leave while it runs.
+    backward: Callable[[], None] | None
+    steps: Sequence[int]
+    position: int
+    # After a meeting: each rank's weight, and the parameters that any of them has gradients for.
+    weights: Sequence[float | None] | None = None
+    used: int = 0
 
 
 class Gradients:
-    """`mix` is a transport's or a compressor's."""
+    """A parameter that a rank has not used counts as zero there. If none has used it, it keeps no gradient.
+
+    After a meeting, the ranks also compare their backward passes on the host. A gradient that is in no
+    bucket, or that grew after it had left, is then combined once more. A mean is linear, so that is right.
+    """
 
     def __init__(
         self,
         world: World,
         replica: Replica,
         transport: Transport,
-        mix: Callable[..., None],
-        background: Background,
+        reducer: Reducer,
+        check: GradientCheck,
         rule: SyncRule,
     ) -> None:
-        self._world, self._replica, self._transport, self._mix = world, replica, transport, mix
+        self._world, self._replica, self._reducer, self._check = world, replica, reducer, check
         self.sums = isinstance(rule, Gradient) and rule.reduce == "sum"
-        self._check_finite = rule.check_finite
-        self._buckets = [Buckets(world, background) for _ in replica.optimizers]
+        self._check_finite, self._is_on_host = rule.check_finite, transport.device.type == "cpu"
+        self._hooks = [
+            BackwardHooks(ParameterList(parameters_of(optimizer), replica.name_of), world.device)
+            for optimizer in replica.optimizers
+        ]
         # Where ranks use different parameters, its collectives and the buckets' would not match.
         talks_in_backward = any(isinstance(module, nn.SyncBatchNorm) for module in replica.model.modules())
         self._may_overlap = (
             transport.waits_for_wire and transport.device == world.device and not talks_in_backward
         )
-        # Whose last backward pass `noting_order` has seen.
-        self._noted: Optimizer | None = None
-        self._first_bad_step: Tensor | None = None
-        self._overflows: Tensor | int = 0
+        # The optimizer whose last backward pass `noting_order` has seen.
+        self.noted: int | None = None
+        # The sizes of graphs in which no gradient has grown after its bucket was complete.
+        self._known_graphs: set[tuple[int, int]] = set()
+        self._nodes_before = 0
 
-    def can_overlap(self, optimizer: Optimizer) -> bool:
-        sizes = (parameter.nbytes for parameter in parameters_of(optimizer))
-        return self._may_overlap and sum(sizes) > buckets.LEAST_BUCKET_BYTES
+    def follow(self, which: int) -> ParameterList:
+        """Take in what the script has changed in an optimizer's parameters."""
+        hooks, parameters = self._hooks[which], parameters_of(self._replica.optimizers[which])
+        if not hooks.parameters.describes(parameters):
+            hooks.follow(ParameterList(parameters, self._replica.name_of))
+        return hooks.parameters
+
+    def can_overlap(self, parameters: ParameterList) -> bool:
+        return self._may_overlap and parameters.nbytes > buckets.LEAST_BUCKET_BYTES
 
     @contextlib.contextmanager
     def noting_order(self, optimizer: Optimizer) -> Iterator[None]:
@@ -91,160 +94,134 @@ class Gradients:
 
         The same buckets then leave after it, so that the mean is rounded as it would have been.
         """
-        if not self.can_overlap(optimizer):
+        if not self.can_overlap(self.follow(which := self._replica.optimizers.index(optimizer))):
             yield
             return
-        with self._buckets[self._replica.optimizers.index(optimizer)].sending(parameters_of(optimizer), None):
+        with self._hooks[which].watching(None):
             yield
-        self._noted = optimizer
+        self.noted = which
 
-    def offer(
-        self, optimizer: Optimizer, weight: float | Tensor, is_scaled: bool, is_early: bool
-    ) -> tuple[object, ...]:
-        parameters, in_buckets = parameters_of(optimizer), is_early or self._noted is optimizer
-        missing = 0 if in_buckets else mask_of(i for i, p in enumerate(parameters) if p.grad is None)
-        nbytes = sum(parameter.nbytes for parameter in parameters)
-        on_host = None if isinstance(weight, Tensor) else weight
-        rates = hash(tuple(g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), int | float)))
-        which = self._replica.optimizers.index(optimizer)
-        return tuple(Offer(which, nbytes, rates, in_buckets, missing, on_host, is_scaled))
+    def exchange(self, exchange: Exchange, holding_up: Context) -> bool:
+        """Return whether the step was regular: on this rank, or after a meeting on all.
 
-    def exchange(
-        self,
-        tickets: list[Ticket],
-        own_weight: float | Tensor,
-        backward: Callable[[], None],
-        holding_up: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        """`holding_up` is the context for the part that backward does not hide.
-
-        A rank whose batches have run out takes part with no weight, and keeps no gradient.
+        `holding_up` is the context for the part that backward does not hide.
         """
-        offers = {r: Offer(*t.value) for r, t in enumerate(tickets) if t.purpose == meetings.GRADIENTS}
-        with transferring(self._world):
-            first = _require_one_optimizer(offers)
-            parameters = parameters_of(optimizer := self._replica.optimizers[first.optimizer])
-            weights, share = self._weigh(offers, own_weight)
-        exchange = _Exchange(
-            parameters, [ticket.steps for ticket in tickets], weights, first.is_scaled, share
-        )
-        prepare, early = partial(self._prepare, exchange), self._buckets[first.optimizer]
-        noted, self._noted = self._noted, None
-        if first.in_buckets and noted is not optimizer:
-            with early.sending(parameters, prepare):
-                backward()
+        which, reducer, self.noted = exchange.signature.optimizer, self._reducer, None
+        hooks, has_met = self._hooks[which], exchange.weights is not None
+        graph = (which, nodes_made() - self._nodes_before)
+        # Without a meeting, no rank could ask for a second transfer. So a new graph is first only watched.
+        is_trial = not has_met and graph not in self._known_graphs
+        if exchange.weight is None:
+            hooks.begin()
+            for parameter in hooks.parameters.parameters:
+                parameter.grad = None
+        reducer.begin(self._step_of(exchange))
+        if exchange.backward:
+            with hooks.watching(_keep if is_trial else partial(reducer.send, in_background=True)):
+                exchange.backward()
         with holding_up():
-            if first.in_buckets:
-                used, late = early.finish(prepare, list(offers))
+            grew_in_trial = is_trial and bool(hooks.take_back())
+            if not exchange.signature.in_buckets:
+                used, is_regular = self._exchange_at_once(hooks.parameters, exchange)
+            elif has_met:
+                used, is_regular = self._finish_after_meeting(hooks, exchange)
             else:
-                unused = functools.reduce(operator.and_, (offer.missing for offer in offers.values()))
-                used = late = [index for index in range(len(parameters)) if not unused >> index & 1]
-            if late:
-                prepare(late)()
-            if exchange.magnitudes:
-                self._note_if_not_finite(exchange)
-            if self.sums:
-                scale_each([self._dense_gradient(parameters[index]) for index in used], len(offers))
-            for index in () if self._world.rank in offers else used:
-                parameters[index].grad = None
+                used, is_regular = self._finish_steadily(hooks)
+            if self.sums and (bucket := hooks.parameters.bucket(hooks.parameters.indices_in(used))).indices:
+                bucket.conform(gradients := list(map(gradient_of, bucket.parameters)))
+                reducer.scale_to_sum(bucket, gradients)
+        for parameter in hooks.parameters.parameters if exchange.weight is None else ():
+            parameter.grad = None
+        is_regular &= not grew_in_trial
+        if is_regular and exchange.backward and len(self._known_graphs) < _MOST_KNOWN_GRAPHS:
+            self._known_graphs.add(graph)
+        self._nodes_before = nodes_made()
+        return is_regular
 
     def unhook(self) -> None:
-        for each in self._buckets:
+        for each in self._hooks:
             each.unhook()
 
     def state(self) -> list[dict[str, Any]]:
-        return [each.state() for each in self._buckets]
+        return [each.state() for each in self._hooks]
 
     def restore(self, states: Sequence[Mapping[str, Any]]) -> None:
-        self._first_bad_step, self._overflows = None, 0
-        for each, state in zip(self._buckets, states, strict=False):
+        self._check.reset()
+        for each, state in zip(self._hooks, states, strict=False):
             each.restore(state)
 
-    def require_finite(self) -> None:
-        """On a GPU, looking at every step would make the host wait. All ranks call this now and then."""
-        steps = self._world.gather(_NEVER if self._first_bad_step is None else int(self._first_bad_step))
-        if (step := min(steps)) != _NEVER:
+    def _step_of(self, exchange: Exchange) -> Step:
+        is_scaled, steps = exchange.signature.is_scaled, exchange.steps
+        checks_now, flag = self._check_finite and self._is_on_host and not is_scaled, None
+        if self._check_finite and not checks_now and exchange.weight is not None:
+            flag = self._check.flag_for(steps[self._world.rank], exchange.position, is_scaled)
+        return Step(exchange.weight, exchange.weights, steps, checks_now, flag)
+
+    def _exchange_at_once(self, parameters: ParameterList, exchange: Exchange) -> tuple[int, bool]:
+        """Send all gradients as one bucket, after backward."""
+        has_met = exchange.weights is not None
+        used = exchange.used if has_met else parameters.trainable_mask
+        missing = self._send_now([parameters.bucket(parameters.indices_in(used))], in_background=False)
+        self._reducer.wait()
+        if has_met:
+            return used, used == parameters.trainable_mask
+        return self._drop_unused(parameters, missing), not missing
+
+    def _finish_steadily(self, hooks: BackwardHooks) -> tuple[int, bool]:
+        missing, grown = self._finish_buckets(hooks)
+        if grown:
+            name = hooks.parameters.bucket(hooks.parameters.indices_in(grown)).names[0]
             raise PacelineError(
-                f"A gradient held NaN or infinity on rank {steps.index(step)} at step {step}, and has "
-                "reached every rank. Lower the learning rate, or check that rank's data. "
-                "sync.check_finite=false turns this check off."
+                f"{name} got a second gradient after its first had been synced, which no earlier step gave "
+                "it. Checkpoint with use_reentrant=False, or call run.sync_gradients after your own backward."
             )
+        return self._drop_unused(hooks.parameters, missing), not missing and hooks.is_plain()
 
-    def _prepare(self, exchange: _Exchange, indices: list[int]) -> Callable[[], None]:
-        gradients = [self._dense_gradient(exchange.parameters[index]) for index in indices]
-        return partial(self._combine, exchange, indices, gradients)
+    def _finish_after_meeting(self, hooks: BackwardHooks, exchange: Exchange) -> tuple[int, bool]:
+        world, parameters = self._world, hooks.parameters
+        active = [rank for rank, weight in enumerate(exchange.weights or ()) if weight is not None]
+        missing, grown = self._finish_buckets(hooks)
+        gathered = world.gather(hooks.outcome(parameters.with_gradients() & ~missing, grown))
+        outcomes = [gathered[rank] for rank in active]
+        used = functools.reduce(operator.or_, (outcome.used for outcome in outcomes))
+        grown = functools.reduce(operator.or_, (outcome.grown for outcome in outcomes))
+        for index in parameters.indices_in(hooks.bucketed & ~used):
+            parameters.parameters[index].grad = None
+        if late := used & (grown | ~hooks.bucketed):
+            self._send_now([parameters.bucket(parameters.indices_in(late))], in_background=False)
+            self._reducer.wait()
+        hooks.learn(outcomes, lambda order: world.gather(order)[active[0]])
+        return used, hooks.is_regular
 
-    def _combine(self, exchange: _Exchange, indices: list[int], gradients: list[Tensor]) -> None:
-        plan = self._transport.plan(gradients, divide_first=True)
-        if (share := exchange.share) is not None:
-            scale_each(gradients, share)
-            has_no_weight = share == 0
-            for gradient in gradients:
-                gradient.masked_fill_(has_no_weight, 0)  # The gradient of a mean over no tokens may be NaN.
-        checks_now = self._check_finite and self._world.device.type == "cpu" and not exchange.is_scaled
-        if self._check_finite and not checks_now and plan.views and exchange.weights[self._world.rank]:
-            exchange.magnitudes.append(largest_magnitudes(plan.views))
-        try:
-            self._mix(plan, exchange.weights, check_finite=checks_now)
-        except NotFinite as fault:
-            names = (f"The gradient of {self._replica.name_of(exchange.parameters[i])}" for i in indices)
-            raise blame(dict(zip(names, gradients, strict=True)), exchange.steps, fault) from None
+    def _finish_buckets(self, hooks: BackwardHooks) -> tuple[int, int]:
+        """Send the buckets that are left. Return the masks of gradients that were missing, and that grew."""
+        missing = self._send_now(hooks.buckets[len(hooks.left) :], in_background=True)
+        self._reducer.wait()
+        return missing, hooks.take_back()
 
-    def _note_if_not_finite(self, exchange: _Exchange) -> None:
-        is_fine = torch.cat(exchange.magnitudes).isfinite().all()
-        if exchange.is_scaled:
-            self._overflows = torch.where(is_fine, 0, self._overflows + 1)
-            is_fine = self._overflows < _MOST_OVERFLOWS
-        bad_step = torch.where(is_fine, _NEVER, exchange.steps[self._world.rank])
-        earlier = self._first_bad_step
-        self._first_bad_step = bad_step if earlier is None else torch.minimum(earlier, bad_step)
+    def _send_now(self, waiting: list[Bucket], in_background: bool) -> int:
+        """Send buckets after backward, with zeros for the gradients that are missing. Return their mask."""
+        if self.sums or isinstance(self._reducer, NcclReducer):
+            # Scaling shared memory twice would be wrong, where a second mean does no harm.
+            separate(parameter for bucket in waiting for parameter in bucket.parameters)
+        missing = []
+        for bucket in waiting:
+            gradients = list(map(gradient_of, bucket.parameters))
+            for place in [place for place, gradient in enumerate(gradients) if gradient is None]:
+                parameter = bucket.parameters[place]
+                parameter.grad = gradients[place] = torch.zeros_like(parameter)
+                missing.append(bucket.indices[place])
+            bucket.conform(gradients)
+            self._reducer.send(bucket, gradients, in_background)
+        return mask_of(missing)
 
-    def _weigh(self, offers: dict[int, Offer], own: float | Tensor) -> tuple[list[float], Tensor | None]:
-        ranks = range(self._world.size)
-        equal = [float(rank in offers) for rank in ranks]
-        if all(offer.weight is not None for offer in offers.values()):
-            weights = [offers[rank].weight or 0.0 if rank in offers else 0.0 for rank in ranks]
-            return weights if any(weights) else equal, None
-        # Reading a weight would wait for the GPU, so each rank scales its gradients there instead.
-        own = torch.zeros((), dtype=torch.float32, device=self._world.device).add_(own)
-        self._transport.mix(self._transport.plan([mean := own.clone()]), equal)
-        return equal, torch.where(mean > 0, own / mean, 0.0)
-
-    def _dense_gradient(self, parameter: Tensor) -> Tensor:
-        """Every rank's must have the same strides."""
-        gradient = parameter.grad
-        if gradient is None:
-            parameter.grad = gradient = torch.zeros_like(parameter)
-        elif gradient.layout is not torch.strided:
-            raise PacelineError(
-                f"{self._replica.name_of(parameter)} has a sparse gradient, which cannot be synced. "
-                "Build it with sparse=False, or choose sync=average with no warm-up."
-            )
-        elif gradient.stride() != parameter.stride():
-            parameter.grad = gradient = torch.empty_like(parameter).copy_(gradient)
-        return gradient
+    def _drop_unused(self, parameters: ParameterList, missing: int) -> int:
+        """Take the zeros off the parameters that no rank has used. Return the mask of the others."""
+        unused = self._reducer.missing_everywhere(missing, len(parameters.parameters))
+        for index in parameters.indices_in(unused) if unused else ():
+            parameters.parameters[index].grad = None
+        return parameters.trainable_mask & ~unused
 
 
-def _require_one_optimizer(offers: dict[int, Offer]) -> Offer:
-    (first_rank, first), *others = offers.items()
-    for rank, offer in others:
-        if offer[:2] != first[:2]:
-            raise PacelineError(
-                f"The ranks are out of step: rank {first_rank} syncs the gradients of {_named(first)}, but "
-                f"rank {rank} those of {_named(offer)}. Step the same optimizers in the same order."
-            )
-        if offer.in_buckets != first.in_buckets:
-            raise PacelineError(
-                f"The ranks are out of step: of ranks {first_rank} and {rank}, only one syncs its gradients "
-                "during backward. Use the same one of run.step, run.backward and run.sync_gradients on all."
-            )
-        if offer.rates != first.rates:
-            raise PacelineError(
-                f"Rank {rank} has another learning rate than rank {first_rank}, so their weights would "
-                "part. Pass the scheduler to run.attach as scheduler=..., which keeps it in step."
-            )
-    return first
-
-
-def _named(offer: Offer) -> str:
-    return f"optimizer {offer.optimizer} ({offer.nbytes} bytes)"
+def _keep(bucket: Bucket, gradients: list[Tensor]) -> None:
+    """Send nothing, in a step that only tries when the buckets could have left."""

@@ -76,7 +76,8 @@ class Journal:
         if self._sampled is None or self._sampled[0] != replica.version:
             views = [in_memory_order(tensor) for tensor in replica.trained.values()]
             pieces = windows(views, _WINDOWS, _WINDOW_NUMEL)
-            chunk = Chunk(torch.float32, torch.float32, 1, pieces, sum(piece.numel() for piece in pieces))
+            numel = sum(piece.numel() for piece in pieces)
+            chunk = Chunk(torch.float32, torch.float32, 1, pieces, numel, numel)
             self._sampled = (replica.version, chunk)
         chunk = self._sampled[1]
         sample = torch.empty(chunk.numel, dtype=torch.float32, device=self._device)

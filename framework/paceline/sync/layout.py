@@ -1,5 +1,9 @@
-"""Cutting tensors into chunks that fit a staging buffer, without moving or re-pointing them."""
+"""Dealing tensors' elements to the ranks that own them, and cutting them into chunks for a staging buffer.
 
+Everything here is a view. No tensor is moved or re-pointed.
+"""
+
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,18 +38,25 @@ def summing_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
 
 @dataclass
 class Chunk:
-    """Views of consecutive elements of one dtype. Of its `ranks` equal slices, rank r owns the r-th."""
+    """Views of elements of one dtype, packed end to end. Of its `ranks` equal slices, rank r owns the r-th.
+
+    `deal` makes a chunk of all elements of a dtype, called a group. `split` cuts it into smaller chunks.
+    """
 
     dtype: torch.dtype
     summed_as: torch.dtype
     ranks: int
     pieces: list[Tensor] = field(default_factory=list)
     numel: int = 0
+    # The last slices can be shorter.
+    slice_numel: int = 0
+    # The index of its group in a plan, and where its slices begin within the group's.
+    group: int = 0
+    start: int = 0
+    # A view keeps memory alive, so none is kept of borrowed staging, nor as bytes of pieces that change.
+    keeps_views: bool = True
+    keeps_pieces: bool = True
     _routes: dict[tuple[int, torch.dtype], "_Route"] = field(default_factory=dict)
-
-    @property
-    def slice_numel(self) -> int:
-        return -(-self.numel // self.ranks)
 
     def owned(self, rank: int) -> slice:
         step = self.slice_numel
@@ -53,10 +64,25 @@ class Chunk:
 
     @cached_property
     def slices(self) -> list["Chunk"]:
-        slices = _fill(self.pieces, self.slice_numel, self.summed_as, ranks=1)
-        return slices + [Chunk(self.dtype, self.summed_as, 1) for _ in range(self.ranks - len(slices))]
+        queue = deque(self.pieces)
+        return [self._slice_of(_take(queue, self.slice_numel)) for _ in range(self.ranks)]
 
-    @cached_property
+    def split(self, slice_numel: int, keeps_views: bool = True) -> list["Chunk"]:
+        """Cut every rank's slice at the same places, so that each element keeps its owner."""
+        queues, chunks = [deque(own.pieces) for own in self.slices], []
+        for start in range(0, self.slice_numel, slice_numel):
+            width = min(slice_numel, self.slice_numel - start)
+            pieces = [piece for queue in queues for piece in _take(queue, width)]
+            chunk = Chunk(self.dtype, self.summed_as, self.ranks, pieces, _numel(pieces), width)
+            chunk.group, chunk.start, chunk.keeps_views = self.group, self.start + start, keeps_views
+            chunks.append(chunk)
+        return chunks
+
+    def columns_of(self, flat: Tensor) -> Tensor:
+        """Return this chunk's part of a padded copy of its group, with a row for each rank."""
+        return flat.view(self.ranks, -1)[:, self.start : self.start + self.slice_numel]
+
+    @property
     def in_place(self) -> Tensor | None:
         """The elements as one flat host tensor, if that needs no packing."""
         if len(self.pieces) == 1 and _is_raw(self.pieces[0]):
@@ -96,18 +122,24 @@ class Chunk:
         """Where `pack` puts each piece."""
         return self._route_to(staging).views
 
+    def _slice_of(self, pieces: list[Tensor]) -> "Chunk":
+        numel = _numel(pieces)
+        return Chunk(self.dtype, self.summed_as, 1, pieces, numel, numel, self.group, self.start)
+
     def _views_beside(self, staging: Tensor) -> list[Tensor]:
         device = self.pieces[0].device
         return self.views_in(staging) if staging.device == device else self._split(staging.to(device))
 
     def _route_to(self, staging: Tensor) -> "_Route":
+        if not self.keeps_views:
+            return _Route(self._split(staging))
         # Staging buffers last as long as the run, and making 600 views costs more than filling them.
         key = (staging.data_ptr(), staging.dtype)
         route = self._routes.get(key)
         if route is None:
             route = self._routes[key] = _Route(self._split(staging))
         # A third use shows that the chunk serves more than one sync, so that raw views pay for themselves.
-        route.uses += 1
+        route.uses += self.keeps_pieces
         if route.uses == 3 and staging.dtype == self.dtype and all(map(_is_raw, [staging, *self.pieces])):
             route.raw = [
                 (bytes_of(view), bytes_of(piece))
@@ -137,27 +169,39 @@ def _is_raw(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.stride() == (1,)
 
 
-def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> list[Chunk]:
-    """Ranks whose tensors have the same shapes, strides and dtypes get the same chunks."""
+def deal(views: Iterable[Tensor], ranks: int, exact: bool, granule_numel: int) -> list[Chunk]:
+    """Make a group of each dtype. Ranks whose tensors have the same shapes and strides get the same groups.
+
+    Each rank's slice starts with whole granules of large tensors, so that most of its chunks are one piece.
+    """
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for view in views:
         by_dtype.setdefault(view.dtype, []).append(view)
-    chunks: list[Chunk] = []
+    groups = []
     for dtype, alike in by_dtype.items():
-        summed_as = summing_dtype(dtype, exact)
-        slice_numel = chunk_bytes // summed_as.itemsize // ranks
-        # Whole slices of large tensors come first, so that each of them is one piece.
-        whole: list[Tensor] = []
-        rest: list[Tensor] = []
+        granules: deque[Tensor] = deque()
+        rest: deque[Tensor] = deque()
         for view in alike:
-            if (numel := view.numel()) < slice_numel:
-                rest.append(view)
-                continue
-            split = numel - numel % slice_numel
-            whole.extend(_elements(view, 0, split))
-            rest.extend(_elements(view, split, numel) if split < numel else ())
-        chunks += _fill(whole + rest, slice_numel * ranks, summed_as, ranks)
-    return chunks
+            edge = view.numel() - view.numel() % granule_numel
+            granules.extend(_elements(view, 0, edge))
+            rest.extend(_elements(view, edge, view.numel()))
+        numel, aligned_numel = _numel(alike), _numel(granules) // granule_numel // ranks * granule_numel
+        slice_numel = -(-numel // ranks)
+        heads = [_take(granules, aligned_numel) for _ in range(ranks)]
+        rest.extendleft(reversed(granules))
+        if _numel(rest) < (ranks - 1) * (slice_numel - aligned_numel):
+            # Too little is left to fill all slices but the last.
+            pieces = [piece for head in heads for piece in head] + list(rest)
+        else:
+            pieces = [piece for head in heads for piece in head + _take(rest, slice_numel - aligned_numel)]
+        groups.append(Chunk(dtype, summing_dtype(dtype, exact), ranks, pieces, numel, slice_numel))
+    return groups
+
+
+def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> list[Chunk]:
+    """Make chunks of at most `chunk_bytes` as they are summed, for elements that need no lasting owner."""
+    groups = deal(views, ranks, exact, granule_numel=max(chunk_bytes // 4 // ranks, 1))
+    return [chunk for each in groups for chunk in each.split(chunk_bytes // each.summed_as.itemsize // ranks)]
 
 
 def divide(views: list[Tensor], count: int) -> list[list[Tensor]]:
@@ -188,29 +232,26 @@ def windows(views: list[Tensor], count: int, width: int) -> list[Tensor]:
     return pieces
 
 
-def _fill(views: list[Tensor], capacity: int, summed_as: torch.dtype, ranks: int) -> list[Chunk]:
-    chunks: list[Chunk] = []
-    room = 0
-    for view in views:
-        start, numel = 0, view.numel()
-        while start < numel:
-            if not room:
-                chunks.append(chunk := Chunk(view.dtype, summed_as, ranks))
-                room = capacity
-            # Gradients are cut anew at every step, and most are small enough to stay whole.
-            if not start and numel <= room:
-                chunk.pieces.append(view)
-                count = numel
-            else:
-                count = min(numel - start, room)
-                chunk.pieces.extend(_elements(view, start, start + count))
-            chunk.numel += count
-            start, room = start + count, room - count
-    return chunks
+def _take(queue: deque[Tensor], numel: int) -> list[Tensor]:
+    """Remove views of the first `numel` elements from the queue, or of all if it has fewer."""
+    pieces: list[Tensor] = []
+    while numel and queue:
+        view = queue.popleft()
+        count = min(view.numel(), numel)
+        pieces.extend(_elements(view, 0, count))
+        queue.extendleft(reversed(list(_elements(view, count, view.numel()))))
+        numel -= count
+    return pieces
+
+
+def _numel(views: Iterable[Tensor]) -> int:
+    return sum(view.numel() for view in views)
 
 
 def _elements(view: Tensor, start: int, stop: int) -> Iterator[Tensor]:
     """Views that cover elements start to stop of a tensor that may have gaps."""
+    if start == stop:
+        return
     if stop - start == view.numel():
         yield view
     elif view.dim() == 1:

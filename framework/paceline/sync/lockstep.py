@@ -1,17 +1,22 @@
 """Keeping the ranks' weights equal at every step, under sync=gradient and during a warm-up."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.sync import meetings
-from paceline.sync.gradients import Gradients
+from paceline.sync.background import transferring
+from paceline.sync.clock import Clock
+from paceline.sync.gradients import Context, Exchange, Gradients
 from paceline.sync.meetings import Meetings, Ticket
 from paceline.sync.moments import Moments
+from paceline.sync.steady import Signature, require_same_rates, require_same_signature
 from paceline.world.world import World
 
 _CUT_SHORT = (
@@ -20,20 +25,37 @@ _CUT_SHORT = (
 )
 
 
+class Offer(NamedTuple):
+    """What a rank says at the meeting before an exchange."""
+
+    signature: tuple[Any, ...]
+    rates: int  # A hash of the learning rates.
+    used: int  # The mask of parameters with gradients, if backward is over.
+    weight: float
+    pass_steps: int | None
+
+
 @dataclass
 class Lockstep:
+    """Exchanges gradients after a meeting, or with none while the ranks are steady.
+
+    They become steady after a regular step of a pass that gives all of them equally many batches.
+    """
+
     world: World
+    clock: Clock
     meetings: Meetings
     gradients: Gradients
     moments: Moments
+    optimizers: Sequence[Optimizer]
     # What steps when an optimizer does.
     followers: Sequence[Any]
     copy_weights_from: Callable[[int], None]
     # The contexts for a whole exchange, and for the part of it that training waits for.
-    logging: Callable[[], AbstractContextManager[None]]
-    holding_up: Callable[[], AbstractContextManager[None]]
-    # The ranks that ran out of batches, and so have missed optimizer steps.
-    behind: set[int] = field(default_factory=set)
+    logging: Context
+    holding_up: Context
+    # How many batches the present pass gives this rank, if that is known.
+    pass_steps: int | None = None
     has_synced: bool = False
 
     def sync(
@@ -48,31 +70,85 @@ class Lockstep:
 
         An overflow of scaled gradients is no fault: it spreads, and every rank skips the step.
         """
-        if backward and not self.gradients.can_overlap(optimizer):
+        gradients, steady = self.gradients, self.meetings.steady
+        parameters = gradients.follow(which := self.optimizers.index(optimizer))
+        if backward and not gradients.can_overlap(parameters):
             backward()
             backward = None
         self.has_synced = True
-        if self.world.size > 1:
-            if weight is None:
-                weight = 1.0 if self.gradients.sums else float(examples)
-            offer = self.gradients.offer(optimizer, weight, is_scaled, is_early=backward is not None)
-            self.exchange(self.meetings.tickets(meetings.GRADIENTS, offer), weight, backward)
+        if self.world.size == 1:
+            return
+        if weight is None:
+            weight = 1.0 if gradients.sums else float(examples)
+        elif self.world.backend != "nccl":
+            weight = float(weight)  # Other transports wait for the GPU anyway.
+        in_buckets = backward is not None or gradients.noted == which
+        signature = Signature(
+            which, parameters.nbytes, in_buckets, hash(parameters.trainable_mask), is_scaled
+        )
+        rates = hash(tuple(g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), int | float)))
+        if signature == steady.expected and not parameters.has_frozen_gradients():
+            self.meetings.check()
+            steady.begin(rates)
+            steady.is_irregular |= not self._run(self._steady_exchange(signature, weight, backward))
+            return
+        # A weight that is on the GPU travels there.
+        on_host, used = 1.0 if isinstance(weight, Tensor) else weight, 0
+        if not in_buckets:
+            used = parameters.with_gradients()
+        offer = Offer(tuple(signature), rates, used, on_host, self.pass_steps)
+        self.exchange(self.meetings.tickets(meetings.GRADIENTS, tuple(offer)), weight, backward)
 
     def exchange(
-        self, tickets: list[Ticket], weight: float | Tensor, backward: Callable[[], None] | None = None
+        self, tickets: list[Ticket], weight: float | Tensor | None, backward: Callable[[], None] | None = None
     ) -> None:
-        self.behind.update(rank for rank, ticket in enumerate(tickets) if ticket.purpose == meetings.IDLE)
-        try:
-            with self.logging():
-                self.gradients.exchange(tickets, weight, backward or (lambda: None), self.holding_up)
-        except BaseException:
-            self.meetings.stranded_by = _CUT_SHORT
-            raise
+        """Exchange gradients after a meeting. A rank whose batches have run out has no weight."""
+        offers = {r: Offer(*t.value) for r, t in enumerate(tickets) if t.purpose == meetings.GRADIENTS}
+        self.meetings.behind.update(rank for rank in range(len(tickets)) if rank not in offers)
+        with transferring(self.world):
+            signature = require_same_signature({r: Signature(*each.signature) for r, each in offers.items()})
+            require_same_rates({rank: offer.rates for rank, offer in offers.items()})
+        weights = [offers[rank].weight if rank in offers else None for rank in range(len(tickets))]
+        used = functools.reduce(operator.or_, (offer.used for offer in offers.values()))
+        steps = [ticket.steps for ticket in tickets]
+        if weight is None:
+            self.gradients.follow(signature.optimizer)
+        is_regular = self._run(
+            Exchange(signature, weight, backward, steps, self.clock.position, weights, used)
+        )
+        kinds = {(offer.signature, offer.used, offer.pass_steps) for offer in offers.values()}
+        is_even = len(offers) == len(tickets) and len(kinds) == 1 and kinds.pop()[2] is not None
+        self.meetings.steady.learn(signature, is_regular and is_even)
+
+    def join(self) -> None:
+        """Take part in a steady exchange that other ranks have begun after this one's batches ran out."""
+        steady = self.meetings.steady
+        signature = steady.expected
+        assert signature is not None
+        steady.begin(rates=None)
+        self._run(self._steady_exchange(signature, None, None))
 
     def catch_up(self) -> None:
         """The ranks that are behind copy one that is not."""
-        if self.behind:
-            leader = min(set(range(self.world.size)) - self.behind)
+        if behind := self.meetings.behind:
+            leader = min(set(range(self.world.size)) - behind)
             self.copy_weights_from(leader)
             self.moments.copy_from(leader, self.followers)
-            self.behind.clear()
+            behind.clear()
+
+    def _steady_exchange(
+        self, signature: Signature, weight: float | Tensor | None, backward: Callable[[], None] | None
+    ) -> Exchange:
+        steps = [self.clock.steps] * self.world.size
+        return Exchange(signature, weight, backward, steps, self.clock.position)
+
+    def _run(self, exchange: Exchange) -> bool:
+        try:
+            with self.logging():
+                return self.gradients.exchange(exchange, self.holding_up)
+        except dist.DistBackendError:
+            with transferring(self.world):
+                raise
+        except BaseException:
+            self.meetings.stranded_by = _CUT_SHORT
+            raise

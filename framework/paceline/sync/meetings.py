@@ -1,14 +1,16 @@
 """Before ranks do anything together, each says on the host what it has come for.
 
-So a mismatch ends in an error that names the ranks, and never in a collective that hangs.
+So a mismatch ends in an error that names the ranks, and never in a collective that hangs. The
+exception is a steady exchange of gradients, which a rank in a meeting checks for while it waits.
 """
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
+from paceline.sync.steady import Report, Signature, Steady, require_same_signature
 from paceline.world.world import World
 
 # Each purpose completes the sentence "rank 1 is ...".
@@ -42,6 +44,7 @@ class Ticket(NamedTuple):
     broke: bool
     wants_stop: bool
     value: Any
+    report: tuple[Any, ...]
 
 
 class Meetings:
@@ -55,6 +58,13 @@ class Meetings:
         # Why this rank can meet no other again, though the script may have caught the cause.
         self.stranded_by: str | None = None
         self._break: tuple[int, int] | None = None
+        self.steady = Steady(world)
+        # It takes part in a steady exchange, for a rank whose batches have run out.
+        self.join_exchange: Callable[[], None] = lambda: None
+        # The ranks that ran out of batches, and so have missed optimizer steps.
+        self.behind: set[int] = set()
+        self._waiting_with: Ticket | None = None
+        world.while_waiting(self._look_for_exchanges)
 
     def meet(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's value, once all have come."""
@@ -64,7 +74,11 @@ class Meetings:
         clock = self._clock
         while self._pauses(tickets := self._gather(purpose, value, broke)):
             pass
-        _require_one_purpose(tickets)
+        _require_one_purpose(dict(enumerate(tickets)))
+        is_irregular = self.behind or any(Report(*ticket.report).is_irregular for ticket in tickets)
+        # Only meetings that every run has may change how the next steps go, and so not saves or evaluations.
+        if is_irregular and purpose_of(tickets) == PERIODIC_SYNC:
+            self.steady.forget()
         for ticket in tickets:
             if ticket.broke:
                 self._break = (clock.passes, ticket.position)
@@ -76,15 +90,55 @@ class Meetings:
         """Save, unless another rank waits for something that needs this one to go on first."""
         self._pauses(self._gather(SAVING, None, broke=False))
 
-    def _gather(self, purpose: str, value: Any, broke: bool) -> list[Ticket]:
+    def check(self) -> None:
+        """Raise if this rank cannot work with the others any more."""
         self._world.check()
         if self.stranded_by:
             raise PacelineError(self.stranded_by)
-        own = (purpose, self._clock.position, self._clock.steps, broke, self.wants_stop, value)
+
+    def _gather(self, purpose: str, value: Any, broke: bool) -> list[Ticket]:
+        self.check()
+        clock, report = self._clock, tuple(self.steady.report())
+        own = Ticket(purpose, clock.position, clock.steps, broke, self.wants_stop, value, report)
         arrived_s, self.can_pause = time.perf_counter(), purpose in _OPEN_TO_SAVING and not broke
-        tickets = [Ticket(*fields) for fields in self._world.gather(own)]
+        self._waiting_with = own
+        try:
+            tickets = list(map(Ticket._make, self._world.gather(tuple(own))))
+        finally:
+            self._waiting_with = None
         self.waited_s, self.can_pause = self.waited_s + time.perf_counter() - arrived_s, False
+        # The hosts of ranks on GPUs come here without having waited for their exchanges.
+        reports = [Report(*ticket.report) for ticket in tickets]
+        exchanges, leader = max((report.exchanges, rank) for rank, report in enumerate(reports))
+        for rank, (ticket, each) in enumerate(zip(tickets, reports, strict=True)):
+            if each.exchanges < exchanges and ticket.purpose != IDLE:
+                self._refuse(rank, ticket, leader)
+        while self.steady.exchanges < exchanges:
+            self.join_exchange()
+        self.behind |= self.steady.compare(reports)
         return tickets
+
+    def _look_for_exchanges(self) -> None:
+        """While this rank waits in a meeting, the others may wait for it in a steady exchange."""
+        if (own := self._waiting_with) is None:
+            return
+        exchanges, leader = self.steady.furthest(self._clock.passes if own.broke else None)
+        if exchanges > self.steady.exchanges and own.purpose != IDLE:
+            self._refuse(self._world.rank, own, leader)
+        self._waiting_with = None  # An exchange waits too.
+        while self.steady.exchanges < exchanges:
+            self.join_exchange()
+        self._waiting_with = own
+
+    def _refuse(self, rank: int, ticket: Ticket, leader: int) -> NoReturn:
+        """Raise the error for a rank that came to a meeting while `leader` exchanged gradients."""
+        _require_one_purpose({rank: ticket, leader: ticket._replace(purpose=GRADIENTS, broke=False)})
+        if expected := self.steady.expected:
+            require_same_signature({rank: Signature(*ticket.value[0]), leader: expected})
+        raise PacelineError(
+            f"The ranks are out of step: after {ticket.steps} steps, rank {rank} trains other "
+            f"parameters than rank {leader}. Freeze and unfreeze them at the same step on every rank."
+        )
 
     def _pauses(self, tickets: list[Ticket]) -> bool:
         """Whether any rank came to pause. The others must then meet again for their own purpose."""
@@ -113,12 +167,13 @@ def purpose_of(tickets: list[Ticket]) -> str:
     return next((ticket.purpose for ticket in tickets if ticket.purpose != IDLE), IDLE)
 
 
-def _require_one_purpose(tickets: list[Ticket]) -> None:
-    purpose = purpose_of(tickets)
-    for rank, ticket in enumerate(tickets):
+def _require_one_purpose(tickets: dict[int, Ticket]) -> None:
+    tickets = dict(sorted(tickets.items()))
+    purpose = purpose_of(list(tickets.values()))
+    for rank, ticket in tickets.items():
         if ticket.purpose == purpose or (ticket.purpose == IDLE and purpose in _OPEN_TO_IDLE):
             continue
-        other = next(index for index, candidate in enumerate(tickets) if candidate.purpose == purpose)
+        other = next(index for index, candidate in tickets.items() if candidate.purpose == purpose)
         if ASKED_SAVE in (purpose, ticket.purpose):
             state, fix = f"is {ticket.purpose}", "Call run.save() on every rank."
         elif ticket.broke or ticket.purpose == CLOSING or purpose == CLOSING:

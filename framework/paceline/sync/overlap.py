@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.sync import meetings
+from paceline.sync.borrowing import Spent
 from paceline.sync.controller import Controller, Metered, steps_of, weights_of
 from paceline.sync.flight import Flight
 from paceline.sync.journal import Record
 from paceline.sync.layout import Chunk
 from paceline.sync.meetings import Ticket
-from paceline.sync.mixer import Shares, blame
+from paceline.sync.mixer import Shares
 from paceline.sync.rule import SyncRule
 from paceline.sync.stored import read_runs, runs_of
 from paceline.world.world import World
@@ -51,8 +52,10 @@ class OverlappedController(Controller):
                 "sync.offload=true makes the host wait for each transfer, which undoes sync.overlap_steps."
             )
 
-    def attach(self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any]) -> None:
-        super().attach(model, optimizers, followers)
+    def attach(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any], spent: Spent
+    ) -> None:
+        super().attach(model, optimizers, followers, spent)
         self._make_room()
 
     def held(self) -> dict[str, int]:
@@ -145,7 +148,7 @@ class OverlappedController(Controller):
                 fragment,
                 self.shards.portions(fragment),
                 partial(self.mixer.mix_portion, weights=work),
-                partial(blame, self.replica.trained, steps) if rule.check_finite else None,
+                partial(self.mixer.check_snapshot, steps) if rule.check_finite else None,
             )
             self._has_landed = False
         self._marks = [steps if each == fragment else marks for each, marks in enumerate(self._marks)]

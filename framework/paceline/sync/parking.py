@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.checkpoint.tensors import bytes_of
 from paceline.settings import MiB
-from paceline.sync.layout import cut, in_memory_order
+from paceline.sync.layout import cut, deal, in_memory_order
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +20,25 @@ log = logging.getLogger(__name__)
 def parked(tensors: list[Tensor], device: torch.device) -> Iterator[None]:
     """Give the tensors their present values back afterwards, bit for bit.
 
-    GPU tensors wait in host memory. For a CPU rank that would be a second model on its own device,
-    so they wait in a nameless file, which the system keeps in its cache while there is room.
+    Up to 1 MiB waits on its device, and more of a GPU's in host memory. For a CPU rank that would be a
+    second model, so they wait in a nameless file, which the system keeps in its cache while there is room.
     """
     views = [in_memory_order(tensor) for tensor in tensors]
     with contextlib.ExitStack() as restore:
-        too_large = device.type == "cpu" and sum(view.nbytes for view in views) > MiB
-        if not (too_large and _park_in_file(views, restore)):
+        if sum(view.nbytes for view in views) <= MiB:
+            _park_beside(views, restore)
+        elif not (device.type == "cpu" and _park_in_file(views, restore)):
             for view in views:
                 restore.callback(view.copy_, view.to("cpu", copy=True))
         yield
+
+
+def _park_beside(views: list[Tensor], restore: contextlib.ExitStack) -> None:
+    """BatchNorm's many small buffers take a launch or two in this way, and no wait."""
+    for device in {view.device for view in views}:
+        for group in deal([view for view in views if view.device == device], 1, False, granule_numel=MiB):
+            group.pack(flat := torch.empty(group.numel, dtype=group.dtype, device=device))
+            restore.callback(group.unpack, flat)
 
 
 def _park_in_file(views: list[Tensor], restore: contextlib.ExitStack) -> bool:

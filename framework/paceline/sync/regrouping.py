@@ -23,7 +23,7 @@ def regroup(controller: Controller, states: States, weights: StoredWeights) -> N
     is_gradient_phase = controller.is_gradient_phase(controller.clock.position - any(work))
     is_weighted = any(work) and (controller.rule.weighs_work() or is_gradient_phase)
     shares = [float(own) if is_weighted else 1.0 for own in work]
-    shares = [0.0 if rank in lockstep.behind else share for rank, share in enumerate(shares)]
+    shares = [0.0 if rank in controller.meetings.behind else share for rank, share in enumerate(shares)]
     shares = shares if any(shares) else [1.0] * len(shares)
     with controller.together():
         for name, tensor in (replica.trained | replica.averaged).items() if controller.syncs_at_all else ():
@@ -36,7 +36,7 @@ def regroup(controller: Controller, states: States, weights: StoredWeights) -> N
             if isinstance(controller, OverlappedController):
                 owed = _blend_fragments(controller, states, shares, weights)
             _go_on_from_mean(controller, owed, is_gradient_phase, len(states))
-    controller.work, lockstep.behind, lockstep.has_synced = 0, set(), False
+    controller.work, controller.meetings.behind, lockstep.has_synced = 0, set(), False
 
 
 def _go_on_from_mean(

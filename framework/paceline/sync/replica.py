@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from paceline.errors import PacelineError
-from paceline.sync.layout import in_memory_order
+from paceline.sync.frozen import FrozenWatch, checksums
 
 Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 News = tuple[tuple[str, ...], tuple[str, ...]]
@@ -33,7 +33,7 @@ class Replica:
         self._check_optimizers()
         self._trained = dict.fromkeys(name for name, p in self.parameters.items() if self._trains(p))
         self._moved: set[str] = set()
-        self._fingerprints: dict[str, object] = {}
+        self._frozen = FrozenWatch()
         self._sort()
 
     def describe(self) -> dict[str, str]:
@@ -49,23 +49,28 @@ class Replica:
 
     def fingerprint(self) -> bytes:
         """Equal on ranks that hold the same trained weights."""
-        return digest(_fingerprints(self.trained))
+        return digest(checksums(self.trained.values()))
 
     def remember_frozen(self) -> None:
-        self._fingerprints = _fingerprints(self._frozen)
+        self._frozen.remember()
 
     def thawed(self) -> tuple[str, ...]:
-        return tuple(name for name, parameter in self._idle.items() if self._trains(parameter))
+        idle = self._idle.items()
+        return tuple(
+            [name for name, parameter in idle if parameter.requires_grad and self._trains(parameter)]
+        )
 
     def _trains(self, parameter: Tensor) -> bool:
         """An AveragedModel's copies ask for gradients, but a rule's outer step must not move them."""
         return parameter.requires_grad and id(parameter) not in self._running_averages
 
-    def news(self) -> News:
-        """The names of parameters that were left out, but are now trainable; and of those that moved."""
+    def news(self, is_thorough: bool, may_wait: bool) -> News:
+        """Return the names of parameters that were left out but are now trainable, and of those that moved.
+
+        Frozen parameters are read whole only if `is_thorough`, or at a sign of change.
+        """
         self.refresh()
-        prints = _fingerprints(self._frozen)
-        return self.thawed(), tuple(name for name in prints if prints[name] != self._fingerprints.get(name))
+        return self.thawed(), self._frozen.news(is_thorough, may_wait)
 
     def hear(self, news: Iterable[News]) -> None:
         """Take in what changed on any rank, so that all ranks sync the same tensors."""
@@ -75,23 +80,27 @@ class Replica:
                 self._moved.update(moved)
                 self._sort()
 
-    def state(self) -> dict[str, list[str]]:
+    def state(self) -> dict[str, Any]:
         """Frozen parameters may have moved since the ranks last met."""
-        return {"trained": [*self._trained], "moved": sorted(self._moved), "moving": [*self.news()[1]]}
+        self.refresh()
+        return {
+            "trained": [*self._trained],
+            "moved": sorted(self._moved),
+            "moving": [*self._frozen.changed()],
+            "shows_moving": self._frozen.is_suspect(may_wait=False),
+        }
 
-    def restore(self, state: dict[str, list[str]]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         self.refresh()
         self._trained, self._moved = dict.fromkeys(state["trained"]), set(state["moved"])
         self._sort()
-        self.remember_frozen()
-        for name in state["moving"]:
-            self._fingerprints.pop(name, None)
+        self._frozen.remember(state["moving"], state.get("shows_moving", True))
 
     def _sort(self) -> None:
         self.version += 1
         self.trained = {name: self.parameters[name] for name in self._trained if name in self.parameters}
         self._idle = idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
-        self._frozen = {name: p for name, p in idle.items() if name not in self._moved}
+        self._frozen.follow({name: p for name, p in idle.items() if name not in self._moved})
         others = {name: p for name, p in idle.items() if name in self._moved} | self._buffers
         self.averaged = {name: t for name, t in others.items() if _can_average(t)}
         self.copied = {name: t for name, t in others.items() if not _can_average(t)}
@@ -241,17 +250,3 @@ def _tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
 
 def _can_average(tensor: Tensor) -> bool:
     return tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
-
-
-def _fingerprints(tensors: dict[str, Tensor]) -> dict[str, object]:
-    """A wrapping sum of the bits sees the smallest change, and the norm sees what that sum cancels."""
-    if not tensors:
-        return {}
-    parts = []
-    for tensor in tensors.values():
-        view = in_memory_order(tensor)
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[view.element_size()]
-        checksum = view.view(bits).sum(dtype=bits)
-        size = torch.linalg.vector_norm(view).view(bits) if _can_average(view) else checksum
-        parts += [checksum.long(), size.long()]
-    return dict(zip(tensors, torch.stack(parts).view(-1, 2).tolist(), strict=True))

@@ -14,7 +14,7 @@ def sync_state(controller: Controller) -> dict[str, Any]:
     with controller.together():
         replica.refresh()
         if controller.syncs_at_all:
-            controller.gradients.require_finite()
+            controller.require_finite()
             controller.mixer.require_finite([controller.clock.steps] * world.size)
         return {
             "clock": controller.clock.state(),
@@ -27,7 +27,10 @@ def sync_state(controller: Controller) -> dict[str, Any]:
             "sync_seconds": controller.journal.seconds,
             "work": controller.work,
             "is_settled": controller.is_settled,
-            "behind": lockstep.behind,
+            "behind": controller.meetings.behind,
+            "steady": controller.meetings.steady.state(),
+            "lender": controller.lender.state(),
+            "owes_buffers": controller.owes_buffers,
             "has_synced_gradients": lockstep.has_synced,
             **controller.own_state(),
         }
@@ -42,7 +45,13 @@ def restore_sync(
     replica.restore(state["replica"])
     controller.syncs, controller.journal.seconds = state["syncs"], state["sync_seconds"]
     controller.work, controller.is_settled = state["work"], state["is_settled"]
-    lockstep.behind, lockstep.has_synced = set(state["behind"]), state["has_synced_gradients"]
+    controller.meetings.behind, lockstep.has_synced = set(state["behind"]), state["has_synced_gradients"]
+    # The first release saved none of these three.
+    controller.owes_buffers = state.get("owes_buffers", False)
+    controller.meetings.steady.forget()
+    if "steady" in state and ranks == controller.world.size:
+        controller.meetings.steady.restore(state["steady"])
+        controller.lender.restore(state["lender"])
     with controller.together():
         # The earliest checkpoints have neither buckets nor a period.
         controller.gradients.restore(state.get("buckets", ()))

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.settings import format_bytes
+from paceline.sync.frozen import checksums
 from paceline.sync.layout import Chunk
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rule import SyncRule
 from paceline.sync.transports.base import Plan, Update
 
-# Half-precision state is widened this many elements at a time.
+# On the host, half-precision state is widened this many elements at a time, which stay in the cache.
 _WIDENED_NUMEL = 2**15
 
 
@@ -29,7 +30,7 @@ class Home:
     in_file: bool
 
     def zeros(self, chunks: Sequence[Chunk]) -> list[Tensor]:
-        """A flat tensor for each chunk. They share one allocation, which leaves the allocator no gaps."""
+        """Make a flat tensor for each chunk, padded to equal slices. They share one allocation."""
         nbytes = sum(self.sizes(chunks))
         if self.in_file and nbytes:
             return self.parts(_mapped_zeros(nbytes), chunks)
@@ -37,13 +38,14 @@ class Home:
 
     @staticmethod
     def sizes(chunks: Sequence[Chunk]) -> list[int]:
-        return [-(-chunk.numel * chunk.dtype.itemsize // 64) * 64 for chunk in chunks]
+        return [-(-chunk.ranks * chunk.slice_numel * chunk.dtype.itemsize // 64) * 64 for chunk in chunks]
 
     @staticmethod
     def parts(block: Tensor, chunks: Sequence[Chunk]) -> list[Tensor]:
         sizes = Home.sizes(chunks)
         parts = block[: sum(sizes)].split_with_sizes(sizes)
-        return [part.view(chunk.dtype)[: chunk.numel] for part, chunk in zip(parts, chunks, strict=True)]
+        pairs = zip(parts, chunks, strict=True)
+        return [part.view(chunk.dtype)[: chunk.ranks * chunk.slice_numel] for part, chunk in pairs]
 
     def bytes_on(self, device: torch.device, tensors: Sequence[Tensor]) -> int:
         return 0 if self.in_file or device != self.device else sum(tensor.nbytes for tensor in tensors)
@@ -51,7 +53,7 @@ class Home:
 
 @dataclass
 class Cohort:
-    """Parameters that began to train together. Each list in `state` has a tensor for each chunk."""
+    """Parameters that began to train together. Each list in `state` has a tensor for each group."""
 
     layout: dict[str, str]
     plan: Plan
@@ -66,7 +68,9 @@ class Portion:
 
     plan: Plan
     update: Update
+    # These have a tensor for each group of the plan, if the rule has them at all.
     bases: list[Tensor]
+    centre: list[Tensor]
 
 
 class Shards:
@@ -102,14 +106,28 @@ class Shards:
         if ranks or fragment not in self._portions:
             portions = []
             for cohort in self.cohorts:
-                first = sum(len(part.chunks) for part in cohort.plan.parts[:fragment])
+                first = sum(len(part.groups) for part in cohort.plan.parts[:fragment])
                 plan = cohort.plan.parts[fragment]
-                update = partial(self._update_from, cohort, first, ranks)
-                portions.append(Portion(plan, update, cohort.bases[first : first + len(plan.chunks)]))
+                update = partial(self.update, cohort, first_group=first, ranks=ranks)
+                span = slice(first, first + len(plan.groups))
+                centre = cohort.state.get("centre", [])
+                portions.append(Portion(plan, update, cohort.bases[span], centre[span]))
             if ranks:
                 return portions
             self._portions[fragment] = portions
         return self._portions[fragment]
+
+    def all_portions(self) -> list[Portion]:
+        fragments = len(self.cohorts[0].plan.parts) if self.cohorts else 0
+        return [portion for fragment in range(fragments) for portion in self.portions(fragment)]
+
+    def holds_centre(self) -> bool:
+        """Say whether the weights that this rank owns are the centre, going by their checksums."""
+        for cohort in self.cohorts:
+            for own, centre in zip(self.owned(cohort.plan), cohort.state["centre"], strict=True):
+                if (sum(checksums(own.pieces)) - checksums([centre])[0]) % 256**own.dtype.itemsize:
+                    return False
+        return True
 
     def follow(self, may_restart: bool = False) -> list[Tensor]:
         """Keep up with changes to the model. Returns the trained tensors that have no state yet."""
@@ -160,11 +178,14 @@ class Shards:
         for cohort in self.cohorts:
             _rebase(cohort)
 
-    def update(self, cohort: Cohort, index: int, mean: Tensor, ranks: int | None = None) -> Tensor:
-        """The rule's answer for this rank's slice of one chunk. Offloaded state is updated on the host."""
-        state = {name: tensors[index] for name, tensors in cohort.state.items()}
+    def update(
+        self, cohort: Cohort, chunk: Chunk, mean: Tensor, first_group: int = 0, ranks: int | None = None
+    ) -> Tensor:
+        """Return the rule's answer for this rank's slice of a chunk. Offloaded state stays on the host."""
+        span = slice(chunk.start, chunk.start + len(mean))
+        state = {name: tensors[first_group + chunk.group][span] for name, tensors in cohort.state.items()}
         mean, ranks = mean.to(self.home.device) if state else mean, ranks or cohort.plan.ranks
-        if all(tensor.dtype == mean.dtype for tensor in state.values()):
+        if mean.is_cuda or all(tensor.dtype == mean.dtype for tensor in state.values()):
             return apply(self._rule, mean, state, ranks)
         for start in range(0, len(mean), _WIDENED_NUMEL):
             part = slice(start, start + _WIDENED_NUMEL)
@@ -172,10 +193,7 @@ class Shards:
         return mean
 
     def owned(self, plan: Plan) -> list[Chunk]:
-        return [chunk.slices[self._rank] for chunk in plan.chunks]
-
-    def _update_from(self, cohort: Cohort, first: int, ranks: int | None, index: int, mean: Tensor) -> Tensor:
-        return self.update(cohort, first + index, mean, ranks)
+        return [group.slices[self._rank] for group in plan.groups]
 
     def _newcomers(self) -> dict[str, Tensor]:
         known = {name for cohort in self.cohorts for name in cohort.layout}
@@ -184,7 +202,7 @@ class Shards:
     def _add_cohort(self, tensors: dict[str, Tensor]) -> None:
         plan = self._plan(list(tensors.values()))
         state = {name: self.home.zeros(self.owned(plan)) for name in self._rule.state}
-        bases = self.home.zeros(plan.chunks) if self.has_bases else []
+        bases = self.home.zeros(plan.groups) if self.has_bases else []
         self.cohorts.append(Cohort({name: describe(t) for name, t in tensors.items()}, plan, state, bases))
         self._portions = {}
 
@@ -195,8 +213,8 @@ class Shards:
 
 
 def _rebase(cohort: Cohort) -> None:
-    for chunk, base in zip(cohort.plan.chunks, cohort.bases, strict=False):
-        chunk.pack_once(base)
+    for group, base in zip(cohort.plan.groups, cohort.bases, strict=False):
+        group.pack_once(base)
 
 
 def apply(rule: SyncRule, mean: Tensor, state: dict[str, Tensor], ranks: int) -> Tensor:
@@ -215,11 +233,13 @@ def apply(rule: SyncRule, mean: Tensor, state: dict[str, Tensor], ranks: int) ->
             f"{type(rule).__name__}.update set state[{unknown.pop()!r}], which would be lost. "
             "Add that name to the class's `state`."
         )
-    if assigned := [name for name, tensor in state.items() if given[name] is not tensor]:
+    assigned = [name for name, tensor in state.items() if given[name] is not tensor]
+    values = [given[name] for name in assigned]
+    if any(state[name].dtype == mean.dtype for name in assigned):
         # The goal, or another value, may be the old tensor that is about to be overwritten.
-        goal, *values = (tensor.clone() for tensor in (goal, *(given[name] for name in assigned)))
-        for name, value in zip(assigned, values, strict=True):
-            state[name].copy_(value)
+        goal, *values = (tensor.clone() for tensor in (goal, *values))
+    for name, value in zip(assigned, values, strict=True):
+        state[name].copy_(value)
     return goal
 
 

@@ -57,7 +57,7 @@ def restore_shards(
         read_runs(cohort.state, runs_of(shards.owned(cohort.plan), replica), sources)
         # On other ranks the bases start afresh.
         if cohort.bases and len(ranks) == cohort.plan.ranks:
-            slices = [chunk.slices[rank] for rank in ranks for chunk in cohort.plan.chunks]
+            slices = [group.slices[rank] for rank in ranks for group in cohort.plan.groups]
             bases = [base for rank in ranks for base in _bases_of(cohort, rank)]
             read_runs({_BASE: bases}, runs_of(slices, replica), sources)
 
@@ -120,7 +120,7 @@ def blend(
 
 def _bases_of(cohort: Cohort, rank: int) -> list[Tensor]:
     """All ranks hold the same, so each saves only the slices that it owns."""
-    return [base[chunk.owned(rank)] for chunk, base in zip(cohort.plan.chunks, cohort.bases, strict=True)]
+    return [base[group.owned(rank)] for group, base in zip(cohort.plan.groups, cohort.bases, strict=True)]
 
 
 def runs_of(slices: Sequence[Chunk], replica: Replica) -> list[Runs]:

@@ -155,7 +155,8 @@ class Loop:
                 "Loop with run.epochs, or leave your own loop when run.stopped is true."
             )
         scope = self._open(is_pass=True)
-        self._progress.begin_pass(self._sources.steps(source), feed.taken)
+        controller.lockstep.pass_steps = steps = self._sources.steps(source)
+        self._progress.begin_pass(steps, feed.taken)
         self.stopwatch.begin_pass()
         start, on_cpu = clock.position, device.type == "cpu"
         ran_out = False

@@ -50,7 +50,7 @@ class Watch:
         # What this thread does at each beat, whatever the rank is busy with.
         self.listeners: list[Callable[[], None]] = []
         # What the rank itself does now and then, while it waits for another.
-        self.while_waiting: Callable[[], None] = lambda: None
+        self.while_waiting: list[Callable[[], None]] = []
         # The other ranks on this host, whose deaths show at once.
         self.neighbours: dict[int, psutil.Process] = {}
         self._closed = threading.Event()
@@ -200,7 +200,8 @@ class Patience:
     def check(self, late: list[int] | None = None) -> None:
         """Unless the caller knows better, the late ranks are those that have been to fewer meetings."""
         self._watch.check()
-        self._watch.while_waiting()
+        for listener in self._watch.while_waiting:
+            listener()
         now = time.monotonic()
         if now < self._next_look:
             return

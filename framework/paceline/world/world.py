@@ -152,7 +152,7 @@ class World:
 
     def while_waiting(self, listener: Callable[[], None]) -> None:
         if self._watching:
-            self.watch.while_waiting = listener
+            self.watch.while_waiting.append(listener)
 
     def answer(self, kind: str, value: object, turn: int = 0) -> None:
         self._own_answers[kind] = value

@@ -2,16 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, cut, divide, in_memory_order, largest_magnitudes
+from paceline.sync.layout import Chunk, deal, divide, in_memory_order, largest_magnitudes
 
-Update = Callable[[int, Tensor], Tensor]
+Update = Callable[[Chunk, Tensor], Tensor]
 Wait = Callable[[], None]
+
+# Owners get large tensors in multiples of this, whatever the transport.
+_GRANULE_NUMEL = 2**18
+# A multiple of every codec's block, so that the size of a chunk has no effect on how values are coded.
+_ALIGNED_NUMEL = 1152
 
 
 class NotFinite(Exception):
@@ -34,12 +39,53 @@ class Plan:
     # Sum the ranks' shares, as DistributedDataParallel does, so that two ranks match it bit for bit.
     divide_first: bool = False
     fragments: int = 1
+    # Whether the ranks keep state for the elements that they own. If not, the chunks may choose the owners.
+    has_state: bool = False
+    # Whether one buffer holds a chunk both as it is summed and, where that differs, in its own dtype.
+    is_staged_twice: bool = False
+    _large_chunks: tuple[int, list[Chunk]] | None = field(default=None, init=False)
+
+    @cached_property
+    def groups(self) -> list[Chunk]:
+        """The elements of each fragment and dtype, with their owners."""
+        if self.fragments > 1:
+            return [group for part in self.parts for group in part.groups]
+        granule_numel = _GRANULE_NUMEL if self.has_state else self.chunk_bytes // 4 // self.ranks
+        groups = deal(self.views, self.ranks, self.exact, granule_numel)
+        for index, group in enumerate(groups):
+            group.group = index
+        return groups
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        if self.fragments > 1:
-            return [chunk for part in self.parts for chunk in part.chunks]
-        return cut(self.views, self.chunk_bytes, self.ranks, self.exact)
+        """The groups, cut for the transport's own staging. With fragments, use each part's."""
+        return self._cut(self.chunk_bytes)
+
+    def chunks_for(self, chunk_bytes: int) -> list[Chunk]:
+        """Return the groups cut for staging of that size, which may be borrowed."""
+        if chunk_bytes == self.chunk_bytes:
+            return self.chunks
+        if self._large_chunks is None or self._large_chunks[0] != chunk_bytes:
+            self._large_chunks = (chunk_bytes, self._cut(chunk_bytes))
+        return self._large_chunks[1]
+
+    @cached_property
+    def staged_bytes(self) -> int:
+        """The staging that would hold every element at once."""
+        return sum(group.numel * self._element_bytes(group) for group in self.groups)
+
+    def _cut(self, chunk_bytes: int) -> list[Chunk]:
+        chunks = []
+        for group in self.groups:
+            slice_numel = chunk_bytes // self._element_bytes(group) // self.ranks
+            if self.is_staged_twice and slice_numel < group.slice_numel:
+                slice_numel = slice_numel // _ALIGNED_NUMEL * _ALIGNED_NUMEL or slice_numel
+            chunks += group.split(slice_numel, keeps_views=chunk_bytes == self.chunk_bytes)
+        return chunks
+
+    def _element_bytes(self, group: Chunk) -> int:
+        is_twice = self.is_staged_twice and group.dtype != group.summed_as
+        return group.summed_as.itemsize + is_twice * group.dtype.itemsize
 
     @property
     def parts(self) -> list["Plan"]:
@@ -63,7 +109,7 @@ class Plan:
         for view in self.views:
             in_place = view.dtype == torch.float32 and view.is_contiguous() and view.nbytes >= 64 * 2**10
             (dense if in_place and not self.exact else rest).append(view)
-        return dense, Plan(rest, self.chunk_bytes, self.ranks, self.exact)
+        return dense, replace(self, views=rest)
 
 
 class Transport(ABC):
@@ -75,6 +121,7 @@ class Transport(ABC):
     lead = 0
     # Whether a transfer leaves the processor free, so that there is a gain in running it beside backward.
     waits_for_wire = False
+    _stages_twice = False
 
     def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
         """`device` is where `update` gets its slices."""
@@ -82,10 +129,17 @@ class Transport(ABC):
         self.sent_bytes = 0
 
     def plan(
-        self, tensors: Sequence[Tensor], exact: bool = False, divide_first: bool = False, fragments: int = 1
+        self,
+        tensors: Sequence[Tensor],
+        exact: bool = False,
+        divide_first: bool = False,
+        fragments: int = 1,
+        has_state: bool = False,
     ) -> Plan:
         views = [in_memory_order(tensor) for tensor in tensors if tensor.numel()]
-        return Plan(views, self.chunk_bytes, self.ranks, exact, divide_first, fragments)
+        return Plan(
+            views, self.chunk_bytes, self.ranks, exact, divide_first, fragments, has_state, self._stages_twice
+        )
 
     @abstractmethod
     def mix(
@@ -98,7 +152,8 @@ class Transport(ABC):
     ) -> None:
         """Move the tensors the share `pull` of the way to their weighted mean over the ranks.
 
-        With `update`, the goal is `update(chunk_index, mean)` instead, computed by each slice's owner.
+        With `update`, the goal is `update(chunk, mean)` instead, computed by each slice's owner.
+        `check_finite` makes the host wait for a GPU, where `FiniteCheck` does not.
         """
 
     @abstractmethod
@@ -121,10 +176,6 @@ class Transport(ABC):
 
     def only(self, source: int) -> list[float]:
         return [float(rank == source) for rank in range(self.ranks)]
-
-    def vet(self, views: list[Tensor]) -> None:
-        """The check before a transfer. All ranks call it together."""
-        self.require_finite(views)
 
     def require_finite(self, views: list[Tensor]) -> None:
         if views and not (finite := largest_magnitudes(views).isfinite()).all():

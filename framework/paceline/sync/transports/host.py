@@ -95,7 +95,7 @@ class HostTransport(Transport):
             # A dot product is the quickest pass, but large finite values can overflow it.
             if check and not math.isfinite(mean.dot(mean)):
                 self._find_the_culprit(own, sorted(rows, key=lambda row: row[1] is answer))
-            if (goal := update(index, mean) if update else mean) is not answer:
+            if (goal := update(chunk, mean) if update else mean) is not answer:
                 answer.copy_(goal)
         self._publish(index, chunk, pull)
         own.unpack(answer, pull)

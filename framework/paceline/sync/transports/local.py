@@ -6,19 +6,16 @@ import torch
 from torch import Tensor
 
 from paceline.settings import MiB
-from paceline.sync.transports.base import Plan, Transport, Update, Wait
+from paceline.sync.transports.base import Plan, Update, Wait
+from paceline.sync.transports.staged import StagedTransport
 
 
-class Local(Transport):
+class Local(StagedTransport):
     name = "none"
     chunk_bytes = 2 * MiB
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(rank=0, ranks=1, device=device)
-        self._staging: Tensor | None = None
-
-    def bytes_on(self, device: torch.device) -> int:
-        return 0 if self._staging is None else self._staging.nbytes
 
     def swap(self, outgoing: Tensor, incoming: Tensor) -> Wait:
         incoming.copy_(outgoing)
@@ -34,11 +31,11 @@ class Local(Transport):
     ) -> None:
         if check_finite:
             self.require_finite(plan.views)
-        if update is None:
-            return
-        if self._staging is None:
-            self._staging = torch.empty(self.chunk_bytes, dtype=torch.uint8, device=self.device)
-        for index, chunk in enumerate(plan.chunks):
-            packed = self._staging.view(chunk.dtype)[: chunk.numel]
-            chunk.pack(packed)
-            chunk.unpack(packed.copy_(update(index, packed.to(chunk.summed_as))), pull)
+        if update is not None:
+            self._mix_chunks(plan, [1.0], update, pull)
+
+    def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None:
+        """The one slice is its own sum."""
+
+    def _all_gather(self, whole: Tensor, own: Tensor) -> None:
+        """The one slice is the whole chunk."""

@@ -1,0 +1,162 @@
+"""Finding NaN and infinity on a GPU without waiting for it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.sync.layout import largest_magnitudes
+from paceline.sync.transports.base import NotFinite
+from paceline.world.world import World
+
+_FLAGS = 128
+# Each overflow halves the loss scale, so after this many the scale is not the cause.
+_MOST_OVERFLOWS = 32
+
+
+class Fault(NamedTuple):
+    """A value that is not finite. Faults sort by time, so the least of all ranks' is the cause."""
+
+    # The meetings before it, and then 0 for weights or the position for a gradient.
+    time: tuple[int, int]
+    message: str
+
+
+# It gets the values that a look has brought to the host.
+Judge = Callable[[list[float]], Fault | None]
+
+
+class Download:
+    """A copy of a small tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._event: Any = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def has_arrived(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> Tensor:
+        if not self.has_arrived():
+            self._event.synchronize()
+        return self._copy
+
+
+class FiniteCheck:
+    """Queues each check ahead of its transfer, and reads the verdict once the device has come that far.
+
+    By then a NaN may have reached every rank. So a rank that has found one only says so at the next meeting,
+    and all then call `require` to name the first. They also call it before any weights are saved.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.meetings = 0
+        self._world = world
+        self._pending: deque[tuple[Download, Judge]] = deque()
+        self._fault: Fault | None = None
+
+    def look_at(
+        self, views: list[Tensor], name_of: Callable[[int], str], step: int, usual: Sequence[int] = ()
+    ) -> None:
+        """Queue a check of tensors on one device. Each may be as odd as its entry in `usual`."""
+        time, rank = (self.meetings, 0), self._world.rank
+
+        def judge(magnitudes: list[float]) -> Fault | None:
+            for index, magnitude in enumerate(magnitudes):
+                if oddness(magnitude) > (usual[index] if usual else 0):
+                    return Fault(time, str(not_finite(name_of(index), rank, step)))
+            return None
+
+        if views:
+            self.queue(largest_magnitudes(views), judge)
+
+    def queue(self, values: Tensor, judge: Judge) -> None:
+        self._pending.append((Download(values), judge))
+
+    def has_fault(self, wait: bool = False) -> bool:
+        """Say whether this rank has found a fault, from the verdicts that have arrived or from all."""
+        while self._pending and (wait or self._pending[0][0].has_arrived()):
+            download, judge = self._pending.popleft()
+            if fault := judge(download.wait().tolist()):
+                self._fault = min(fault, self._fault or fault)
+        return self._fault is not None
+
+    def require(self) -> None:
+        """Wait for every verdict, and raise the first fault of any rank. All ranks call it together."""
+        self.has_fault(wait=True)
+        if faults := [fault for fault in self._world.gather(self._fault) if fault]:
+            raise PacelineError(min(faults, key=lambda fault: fault.time).message)
+
+
+class GradientCheck:
+    """Gives each step a flag on the device, which the step's own kernels set, and reads many at once."""
+
+    def __init__(self, check: FiniteCheck, rank: int, device: torch.device) -> None:
+        self._check, self._rank, self._device = check, rank, device
+        self._flags: list[Tensor] = []
+        self.reset()
+
+    def reset(self) -> None:
+        # For each flag in use: its time, this rank's step, and whether the loss was scaled.
+        self._steps: list[tuple[tuple[int, int], int, bool]] = []
+        self._overflows = 0
+
+    def flag_for(self, step: int, position: int, is_scaled: bool) -> Tensor:
+        """Return a zero, which is to be made nonzero if this step has a gradient that is not finite."""
+        if not self._flags:
+            self._all_flags = torch.zeros(_FLAGS, dtype=torch.float32, device=self._device)
+            self._flags = list(self._all_flags)
+        if len(self._steps) == _FLAGS:
+            self.flush()
+            self._check.has_fault()
+        if not self._steps:
+            self._all_flags.zero_()
+        self._steps.append(((self._check.meetings, position + 1), step, is_scaled))
+        return self._flags[len(self._steps) - 1]
+
+    def flush(self) -> None:
+        """Queue the verdict on the steps so far."""
+        if self._steps:
+            self._check.queue(self._all_flags, partial(self._judge, self._steps))
+            self._steps = []
+
+    def _judge(self, steps: list[tuple[tuple[int, int], int, bool]], flags: list[float]) -> Fault | None:
+        for (time, step, is_scaled), flag in zip(steps, flags, strict=False):
+            self._overflows = self._overflows + 1 if flag else 0
+            if flag and (not is_scaled or self._overflows >= _MOST_OVERFLOWS):
+                return Fault(
+                    time,
+                    f"A gradient held NaN or infinity on rank {self._rank} at step {step}, and has reached "
+                    "every rank. Lower the learning rate, or check that rank's data. "
+                    "sync.check_finite=false turns this check off.",
+                )
+        return None
+
+
+def oddness(magnitude: float) -> int:
+    """Rank a tensor by its largest magnitude: 0 if it is finite, 1 with infinity, and 2 with NaN."""
+    return 2 if math.isnan(magnitude) else int(math.isinf(magnitude))
+
+
+def name_holding(tensors: Mapping[str, Tensor], view: Tensor) -> str:
+    """Return the name of the tensor of which `view` is a part."""
+    below = [name for name, tensor in tensors.items() if tensor.data_ptr() <= view.data_ptr()]
+    return max(below, key=lambda name: tensors[name].data_ptr())
+
+
+def blame(tensors: Mapping[str, Tensor], steps: Sequence[int], fault: NotFinite) -> PacelineError:
+    """Turn a transport's complaint into an error that names the tensor, the rank and the step."""
+    return not_finite(name_holding(tensors, fault.view), fault.rank, steps[fault.rank])
+
+
+def not_finite(name: str, rank: int, step: int) -> PacelineError:
+    return PacelineError(
+        f"{name} holds NaN or infinity on rank {rank} at step {step}, so the run stops before that is "
+        "saved. Lower the learning rate, clip gradients, or check that rank's data. "
+        "sync.check_finite=false turns this check off."
+    )

@@ -1,0 +1,106 @@
+"""Noticing that a frozen parameter has changed, as an EMA copy does, without reading it at every sync."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.tensors import bytes_of
+from paceline.sync.finite import Download
+from paceline.sync.layout import in_memory_order
+
+_SAMPLE_NUMEL = 16
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_version_of = attrgetter("_version")
+
+
+class FrozenWatch:
+    """Keeps a checksum of each frozen parameter, and two cheap signs that the checksums are worth taking.
+
+    torch counts the writes to a tensor, but for those through `.data`. A few sampled elements show those
+    too, if they change the whole tensor.
+    """
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, object] = {}
+        self.follow({})
+
+    def follow(self, tensors: dict[str, Tensor]) -> None:
+        """Watch these tensors from now on. One with no checksum yet counts as changed."""
+        self._tensors = tensors
+        self._counted = [tensor for tensor in tensors.values() if not tensor.is_inference()]
+        self._pieces = [_sample_of(tensor) for tensor in tensors.values()]
+        self._host_pieces = [bytes_of(piece) for piece in self._pieces if piece.is_cpu]
+        self._versions: list[int] | None = None
+        self._sample = b""
+
+    def remember(self, changed: Iterable[str] = (), is_suspect: bool = False) -> None:
+        """Take the present values as the unchanged ones, but for those named."""
+        self._checksums = self._read()
+        for name in changed:
+            self._checksums.pop(name, None)
+        self._note_signs()
+        if is_suspect:
+            self._versions = None
+
+    def is_suspect(self, may_wait: bool) -> bool:
+        """Say whether there is a sign of change. A GPU's sample is read only with `may_wait`."""
+        if self._versions != list(map(_version_of, self._counted)):
+            return True
+        return (may_wait or bool(self._host_pieces)) and self._read_sample() != self._sample
+
+    def changed(self) -> tuple[str, ...]:
+        """Read every element, and return the names of the tensors that have changed."""
+        return tuple(name for name, now in self._read().items() if now != self._checksums.get(name))
+
+    def news(self, is_thorough: bool, may_wait: bool) -> tuple[str, ...]:
+        """Return `changed()` if `is_thorough` or if there is a sign of change, and otherwise nothing."""
+        if not self._tensors or not (is_thorough or self.is_suspect(may_wait)):
+            return ()
+        if not (names := self.changed()):
+            self._note_signs()
+        return names
+
+    def _note_signs(self) -> None:
+        self._versions, self._sample = list(map(_version_of, self._counted)), self._read_sample()
+
+    def _read_sample(self) -> bytes:
+        if len(self._host_pieces) == len(self._pieces):
+            return b"".join(self._host_pieces)
+        return bytes(bytes_of(Download(torch.cat(self._pieces)).wait()))
+
+    def _read(self) -> dict[str, object]:
+        """The norm sees changes that cancel in the checksum."""
+        parts = []
+        for view in map(in_memory_order, self._tensors.values()):
+            parts.append(checksum := _checksum(view))
+            has_norm = view.is_floating_point() and view.element_size() > 1
+            parts.append(torch.linalg.vector_norm(view).view(checksum.dtype) if has_norm else checksum)
+        values = _to_list(parts)
+        return dict(zip(self._tensors, zip(values[::2], values[1::2], strict=True), strict=True))
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Return a wrapping sum of each tensor's bits, which is the same on every kind of device."""
+    return _to_list([_checksum(in_memory_order(tensor)) for tensor in tensors])
+
+
+def _checksum(view: Tensor) -> Tensor:
+    integer = _INTEGERS[view.element_size()]
+    return view.view(integer).sum(dtype=integer)
+
+
+def _to_list(scalars: list[Tensor]) -> list[int]:
+    values: list[int] = Download(torch.stack(scalars)).wait().tolist() if scalars else []
+    return values
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    """The bytes of a few elements from the middle, since an embedding's first row may never change."""
+    view = in_memory_order(tensor)
+    while view.dim() > 1:
+        view = view[len(view) // 2]
+    piece = view[len(view) // 2 :]
+    count = min(len(piece), _SAMPLE_NUMEL) if piece.stride() == (1,) else 1
+    return piece.as_strided((count,), (1,)).view(torch.uint8)

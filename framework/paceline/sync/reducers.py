@@ -1,0 +1,263 @@
+"""Combining buckets of gradients into their weighted mean: on the host, or in place over NCCL."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.tensors import bytes_of
+from paceline.sync.background import Background
+from paceline.sync.buckets import Bucket
+from paceline.sync.compression import Compressor
+from paceline.sync.finite import blame
+from paceline.sync.layout import in_memory_order, largest_magnitudes, max_norm_each, scale_each
+from paceline.sync.rebinding import ReusablePlan
+from paceline.sync.transports.base import NotFinite, Plan, Transport, Wait
+from paceline.sync.transports.nccl import Nccl
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Step:
+    """This rank's part in one exchange of gradients."""
+
+    # None for a rank whose batches have run out.
+    weight: float | Tensor | None
+    # Every rank's, if they have met and know them.
+    weights: Sequence[float | None] | None
+    steps: Sequence[int]
+    # Whether to raise at a gradient that is not finite; or else a zero that such a gradient makes nonzero.
+    checks_now: bool
+    flag: Tensor | None
+
+
+class Reducer(ABC):
+    """All ranks call `begin`, `send` for the same buckets, and `wait`.
+
+    What ranks that have not met need to know of each other travels on the same transport: their weights
+    before the first bucket, and the parameters that they lack after the last.
+    """
+
+    _step: Step
+
+    def __init__(self, transport: Transport, compressor: Compressor | None, background: Background) -> None:
+        self._transport, self._compressor, self._background = transport, compressor, background
+        # For each rank: its weight, and 1 if it is still training.
+        self._header = torch.zeros(transport.ranks, 2, dtype=torch.float64, device=transport.device)
+        self._header_bytes = self._header.view(torch.uint8)
+        self._own_weight, self._own_count = self._header[transport.rank]
+        self._written: float | Tensor | None = None
+        self._masks: dict[int, Tensor] = {}
+
+    @abstractmethod
+    def begin(self, step: Step) -> None: ...
+
+    @abstractmethod
+    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None: ...
+
+    def wait(self) -> None:
+        """Order what the caller does next after all that was sent."""
+        self._background.wait()
+
+    @abstractmethod
+    def scale_to_sum(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        """Multiply the means by the number of ranks that are still training."""
+
+    def missing_everywhere(self, missing: int, count: int) -> int:
+        """Return the bits of this rank's mask that every rank's has. Only a rank with any waits for them."""
+        transport, nbytes = self._transport, -(-count // 8)
+        if nbytes not in self._masks:
+            self._masks[nbytes] = torch.zeros(
+                transport.ranks, nbytes, dtype=torch.uint8, device=transport.device
+            )
+        rows = self._masks[nbytes]
+        if not missing:
+            self._spread(rows)()
+            return 0
+        rows[transport.rank] = torch.frombuffer(bytearray(missing.to_bytes(nbytes)), dtype=torch.uint8)
+        self._spread(rows)()
+        for row in rows.cpu():
+            missing &= int.from_bytes(bytes_of(row))
+        rows.zero_()
+        return missing
+
+    def _spread_header(self, weight: float | Tensor | None) -> Wait:
+        if isinstance(weight, Tensor) or weight != self._written:
+            self._own_weight.fill_(0.0 if weight is None else weight)
+        if (weight is None) != (self._written is None):
+            self._own_count.fill_(weight is not None)
+        self._written = -1.0 if isinstance(weight, Tensor) else weight
+        return self._spread(self._header_bytes)
+
+    def _spread(self, rows: Tensor) -> Wait:
+        """These few bytes are no part of `sync_bytes`."""
+        sent_bytes = self._transport.sent_bytes
+        wait = self._transport.spread(rows)
+        self._transport.sent_bytes = sent_bytes
+        return wait
+
+    @contextlib.contextmanager
+    def _planned(self, bucket: Bucket, tensors: list[Tensor]) -> Iterator[Plan]:
+        if (dtype := tensors[0].dtype) not in bucket.plans:
+            bucket.plans[dtype] = ReusablePlan(self._transport, tensors)
+        with bucket.plans[dtype].bound_to(tensors) as plan:
+            yield plan
+
+
+class HostReducer(Reducer):
+    """Passes each bucket to the transport's or the compressor's `mix`, which weighs and checks as it sums."""
+
+    _arrival: Wait | None = None
+    _weights: list[float]
+    _active: int
+
+    def begin(self, step: Step) -> None:
+        self._step = step
+        if step.weights is None:
+            # The transport waits for a GPU anyway.
+            self._arrival = self._spread_header(None if step.weight is None else float(step.weight))
+        else:
+            self._take(step.weights)
+
+    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None:
+        if in_background:
+            self._background.submit(partial(self._combine, bucket, gradients))
+        else:
+            self._combine(bucket, gradients)
+
+    def wait(self) -> None:
+        super().wait()
+        self._await_weights()
+
+    def scale_to_sum(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        scale_each(gradients, self._active)
+
+    def _await_weights(self) -> None:
+        if self._arrival:
+            self._arrival()
+            self._arrival = None
+            self._take([weight if count else None for weight, count in self._header.tolist()])
+
+    def _take(self, weights: Sequence[float | None]) -> None:
+        equal = [float(weight is not None) for weight in weights]
+        self._weights, self._active = (
+            [each or 0.0 for each in weights] if any(weights) else equal,
+            int(sum(equal)),
+        )
+
+    def _combine(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        self._await_weights()
+        step, mix = self._step, (self._compressor or self._transport).mix
+        for tensors, _ in bucket.by_dtype(gradients):
+            if step.flag is not None and self._weights[self._transport.rank]:
+                _flag_if_not_finite(step.flag, largest_magnitudes(tensors))
+            try:
+                with self._planned(bucket, tensors) as plan:
+                    mix(plan, self._weights, check_finite=step.checks_now)
+            except NotFinite as fault:
+                names = (f"The gradient of {name}" for name in bucket.names)
+                raise blame(dict(zip(names, gradients, strict=True)), step.steps, fault) from None
+
+
+class NcclReducer(Reducer):
+    """Scales each bucket by this rank's share, and sums it in place in one grouped launch for each dtype.
+
+    The share is worked out on the GPU, so the host never learns the other ranks' weights, and never waits.
+    """
+
+    _transport: Nccl
+
+    def __init__(self, transport: Nccl, compressor: Compressor | None, background: Background) -> None:
+        super().__init__(transport, compressor, background)
+        self._totals = self._header.new_zeros(2)
+        self._total_weight, self._active = self._totals
+        self._unread_flag = self._header.new_zeros((), dtype=torch.float32)
+        self._works: list[Any] = []
+        self._magnitudes: list[Tensor] = []
+
+    def begin(self, step: Step) -> None:
+        self._step, weight = step, step.weight
+        self._spread_header(weight)()
+        torch.sum(self._header, 0, out=self._totals)
+        share = self._own_weight / self._total_weight
+        self._may_be_zero = isinstance(weight, Tensor) or not weight
+        if self._may_be_zero:
+            # Where no rank has any weight, those whose weights are on the host count equally.
+            is_equal = weight is not None and not isinstance(weight, Tensor)
+            share = torch.where(self._total_weight > 0, share, 1 / self._active if is_equal else 0.0)
+        # A compressor takes the mean of what it is given.
+        self._share = share * self._transport.ranks if self._compressor else share
+        self._factors: dict[torch.dtype, Tensor] = {}
+
+    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None:
+        for tensors, nbytes in bucket.by_dtype(gradients):
+            self._weigh(tensors)
+            if self._compressor is None:
+                self._works += self._transport.start_sum(tensors, nbytes)
+            elif in_background:
+                self._background.submit(partial(self._compress, self._compressor, bucket, tensors))
+            else:
+                self._compress(self._compressor, bucket, tensors)
+
+    def wait(self) -> None:
+        if self._magnitudes and self._step.flag is not None:
+            _flag_if_not_finite(self._step.flag, torch.stack(self._magnitudes))
+        for work in self._works:
+            work.wait()
+        self._works, self._magnitudes = [], []
+        super().wait()
+
+    def scale_to_sum(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        for tensors, _ in bucket.by_dtype(gradients):
+            scale_each(tensors, self._active.to(tensors[0].dtype))
+
+    def _weigh(self, tensors: list[Tensor]) -> None:
+        """Scale by this rank's share, and check. fp32 takes one kernel for both."""
+        dtype, flag = tensors[0].dtype, self._step.flag
+        if self._may_be_zero:
+            # The gradient of a mean over no tokens may be NaN, which only a product of integers clears.
+            integer = _INTEGERS[dtype.itemsize]
+            scale_each([in_memory_order(each).view(integer) for each in tensors], self._factor(integer))
+        if dtype == torch.float32:
+            scale_and_check(tensors, self._factor(dtype), self._unread_flag if flag is None else flag)
+            return
+        if flag is not None:
+            self._magnitudes += max_norm_each(tensors)
+        divide_each(tensors, self._factor(dtype))
+
+    def _factor(self, dtype: torch.dtype) -> Tensor:
+        """A list takes one launch only with a factor of its own dtype, and bf16 can hold 3 but not 1/3."""
+        if dtype not in self._factors:
+            share = self._share
+            factor = share if dtype == torch.float32 else 1 / share if dtype.is_floating_point else share > 0
+            self._factors[dtype] = factor.to(dtype)
+        return self._factors[dtype]
+
+    def _compress(self, compressor: Compressor, bucket: Bucket, tensors: list[Tensor]) -> None:
+        with self._planned(bucket, tensors) as plan:
+            compressor.mix(plan, [1.0] * self._transport.ranks)
+
+
+def open_reducer(transport: Transport, compressor: Compressor | None, background: Background) -> Reducer:
+    if isinstance(transport, Nccl):
+        return NcclReducer(transport, compressor, background)
+    return HostReducer(transport, compressor, background)
+
+
+def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
+    """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)
+
+
+def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(tensors, divisor)
+
+
+def _flag_if_not_finite(flag: Tensor, magnitudes: Tensor) -> None:
+    flag.add_(magnitudes.amax() * 0)  # Zero times NaN or infinity is NaN.

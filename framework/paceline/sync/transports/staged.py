@@ -1,0 +1,89 @@
+"""The pipeline that NCCL and a lone rank have in common: a chunk at a time through one staging buffer."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.sync.layout import Chunk, scale_each
+from paceline.sync.transports.base import Plan, Transport, Update
+
+
+class StagedTransport(Transport):
+    """Packs a chunk, reduce-scatters it, updates this rank's slice, all-gathers it and unpacks it.
+
+    A chunk takes the same launches whatever its size, so a sync is quicker with a larger, borrowed buffer.
+    """
+
+    _stages_twice = True
+
+    def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
+        super().__init__(rank, ranks, device)
+        self._own: Tensor | None = None
+        self._borrowed: Tensor | None = None
+
+    @property
+    def staging(self) -> Tensor:
+        if self._borrowed is not None:
+            return self._borrowed
+        if self._own is None:
+            self._own = torch.zeros(self.chunk_bytes, dtype=torch.uint8, device=self.device)
+        return self._own
+
+    @contextlib.contextmanager
+    def staging_in(self, buffer: Tensor | None) -> Iterator[None]:
+        """Use `buffer` in place of the transport's own. It must have the same size on every rank."""
+        self._borrowed = buffer
+        try:
+            yield
+        finally:
+            self._borrowed = None
+
+    def bytes_on(self, device: torch.device) -> int:
+        return 0 if self._own is None else self._own.nbytes
+
+    def _mix_chunks(self, plan: Plan, weights: Sequence[float], update: Update | None, pull: float) -> None:
+        for chunk in plan.chunks_for(len(self.staging)):
+            mean = self._reduce(chunk, weights[self.rank] / sum(weights))
+            chunk.unpack(self._share(chunk, update(chunk, mean) if update else mean), pull)
+
+    def _padded(self, chunk: Chunk, dtype: torch.dtype, offset_bytes: int = 0) -> Tensor:
+        """NCCL needs equal slices."""
+        return self.staging[offset_bytes:].view(dtype)[: chunk.slice_numel * self.ranks]
+
+    def _reduce(self, chunk: Chunk, share: float) -> Tensor:
+        packed = self._padded(chunk, chunk.summed_as)
+        chunk.pack(packed)
+        weigh([packed], share)
+        self._reduce_scatter(packed.chunk(self.ranks)[self.rank], packed)
+        self._count(packed.nbytes)
+        return packed[chunk.owned(self.rank)]
+
+    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
+        whole = self._padded(chunk, chunk.summed_as)
+        if chunk.dtype != chunk.summed_as:
+            whole = self._padded(chunk, chunk.dtype, offset_bytes=whole.nbytes)
+        whole[chunk.owned(self.rank)].copy_(answer)
+        self._all_gather(whole, whole.chunk(self.ranks)[self.rank])
+        self._count(whole.nbytes)
+        return whole
+
+    def _count(self, nbytes: int) -> None:
+        self.sent_bytes += nbytes * (self.ranks - 1) // self.ranks
+
+    @abstractmethod
+    def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None: ...
+
+    @abstractmethod
+    def _all_gather(self, whole: Tensor, own: Tensor) -> None: ...
+
+
+def weigh(tensors: list[Tensor], share: float) -> None:
+    """Scale the tensors by this rank's share of a mean."""
+    if not share:
+        for tensor in tensors:
+            tensor.zero_()  # Multiplying by zero would keep a NaN.
+    elif share != 1:
+        scale_each(tensors, share)
