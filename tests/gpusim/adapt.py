@@ -6,15 +6,19 @@ import threading
 
 import torch
 
+from gpusim.importing import after_import
+from gpusim.triton_launches import simulate_triton
 from gpusim.values import RealValues, on_host
 
 
 def adapt_torch() -> None:
-    """Turn cuDNN off and, if GPUSIM_VALUES is 1, make CUDA ops compute for the rest of this process."""
+    """Turn cuDNN off, take over Triton's launches and, if GPUSIM_VALUES is 1, make CUDA ops compute."""
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     _print_from_the_host()
-    if os.environ.get("GPUSIM_VALUES") != "1":
+    has_values = os.environ.get("GPUSIM_VALUES") == "1"
+    after_import("triton", lambda: simulate_triton(has_values))
+    if not has_values:
         return
     # The fused attention kernels have no CPU twins.
     torch.backends.cuda.enable_flash_sdp(False)

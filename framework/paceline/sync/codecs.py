@@ -1,25 +1,49 @@
-"""Rows of numbers as fewer bytes, and back."""
+"""Codecs turn rows of numbers into fewer bytes, and back.
+
+These eager ones run on the CPU, and on CUDA wherever the kernels of `fused_codecs` cannot.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 _MOST_VIEWS = 256
 # Its multiples spread evenly over [0, 1).
-_ALONG_BLOCK = 0.7548776662466927
+ALONG_BLOCK = 0.7548776662466927
 # It keeps a value that is exactly on a level there, whatever the rounding of its product.
-_MARGIN = 1e-3
-_TINY = torch.finfo(torch.float32).tiny
+MARGIN = 1e-3
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+# Rounding to bf16 must not make a scale smaller.
+BF16_HEADROOM = 1 + 2**-7
 
-# Views of values and of their scales, by row and block.
+# Views of values and of their scales, by row and block. All the blocks of a run are equally long.
 _Run = tuple[Tensor, Tensor]
 
 
+class _Views(NamedTuple):
+    """The parts of one pair of buffers. `scales` and `levels` are the two parts of the wire."""
+
+    runs: list[_Run]
+    scales: Tensor
+    levels: Tensor
+
+    def by_run(self, per_block: Tensor) -> Sequence[Tensor]:
+        """Split a tensor that has the shape of `scales` into each run's part."""
+        return (per_block,) if len(self.runs) == 1 else per_block.tensor_split([-1], dim=1)
+
+
 class Codec(ABC):
-    """`values` has a row for each row of bytes in `wire`. NaN and infinity arrive as one or the other."""
+    """A codec turns each row of `values`, in fp32 or fp64, into a row of bytes in `wire`, and back.
+
+    NaN and infinity arrive as one or the other. On CUDA, no method waits for the device or keeps a
+    reference to its arguments.
+    """
+
+    # How many values in a row share a scale.
+    block: ClassVar[int] = 1
 
     @abstractmethod
     def row_bytes(self, numel: int) -> int: ...
@@ -29,10 +53,26 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, values: Tensor, wire: Tensor) -> None:
-        """It may overwrite `values`."""
+        """Write `values` to `wire`. This may overwrite `values`."""
 
     @abstractmethod
     def decode(self, wire: Tensor, values: Tensor) -> None: ...
+
+    def decode_sum(self, wire: Tensor, shares: Sequence[float], values: Tensor) -> Tensor:
+        """Return the sum of each decoded row times its share, added in the order of the rows.
+
+        The result is one row of `values`, and the others may be overwritten. A row whose share is 0 is
+        left out, even if it holds NaN.
+        """
+        terms = [(row, share) for row, share in zip(values, shares, strict=True) if share]
+        if not terms:
+            return values[0].zero_()
+        self.decode(wire, values)
+        (total, first_share), *others = terms
+        total.mul_(first_share)
+        for row, share in others:
+            total.add_(row, alpha=share)
+        return total
 
 
 class Bf16(Codec):
@@ -48,21 +88,24 @@ class Bf16(Codec):
         values.copy_(wire.view(torch.bfloat16))
 
 
-class _Levels(Codec):
+class BlockCodec(Codec):
     """A row is a scale for each block, and then each value as a whole multiple of its block's scale.
 
     With `shift` spread evenly over the syncs, a steady change of less than one level gets through on
     average. Error feedback would need another copy of the model for that.
     """
 
-    block: ClassVar[int]
+    _top_level: ClassVar[int]
     _scale_dtype: ClassVar[torch.dtype]
     _values_per_byte: ClassVar[int]
 
     def __init__(self, device: torch.device) -> None:
-        self._ramp = torch.arange(self.block, dtype=torch.float32, device=device) * _ALONG_BLOCK
-        self._dither = torch.zeros_like(self._ramp)
-        self._views: dict[object, tuple[list[_Run], Tensor]] = {}
+        self._ramp = torch.arange(self.block, dtype=torch.float32, device="cpu") * ALONG_BLOCK
+        self._dither = torch.empty_like(self._ramp, device=device)
+        # CUDA divides by a Python number through its reciprocal, which rounds otherwise than the CPU.
+        self._divisor = torch.full((), self._top_level, dtype=torch.float32, device=device)
+        self._views: dict[object, _Views] = {}
+        self.shift(0.0)
 
     def row_bytes(self, numel: int) -> int:
         """A row is padded, so that the next one's scales are aligned."""
@@ -70,81 +113,115 @@ class _Levels(Codec):
         return word * (-(-numel // self.block) + -(-numel // (word * self._values_per_byte)))
 
     def shift(self, offset: float) -> None:
-        torch.add(self._ramp, offset % 1, out=self._dither)
-        self._dither.frac_().mul_(1 - 2 * _MARGIN).add_(_MARGIN)
+        on_host = self._dither
+        if on_host.is_cuda:
+            on_host = torch.empty_like(self._ramp, pin_memory=True)
+        torch.add(self._ramp, offset % 1, out=on_host).frac_().mul_(1 - 2 * MARGIN).add_(MARGIN)
+        if on_host is not self._dither:
+            self._dither.copy_(on_host, non_blocking=True)
 
-    def _round(self, blocks: Tensor, scales: Tensor) -> None:
+    def _round(self, values: Tensor, views: _Views, scales: Tensor) -> None:
         """Turn the values into levels. It overwrites `scales`."""
-        torch.addcmul(self._dither[: blocks.shape[2]], blocks, scales.reciprocal_(), out=blocks).floor_()
+        for (blocks, _), inverses in zip(views.runs, views.by_run(scales.reciprocal_()), strict=True):
+            torch.addcmul(self._dither[: blocks.shape[2]], blocks, inverses, out=blocks)
+        values.floor_()
 
-    def _cut(self, values: Tensor, wire: Tensor) -> tuple[list[_Run], Tensor]:
-        """The runs, and the levels' bytes. The same few buffers come again, and views are slow to make."""
+    def _cut(self, values: Tensor, wire: Tensor) -> _Views:
+        """Return the views of these buffers. Those of CPU buffers are cached, since they are slow to make."""
+        # CUDA buffers are borrowed, and a cached view would keep their memory from being freed.
+        if values.is_cuda:
+            return self._new_views(values, wire)
         key = (values.data_ptr(), wire.data_ptr(), values.shape, values.dtype)
         if key not in self._views:
             if len(self._views) > _MOST_VIEWS:
                 self._views.clear()
-            scale_bytes = self._scale_dtype.itemsize * -(-values.shape[1] // self.block)
-            scales = wire[:, :scale_bytes].view(self._scale_dtype)
-            levels = wire[:, scale_bytes:][:, : -(-values.shape[1] // self._values_per_byte)]
-            self._views[key] = list(_runs(values, scales, self.block)), levels
+            self._views[key] = self._new_views(values, wire)
         return self._views[key]
 
+    def _new_views(self, values: Tensor, wire: Tensor) -> _Views:
+        scale_bytes = self._scale_dtype.itemsize * -(-values.shape[1] // self.block)
+        scales = wire[:, :scale_bytes].view(self._scale_dtype)[:, :, None]
+        levels = wire[:, scale_bytes:][:, : -(-values.shape[1] // self._values_per_byte)]
+        return _Views(list(_runs(values, scales, self.block)), scales, levels)
 
-class Int8(_Levels):
+
+class Int8(BlockCodec):
     """Levels from -127 to 127."""
 
-    block, _scale_dtype, _values_per_byte = 128, torch.float32, 1
+    block, _top_level, _scale_dtype, _values_per_byte = 128, 127, torch.float32, 1
 
     def encode(self, values: Tensor, wire: Tensor) -> None:
-        runs, levels = self._cut(values, wire)
-        for blocks, scales in runs:
-            peaks = torch.maximum(blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True).neg_())
-            scales.copy_(peaks.div_(127).clamp_(min=_TINY))
-            self._round(blocks, peaks)
-        levels.view(torch.int8).copy_(values)
+        views = self._cut(values, wire)
+        peaks = values.new_empty(views.scales.shape)
+        for (blocks, _), out in zip(views.runs, views.by_run(peaks), strict=True):
+            if blocks.is_cuda:
+                torch.linalg.vector_norm(blocks, torch.inf, 2, keepdim=True, out=out)
+            else:
+                # The CPU's norm is several times slower than these two passes.
+                torch.maximum(blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True).neg_(), out=out)
+        views.scales.copy_(peaks.div_(self._divisor).clamp_(min=SMALLEST_SCALE))
+        self._round(values, views, peaks)
+        views.levels.view(torch.int8).copy_(values)
 
     def decode(self, wire: Tensor, values: Tensor) -> None:
-        runs, levels = self._cut(values, wire)
-        values.copy_(levels.view(torch.int8))
+        runs, all_scales, levels = self._cut(values, wire)
+        levels = levels.view(torch.int8)
+        # CUDA converts the levels as it multiplies them, to the scales' dtype. The CPU would make a copy.
+        if values.is_cuda and values.dtype == all_scales.dtype:
+            for (blocks, _), factors in zip(runs, _runs(levels, all_scales, self.block), strict=True):
+                torch.mul(*factors, out=blocks)
+            return
+        values.copy_(levels)
         for blocks, scales in runs:
             blocks.mul_(scales)
 
 
-class Int3(_Levels):
+class Int3(BlockCodec):
     """Levels from -2 to 3. A scale has the sign of its block's largest value, which so gets the longer side.
 
     A byte has three levels as the digits of a number in base 6, one from each third of the row.
     """
 
-    block, _scale_dtype, _values_per_byte = 36, torch.bfloat16, 3
+    block, _top_level, _scale_dtype, _values_per_byte = 36, 3, torch.bfloat16, 3
 
     def encode(self, values: Tensor, wire: Tensor) -> None:
-        runs, digits = self._cut(values, wire)
-        for blocks, scales in runs:
-            above, below = blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True).neg_()
-            sizes = torch.maximum(torch.maximum(above, below) / 3, torch.minimum(above, below) / 2)
-            # Rounding to bf16 must not make a scale smaller.
-            scales.copy_(sizes.mul_(1 + 2**-7).clamp_(min=_TINY).copysign_(above - below))
-            self._round(blocks, sizes.copy_(scales))
+        runs, scales, digits = views = self._cut(values, wire)
+        above, below = values.new_empty(scales.shape), values.new_empty(scales.shape)
+        for (blocks, _), most, least in zip(runs, views.by_run(above), views.by_run(below), strict=True):
+            torch.amax(blocks, 2, keepdim=True, out=most)
+            torch.amin(blocks, 2, keepdim=True, out=least)
+        # The wire holds the signs for now, which saves a temporary.
+        signs = torch.sub(above, below.neg_(), out=scales)
+        sizes = torch.maximum(above, below).div_(self._divisor)
+        torch.maximum(sizes, torch.minimum(above, below, out=below).div_(2), out=sizes)
+        scales.copy_(sizes.mul_(BF16_HEADROOM).clamp_(min=SMALLEST_SCALE).copysign_(signs))
+        self._round(values, views, sizes.copy_(scales))
         ones, sixes, thirty_sixes = values.add_(2).tensor_split(3, dim=1)
         ones[:, : sixes.shape[1]].add_(sixes, alpha=6)
         ones[:, : thirty_sixes.shape[1]].add_(thirty_sixes, alpha=36)
         digits.copy_(ones)
 
     def decode(self, wire: Tensor, values: Tensor) -> None:
-        runs, digits = self._cut(values, wire)
+        runs, _, digits = self._cut(values, wire)
         ones, sixes, thirty_sixes = values.tensor_split(3, dim=1)
         ones.copy_(digits)
         for worth, levels in ((36, thirty_sixes), (6, sixes)):
             rest = ones[:, : levels.shape[1]]
-            rest.sub_(torch.mul(rest, (1 + _MARGIN) / worth, out=levels).floor_(), alpha=worth)
+            rest.sub_(torch.mul(rest, (1 + MARGIN) / worth, out=levels).floor_(), alpha=worth)
         values.sub_(2)
         for blocks, scales in runs:
             blocks.mul_(scales)
 
 
 def open_codec(name: str, device: torch.device) -> Codec:
-    return Bf16() if name == "bf16" else {"int8": Int8, "int3": Int3}[name](device)
+    """Return the codec of that name. On CUDA it is the fused one, if its kernels pass their check there."""
+    if name == "bf16":
+        return Bf16()
+    if device.type == "cuda":
+        from paceline.sync.fused_codecs import open_on_cuda
+
+        return open_on_cuda(name, device)
+    return {"int8": Int8, "int3": Int3}[name](device)
 
 
 def _runs(values: Tensor, scales: Tensor, block: int) -> Iterator[_Run]:
@@ -153,4 +230,4 @@ def _runs(values: Tensor, scales: Tensor, block: int) -> Iterator[_Run]:
     for first, count, width in ((0, whole, block), (whole, 1, rest)):
         if count and width:
             span = slice(first * block, first * block + count * width)
-            yield values[:, span].view(len(values), count, width), scales[:, first : first + count, None]
+            yield values[:, span].view(len(values), count, width), scales[:, first : first + count]
