@@ -39,7 +39,7 @@ def environment(state: Path, *, values: bool = True) -> dict[str, str]:
         "PYTHONPATH": _prepended("PYTHONPATH", PACKAGE / "startup", PACKAGE.parent),
         "GLOO_SOCKET_IFNAME": "lo",
         "USE_PYTORCH_KERNEL_CACHE": "0",
-        # Torch would hand a few ops to Triton, which needs a real driver.
+        # Torch would hand a few ops to compilers that need a real driver.
         "TORCH_DISABLE_NATIVE_JIT": "1",
     }
 

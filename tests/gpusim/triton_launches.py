@@ -50,7 +50,7 @@ def interpret(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
 
 
 def _enlarge_tile(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Raise a `TILE` argument that the grid follows, as an autotuner might. Each program costs milliseconds."""
+    """Raise a `TILE` argument that the grid follows, since each program costs milliseconds."""
     if "TILE" in kwargs and callable(grid):
         named = dict(zip(kernel.arg_names, args, strict=False))
         while kwargs["TILE"] < LARGEST_TILE and grid(named | kwargs)[0] > 1:

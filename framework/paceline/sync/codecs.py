@@ -64,7 +64,7 @@ class Codec(ABC):
         The result is one row of `values`, and the others may be overwritten. A row whose share is 0 is
         left out, even if it holds NaN.
         """
-        terms = [(row, share) for row, share in zip(values, shares, strict=True) if share]
+        terms = [(row, share) for row, share in zip(values.unbind(), shares, strict=True) if share]
         if not terms:
             return values[0].zero_()
         self.decode(wire, values)
@@ -157,7 +157,7 @@ class Int8(BlockCodec):
             if blocks.is_cuda:
                 torch.linalg.vector_norm(blocks, torch.inf, 2, keepdim=True, out=out)
             else:
-                # The CPU's norm is several times slower than these two passes.
+                # The CPU's norm is far slower than these two passes.
                 torch.maximum(blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True).neg_(), out=out)
         views.scales.copy_(peaks.div_(self._divisor).clamp_(min=SMALLEST_SCALE))
         self._round(values, views, peaks)

@@ -130,8 +130,8 @@ def _works(name: str, fused: type[FusedCodec], device: torch.device) -> bool:
     # Triton has no one error for a missing compiler, driver or header.
     except Exception as error:
         log.warning(
-            "sync.compress=%s runs without its Triton kernels on %s, so syncs take more launches. %s: %s",
-            *(name, device, type(error).__name__, error),
+            f"sync.compress={name} runs without its Triton kernels on {device}, so syncs take more launches. "
+            f"The kernels need Triton, a C compiler and Python's headers. {type(error).__name__}: {error}"
         )
         return False
     return True
