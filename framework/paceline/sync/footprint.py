@@ -7,7 +7,9 @@ from paceline.settings import MiB
 from paceline.sync.rule import SyncRule, fragments_of
 from paceline.sync.rules import Gradient
 
-_STAGING_BYTES, _COMPRESSOR_BYTES = 6 * MiB, 12 * MiB
+# By the type of device. A GPU's includes half-precision state while it is widened.
+_STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
+_COMPRESSOR_BYTES = {"cpu": 12 * MiB, "cuda": 8 * MiB}
 # NCCL's buffers grow with the GPU, from about 100 MiB to above 1 GiB. A low limit does not shrink them.
 _LEAST_NCCL_BYTES, _SHARE_OF_ROOM, _SHARE_OF_DEVICE = 128 * MiB, 0.02, 0.01
 _GLOO_BYTES = 16 * MiB
@@ -18,17 +20,16 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     on_host = rule.offload or (device_type == "cuda" and rule.asynchronous)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
     if rule.compress != "none" and ranks > 1:
-        held_bytes += _COMPRESSOR_BYTES + (0 if on_host or isinstance(rule, Gradient) else trained_bytes)
+        held_bytes += _COMPRESSOR_BYTES[device_type] + (0 if on_host or isinstance(rule, Gradient) else trained_bytes)
     if rule.overlap_steps:
         held_bytes += -(-trained_bytes // fragments_of(rule))
-    return held_bytes + (_STAGING_BYTES if ranks > 1 or rule.state or rule.overlap_steps else 0)
+    return held_bytes + (_STAGING_BYTES[device_type] if ranks > 1 or rule.state or rule.overlap_steps else 0)
 
 
 def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str) -> int:
-    """The same for a model at hand. A rule's state is kept in fp32 or wider."""
+    """The same for a model at hand. All that is held has the weights' dtype."""
     trained = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
-    trained_bytes = sum(each.numel() * max(4, each.element_size()) for each in trained)
-    return sync_bytes(rule, trained_bytes, ranks, device_type)
+    return sync_bytes(rule, sum(each.nbytes for each in trained), ranks, device_type)
 
 
 def communicator_bytes(ranks: int, device_type: str, capacity_bytes: int, device_bytes: int) -> int:

@@ -85,8 +85,8 @@ class Gradients:
             hooks.follow(ParameterList(parameters, self._replica.name_of))
         return hooks.parameters
 
-    def can_overlap(self, parameters: ParameterList) -> bool:
-        return self._may_overlap and parameters.nbytes > buckets.LEAST_BUCKET_BYTES
+    def can_overlap(self, which: int) -> bool:
+        return self._may_overlap and self._hooks[which].parameters.nbytes > buckets.LEAST_BUCKET_BYTES
 
     @contextlib.contextmanager
     def noting_order(self, optimizer: Optimizer) -> Iterator[None]:
@@ -94,7 +94,8 @@ class Gradients:
 
         The same buckets then leave after it, so that the mean is rounded as it would have been.
         """
-        if not self.can_overlap(self.follow(which := self._replica.optimizers.index(optimizer))):
+        self.follow(which := self._replica.optimizers.index(optimizer))
+        if not self.can_overlap(which):
             yield
             return
         with self._hooks[which].watching(None):

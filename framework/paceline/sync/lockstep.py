@@ -72,7 +72,7 @@ class Lockstep:
         """
         gradients, steady = self.gradients, self.meetings.steady
         parameters = gradients.follow(which := self.optimizers.index(optimizer))
-        if backward and not gradients.can_overlap(parameters):
+        if backward and not gradients.can_overlap(which):
             backward()
             backward = None
         self.has_synced = True

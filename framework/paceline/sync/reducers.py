@@ -180,9 +180,14 @@ class NcclReducer(Reducer):
         self._unread_flag = self._header.new_zeros((), dtype=torch.float32)
         self._works: list[Any] = []
         self._magnitudes: list[Tensor] = []
+        self._factors: dict[torch.dtype, Tensor] = {}
 
     def begin(self, step: Step) -> None:
-        self._step, weight = step, step.weight
+        self._step, self._factors = step, {}
+
+    def _agree_on_shares(self) -> None:
+        """It comes just before the first bucket, since the stream then waits for the slowest rank."""
+        weight = self._step.weight
         self._spread_header(weight)()
         torch.sum(self._header, 0, out=self._totals)
         share = self._own_weight / self._total_weight
@@ -193,7 +198,6 @@ class NcclReducer(Reducer):
             share = torch.where(self._total_weight > 0, share, 1 / self._active if is_equal else 0.0)
         # A compressor takes the mean of what it is given.
         self._share = share * self._transport.ranks if self._compressor else share
-        self._factors: dict[torch.dtype, Tensor] = {}
 
     def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None:
         for tensors, nbytes in bucket.by_dtype(gradients):
@@ -220,6 +224,8 @@ class NcclReducer(Reducer):
     def _weigh(self, tensors: list[Tensor]) -> None:
         """Scale by this rank's share, and check. fp32 takes one kernel for both."""
         dtype, flag = tensors[0].dtype, self._step.flag
+        if not self._factors:
+            self._agree_on_shares()
         if self._may_be_zero:
             # The gradient of a mean over no tokens may be NaN, which only a product of integers clears.
             integer = _INTEGERS[dtype.itemsize]

@@ -15,10 +15,12 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.errors import PacelineError
+from paceline.memory.phases import has_compiled
 from paceline.recompute.budget import STEP_SITE
 from paceline.sync.controller import Controller
 from paceline.sync.replica import parameters_of
 from paceline.training.batch import tensors_of
+from paceline.training.compiled import keep_gradients, warn_if_backward_is_one_node
 from paceline.training.dealing import has_batch_norm, leaves_one
 from paceline.training.frames import calling_line
 from paceline.training.loop import Loop
@@ -75,6 +77,7 @@ class Stepper:
         self.examples_in_failed_step: int | None = None
         self.has_run_a_step = self._has_warned_of_joining = False
         self._driven: set[Optimizer] = set()
+        self._overlapped: set[Optimizer] = set()
         self._unused = {key for key in _ADVICE if getattr(settings, key) not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
 
@@ -193,7 +196,8 @@ class Stepper:
                 return loss, weight
             parts = split(batch, examples, size, self._loop.dealt(), self._splits_evenly(examples, size))
             with explaining_batch_norm([count for _, count in parts]):
-                return accumulate(parts, forward, self._backward, finish, parameters_of(optimizer))
+                parameters = parameters_of(optimizer)
+                return accumulate(parts, forward, partial(self._add_up, parameters), finish, parameters)
 
     def _splits_evenly(self, examples: int | None, size: int) -> bool:
         return self.settings.retrier is not None or (leaves_one(examples or 0, size) and self._has_batch_norm)
@@ -215,6 +219,12 @@ class Stepper:
         if loss is not None:
             self._scaler.scale(loss).backward()
 
+    def _add_up(self, parameters: list[Tensor], loss: Tensor) -> None:
+        """The backward pass of a micro-batch that is not the last."""
+        empty = [parameter for parameter in parameters if parameter.grad is None] if has_compiled() else []
+        self._backward(loss)
+        keep_gradients(empty)
+
     def _last_backward(self, optimizer: Optimizer, loss: Tensor | None, weight: Weight = None) -> None:
         """It is the `Finish` that syncs nothing, and so has no use for the weight."""
         gradients = self._controller.lockstep.gradients
@@ -224,6 +234,10 @@ class Stepper:
     def _sync_beside(
         self, optimizer: Optimizer, examples: int | None, loss: Tensor | None, weight: Weight
     ) -> None:
+        if optimizer not in self._overlapped and loss is not None and self._controller.world.rank == 0:
+            self._overlapped.add(optimizer)
+            if self._controller.gradients.can_overlap(self.optimizers.index(optimizer)):
+                warn_if_backward_is_one_node(loss)
         self._sync(optimizer, weight, examples, partial(self._backward, loss))
 
     def _examples_since_sync(self, optimizer: Optimizer) -> int:
