@@ -152,13 +152,17 @@ class Int8(BlockCodec):
 
     def encode(self, values: Tensor, wire: Tensor) -> None:
         views = self._cut(values, wire)
-        peaks = values.new_empty(views.scales.shape)
-        for (blocks, _), out in zip(views.runs, views.by_run(peaks), strict=True):
-            if blocks.is_cuda:
+        if values.is_cuda:
+            peaks = values.new_empty(views.scales.shape)
+            for (blocks, _), out in zip(views.runs, views.by_run(peaks), strict=True):
                 torch.linalg.vector_norm(blocks, torch.inf, 2, keepdim=True, out=out)
-            else:
-                # The CPU's norm is far slower than these two passes.
-                torch.maximum(blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True).neg_(), out=out)
+        else:
+            # The CPU's norm is far slower than these two passes.
+            parts = [
+                torch.maximum(run.amax(2, keepdim=True), run.amin(2, keepdim=True).neg_())
+                for run, _ in views.runs
+            ]
+            peaks = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         views.scales.copy_(peaks.div_(self._divisor).clamp_(min=SMALLEST_SCALE))
         self._round(values, views, peaks)
         views.levels.view(torch.int8).copy_(values)
