@@ -43,7 +43,7 @@ def main(cases: list[str]) -> None:
     found = {}
     for case in cases:
         name, compress, dtype = case.split(",")
-        rule = rules_by_name()[name](every=EVERY, compress=compress)
+        rule = rules_by_name()[name](every=EVERY, compress=compress, check_finite=not name.startswith("async"))
         used, above = launches_in_a_sync(rule, DTYPES[dtype], MODEL_BYTES, ACTIVATION_BYTES)
         found[case] = {"launches": used.launches, "waits": used.syncs, "above_bytes": above, "res": torch.cuda.max_memory_reserved()>>20}
         if torch.distributed.get_rank() == 0: print(case, found[case], flush=True)

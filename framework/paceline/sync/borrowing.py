@@ -30,7 +30,7 @@ class Lender:
 
     def __init__(self, device: torch.device, spent: Spent) -> None:
         self._device, self._spent = device, spent
-        self._peak_bytes = self._room_bytes = self._steps = 0
+        self._peak_bytes = self._room_bytes = self._steps = self._largest_bytes = 0
 
     def end_iteration(self, stepped: bool) -> None:
         if self._steps < _MEASURED_STEPS and self._device.type == "cuda":
@@ -78,6 +78,11 @@ class Lender:
 
     def _allocate(self, nbytes: int, other_bytes: int) -> Tensor | None:
         """The room may be in pieces, or a neighbour may have taken it from the cache."""
+        if nbytes + other_bytes > self._largest_bytes:
+            # The cache's blocks are seldom this large, and new ones would come on top of them. Once the
+            # large blocks have replaced them, the next steps' tensors lie in those.
+            self._largest_bytes = nbytes + other_bytes
+            torch.cuda.empty_cache()
         try:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             torch.empty(other_bytes, dtype=torch.uint8, device=self._device)

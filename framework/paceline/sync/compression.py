@@ -111,7 +111,7 @@ class GpuCompressor(Compressor):
         if len(staging) != transport.chunk_bytes:
             lanes = lanes.new_empty(2, self._lane_bytes(len(staging)))
         shares = [weight / sum(weights) for weight in weights]
-        for chunk in plan.chunks_for(len(staging)):
+        for chunk in plan.chunks_for(len(staging), is_staged_twice=False):
             values, base = _rows(staging, chunk, chunk.summed_as), _base_of(chunk, bases)
             wire, inbox = self._wire(lanes[0], chunk), self._wire(lanes[1], chunk)
             chunk.pack(flat := values.view(-1))
@@ -123,10 +123,13 @@ class GpuCompressor(Compressor):
             transport.swap(wire, inbox)()
             self._answer(chunk, self._codec.decode_sum(inbox, shares, values), base, update, wire)()
             self._codec.decode(wire, values)
-            if base is not None:
-                base.add_(values.to(base.device))
-                flat = _rows(staging, chunk, chunk.dtype).copy_(base).view(-1)
-            chunk.unpack(flat, pull)
+            if base is None:
+                chunk.unpack(flat, pull)
+            elif base.is_cuda:
+                chunk.unpack_rows(base.add_(values), pull)
+            else:
+                goal = _rows(staging, chunk, chunk.dtype)
+                chunk.unpack(goal.copy_(base.add_(values.cpu())).view(-1), pull)
 
 
 class HostCompressor(Compressor):

@@ -27,6 +27,13 @@ class _Snapshot(Chunk):
         (own,) = self.pieces
         torch.sub(staging[: self.numel].to(own.device), own, out=own)
 
+    def unpack_rows(self, rows: Tensor, pull: float) -> None:
+        if self.numel == rows.numel():
+            own = self.pieces[0].view_as(rows)
+            torch.sub(rows, own, out=own)
+        else:
+            self.unpack(rows.flatten())
+
 
 class Flight:
     """The fragments take turns in one buffer, which lies where the transport works.

@@ -115,6 +115,15 @@ class Chunk:
             for staged, piece in route.raw:
                 piece[:] = staged
 
+    def unpack_rows(self, rows: Tensor, pull: float) -> None:
+        """Like `unpack`, from a row for each slice. The rows need not be adjacent."""
+        pieces = [piece for own in self.slices for piece in own.pieces]
+        goals = [view for own, row in zip(self.slices, rows, strict=True) for view in own._split(row)]
+        if pull == 1.0:
+            copy_each(pieces, goals)
+        else:
+            lerp_each(pieces, goals, pull)
+
     def add(self, staging: Tensor, factor: float) -> None:
         add_each(self.pieces, self._views_beside(staging), factor)
 

@@ -185,17 +185,17 @@ class Mixer:
     def _overhead(self, plans: list[Plan]) -> float:
         """What the rule and the codec allocate for a chunk, as a multiple of the staging."""
         rule, ranks = self._rule, self._transport.ranks
-        slices = (
+        slices: float = (
             0 if type(rule).update.__module__ in (SyncRule.__module__, rules.__name__) else _OWN_RULES_SLICES
         )
-        overhead = slices / ranks
         if any(group.dtype != group.summed_as for plan in plans for group in plan.groups):
-            # State is widened, and a chunk that is staged twice fills two thirds of the staging.
-            overhead = max(overhead, (slices + len(rule.state)) * 2 / 3 / ranks)
+            # State is widened. A chunk that is staged twice fills only two thirds of the staging.
+            slices += len(rule.state) * (1 if self._compressor else 2 / 3)
+        overhead = (slices + rule.offload) / ranks
         if self._compressor:
-            # There are two coded chunks, the scales, and a copy of an offloaded base.
-            overhead += 2 * self._compressor.wire_share() + 0.15 + rule.offload
-        return overhead + rule.offload / ranks
+            # There are two coded chunks, and in turn with the rule's temporaries, scales or an offloaded base.
+            overhead = max(overhead, 1 if rule.offload else 0.1) + 2 * self._compressor.wire_share()
+        return overhead
 
     def _counted(self, weights: Sequence[float]) -> Sequence[float]:
         return weights if self._rule.weighs_work() else [1.0] * len(weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.settings import format_bytes
 from paceline.sync.frozen import checksums
-from paceline.sync.layout import Chunk
+from paceline.sync.layout import Chunk, copy_each
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rule import SyncRule
 from paceline.sync.transports.base import Plan, Update
@@ -221,7 +221,9 @@ def apply(rule: SyncRule, mean: Tensor, state: dict[str, Tensor], ranks: int) ->
     """Call the rule, which may change its state in place or assign to it."""
     if not len(mean):
         return mean
-    given = {name: tensor.to(mean.dtype) for name, tensor in state.items()}
+    narrow = [name for name, tensor in state.items() if tensor.dtype != mean.dtype]
+    given = state | {name: torch.empty_like(mean) for name in narrow}
+    copy_each([given[name] for name in narrow], [state[name] for name in narrow])
     goal = rule.update(mean, given, ranks)
     if not isinstance(goal, Tensor) or goal.shape != mean.shape:
         found = f"shape {tuple(goal.shape)}" if isinstance(goal, Tensor) else repr(goal)
@@ -235,11 +237,10 @@ def apply(rule: SyncRule, mean: Tensor, state: dict[str, Tensor], ranks: int) ->
         )
     assigned = [name for name, tensor in state.items() if given[name] is not tensor]
     values = [given[name] for name in assigned]
-    if any(state[name].dtype == mean.dtype for name in assigned):
+    if assigned and not narrow:
         # The goal, or another value, may be the old tensor that is about to be overwritten.
         goal, *values = (tensor.clone() for tensor in (goal, *values))
-    for name, value in zip(assigned, values, strict=True):
-        state[name].copy_(value)
+    copy_each([state[name] for name in assigned], values)
     return goal
 
 

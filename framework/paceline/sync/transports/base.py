@@ -43,7 +43,7 @@ class Plan:
     has_state: bool = False
     # Whether one buffer holds a chunk both as it is summed and, where that differs, in its own dtype.
     is_staged_twice: bool = False
-    _large_chunks: tuple[int, list[Chunk]] | None = field(default=None, init=False)
+    _large_chunks: tuple[tuple[int, bool], list[Chunk]] | None = field(default=None, init=False)
 
     @cached_property
     def groups(self) -> list[Chunk]:
@@ -59,33 +59,30 @@ class Plan:
     @cached_property
     def chunks(self) -> list[Chunk]:
         """The groups, cut for the transport's own staging. With fragments, use each part's."""
-        return self._cut(self.chunk_bytes)
+        return self._cut(self.chunk_bytes, self.is_staged_twice)
 
-    def chunks_for(self, chunk_bytes: int) -> list[Chunk]:
+    def chunks_for(self, chunk_bytes: int, is_staged_twice: bool = True) -> list[Chunk]:
         """Return the groups cut for staging of that size, which may be borrowed."""
         if chunk_bytes == self.chunk_bytes:
             return self.chunks
-        if self._large_chunks is None or self._large_chunks[0] != chunk_bytes:
-            self._large_chunks = (chunk_bytes, self._cut(chunk_bytes))
+        if self._large_chunks is None or self._large_chunks[0] != (chunk_bytes, is_staged_twice):
+            self._large_chunks = ((chunk_bytes, is_staged_twice), self._cut(chunk_bytes, is_staged_twice))
         return self._large_chunks[1]
 
     @cached_property
     def staged_bytes(self) -> int:
         """The staging that would hold every element at once."""
-        return sum(group.numel * self._element_bytes(group) for group in self.groups)
+        return sum(group.numel * _element_bytes(group, self.is_staged_twice) for group in self.groups)
 
-    def _cut(self, chunk_bytes: int) -> list[Chunk]:
+    def _cut(self, chunk_bytes: int, is_staged_twice: bool) -> list[Chunk]:
         chunks = []
         for group in self.groups:
-            slice_numel = chunk_bytes // self._element_bytes(group) // self.ranks
+            slice_numel = chunk_bytes // _element_bytes(group, is_staged_twice) // self.ranks
+            # Where the staging can change its size, the codecs' blocks must not.
             if self.is_staged_twice and slice_numel < group.slice_numel:
                 slice_numel = slice_numel // _ALIGNED_NUMEL * _ALIGNED_NUMEL or slice_numel
             chunks += group.split(slice_numel, keeps_views=chunk_bytes == self.chunk_bytes)
         return chunks
-
-    def _element_bytes(self, group: Chunk) -> int:
-        is_twice = self.is_staged_twice and group.dtype != group.summed_as
-        return group.summed_as.itemsize + is_twice * group.dtype.itemsize
 
     @property
     def parts(self) -> list["Plan"]:
@@ -110,6 +107,10 @@ class Plan:
             in_place = view.dtype == torch.float32 and view.is_contiguous() and view.nbytes >= 64 * 2**10
             (dense if in_place and not self.exact else rest).append(view)
         return dense, replace(self, views=rest)
+
+
+def _element_bytes(group: Chunk, is_staged_twice: bool) -> int:
+    return group.summed_as.itemsize + (is_staged_twice and group.dtype != group.summed_as) * group.dtype.itemsize
 
 
 class Transport(ABC):
