@@ -1,6 +1,5 @@
-"""Worker: what one blocking sync of 512 MiB asks of the simulated device, after steps with as many activations."""
+"""Worker: what a blocking sync and a gradient step ask of the simulated device."""
 
-import gc
 import sys
 
 import torch
@@ -11,45 +10,75 @@ import paceline
 from launching import MiB
 from measuring import hand_back, scratch_run
 from paceline.sync.rule import rules_by_name
+from paceline.world.link import Link
 
-MODEL_BYTES = ACTIVATION_BYTES = 512 * MiB
-TENSORS, EVERY = 128, 3
+TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def launches_in_a_sync(rule: paceline.SyncRule, dtype: torch.dtype, model_bytes: int, activation_bytes: int):
-    """Count the second periodic sync, and return that with the peaks of a step and of the whole run."""
+def attach_slabs(run: paceline.Run, dtype: str, size_bytes: int):
+    """Attach a model of that size, and return a loss that needs as many bytes of activations."""
+    numel = size_bytes // TENSORS // DTYPES[dtype].itemsize
+    model = nn.ParameterList(
+        torch.zeros(numel, dtype=DTYPES[dtype], device=run.device) for _ in range(TENSORS)
+    )
+    run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
+
+    def loss_fn(_):
+        [
+            torch.empty(size_bytes // ACTIVATIONS, dtype=torch.uint8, device=run.device)
+            for _ in range(ACTIVATIONS)
+        ]
+        return torch.stack([weight[0] for weight in model]).sum()
+
+    return loss_fn
+
+
+def in_a_sync(case: str, size_bytes: int) -> dict[str, int]:
+    """Count the second periodic sync. `case` is a rule, a codec and a dtype, such as diloco,int8,bf16."""
+    name, compress, dtype = case.split(",")
+    rule = rules_by_name()[name](every=2, compress=compress)
+    # An asynchronous rule reads its check at once, and kernels that compute nothing would fail it.
+    rule.check_finite = not rule.asynchronous
     with scratch_run(device="cuda", sync=rule) as run:
-        numel = model_bytes // TENSORS // dtype.itemsize
-        model = nn.ParameterList(torch.zeros(numel, dtype=dtype, device=run.device) for _ in range(TENSORS))
-        run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
-
-        def loss_fn(_):
-            activations = [torch.empty(activation_bytes // 32, dtype=torch.uint8, device=run.device) for _ in range(32)]
-            del activations
-            return torch.stack([weight[0] for weight in model]).sum()
-
-        after_step = gpusim.counters()
-        for step in run.batches(iter(range(2 * rule.every + 1))):
-            used, after_step = gpusim.counters() - after_step, None
+        loss_fn, after_step = attach_slabs(run, dtype, size_bytes), gpusim.counters()
+        for step in run.batches(iter(range(5))):
+            if step == 4:
+                used, above_bytes = gpusim.counters() - after_step, torch.cuda.max_memory_allocated()
+                break
             run.step(loss_fn, step)
             if step == 1:
                 step_bytes = torch.cuda.max_memory_allocated()
             after_step = gpusim.counters()
-        return used, torch.cuda.max_memory_allocated() - step_bytes
+    return {"launches": used.launches, "waits": used.syncs, "above_bytes": above_bytes - step_bytes}
 
 
-def main(cases: list[str]) -> None:
-    found = {}
-    for case in cases:
-        name, compress, dtype = case.split(",")
-        rule = rules_by_name()[name](every=EVERY, compress=compress, check_finite=not name.startswith("async"))
-        used, above = launches_in_a_sync(rule, DTYPES[dtype], MODEL_BYTES, ACTIVATION_BYTES)
-        found[case] = {"launches": used.launches, "waits": used.syncs, "above_bytes": above, "res": torch.cuda.max_memory_reserved()>>20}
-        if torch.distributed.get_rank() == 0: print(case, found[case], flush=True)
-        gc.collect()
-    hand_back(found)
+def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
+    """Count a steady step, with `run.batches` around it. `case` is `alone` or a codec, and a dtype."""
+    kind, dtype = case.split(",")
+    rule = paceline.NoSync() if kind == "alone" else paceline.Gradient(every=100, compress=kind)
+    gathers, gather = [], Link.gather
+    Link.gather = lambda link, value: gathers.append(None) or gather(link, value)
+    try:
+        with scratch_run(device="cuda", sync=rule, data={"batch_size": 1}) as run:
+            loss_fn, readings = attach_slabs(run, dtype, size_bytes), []
+            for batch in run.batches(torch.zeros(6 * run.world_size)):
+                readings.append((gpusim.counters(), len(gathers)))
+                gpusim.stall(True)
+                run.step(loss_fn, batch)
+            gpusim.stall(False)
+    finally:
+        Link.gather = gather
+    (before, gathers_before), (after, gathers_after) = readings[-2:]
+    used = after - before
+    return {
+        "launches": used.launches,
+        "collectives": used.nccl_launches,
+        "waits": used.syncs,
+        "gathers": gathers_after - gathers_before,
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    count = {"sync": in_a_sync, "step": in_a_step}[sys.argv[1]]
+    hand_back({case: count(case, 512 * MiB) for case in sys.argv[2:]})

@@ -188,8 +188,8 @@ def test_a_model_with_collectives_of_its_own_is_synced_after_backward(sim):
     assert sim(_nccl_calls_inside_backward, 2, nn.SyncBatchNorm(2), values=False) == [[0, 0, 0]] * 2
 
 
-def test_only_the_periodic_check_waits_for_the_gpu(sim):
-    assert sim(_in_tiny_buckets, 2, _waits_by_step, _gradient(every=10)) == [[10, 20]] * 2
+def test_no_step_waits_for_the_gpu(sim):
+    assert sim(_in_tiny_buckets, 2, _waits_by_step, _gradient(every=10)) == [[]] * 2
 
 
 def test_gradients_are_not_copied_for_nccl(cuda):

@@ -44,8 +44,8 @@ def _waits_by_step(rule, **settings):
         return [step + 1 for step in range(24) if readings[step + 1] > readings[step]]
 
 
-def test_only_a_step_with_a_sync_waits_for_the_gpu(sim):
-    assert sim(_waits_by_step, 2, paceline.Average(every=10)) == [[10, 20]] * 2
+def test_no_step_and_no_sync_waits_for_the_gpu(sim):
+    assert sim(_waits_by_step, 2, paceline.Average(every=10)) == [[]] * 2
 
 
 def gpus_of_this_process():

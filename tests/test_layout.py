@@ -36,6 +36,20 @@ def test_chunks_cover_each_element_once_and_nothing_else(seed):
         assert base.sum() == view.numel()
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_an_element_keeps_its_owner_and_its_place_whatever_the_chunks(seed):
+    rng = random.Random(seed)
+    sizes, ranks = [rng.randint(1, 60) for _ in range(rng.randint(1, 5))], rng.randint(1, 9)
+    (group,) = layout.deal(
+        torch.arange(1.0, 1 + sum(sizes)).split(sizes), ranks, False, rng.choice([1, 4, 16])
+    )
+    group.pack(padded := torch.zeros(ranks * group.slice_numel))
+    assert sorted(padded[: sum(sizes)].tolist()) == list(range(1, 1 + sum(sizes)))
+    for chunk in group.split(rng.randint(1, 20)):
+        chunk.pack(staging := torch.zeros(ranks * chunk.slice_numel))
+        assert torch.equal(staging.view(ranks, -1), chunk.columns_of(padded))
+
+
 def test_torchs_list_operations_do_what_syncs_rely_on():
     tensors = [torch.zeros(2), torch.zeros(1)]
     layout.copy_each(tensors, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.sync.buckets import Bucket, ParameterList, gradient_of, mask_of, shares_storage
+from paceline.sync.buckets import (
+    Bucket,
+    ParameterList,
+    gradient_of,
+    has_gaps,
+    mask_of,
+    may_share_storage,
+    shares_storage,
+)
 from paceline.sync.replica import digest
 
 Send = Callable[[Bucket, list[Tensor]], None]
@@ -53,6 +61,7 @@ class BackwardHooks:
         """Cut the buckets anew, for these parameters or for a new order."""
         self.parameters, self.buckets = parameters, parameters.cut(self._order)
         self.bucketed = mask_of(index for bucket in self.buckets for index in bucket.indices)
+        self.is_regular &= self.bucketed == parameters.trainable_mask
         self._has_right_hooks = False
 
     def begin(self) -> None:
@@ -169,9 +178,9 @@ class BackwardHooks:
             self._send(bucket, gradients)
 
     def _is_complete(self, bucket: Bucket, gradients: list[Tensor]) -> bool:
-        for index, gradient in zip(bucket.indices, gradients, strict=True):
-            if gradient is None:
-                return False
+        if has_gaps(gradients):
+            return False
+        for index, gradient in zip(bucket.indices, gradients, strict=True) if self._earlier else ():
             if (then := self._earlier.get(index)) and then[0] is gradient and then[1] == gradient._version:
                 return False
         return True
@@ -179,15 +188,19 @@ class BackwardHooks:
     def _let_go(self, bucket: Bucket, gradients: list[Tensor]) -> None:
         for stream in self._streams if len(self._streams) > 1 else ():
             torch.cuda.current_stream(self._device).wait_stream(stream)
-        bucket.conform(gradients)
-        for place, (index, parameter) in enumerate(zip(bucket.indices, bucket.parameters, strict=True)):
-            # In `x + weight[None]`, autograd keeps a view of the gradient that has yet to flow into x.
+        # Autograd gives a new gradient the dtype and the strides of its parameter.
+        if self._earlier or not (self.is_regular and bucket.is_trusted):
+            bucket.conform(gradients)
+        # In `x + weight[None]`, autograd keeps a view of the gradient that has yet to flow into x.
+        for place, index in enumerate(bucket.indices) if may_share_storage(gradients) else ():
             if index not in self._earlier and shares_storage(gradients[place]):
-                parameter.grad = gradients[place] = gradients[place].clone()
-            if index in self._hooks:
-                self._away[index] = gradients[place]
-            else:
+                bucket.parameters[place].grad = gradients[place] = gradients[place].clone()
+        if self.is_regular:
+            for parameter in bucket.parameters[:-1]:
                 parameter.grad = None
+            self._away[bucket.indices[-1]] = gradients[-1]
+        else:
+            self._away.update(zip(bucket.indices, gradients, strict=True))
         self.left.append((bucket, gradients))
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from types import NoneType
 from typing import NamedTuple
 
 import torch
@@ -39,12 +40,15 @@ class Bucket:
         # For each dtype, the places of its gradients in the bucket, and their bytes.
         self._places: list[tuple[list[int], int]] = []
         self._is_plain = False
+        # Whether autograd's own gradients have been seen, and were right as they came.
+        self.is_trusted = False
 
     def conform(self, gradients: list[Tensor]) -> None:
         """Replace gradients that lie in memory otherwise than on other ranks, here and on the parameters."""
         has_dtypes = list(map(_dtype_of, gradients)) == self._dtypes
         if has_dtypes and self._is_plain and list(map(Tensor.stride, gradients)) == self._strides:
             return
+        self.is_trusted = True
         for place, (parameter, gradient) in enumerate(zip(self.parameters, gradients, strict=True)):
             if gradient.layout is not torch.strided:
                 raise PacelineError(
@@ -54,9 +58,11 @@ class Bucket:
             if gradient.is_conj() or not _has_order_of(gradient, parameter):
                 gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
                 parameter.grad = gradients[place] = gradient
+                self.is_trusted = False
         self._strides = list(map(Tensor.stride, gradients))
         if not has_dtypes:
             self._sort(gradients)
+        self.is_trusted &= self._is_plain
 
     def by_dtype(self, gradients: list[Tensor]) -> list[Alike]:
         """Sort gradients that `conform` has seen. Empty ones are left out."""
@@ -111,7 +117,9 @@ class ParameterList:
         """Divide the parameters, in that order, into buckets of about equal size."""
         order = [index for index in order if index < len(self.parameters)]
         sizes = [self.parameters[index].nbytes for index in order]
-        capacity = max(LEAST_BUCKET_BYTES, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
+        # Each bucket costs a launch, and a round trip between the ranks.
+        least_bytes = max(LEAST_BUCKET_BYTES, min(4 * LEAST_BUCKET_BYTES, sum(sizes) // 4))
+        capacity = max(least_bytes, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
         buckets: list[list[int]] = []
         filled = capacity
         for index, size in zip(order, sizes, strict=True):
@@ -129,16 +137,31 @@ def shares_storage(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
-def separate(parameters: Iterable[Tensor]) -> None:
-    """Copy each gradient that overlaps another, as those of `a[None] + b[None]` do."""
-    shared = [each for each in parameters if each.grad is not None and shares_storage(each.grad)]
-    shared.sort(key=lambda each: gradient_of(each).data_ptr())
+def may_share_storage(tensors: list[Tensor]) -> bool:
+    """Rule out `shares_storage` for dense tensors, without making a Python object of each storage."""
+    addresses = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
+    return max(map(torch._C._storage_Use_Count, addresses), default=0) > 1
+
+
+def has_gaps(gradients: list[Tensor]) -> bool:
+    """Say whether a gradient is None. `None in gradients` would compare each tensor with it."""
+    return NoneType in map(type, gradients)
+
+
+def separate(filled: list[tuple[Bucket, list[Tensor]]]) -> None:
+    """Copy each of the buckets' gradients that overlaps another, as those of `a[None] + b[None]` do."""
+    shared = [
+        (gradient.data_ptr(), bucket, gradients, place)
+        for bucket, gradients in filled
+        if may_share_storage(gradients)
+        for place, gradient in enumerate(gradients)
+    ]
     end = 0
-    for parameter, gradient in [(each, gradient_of(each)) for each in shared]:
-        if gradient.data_ptr() < end:
-            parameter.grad = gradient.clone()
+    for start, bucket, gradients, place in sorted(shared, key=itemgetter(0)):
+        if start < end:
+            bucket.parameters[place].grad = gradients[place] = gradients[place].clone()
         else:
-            end = gradient.data_ptr() + gradient.nbytes
+            end = start + gradients[place].nbytes
 
 
 def mask_of(indices: Iterable[int]) -> int:

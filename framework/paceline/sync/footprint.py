@@ -20,7 +20,9 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     on_host = rule.offload or (device_type == "cuda" and rule.asynchronous)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
     if rule.compress != "none" and ranks > 1:
-        held_bytes += _COMPRESSOR_BYTES[device_type] + (0 if on_host or isinstance(rule, Gradient) else trained_bytes)
+        held_bytes += _COMPRESSOR_BYTES[device_type] + (
+            0 if on_host or isinstance(rule, Gradient) else trained_bytes
+        )
     if rule.overlap_steps:
         held_bytes += -(-trained_bytes // fragments_of(rule))
     return held_bytes + (_STAGING_BYTES[device_type] if ranks > 1 or rule.state or rule.overlap_steps else 0)

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from paceline.errors import PacelineError
 from paceline.sync import buckets
 from paceline.sync.backward import BackwardHooks, nodes_made
-from paceline.sync.buckets import Bucket, ParameterList, gradient_of, mask_of, separate
+from paceline.sync.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.finite import GradientCheck
-from paceline.sync.reducers import NcclReducer, Reducer, Step
+from paceline.sync.reducers import Reducer, Step
 from paceline.sync.replica import Replica, parameters_of
 from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Gradient
@@ -202,17 +202,16 @@ class Gradients:
 
     def _send_now(self, waiting: list[Bucket], in_background: bool) -> int:
         """Send buckets after backward, with zeros for the gradients that are missing. Return their mask."""
-        if self.sums or isinstance(self._reducer, NcclReducer):
-            # Scaling shared memory twice would be wrong, where a second mean does no harm.
-            separate(parameter for bucket in waiting for parameter in bucket.parameters)
-        missing = []
-        for bucket in waiting:
-            gradients = list(map(gradient_of, bucket.parameters))
-            for place in [place for place, gradient in enumerate(gradients) if gradient is None]:
-                parameter = bucket.parameters[place]
-                parameter.grad = gradients[place] = torch.zeros_like(parameter)
-                missing.append(bucket.indices[place])
+        missing, filled = [], [(bucket, list(map(gradient_of, bucket.parameters))) for bucket in waiting]
+        for bucket, gradients in filled:
+            for place, parameter in enumerate(bucket.parameters) if has_gaps(gradients) else ():
+                if gradients[place] is None:
+                    parameter.grad = gradients[place] = torch.zeros_like(parameter)
+                    missing.append(bucket.indices[place])
             bucket.conform(gradients)
+        if self.sums or not self._is_on_host:
+            separate(filled)  # Scaling shared memory twice would be wrong, where a second mean does no harm.
+        for bucket, gradients in filled:
             self._reducer.send(bucket, gradients, in_background)
         return mask_of(missing)
 

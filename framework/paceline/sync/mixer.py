@@ -193,7 +193,7 @@ class Mixer:
             slices += len(rule.state) * (1 if self._compressor else 2 / 3)
         overhead = (slices + rule.offload) / ranks
         if self._compressor:
-            # There are two coded chunks, and in turn with the rule's temporaries, scales or an offloaded base.
+            # Two coded chunks stay. Scales, or an offloaded base, take turns with the temporaries above.
             overhead = max(overhead, 1 if rule.offload else 0.1) + 2 * self._compressor.wire_share()
         return overhead
 

@@ -110,7 +110,9 @@ class Plan:
 
 
 def _element_bytes(group: Chunk, is_staged_twice: bool) -> int:
-    return group.summed_as.itemsize + (is_staged_twice and group.dtype != group.summed_as) * group.dtype.itemsize
+    return (
+        group.summed_as.itemsize + (is_staged_twice and group.dtype != group.summed_as) * group.dtype.itemsize
+    )
 
 
 class Transport(ABC):
