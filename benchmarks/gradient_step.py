@@ -25,7 +25,8 @@ LINK_BATCH = 8
 def build(model_name: str) -> tuple[nn.Module, torch.optim.Optimizer]:
     """With a learning rate of 0 the optimizer does all its work, and every variant has the same gradients."""
     model = models.build(model_name)
-    model.tokens.weight.data.mul_(0.02)  # Otherwise the softmax saturates, and the gradients vanish.
+    if isinstance(model, models.Transformer):
+        model.tokens.weight.data.mul_(0.02)  # Otherwise the softmax saturates, and the gradients vanish.
     return model, torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
 
@@ -47,12 +48,27 @@ def ddp(model, optimizer, batches, **options) -> Iterator[None]:
     return alone(DistributedDataParallel(model, **options), optimizer, batches)
 
 
-def with_paceline(model, optimizer, batches, own_loop: bool = False, **settings) -> Iterator[None]:
+class OwnBatches:
+    """A rank's own batches. Their number is known, as a data set's is, so ranks need not meet in each step."""
+
+    def __init__(self, batches: Iterator[Tensor]) -> None:
+        self._batches = list(batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._batches)
+
+
+def with_paceline(
+    model, optimizer, batches, own_loop: bool = False, is_stream: bool = False, **settings
+) -> Iterator[None]:
     with scratch_run(device="cpu", sync=paceline.Gradient(**settings)) as run:
         run.attach(model, optimizer)
-        for batch in run.batches(batches):
+        for batch in run.batches(batches if is_stream else OwnBatches(batches)):
             # Paceline watches every module's calls until its own model's next, which would slow the peers.
-            model.norm(model.positions.detach()[0])
+            run._parts.memory._watcher.phases._stand_down()
             yield
             if own_loop:
                 plain_step(model, optimizer, batch, run.sync_gradients)
@@ -64,6 +80,7 @@ PEERS = {DDP: ddp, BUCKET_VIEWS: partial(ddp, gradient_as_bucket_view=True)}
 ON_ONE_HOST = {
     "run.step, shared memory": partial(with_paceline, transport="shared"),
     "run.step, gloo": partial(with_paceline, transport="collective"),
+    "run.step, gloo, on a stream": partial(with_paceline, transport="collective", is_stream=True),
 }
 ON_THE_LINK = {
     "Own loop with run.sync_gradients": partial(with_paceline, own_loop=True),
@@ -116,14 +133,15 @@ def step_ms(model_name: str, ours: dict, batch_size: int, repeats: int) -> dict[
     return times
 
 
-def main(case: str) -> None:
+def main(case: str, *names: str) -> None:
     dist.init_process_group("gloo")
     if case == "link":
         hand_back({"large": step_ms("large", ON_THE_LINK, LINK_BATCH, LINK_REPEATS)})
     else:
-        hand_back({name: step_ms(name, ON_ONE_HOST, models.BATCH, HOST_REPEATS) for name in models.SHAPES})
+        names = names or (*models.SHAPES, "tiny")
+        hand_back({name: step_ms(name, ON_ONE_HOST, models.BATCH, HOST_REPEATS) for name in names})
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

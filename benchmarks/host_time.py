@@ -71,7 +71,10 @@ def step_ms(dtype: torch.dtype, alone: dist.ProcessGroup, calls_nccl: bool) -> d
     rounds = [[next(each) for each in steps.values()] for _ in range(REPEATS)]
     for each in reversed(steps.values()):
         assert next(each, None) is None
-    return {name: 1000 * statistics.median(times) for name, times in zip(steps, zip(*rounds), strict=True)}
+    return {
+        name: 1000 * statistics.median(times)
+        for name, times in zip(steps, zip(*rounds, strict=True), strict=True)
+    }
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The benchmark models: one with few large tensors, one with many small ones, and bare weights."""
+"""The benchmark models: one with few large tensors, two with many small ones, and bare weights."""
 
 import torch
 import torch.nn.functional as F
@@ -46,8 +46,24 @@ class Slabs(nn.Module):
         return gradient * sum(weight.sum() for weight in self.weights)
 
 
-def build(name: str, device: torch.device | str = "cpu") -> Transformer:
+class Tiny(nn.Module):
+    """500 tensors of 32 or 1,024 values, so that a step is nearly all Python and dispatch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(LENGTH, LENGTH) for _ in range(250))
+
+    def forward(self, text: Tensor) -> Tensor:
+        hidden = text / 1000
+        for layer in self.layers:
+            hidden = hidden.add(layer(hidden), alpha=0.01)
+        return hidden.square().mean()
+
+
+def build(name: str, device: torch.device | str = "cpu") -> nn.Module:
     torch.manual_seed(0)
+    if name == "tiny":
+        return Tiny().to(device)
     return Transformer(**SHAPES[name]).to(device)
 
 

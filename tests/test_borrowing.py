@@ -1,4 +1,4 @@
-"""Staging that a sync borrows from the activations: the same bits, the same peak, and one size on all ranks."""
+"""Staging that a sync borrows from the activations: the same bits and peak, and one size on all ranks."""
 
 import pytest
 import torch
@@ -113,7 +113,8 @@ def test_ranks_take_the_least_that_any_can_lend_and_stay_within_8_mib(sim, activ
     state_bytes = 32 * 2**20 * dtype.itemsize
     for (sizes, peak, has_gradients), (_, least, _) in zip(together, alone, strict=True):
         assert sizes[:2] == [size] * 2
-        assert 0 < peak - least - state_bytes <= 8 * MiB
+        # With no sync, two ranks already hold NCCL's 4 MiB of staging.
+        assert 0 <= peak - least - state_bytes <= 4 * MiB
         assert has_gradients
 
 

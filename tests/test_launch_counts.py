@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import sync_launches
 
 MiB = 2**20

@@ -1,7 +1,7 @@
 """Gradient steps with no meeting. Each case is compared with the same steps on a stream, which do meet."""
 
+import contextlib
 import time
-import types
 
 import pytest
 import torch
@@ -73,7 +73,7 @@ def _train(habit, who, is_sized, own_loop=False, **settings):
 
             def loss_fn(batch, own=own):
                 losses = nn.functional.cross_entropy(model(batch[0], own), batch[1], reduction="none")
-                counted = (batch[1] == 0) & (own != "no tokens")
+                counted = (batch[1] == batch[1][0]) & (own != "no tokens")
                 if habit in ("tokens", "no tokens"):
                     return (losses * counted).sum() / counted.sum(), counted.sum()
                 return losses.mean()
@@ -157,7 +157,8 @@ def _two_optimizers():
             before = len(gathers)
             for which in (0, 0, 1) if run.steps == LATE else (0, 1):
                 run.step(lambda _, which=which: model[which].sum() * 2 * run.rank, batch, optimizers[which])
-        return [weight.unique().tolist() for weight in model], len(gathers) - before
+            met = len(gathers) - before
+        return [weight.unique().tolist() for weight in model], met
 
 
 def test_two_optimizers_that_take_turns_are_steady_too(cpu):
@@ -167,14 +168,13 @@ def test_two_optimizers_that_take_turns_are_steady_too(cpu):
 def _go_astray(fault, never_blocks=False):
     buckets.LEAST_BUCKET_BYTES = 1
     rule = paceline.Gradient(transport="collective", check_finite=not never_blocks)
-    with toy.new_run(sync=rule, timeout_s=3 if fault == "stuck" else 20) as run:
+    with toy.new_run(run_dir=fault, sync=rule, timeout_s=3 if fault == "stuck" else 20) as run:
         model = nn.ModuleList([Changing(), nn.Linear(6, 3)]).to(run.device)
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in model]
         run.attach(model, *optimizers)
         if never_blocks:
-            transport, done = run._parts.controller.transport, types.SimpleNamespace(wait=lambda: None)
-            transport._group = types.SimpleNamespace(allreduce_coalesced=lambda *_: done)
-            transport._all_gather = transport._reduce_scatter = lambda *_: None
+            transport = run._parts.controller.transport
+            transport.start_sum = transport._all_gather = transport._reduce_scatter = lambda *_: []
         for batch in run.batches(Sized(run.rank)):
             own = fault if (run.rank, run.steps) == (1, LATE) else None
             optimizers[0].param_groups[0]["lr"] += own == "rate"
@@ -289,9 +289,10 @@ def test_gradients_of_each_kind_are_summed_in_place_over_nccl(cuda, dtype):
 
 
 def _nan_behind_a_busy_gpu(rule, where):
-    with toy.new_run(sync=rule, checkpoint=resuming.every(6)) as run:
+    with toy.new_run(sync=rule, checkpoint=resuming.every(6)) as run, contextlib.ExitStack() as stack:
         model, loss_fn = toy.attach(run)
         gpusim.stall(True)
+        stack.callback(gpusim.stall, False)
         for batch in run.batches(Sized(run.rank)):
             is_due = (run.rank, run.steps) == (1, 6)
             run.step(
@@ -335,4 +336,5 @@ def test_torch_counts_nodes_and_passes_and_scales_while_it_checks():
     reducers.scale_and_check(tensors, torch.tensor(0.5), flag)
     reducers.divide_each(tensors, torch.tensor(2.0))
     assert (tensors[1][0].item(), flag.item()) == (1, 1)
-    assert [buckets.may_share_storage(each) for each in (tensors, [tensors[0][None]])] == [False, True]
+    assert not buckets.may_share_storage(tensors)
+    assert buckets.may_share_storage([tensors[0][None]])

@@ -147,7 +147,7 @@ class Controller:
             # Weights that the user has loaded since attach become the centre, if every rank has them.
             self._meet(meetings.NEXT_PASS)
             with self.together():
-                if len(set(self.world.gather(self.replica.fingerprint()))) == 1:
+                if len(set(self.world.gather(self.replica.fingerprint(is_portable=True)))) == 1:
                     self.anchor()
         self.is_settled = False
         self.clock.begin_pass()
@@ -268,7 +268,7 @@ class Controller:
         if self.world.size == 1 and not is_centre:
             return True
         is_own_centre = not is_centre or (not self.shards.follow() and self.shards.holds_centre())
-        found = self.world.gather(self.replica.fingerprint() if is_own_centre else None)
+        found = self.world.gather(self.replica.fingerprint(is_portable=False) if is_own_centre else None)
         return len(set(found)) == 1 and None not in found
 
     def _make_shards(self) -> Shards:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.tensors import bytes_of
+from paceline.sync.checksums import checksums
 from paceline.sync.finite import Download
 from paceline.sync.layout import in_memory_order
 
 _SAMPLE_NUMEL = 16
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version_of = attrgetter("_version")
 
 
@@ -71,29 +71,7 @@ class FrozenWatch:
         return bytes(bytes_of(Download(torch.cat(self._pieces)).wait()))
 
     def _read(self) -> dict[str, object]:
-        """The norm sees changes that cancel in the checksum."""
-        parts = []
-        for view in map(in_memory_order, self._tensors.values()):
-            parts.append(checksum := _checksum(view))
-            has_norm = view.is_floating_point() and view.element_size() > 1
-            parts.append(torch.linalg.vector_norm(view).view(checksum.dtype) if has_norm else checksum)
-        values = _to_list(parts)
-        return dict(zip(self._tensors, zip(values[::2], values[1::2], strict=True), strict=True))
-
-
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Return a wrapping sum of each tensor's bits, which is the same on every kind of device."""
-    return _to_list([_checksum(in_memory_order(tensor)) for tensor in tensors])
-
-
-def _checksum(view: Tensor) -> Tensor:
-    integer = _INTEGERS[view.element_size()]
-    return view.view(integer).sum(dtype=integer)
-
-
-def _to_list(scalars: list[Tensor]) -> list[int]:
-    values: list[int] = Download(torch.stack(scalars)).wait().tolist() if scalars else []
-    return values
+        return dict(zip(self._tensors, checksums(self._tensors.values()), strict=True))
 
 
 def _sample_of(tensor: Tensor) -> Tensor:

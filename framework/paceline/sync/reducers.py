@@ -13,14 +13,13 @@ from torch import Tensor
 from paceline.checkpoint.tensors import bytes_of
 from paceline.sync.background import Background
 from paceline.sync.buckets import Bucket
+from paceline.sync.checksums import INTEGERS
 from paceline.sync.compression import Compressor
 from paceline.sync.finite import blame
 from paceline.sync.layout import in_memory_order, largest_magnitudes, max_norm_each, scale_each
 from paceline.sync.rebinding import ReusablePlan
 from paceline.sync.transports.base import NotFinite, Plan, Transport, Wait
 from paceline.sync.transports.nccl import Nccl
-
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -228,7 +227,7 @@ class NcclReducer(Reducer):
             self._agree_on_shares()
         if self._may_be_zero:
             # The gradient of a mean over no tokens may be NaN, which only a product of integers clears.
-            integer = _INTEGERS[dtype.itemsize]
+            integer = INTEGERS[dtype.itemsize]
             scale_each([in_memory_order(each).view(integer) for each in tensors], self._factor(integer))
         if dtype == torch.float32:
             scale_and_check(tensors, self._factor(dtype), self._unread_flag if flag is None else flag)

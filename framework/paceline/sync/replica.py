@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from paceline.errors import PacelineError
-from paceline.sync.frozen import FrozenWatch, checksums
+from paceline.sync.checksums import checksums
+from paceline.sync.frozen import FrozenWatch
 
 Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 News = tuple[tuple[str, ...], tuple[str, ...]]
@@ -26,7 +27,7 @@ class Replica:
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
-        self.model, self.optimizers, self._device = model, optimizers, device
+        self.model, self.optimizers, self.device = model, optimizers, device
         self.version = 0
         self._parameter_names: dict[int, str] = {}
         self._read()
@@ -47,9 +48,9 @@ class Replica:
     def name_of(self, parameter: Tensor) -> str:
         return self._parameter_names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}")
 
-    def fingerprint(self) -> bytes:
-        """Equal on ranks that hold the same trained weights."""
-        return digest(checksums(self.trained.values()))
+    def fingerprint(self, is_portable: bool) -> bytes:
+        """Return a digest of the trained weights' checksums."""
+        return digest(checksums(self.trained.values(), is_portable))
 
     def remember_frozen(self) -> None:
         self._frozen.remember()
@@ -154,9 +155,9 @@ class Replica:
             raise PacelineError(
                 f"{name} has no shape yet. Run one batch through the model before run.attach."
             )
-        if tensor.device != self._device and (is_parameter or tensor.device.type != "cpu"):
+        if tensor.device != self.device and (is_parameter or tensor.device.type != "cpu"):
             raise PacelineError(
-                f"{name} is on {tensor.device}, but this rank trains on {self._device}. "
+                f"{name} is on {tensor.device}, but this rank trains on {self.device}. "
                 "Call model.to(run.device) before making the optimizer, and keep it there."
             )
         if tensor.layout is not torch.strided or tensor.is_quantized:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.settings import format_bytes
-from paceline.sync.frozen import checksums
+from paceline.sync.checksums import checksums
 from paceline.sync.layout import Chunk, copy_each
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rule import SyncRule
@@ -125,7 +125,10 @@ class Shards:
         """Say whether the weights that this rank owns are the centre, going by their checksums."""
         for cohort in self.cohorts:
             for own, centre in zip(self.owned(cohort.plan), cohort.state["centre"], strict=True):
-                if (sum(checksums(own.pieces)) - checksums([centre])[0]) % 256**own.dtype.itemsize:
+                # An offloaded centre's norm would be rounded otherwise than the weights'.
+                is_portable = centre.device != self._replica.device
+                parts = centre.split_with_sizes([piece.numel() for piece in own.pieces])
+                if checksums(own.pieces, is_portable) != checksums(parts, is_portable):
                     return False
         return True
 
