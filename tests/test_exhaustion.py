@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 import toy
+from paceline.memory.exhaustion import find_exhaustion
 from test_findings import MiB, beside_a_neighbour, block, findings
 
 WIDTH = 4096  # A layer has 64 MiB of weights, and 1,024 rows are 16 MiB of activations.
@@ -157,6 +158,26 @@ def _fail_in_cublas(run, model):
 
 def test_a_librarys_own_words_for_it_count(sim, tmp_path):
     assert "at step 4" in explanation(sim, tmp_path, evaluate=_fail_in_cublas)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "GET was unable to find an engine to execute this computation",
+        "FIND was unable to find an engine to execute this computation",
+        "Unable to find a valid cuDNN algorithm to run convolution",
+    ],
+)
+def test_a_convolution_with_no_room_for_any_algorithm_counts(message):
+    assert find_exhaustion(error := RuntimeError(message)) is error
+
+
+def _fail_in_cudnn(run, model):
+    raise RuntimeError("FIND was unable to find an engine to execute this computation")
+
+
+def test_cudnns_other_reason_for_that_error_is_named(sim, tmp_path):
+    assert "a convolution that it does not support" in explanation(sim, tmp_path, evaluate=_fail_in_cudnn)
 
 
 def _exhaust_the_cpu(how):

@@ -15,8 +15,12 @@ from paceline.records.memory import ModuleMemory
 from paceline.settings import MiB, format_bytes, parse_size
 from paceline.tracing import tensors_in
 
+# torch swallows the errors of a convolution's workspaces, and raises this once no algorithm is left.
+_NO_ALGORITHM = re.compile(r"(GET|FIND) was unable to find an engine|Unable to find a valid cuDNN algorithm")
 # Libraries that allocate for themselves report exhaustion in their own words.
-_SIGNS = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory")
+_SIGNS = re.compile(
+    rf"out of memory|_STATUS_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory|{_NO_ALGORITHM.pattern}"
+)
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+ (?:[KMGT]iB|b))")
 # Tensors can be freed as the error travels up, so torch's account of the moment itself is the better one.
 _ACCOUNT = re.compile(r"([\d.]+ [KMGT]iB) is allocated by PyTorch.*? ([\d.]+ (?:[KMGT]iB|b))\w* is reserved")
@@ -133,9 +137,13 @@ def explain(
     if modules and (top := modules[0]).activation_bytes >= 0.01 * (rest_bytes or 0):
         sentences.append(f"Module {top.name} keeps most activations: {format_bytes(top.activation_bytes)}.")
     wanted_bytes = (rest_bytes or 0) + asked_bytes
-    return " ".join(
-        [*sentences, *_remedies(place, room, needed, wanted_bytes, job), *_reliefs(room, needed, asked_bytes)]
-    )
+    sentences += [*_remedies(place, room, needed, wanted_bytes, job), *_reliefs(room, needed, asked_bytes)]
+    if _NO_ALGORITHM.search(str(error)):
+        sentences.append(
+            "The error was cuDNN's, which says the same of a convolution that it does not support on this "
+            "GPU. If memory was not short, try another dtype, or torch.backends.cudnn.enabled = False."
+        )
+    return " ".join(sentences)
 
 
 def is_of_the_host(error: BaseException) -> bool:
