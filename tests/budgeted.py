@@ -3,15 +3,20 @@
 import json
 import re
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
 
 import paceline
+from paceline.recompute.pilot import Pilot
+from paceline.recompute.storages import can_digest
 from paceline.settings import parse_size
+from taping import CPU, differences, dropping, everything_after
 from toy import weights_of
 
 WIDTH, EXAMPLES = 64, 2048
+VARIED = "got another result from the same inputs"
 
 
 class Block(nn.Module):
@@ -128,3 +133,80 @@ def refusal(budget, **options):
     lowest = re.search(r"can is memory.budget=(\w+)", message)[1]
     micro = re.search(r"data.micro_batch_size=(\d+)", message)
     return message, int(parse_size("", lowest).amount), micro and int(micro[1])
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def with_everything_dropped(model, loss_fn, dtype=None, device=CPU):
+    """What differs from a plain pass, the ops that were replayed, and those that were found to vary."""
+    tape, varied = dropping(1.0, checks=can_digest(device), device=device), []
+    steering = tape.steering
+    steering.varied = lambda recipe: varied.append(recipe.kind.name)
+    plain, taped = (everything_after(model, loss_fn, each, dtype, device) for each in (None, tape))
+    return differences(plain, taped), steering.replayed, varied
+
+
+class Passes(NamedTuple):
+    """For each step: its loss, gradients, buffers and random state, and the ops that it replayed."""
+
+    states: list
+    replayed: list
+    record: dict
+    log: str
+
+
+def passes(budget_bytes, build, batch, steps=4, **settings):
+    """Runs a model that returns its loss. No weight is updated, so one step's rounding stays in that step."""
+    states, replayed, replay = [], [], Pilot.replay
+
+    def noted(pilot, recipe, call):
+        replayed[-1].append(recipe.kind.name)
+        return replay(pilot, recipe, call)
+
+    memory = {"budget": budget_bytes and f"{int(budget_bytes)}B"}
+    config = paceline.Config(memory=memory, sync=paceline.NoSync(), **settings)
+    with mock.patch.object(Pilot, "replay", noted), paceline.Run(config) as run:
+        torch.manual_seed(0)
+        run.attach(model := build().to(run.device))
+        for inputs in run.batches(batch for _ in range(steps)):
+            replayed.append([])
+            model.zero_grad()
+            with run.forward():
+                loss = model(inputs)
+            loss.backward()
+            state = {"loss": loss.detach(), "random": torch.rand(4, device=run.device)}
+            state |= {f"gradient of {name}": each.grad for name, each in model.named_parameters()}
+            states.append(
+                {name: each.cpu().clone() for name, each in [*state.items(), *model.named_buffers()]}
+            )
+    (record,) = json.loads((run.dir / "memory.json").read_text())["ranks"]
+    return Passes(states, replayed, record, (run.dir / "rank0.log").read_text())
+
+
+class Attending(nn.Module):
+    """All that it saves is made by attention, so no budget can be met without replaying that."""
+
+    def __init__(self, attend, width, depth):
+        super().__init__()
+        self.attend, self.depth, self.gain = attend, depth, nn.Parameter(torch.ones(width))
+
+    def forward(self, heads):
+        heads = heads * self.gain.to(heads.dtype)
+        for _ in range(self.depth):
+            heads = self.attend(heads)
+        return heads.mean(2).float().square().mean()
+
+
+class Convolving(nn.Sequential):
+    """Half of what it saves is made by convolutions, and half by BatchNorm."""
+
+    def __init__(self, channels, depth):
+        super().__init__()
+        for _ in range(depth):
+            convolution = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+            self.extend([convolution, nn.BatchNorm2d(channels), nn.ReLU(inplace=True)])
+
+    def forward(self, images):
+        return super().forward(images).mean((2, 3)).float().square().sum()

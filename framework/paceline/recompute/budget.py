@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from paceline.errors import PacelineError
 from paceline.memory.monitor import Memory
 from paceline.memory.tensors import owning
+from paceline.recompute.distrust import Distrust
 from paceline.recompute.fence import Fence
 from paceline.recompute.foresight import foresee
 from paceline.recompute.gauge import Gauge
@@ -54,6 +55,21 @@ class _Pass(NamedTuple):
     is_early: bool
 
 
+class _OneThread:
+    """Makes backward run on the calling thread, until `remove`.
+
+    cuDNN caches its choice of algorithm for each thread, so on autograd's own thread a replay could choose
+    another. It lasts for the whole run, since that thread would bring cuBLAS workspaces that no plan counts.
+    """
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+
+    def remove(self) -> None:
+        self._undo.close()
+
+
 class Budget:
     def __init__(
         self,
@@ -68,6 +84,7 @@ class Budget:
         self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
         self._gauge, self._correction_bytes = Gauge(device), 0
         self._fence = Fence(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
+        self._distrust = Distrust()
         self._pass: _Pass | None = None
         self._batch_bytes, self._examples, self._passes = 0, 1, 0
         self._outer_modes: list[Any] | None = None
@@ -87,7 +104,9 @@ class Budget:
         self._memory.surround_backward(
             lambda: self._pass.pilot.backward() if self._pass else contextlib.nullcontext()
         )
-        return [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
+        hooks = [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
+        # A calibration for a run with no budget has to measure what that run will hold.
+        return [*hooks, _OneThread()] if self._memory.budget_bytes else hooks
 
     def begin_iteration(self, batch: Iterable[Tensor], examples: int) -> None:
         self.note_batch(batch, examples)
@@ -157,7 +176,7 @@ class Budget:
         if route is not None and not library.sites[site].is_tight:
             return None
         fence = self._fence if self._requested is None else None
-        pilot = Pilot(self._gauge, self._bytes, fence)
+        pilot = Pilot(self._gauge, self._bytes, fence, self._distrust)
         if route is None:
             self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
             pilot.explore()
@@ -190,13 +209,16 @@ class Budget:
         finally:
             pilot.close(has_failed)
         self._has_failed |= pilot.guard.has_failed
-        if trace is None:
+        if self._distrust.end_pass():
+            self.library.forget()
+        elif trace is None:
             self.library.note_pass(site, pilot.has_strayed)
         elif self._requested is not None:
             self._requested.append(trace)
         else:
             self.library.add(trace)
-            if is_early:
+            # A budget that only a distrusted op puts out of reach must not end the run.
+            if is_early and not self._distrust.shapes:
                 kept = set(map(id, self.library.sites[site].traces))
                 others = [each for each in self._unreviewed if each[0].site != site or id(each[0]) in kept]
                 self._unreviewed = [*others, (trace, self._state_bytes)]

@@ -1,7 +1,7 @@
 """Keeping a GPU's reserved memory near the budget, so that the saving shows in nvidia-smi.
 
 torch gives cached memory back only when it meets a cap. So a pass runs under one, and an op that still finds
-no room is tried again under a higher one. The fence itself never ends a run.
+no room is tried again under a higher one. The fence itself never ends a run, nor changes a result.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paceline.memory.exhaustion import find_exhaustion
 from paceline.memory.phases import has_compiled
 
 # The cap starts this share above the budget, for the gaps between tensors, and rises by as much at a time.
@@ -54,17 +55,42 @@ class Fence:
         while True:
             try:
                 return call()
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if find_exhaustion(error) is None:
+                    raise
                 if free is not None and free(int(_NOTCH / 2 * self._budget_bytes)):
                     continue
                 if self._notches is None:
                     raise
                 self._move(self._notches + 1 if self._notches < _MOST_NOTCHES else None)
 
+    def run_uncapped(
+        self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None
+    ) -> Any:
+        """Runs a convolution with the cap lifted, and then gives back the cache as the cap would have.
+
+        When cuDNN is refused a workspace it raises nothing, but changes to another algorithm for good.
+        """
+        notches, before_bytes = self._notches, self._reserved_bytes()
+        self._move(None)
+        try:
+            result = self.run(call, can_retry, free)
+        finally:
+            self._move(notches)
+        if notches is not None and self._reserved_bytes() > max(before_bytes, self._cap_bytes(notches)):
+            torch.cuda.empty_cache()
+        return result
+
+    def _reserved_bytes(self) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(self._device)["reserved_bytes"]["all"]["current"])
+
+    def _cap_bytes(self, notches: int) -> int:
+        return int(self._budget_bytes * (1 + notches * _NOTCH))
+
     def _move(self, notches: int | None) -> None:
         if notches != self._notches:
             self._notches = notches
-            self._set_cap(notches and int(self._budget_bytes * (1 + notches * _NOTCH)))
+            self._set_cap(notches and self._cap_bytes(notches))
 
 
 def from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:

@@ -74,6 +74,11 @@ class Library:
         if site.strays >= site.patience:
             site.routes, site.traces, site.strays, site.patience = [], [], 0, site.patience * _BACKOFF
 
+    def forget(self) -> None:
+        """Drops every plan and trace, so that each site is traced and planned anew."""
+        for site in self.sites.values():
+            site.routes, site.traces, site.strays = [], [], 0
+
     def plan_the_rest(self) -> None:
         """A run of a step or two has a curve to show too."""
         for site in self.sites.values():

@@ -50,6 +50,10 @@ class Kind(NamedTuple):
     is_random: bool = False
     is_tunable: bool = False
     is_batch_norm: bool = False
+    # Forward or backward. cuDNN chooses its algorithm by the memory that it can get.
+    is_convolution: bool = False
+    # Of `dropout_p`, in attention, which torch tags as random even when that is 0.
+    dropout_position: int | None = None
     # Whether it can be called again after running out of memory.
     can_retry: bool = False
 
@@ -80,6 +84,7 @@ def _classify(op: Any) -> Kind:
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_listed = name in f"{_TUNABLE} {_BATCH_NORMS} {_FILLS} {_OTHERS}".split()
     is_simple = written in ((), ((0, "self"),)) and not name.startswith(("_foreach", "_fused_", "_amp"))
+    names = [argument.name for argument in schema.arguments]
     return Kind(
         name,
         op._op,
@@ -92,6 +97,8 @@ def _classify(op: Any) -> Kind:
         is_random=is_random,
         is_tunable=name in _TUNABLE.split(),
         is_batch_norm=name in _BATCH_NORMS.split(),
+        is_convolution="convolution" in name,
+        dropout_position=names.index("dropout_p") if "dropout_p" in names else None,
         can_retry=is_simple or not written,
     )
 
@@ -107,10 +114,23 @@ def updates_statistics(kind: Kind, args: Any) -> bool:
     return kind.is_batch_norm and bool(args[5])
 
 
+def draws_numbers(kind: Kind, args: Any) -> bool:
+    if (position := kind.dropout_position) is None:
+        return kind.is_random
+    # The dispatcher leaves out trailing arguments that have their default values.
+    return position < len(args) and bool(args[position])
+
+
 def is_repeatable(kind: Kind, args: Any) -> bool:
     """cuDNN may compute a transposed convolution with atomic additions, whose order varies."""
     is_transposed = kind.name == "convolution" and args[6] and args[0].is_cuda
     return not is_transposed or bool(torch.backends.cudnn.deterministic)
+
+
+def may_benchmark(kind: Kind, device: torch.device) -> bool:
+    """Whether cuDNN times its algorithms for this op, as it does at the first call with each shape."""
+    is_pure = kind.is_convolution and not kind.written
+    return is_pure and device.type == "cuda" and bool(torch.backends.cudnn.benchmark)
 
 
 def generator_of(kwargs: dict[str, Any], device: torch.device) -> torch.Generator:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from paceline.recompute import ops, storages
+from paceline.recompute.distrust import Distrust
 from paceline.recompute.fence import Fence, from_same_content, from_same_state
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.guard import Guard
@@ -33,12 +34,14 @@ class Route:
 
 
 class Pilot(Steering):
-    def __init__(self, gauge: Gauge, budget_bytes: int, fence: Fence | None = None) -> None:
+    def __init__(
+        self, gauge: Gauge, budget_bytes: int, fence: Fence | None = None, distrust: Distrust | None = None
+    ) -> None:
         self.tape = Tape(gauge.device, self)
         self.guard = Guard(self.tape.ledger, gauge, budget_bytes)
         self.scout: Scout | None = None
         self.has_strayed = False
-        self._gauge, self._fence = gauge, fence
+        self._gauge, self._fence, self._distrust = gauge, fence, distrust or Distrust()
         self._route: Route | None = None
         self._is_guarding = self._has_turned = self._is_first = False
         self._slack_bytes = self._ops = 0
@@ -82,16 +85,17 @@ class Pilot(Steering):
             if self._fence is not None:
                 self._fence.take_down()
 
-    def may_replay(self, number: int, kind: Kind) -> bool:
+    def may_replay(self, number: int, kind: Kind, args: Any) -> bool:
         self._ops = number + 1
+        is_trusted = not (self._distrust.shapes and self._distrust.covers(kind, args))
         if self.scout is not None:
-            self.scout.expect(kind)
+            self.scout.expect(kind, is_trusted)
         if (route := self._route) is None:
-            return True
+            return is_trusted
         if number < len(route.plan.ops) and route.plan.ops[number][0] == kind.name:
-            return number not in route.distrusted
+            return is_trusted and number not in route.distrusted
         self._leave_route()
-        return True
+        return is_trusted
 
     def recorded(self, recipe: Recipe) -> Sequence[int]:
         if self.scout is not None:
@@ -113,13 +117,16 @@ class Pilot(Steering):
             scout.look_for_deaths()
         if self._is_guarding:
             self.guard.before_op(op, kind, args, kwargs)
-        mark = self._gauge.mark() if scout else (0, 0)
         call: Callable[[], Any] = partial(kind.call, *args, **kwargs)
+        if scout is not None and ops.may_benchmark(kind, self._gauge.device):
+            # The search takes the largest workspace of any algorithm, which no later pass will need.
+            self._fenced(call, kind)
+        mark = self._gauge.mark() if scout else (0, 0)
         if self._is_fenced() and kind.is_random:
             call = from_same_state(call, ops.generator_of(kwargs, self._gauge.device))
         elif self._is_fenced() and kind.is_batch_norm:
             call = from_same_content(call, list(ops.written_by(kind, args, kwargs)))
-        result = self._fenced(call, kind.can_retry)
+        result = self._fenced(call, kind)
         if scout is not None:
             scout.ran(op, kind, args, kwargs, result, self._gauge.scratch_bytes(mark))
         return result
@@ -128,7 +135,10 @@ class Pilot(Steering):
         if self._is_guarding:
             made_bytes = sum(value.nbytes for value in recipe.outputs if value is not None)
             self.guard.make_room(0 if works_in_place(recipe) else made_bytes, made_bytes)
-        return self._fenced(call, can_retry=True)
+        return self._fenced(call, recipe.kind, is_replay=True)
+
+    def varied(self, recipe: Recipe) -> None:
+        self._distrust.add(recipe)
 
     def saved(self, value: Value) -> None:
         if self.scout is not None:
@@ -178,7 +188,8 @@ class Pilot(Steering):
             if self._fence is not None and not is_in_backward():
                 self._fence.put_up()
 
-    def _fenced(self, call: Callable[[], Any], can_retry: bool) -> Any:
+    def _fenced(self, call: Callable[[], Any], kind: Kind, is_replay: bool = False) -> Any:
         if self._fence is None or not self._fence.is_up:
             return call()
-        return self._fence.run(call, can_retry, self.guard.free if self._is_guarding else None)
+        run = self._fence.run_uncapped if kind.is_convolution else self._fence.run
+        return run(call, kind.can_retry or is_replay, self.guard.free if self._is_guarding else None)

@@ -1,22 +1,21 @@
 """Running recipes again, exactly as they first ran."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import PacelineError
-from paceline.recompute.ops import swap_backend_settings, updates_statistics
-from paceline.recompute.storages import digest_of, is_unshared, whole
+from paceline.recompute.ops import draws_numbers, swap_backend_settings, updates_statistics
+from paceline.recompute.steering import Steering
+from paceline.recompute.storages import digest_of, digest_of_elements, is_unshared, whole
 from paceline.recompute.values import Ledger, Recipe, Value, View, recipes_behind
 
-# Takes a recipe, and a call that replays it and gives its outputs.
-Runner = Callable[[Recipe, Callable[[], Any]], Any]
+_OTHER_RESULT = "it gave another result than in the forward pass"
 
 
-def make_again(value: Value, ledger: Ledger, run: Runner) -> None:
+def make_again(value: Value, ledger: Ledger, steering: Steering) -> None:
     """Bring back an absent value, and on the way every other absent one that it is made from."""
     recipes = recipes_behind(value, lambda each: each.storage is not None)
     if recipes is None:
@@ -38,7 +37,7 @@ def make_again(value: Value, ledger: Ledger, run: Runner) -> None:
             torch._C.DisableTorchFunction(),
         ):
             for recipe in recipes:
-                _replay(recipe, ledger, run)
+                _replay(recipe, ledger, steering)
                 for _ in recipe.inputs:
                     locked.pop().locks -= 1
     finally:
@@ -54,18 +53,43 @@ def works_in_place(recipe: Recipe) -> bool:
     return target.uses == 1 and target.storage is not None and is_unshared(target.storage)
 
 
-def _replay(recipe: Recipe, ledger: Ledger, run: Runner) -> None:
+def _replay(recipe: Recipe, ledger: Ledger, steering: Steering) -> None:
     for each in recipe.inputs:
         if each.was_written_unseen() or each.storage is None or each.storage.nbytes() != each.nbytes:
             raise _differs(recipe, "one of its inputs has since been changed in place")
-    result = run(recipe, lambda: _call(recipe))
-    for value, tensor in zip(recipe.outputs, outputs_in(result), strict=True):
+    outputs = outputs_in(steering.replay(recipe, lambda: _call(recipe)))
+    is_explained = False
+    for value, tensor in zip(recipe.outputs, outputs, strict=True):
         if value is not None and value.uses and value.storage is None:
             storage = tensor.untyped_storage()
-            is_same = storage.nbytes() == value.nbytes
-            if not is_same or (value.digest is not None and value.digest != digest_of(storage, value.device)):
-                raise _differs(recipe, "it gave another result than in the forward pass")
+            if storage.nbytes() != value.nbytes:
+                raise _differs(recipe, _OTHER_RESULT)
+            if value.digest is not None and value.digest != (digest := digest_of(storage, value.device)):
+                if not is_explained:
+                    _explain_difference(recipe, outputs[0], steering)
+                is_explained, value.has_varied, value.digest = True, True, digest
             ledger.restore(value, storage)
+
+
+def _explain_difference(recipe: Recipe, result: Tensor, steering: Steering) -> None:
+    """Finds why an output of a replay has other bits, and raises PacelineError if backward cannot use it."""
+    # The replay may have overwritten its target, which only the tape could reach before.
+    for each in recipe.inputs[recipe.reads_target :]:
+        if each.storage is None or each.digest != digest_of(each.storage, each.device):
+            raise _differs(recipe, _OTHER_RESULT)
+    if any(each.has_varied for each in recipe.inputs):
+        return
+    # The same inputs gave the same result, so the difference is in bytes that the kernel leaves
+    # uninitialised: a seed without dropout, padding, or cuDNN's reserve space.
+    if recipe.result_digest == digest_of_elements(result):
+        return
+    if draws_numbers(recipe.kind, recipe.args):
+        raise PacelineError(
+            f"memory.budget cannot recompute {recipe.op}: {_OTHER_RESULT}, from the same inputs and the "
+            "same state of its generator. If another thread draws from that generator, give the thread its "
+            "own torch.Generator. Otherwise unset memory.budget."
+        )
+    steering.varied(recipe)
 
 
 def outputs_in(result: Any) -> Any:

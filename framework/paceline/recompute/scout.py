@@ -59,9 +59,9 @@ class Scout:
             self._made[id(tensor.untyped_storage())] = len(self._floor)
         self._note_moment(scratch)
 
-    def expect(self, kind: Kind) -> None:
+    def expect(self, kind: Kind, is_trusted: bool) -> None:
         """An op on the allow-list is next, and may or may not get a recipe."""
-        self._ops.append(Op(kind.name, [], [], False, True, 0, 0, 0))
+        self._ops.append(Op(kind.name, [], [], False, is_trusted, 0, 0, 0))
 
     def recorded(self, recipe: Recipe) -> None:
         inputs = [value.number for value in recipe.inputs]

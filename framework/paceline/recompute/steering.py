@@ -13,7 +13,7 @@ class Steering:
     # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
     checks = False
 
-    def may_replay(self, number: int, kind: Kind) -> bool:
+    def may_replay(self, number: int, kind: Kind, args: Any) -> bool:
         """Asked once for each op on the allow-list, in order."""
         return True
 
@@ -26,6 +26,9 @@ class Steering:
 
     def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
         return call()
+
+    def varied(self, recipe: Recipe) -> None:
+        """Its replay has given another result from the same inputs, and backward goes on with that."""
 
     def saved(self, value: Value) -> None:
         pass

@@ -82,6 +82,12 @@ def digest_of(storage: UntypedStorage, device: torch.device) -> int:
     return int(words.sum(dtype=dtype).add_(words[::_SAMPLE_STRIDE].sum(dtype=dtype), alpha=2))
 
 
+def digest_of_elements(tensor: Tensor) -> int:
+    """Like `digest_of`, but without the gaps that the tensor leaves in its storage."""
+    has_gaps = tensor.nbytes < tensor.untyped_storage().nbytes()
+    return digest_of((tensor.clone() if has_gaps else tensor).untyped_storage(), tensor.device)
+
+
 @functools.cache
 def can_digest(device: torch.device) -> bool:
     """False on a device that keeps shapes and computes nothing."""

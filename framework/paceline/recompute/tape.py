@@ -166,7 +166,7 @@ class Tape(TorchDispatchMode):
     def _recipe_for(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
         recipe = Recipe(self._ops, op, kind)
         self._ops += 1
-        if not self.steering.may_replay(recipe.number, kind) or not self._is_on_own_stream():
+        if not self.steering.may_replay(recipe.number, kind, args) or not self._is_on_own_stream():
             return None
         if kind.is_tunable:
             if not ops.is_repeatable(kind, args):
@@ -204,6 +204,9 @@ class Tape(TorchDispatchMode):
         # NumPy may refill its buffer before backward. Weights that are mapped from a file look the same.
         if value.recipe is None and storages.is_lent(storage) and not value.is_parameter():
             raise _Unusual
+        # If a replay differs, this shows whether the input is to blame.
+        if self.steering.checks and value.digest is None:
+            value.digest = storages.digest_of(storage, value.device)
         return View(value, argument)
 
     def _value_in(self, tensor: Tensor, storage: UntypedStorage) -> Value:
@@ -219,8 +222,9 @@ class Tape(TorchDispatchMode):
 
     def _may_have_changed(self, value: Value, tensor: Tensor, storage: UntypedStorage) -> bool:
         if value.recipe is None:
-            return value.was_written_unseen()
-        if tensor._version != value.version or storages.is_lent(storage):
+            if value.was_written_unseen():
+                return True
+        elif tensor._version != value.version or storages.is_lent(storage):
             return True
         return value.digest is not None and value.digest != storages.digest_of(storage, value.device)
 
@@ -249,6 +253,8 @@ class Tape(TorchDispatchMode):
             recipe.outputs.append(value)
         if recipe.outputs[0] is not None:
             self._pin_small_inputs(recipe, recipe.outputs[0].nbytes)
+            if checks and not recipe.kind.written:
+                recipe.result_digest = storages.digest_of_elements(outputs[0])
         for position in self.steering.recorded(recipe):
             if position < len(recipe.outputs) and (value := recipe.outputs[position]) is not None:
                 # This use keeps the inputs within reach until the value has been saved.
@@ -314,7 +320,7 @@ class Tape(TorchDispatchMode):
     def _storage_of(self, value: Value) -> UntypedStorage:
         if value.storage is None:
             with self.looking_away():
-                make_again(value, self.ledger, self.steering.replay)
+                make_again(value, self.ledger, self.steering)
         assert value.storage is not None
         return value.storage
 

@@ -19,7 +19,7 @@ class Value:
     """The content of one storage, between two writes."""
 
     __slots__ = (
-        *("device", "digest", "is_own", "is_spoilt", "locks", "nbytes", "number", "origin"),
+        *("device", "digest", "has_varied", "is_own", "is_spoilt", "locks", "nbytes", "number", "origin"),
         *("recipe", "saves", "storage", "uses", "version", "witness"),
     )
 
@@ -35,6 +35,8 @@ class Value:
         self.witness: weakref.ref[Tensor] | None = None
         self.is_spoilt = False
         self.digest: int | None = None
+        # Whether a replay has given it other bits than it first had. What is made from it may then vary too.
+        self.has_varied = False
         # Whether the model has let go of it, so that holding it costs memory.
         self.is_own = False
 
@@ -67,7 +69,7 @@ class Recipe:
 
     __slots__ = (
         *("absent", "args", "generator", "inputs", "kind", "kwargs", "number"),
-        *("op", "outputs", "pins", "reads_target", "settings"),
+        *("op", "outputs", "pins", "reads_target", "result_digest", "settings"),
     )
 
     def __init__(self, number: int, op: Any, kind: Kind) -> None:
@@ -78,6 +80,8 @@ class Recipe:
         self.outputs: list[Value | None] = []
         self.generator: tuple[torch.Generator, Tensor] | None = None
         self.settings: list[Any] | None = None
+        # Of the first output's elements, in a checked pass.
+        self.result_digest: int | None = None
         # Whether it works in place on its first input.
         self.reads_target = False
         # Small inputs that nothing could make again, kept in case an output is evicted.
