@@ -8,6 +8,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -18,6 +20,7 @@ import paceline
 from measuring import hand_back, kept_run
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.pilot import Pilot
+from paceline.recompute.values import Recipe
 from paceline.records.budget import Plan, Plans
 from paceline.records.files import write_json
 from paceline.records.shapes import read_record, restore
@@ -117,17 +120,35 @@ def _forward_line() -> int:
     )
 
 
-def on_gpu(name: str, examples: str, budget: str) -> dict:
-    sync = paceline.Average(every=3, check_finite=False)
-    with kept_run("run", device="cuda", sync=sync, memory={"budget": budget}) as run:
+def count_replays() -> Counter[str]:
+    """Returns a count by op, which every later replay in this process adds to."""
+    counts, replay = Counter[str](), Pilot.replay
+
+    def counted(pilot: Pilot, recipe: Recipe, call: Callable[[], object]) -> object:
+        counts[recipe.kind.name] += 1
+        return replay(pilot, recipe, call)
+
+    Pilot.replay = counted
+    return counts
+
+
+def on_gpu(name: str, examples: str, budget: str, precision: str) -> dict:
+    sync, replays = paceline.Average(every=3, check_finite=False), count_replays()
+    with kept_run("run", device="cuda", sync=sync, precision=precision, memory={"budget": budget}) as run:
         model, batch, loss_fn = SUBJECTS[name](int(examples))
+        if precision != "fp32":
+            model.to(memory_format=torch.channels_last)
         run.attach(model.to(run.device), torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9))
         requests = []
         for each in run.batches(batch for _ in range(12)):
             run.step(lambda each: loss_fn(model, each), each)
             requests.append(torch.cuda.memory_stats()["num_device_alloc"])
     record = json.loads((run.dir / "memory.json").read_text())["ranks"][run.rank]
-    return record | {"requests": [later - earlier for earlier, later in itertools.pairwise(requests)]}
+    return record | {
+        "requests": [later - earlier for earlier, later in itertools.pairwise(requests)],
+        "replays": replays,
+        "has_varied": "got another result" in (run.dir / f"rank{run.rank}.log").read_text(),
+    }
 
 
 if __name__ == "__main__":

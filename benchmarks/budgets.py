@@ -1,6 +1,7 @@
 """The suites of memory.budget."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ FULL_SIZE = {"ResNet-50": (184, 0.335, 0.5), "GPT-2": (8, 0.39, 0.5)}
 # The batch, its side or length, and the rounds that are timed.
 ON_CPU = {"ResNet-50": (4, 224, 21), "GPT-2": (2, 512, 7)}
 ON_GPU = {"ResNet-50": (184, "5.5GiB"), "GPT-2": (8, "7GiB")}
+_KERNELS = "convolution|batch_norm|attention"
 
 
 def budget() -> None:
@@ -55,9 +57,11 @@ def budget_time() -> None:
     print_table("Real passes on one CPU thread", columns)
 
 
-def record_on_gpus(under: list[str], name: str, examples: int, size: str, ranks: int) -> dict:
+def record_on_gpus(
+    under: list[str], name: str, examples: int, size: str, ranks: int, precision: str = "fp32"
+) -> dict:
     """Of the rank that took the most."""
-    records = launch("budget_steps.py", "gpu", name, examples, size, ranks=ranks, under=under)
+    records = launch("budget_steps.py", "gpu", name, examples, size, precision, ranks=ranks, under=under)
     return max(records, key=lambda each: (each["peak_allocated_bytes"], each["process_bytes"] or 0))
 
 
@@ -65,11 +69,15 @@ def cells(record: dict) -> dict[str, str]:
     budget_bytes, items, shown = record["budget_bytes"], record["items"], "unknown"
     if record["process_bytes"] is not None:
         shown = f"{(record['process_bytes'] - items['context'] - items['communicator']) / budget_bytes:.3f}"
+    kernels = [
+        f"{count} of `{op}`" for op, count in sorted(record["replays"].items()) if re.search(_KERNELS, op)
+    ]
     return {
         "Plain peak, predicted": f"{record['recomputation'][0]['curve'][0][0] / GiB:.2f} GiB",
         "Peak allocated, of the budget": f"{record['peak_allocated_bytes'] / budget_bytes:.3f}",
         "NVML less context and communicator": shown,
         "Requests to the driver, from step 2 on": " ".join(map(str, record["requests"])),
+        "Replays of convolutions, BatchNorm and attention": ", ".join(kernels) or "none",
     }
 
 

@@ -26,8 +26,12 @@ MEMORY_VARIANTS = [
     "Paceline diloco, offload",
     "Paceline average, overlap",
 ]
-# By model: the package that has it, the batch and the budget.
-BUDGETS = {"ResNet-50": ("torchvision", 92, "3GiB"), "GPT-2": ("transformers", 4, "4.5GiB")}
+# By model: the package that has it, the batch, the budget, the precision, and the ops that must be replayed.
+# cuDNN's BatchNorm takes fp16 and not bf16.
+BUDGETS = {
+    "ResNet-50": ("torchvision", 128, "2.25GiB", "fp16", ["convolution", "batch_norm"]),
+    "GPT-2": ("transformers", 4, "4GiB", "bf16", ["attention"]),
+}
 
 
 def layout(gpus: int) -> dict[str, int]:
@@ -102,14 +106,20 @@ def finder() -> None:
 
 
 def budget(ranks: int) -> None:
-    over = []
-    for name, (package, examples, size) in BUDGETS.items():
+    faults = []
+    for name, (package, examples, size, precision, ops) in BUDGETS.items():
         if is_installed(package, name):
-            record = budgets.record_on_gpus([], name, examples, size, ranks)
-            column = {f"{name}, batch {examples}, {size}": budgets.cells(record)}
+            precision = precision if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+            record = budgets.record_on_gpus([], name, examples, size, ranks, precision)
+            column = {f"{name}, {precision}, batch {examples}, {size}": budgets.cells(record)}
             print_table(f"A budget at world size {ranks}", column)
-            over += [name] * (record["peak_allocated_bytes"] > record["budget_bytes"])
-    require(not over, f"The peak is above the budget for {' and '.join(over)}.")
+            if record["peak_allocated_bytes"] > record["budget_bytes"]:
+                faults.append(f"{name}'s peak is above the budget.")
+            if record["has_varied"]:
+                faults.append(f"A replay in {name} gave another result.")
+            missing = [op for op in ops if not any(op in replayed for replayed in record["replays"])]
+            faults += [f"{name} replayed no {op}." for op in missing]
+    require(not faults, " ".join(faults))
 
 
 def require(holds: bool, complaint: str) -> None:
