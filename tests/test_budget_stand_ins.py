@@ -247,6 +247,26 @@ def test_cache_that_a_convolution_leaves_above_the_cap_is_given_back(sim):
     assert sim(uncapped, values=False) == [([108, None, 108, None, 108], [40, 0])]
 
 
+def with_cache_in_the_way():
+    device = torch.device("cuda", 0)
+    make = partial(torch.empty, dtype=torch.uint8, device=device)
+    make(80 * MiB)
+    total_bytes = torch.cuda.mem_get_info()[1]
+    fence = Fence(
+        100 * MiB,
+        device,
+        lambda cap: torch.cuda.set_per_process_memory_fraction((cap or total_bytes) / total_bytes),
+    )
+    fence.put_up()
+    fence.prepare(90 * MiB)
+    fence.run_uncapped(lambda: make(90 * MiB), True, None)
+    return torch.cuda.max_memory_reserved() // MiB
+
+
+def test_room_for_a_convolutions_output_is_found_under_the_cap(sim):
+    assert sim(with_cache_in_the_way, values=False) == [90]
+
+
 @pytest.mark.parametrize(
     ("message", "calls"),
     [("GET was unable to find an engine to execute this computation", 3), ("shapes do not match", 1)],

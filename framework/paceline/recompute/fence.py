@@ -4,6 +4,7 @@ torch gives cached memory back only when it meets a cap. So a pass runs under on
 no room is tried again under a higher one. The fence itself never ends a run, nor changes a result.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,12 @@ class Fence:
                 if self._notches is None:
                     raise
                 self._move(self._notches + 1 if self._notches < _MOST_NOTCHES else None)
+
+    def prepare(self, size_bytes: int) -> None:
+        """Gets a free block of this size into the cache, under the cap, for an op that will run uncapped."""
+        if self._notches is not None:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
 
     def run_uncapped(
         self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None

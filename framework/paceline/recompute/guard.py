@@ -40,7 +40,7 @@ class Guard:
     def before_op(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
         # An op may copy an input, or take scratch space of about that size.
         largest_bytes = max((each.nbytes for each in tensors_in(args) if is_ordinary(each)), default=0)
-        needed_bytes = 0 if kind.written else _predict(op, args, kwargs)
+        needed_bytes = 0 if kind.written else predict_output_bytes(op, args, kwargs)
         if needed_bytes is None:
             self.make_room(0, _UNKNOWN_GROWTH * largest_bytes)
         else:
@@ -109,7 +109,7 @@ def _cost(value: Value) -> float:
     return value.nbytes * (_TUNABLE_COST if value.recipe and value.recipe.kind.is_tunable else 1)
 
 
-def _predict(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
+def predict_output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
     """The bytes of an op's outputs, from a call on tensors that have shapes alone."""
     if getattr(op, "namespace", None) != "aten":
         return None

@@ -9,7 +9,7 @@ from paceline.recompute import ops, storages
 from paceline.recompute.distrust import Distrust
 from paceline.recompute.fence import Fence, from_same_content, from_same_state
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.guard import Guard
+from paceline.recompute.guard import Guard, predict_output_bytes
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import works_in_place
 from paceline.recompute.scout import Scout
@@ -117,6 +117,8 @@ class Pilot(Steering):
             scout.look_for_deaths()
         if self._is_guarding:
             self.guard.before_op(op, kind, args, kwargs)
+        if kind.is_convolution and self._fence is not None:
+            self._fence.prepare(predict_output_bytes(op, args, kwargs) or 0)
         call: Callable[[], Any] = partial(kind.call, *args, **kwargs)
         if scout is not None and ops.may_benchmark(kind, self._gauge.device):
             # The search takes the largest workspace of any algorithm, which no later pass will need.
@@ -132,9 +134,13 @@ class Pilot(Steering):
         return result
 
     def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
+        if not (self._is_guarding or self._is_fenced()):
+            return call()
+        made_bytes = sum(value.nbytes for value in recipe.outputs if value is not None)
         if self._is_guarding:
-            made_bytes = sum(value.nbytes for value in recipe.outputs if value is not None)
             self.guard.make_room(0 if works_in_place(recipe) else made_bytes, made_bytes)
+        if recipe.kind.is_convolution and self._fence is not None:
+            self._fence.prepare(made_bytes)
         return self._fenced(call, recipe.kind, is_replay=True)
 
     def varied(self, recipe: Recipe) -> None:
