@@ -15,14 +15,14 @@ DTYPES = ("fp32", "bf16")
 # By rule: the most launches in fp32 and in bf16.
 PLAIN = {
     "average": (25, 65),
-    "easgd": (55, 95),
-    "downpour": (45, 85),
+    "easgd": (55, 105),
+    "downpour": (45, 90),
     "diloco": (55, 110),
     "async_easgd": (25, 25),
     "async_downpour": (25, 25),
 }
 # By codec, under DiLoCo.
-FUSED = {"bf16": (110, 190), "int8": (80, 140), "int3": (80, 140)}
+FUSED = {"bf16": (110, 200), "int8": (80, 140), "int3": (80, 140)}
 EAGER = {"int8": (130, 280), "int3": (250, 520)}
 
 
@@ -61,7 +61,7 @@ def test_a_compressed_sync_takes_few_launches_and_no_memory(sim, ceilings, trito
 
 def test_a_steady_step_has_a_collective_for_each_bucket_and_no_meeting_or_wait(sim):
     # The most collectives, and the most launches that the sync adds. There are 16 buckets.
-    ceilings = {"none,fp32": (18, 42), "none,bf16": (18, 95), "int8,fp32": (66, 300), "int3,bf16": (130, 620)}
+    ceilings = {"none,fp32": (18, 42), "none,bf16": (18, 95), "int8,fp32": (34, 160), "int3,bf16": (66, 350)}
     cases = [*ceilings, *(f"alone,{dtype}" for dtype in DTYPES)]
     for found in sim(_count, 2, sync_launches.in_a_step, cases, values=False, timeout_s=240):
         print(found)

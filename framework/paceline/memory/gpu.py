@@ -132,6 +132,7 @@ class GpuMeter:
 
     @contextmanager
     def syncing(self, existing: list[torch.Tensor]) -> Iterator[None]:
+        del existing  # A sync may free the gradients among them, to borrow their memory.
         # NCCL connects peers and makes buffers when an algorithm is first used.
         self.poll()
         yield

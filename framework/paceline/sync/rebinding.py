@@ -24,6 +24,7 @@ class ReusablePlan:
         starts = [0, *itertools.accumulate(sizes)]
         stand_ins = torch.empty(starts[-1], dtype=tensors[0].dtype, device="meta").split_with_sizes(sizes)
         self._plan = transport.plan(stand_ins, divide_first=True)
+        self._plan.is_staged_twice = False  # On a GPU only a compressor needs a plan, and it stages once.
 
         def run_of(piece: Tensor, is_alone: bool) -> _Run:
             index = bisect.bisect(starts, offset := int(piece.storage_offset())) - 1
