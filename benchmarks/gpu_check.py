@@ -25,12 +25,12 @@ NO_GPU_EXIT_CODE = 3
 # Each stage's seconds, in their order. A stage also gets whatever the earlier ones have left.
 ALLOWANCES_S = {
     "machine": 40,
-    "nccl": 40,
+    "nccl": 70,
     "memory": 55,
     "finder": 80,
     "budget": 60,
     "tests-alone": 85,
-    "tests": 110,
+    "tests": 200,
 }
 _WRITE_PERIOD_S = 1.0
 _LOG_LINES = 60

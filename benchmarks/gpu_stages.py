@@ -71,15 +71,20 @@ def machine() -> None:
 
 
 def nccl(ranks: int) -> None:
-    steps = 20
+    model, steps, rounds = "large", 10, 5
     if "GPUSIM_DIR" in os.environ:
         # This benchmark reads values, which the simulator is slow to compute.
-        os.environ["GPUSIM_VALUES"], steps = "1", 1
-    found = launch("nccl_transport.py", steps, ranks=ranks, always_torchrun=True)[0]
+        os.environ["GPUSIM_VALUES"], model, steps, rounds = "1", "toy", 1, 1
+    found = launch("nccl_transport.py", model, steps, rounds, ranks=ranks, always_torchrun=True)[0]
     print(f"At world size {ranks}, the NCCL transport gave the right values in: {', '.join(found['calls'])}.")
-    if ranks > 1:
-        times = {name: f"{ms:.1f} ms" for name, ms in found["step_ms"].items()}
-        print_table("A step of the large model, on the slowest rank", {f"Mean of {steps}": times})
+    print(f"\nThe codecs are {' and '.join(found['codecs'])}.")
+    if ranks == 1:
+        print("\nNo byte leaves a lone GPU, so these times are those of launches, kernels and Python.")
+    for title, columns in (("A step", {"fp32": found["step_ms"]}), ("A blocking sync", found["sync_ms"])):
+        cells = {
+            label: {name: f"{ms:.2f} ms" for name, ms in times.items()} for label, times in columns.items()
+        }
+        print_table(f"{title} of the {model} model, on the slowest rank", cells)
 
 
 def memory(ranks: int) -> None:

@@ -19,7 +19,8 @@ import paceline
 from measuring import hand_back, own_gpu, scratch_run
 
 ALONE, DDP, OURS = "No sync", "DistributedDataParallel, bucket views", "sync=gradient"
-WIDTH, BLOCKS, BUCKETS = 192, 12, 16
+# Both sides cut the model's 7 MiB into buckets of this size.
+WIDTH, BLOCKS, BUCKET_MIB = 192, 12, 1
 WARM_UP, REPEATS = 10, 300
 
 
@@ -42,9 +43,8 @@ def steps_of(name: str, dtype: torch.dtype, alone: dist.ProcessGroup, calls_nccl
         forward = model = build(dtype)
         run.attach(model, torch.optim.AdamW(model.parameters(), fused=True))
         if name == DDP:
-            bucket_mib = sum(each.nbytes for each in model.parameters()) / BUCKETS / 2**20
             forward = DistributedDataParallel(
-                model, process_group=alone, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mib
+                model, process_group=alone, gradient_as_bucket_view=True, bucket_cap_mb=BUCKET_MIB
             )
             if not calls_nccl:
                 forward.register_comm_hook(None, keep_bucket)

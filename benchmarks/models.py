@@ -9,6 +9,8 @@ SHAPES = {
     "large": {"vocabulary": 12_000, "width": 512, "layers": 6},  # 76 tensors, 95.7 MiB
     "small": {"vocabulary": 20_000, "width": 64, "layers": 50},  # 604 tensors, 14.4 MiB
 }
+# For rehearsals on the simulated device.
+_TOY = {"vocabulary": 1000, "width": 64, "layers": 2}
 
 
 class Transformer(nn.Module):
@@ -64,7 +66,7 @@ def build(name: str, device: torch.device | str = "cpu") -> nn.Module:
     torch.manual_seed(0)
     if name == "tiny":
         return Tiny().to(device)
-    return Transformer(**SHAPES[name]).to(device)
+    return Transformer(**(SHAPES | {"toy": _TOY})[name]).to(device)
 
 
 def batches(count: int, device: torch.device | str = "cpu"):

@@ -1,25 +1,33 @@
-"""Worker: each call of the NCCL transport against known values, then a step beside DistributedDataParallel's.
+"""Worker: each call of the NCCL transport against known values, then steps and syncs beside the peers'.
 
 A run of one rank makes no process group. So this makes its own, and one GPU is enough to reach NCCL.
 """
 
 import contextlib
+import itertools
+import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import models
 import paceline
-from gradient_step import plain_step
+from gradient_step import OwnBatches, plain_step
 from measuring import hand_back, own_gpu, scratch_run
+from paceline.sync import controller
+from paceline.sync.codecs import open_codec
 from paceline.sync.transports.nccl import Nccl
 from paceline.world.world import World
+
+# In these, Paceline meters memory, and both sides order their buckets.
+_WARM_UP_STEPS = 4
 
 
 def tensors_of(offset: float, device: torch.device) -> list[Tensor]:
@@ -60,45 +68,103 @@ def _check_calls(transport: Nccl) -> list[str]:
     return [*calls, "Swap", "Spread"]
 
 
-def mean_step_ms(batches: Iterable[Tensor], step: Callable[[Tensor], object], steps: int) -> float:
-    """As many steps come first, in which Paceline meters and DistributedDataParallel orders its buckets."""
-    marks = []
-    for number, batch in enumerate(batches):
-        if number in (steps, 2 * steps):
-            torch.cuda.synchronize()
-            marks.append(time.perf_counter())
-        step(batch)
-    slowest = torch.tensor(1000 * (marks[1] - marks[0]) / steps, device="cuda")
+def timed_ms(action: Callable[[], object], repeats: int) -> float:
+    """Return the median on the slowest rank, from an idle GPU until it is idle again."""
+    seconds = []
+    for _ in range(repeats):
+        dist.barrier()
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        action()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    slowest = torch.tensor(1000 * statistics.median(seconds), device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return slowest.item()
 
 
-def step_ms(variant: str | paceline.SyncRule, device: torch.device, steps: int) -> float:
-    model = models.build("large", device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    batches = models.batches(2 * steps + 1, device)
-    if isinstance(variant, str):
-        wrapped = model if variant == "alone" else DistributedDataParallel(model)
-        return mean_step_ms(batches, partial(plain_step, wrapped, optimizer), steps)
-    with scratch_run(device="cuda", sync=variant) as run:
-        run.attach(model, optimizer)
-        return mean_step_ms(run.batches(batches), partial(run.step, model), steps)
+@contextlib.contextmanager
+def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
+    """A lone rank would skip its transfers, so it is given the NCCL transport too."""
+
+    def open_nccl(_: str, world: World) -> Nccl:
+        world.nccl = dist.group.WORLD
+        return Nccl(world)
+
+    with (
+        mock.patch.object(controller, "open_transport", open_nccl),
+        scratch_run(device="cuda", sync=rule) as run,
+    ):
+        yield run
 
 
-def main(steps: int) -> None:
+class Timer:
+    """Times whole steps and syncs of one model. A step's time is a mean over `steps`, which are queued freely."""
+
+    def __init__(self, model_name: str, device: torch.device, steps: int, rounds: int) -> None:
+        self._model_name, self._device, self._steps, self._rounds = model_name, device, steps, rounds
+
+    def step_ms(self, variant: str | paceline.SyncRule) -> float:
+        model, optimizer = self._build(torch.float32)
+        batches = OwnBatches(models.batches(_WARM_UP_STEPS + self._rounds * self._steps, self._device))
+        if isinstance(variant, str):
+            if variant != "alone":
+                model = DistributedDataParallel(model, gradient_as_bucket_view=variant == "views")
+            return self._mean_step_ms(iter(batches), partial(plain_step, model, optimizer))
+        with run_over_nccl(variant) as run:
+            run.attach(model, optimizer)
+            found = self._mean_step_ms(ours := run.batches(batches), partial(run.step, model))
+            list(ours)
+        return found
+
+    def sync_ms(self, rule: paceline.SyncRule, dtype: torch.dtype) -> float:
+        model, optimizer = self._build(dtype)
+        with run_over_nccl(rule) as run:
+            run.attach(model, optimizer)
+            for batch in run.batches(models.batches(_WARM_UP_STEPS, self._device)):
+                run.step(model, batch)
+            return timed_ms(run.sync, self._rounds)
+
+    def all_reduce_ms(self, dtype: torch.dtype) -> float:
+        flat = nn.utils.parameters_to_vector(self._build(dtype)[0].parameters()).detach().zero_()
+        return timed_ms(partial(dist.all_reduce, flat), self._rounds)
+
+    def _build(self, dtype: torch.dtype) -> tuple[nn.Module, torch.optim.Optimizer]:
+        model = models.build(self._model_name, self._device).to(dtype)
+        return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+    def _mean_step_ms(self, batches: Iterator[Tensor], step: Callable[[Tensor], object]) -> float:
+        def take(count: int) -> None:
+            for batch in itertools.islice(batches, count):
+                step(batch)
+
+        take(_WARM_UP_STEPS)
+        return timed_ms(partial(take, self._steps), self._rounds) / self._steps
+
+
+def main(model_name: str, steps: str, rounds: str) -> None:
     world, device = World(timeout_s=60), own_gpu()
     dist.init_process_group("nccl", device_id=device)
-    calls = check_calls(world, device)
-    variants = {
+    calls, timer = check_calls(world, device), Timer(model_name, device, int(steps), int(rounds))
+    step_variants = {
         "No sync": "alone",
-        "DistributedDataParallel": "ddp",
+        "DistributedDataParallel": "plain",
+        "DistributedDataParallel, bucket views": "views",
         "Paceline gradient": paceline.Gradient(),
+        "Paceline compressed_gradient": paceline.CompressedGradient(),
         "Paceline average, every 10": paceline.Average(every=10),
     }
-    times = {name: step_ms(variant, device, steps) for name, variant in variants.items() if world.size > 1}
-    hand_back({"calls": calls, "step_ms": times})
+    step_ms = {name: timer.step_ms(variant) for name, variant in step_variants.items()}
+    rules = (paceline.Average(), paceline.Diloco(), paceline.SlowLink(every=10))
+    sync_ms = {
+        label: {"A bare all-reduce": timer.all_reduce_ms(dtype)}
+        | {f"Paceline {rule.name}": timer.sync_ms(rule, dtype) for rule in rules}
+        for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+    }
+    codecs = [type(open_codec(name, device)).__name__ for name in ("int8", "int3")]
+    hand_back({"calls": calls, "step_ms": step_ms, "sync_ms": sync_ms, "codecs": codecs})
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -18,7 +18,9 @@ import plan_accuracy
 import soak as soaking
 from budgets import budget, budget_gpu, budget_time
 from campaign import campaign
+from gpu_path import frozen, host_time, launches
 from launching import SHAPED_LINK, MiB, against_first, can_run, gpu_if_any, launch, print_table
+from main_job import main_job
 from peaks import memory
 from quality import quality, time_to_loss
 from sizing import finder, predictor
@@ -105,6 +107,10 @@ SUITES = {
         sync,
         diloco,
         gradient,
+        launches,
+        host_time,
+        frozen,
+        main_job,
         link,
         overlap,
         scaling,

@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import gpusim
 import paceline
@@ -16,22 +17,20 @@ TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def attach_slabs(run: paceline.Run, dtype: str, size_bytes: int):
-    """Attach a model of that size, and return a loss that needs as many bytes of activations."""
+class Slabs(nn.ParameterList):
+    """Its loss needs as many bytes of activations as it has weights."""
+
+    def forward(self, _):
+        nbytes, device = sum(weight.nbytes for weight in self) // ACTIVATIONS, self[0].device
+        [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(ACTIVATIONS)]
+        return torch.stack([weight[0] for weight in self]).sum()
+
+
+def attach_slabs(run: paceline.Run, dtype: str, size_bytes: int) -> nn.Module:
     numel = size_bytes // TENSORS // DTYPES[dtype].itemsize
-    model = nn.ParameterList(
-        torch.zeros(numel, dtype=DTYPES[dtype], device=run.device) for _ in range(TENSORS)
-    )
+    model = Slabs(torch.zeros(numel, dtype=DTYPES[dtype], device=run.device) for _ in range(TENSORS))
     run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
-
-    def loss_fn(_):
-        [
-            torch.empty(size_bytes // ACTIVATIONS, dtype=torch.uint8, device=run.device)
-            for _ in range(ACTIVATIONS)
-        ]
-        return torch.stack([weight[0] for weight in model]).sum()
-
-    return loss_fn
+    return model
 
 
 def in_a_sync(case: str, size_bytes: int) -> dict[str, int]:
@@ -54,14 +53,16 @@ def in_a_sync(case: str, size_bytes: int) -> dict[str, int]:
 
 
 def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
-    """Count a steady step, with `run.batches` around it. `case` is `alone` or a codec, and a dtype."""
+    """Count a steady step, with `run.batches` around it. `case` is `alone`, `ddp` or a codec, and a dtype."""
     kind, dtype = case.split(",")
-    rule = paceline.NoSync() if kind == "alone" else paceline.Gradient(every=100, compress=kind)
+    rule = paceline.NoSync() if kind in ("alone", "ddp") else paceline.Gradient(every=100, compress=kind)
     gathers, gather = [], Link.gather
     Link.gather = lambda link, value: gathers.append(None) or gather(link, value)
     try:
         with scratch_run(device="cuda", sync=rule, data={"batch_size": 1}) as run:
             loss_fn, readings = attach_slabs(run, dtype, size_bytes), []
+            if kind == "ddp":
+                loss_fn = DistributedDataParallel(loss_fn, gradient_as_bucket_view=True)
             for batch in run.batches(torch.zeros(6 * run.world_size)):
                 readings.append((gpusim.counters(), len(gathers)))
                 gpusim.stall(True)

@@ -1,6 +1,7 @@
 """The examples that train other libraries' models, and the one without Hydra."""
 
 import dataclasses
+import itertools
 import os
 import runpy
 import sys
@@ -8,50 +9,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 import paceline
 import toy
 
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from samples import WORDS, save_tiny_gpt2, write_images, write_text
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MiB = 2**20
-WORDS = ["a", "rank", "syncs", "its", "weights", "now", "and", "then"]
+RULES = ("average", "gradient", "slow_link")
 
 
 def _load(name):
     sys.path.insert(0, str(EXAMPLES))
     return runpy.run_path(str(EXAMPLES / name))
-
-
-def _write_text(path, paragraphs):
-    """Of 1 to 40 words, so that batches are padded to many lengths."""
-    lengths = np.random.default_rng(0).integers(1, 41, paragraphs)
-    path.write_text("\n\n".join(" ".join((WORDS * 5)[:length]) for length in lengths))
-
-
-def _save_tiny_gpt2(folder):
-    import tokenizers
-    import transformers
-
-    vocabulary = {word: number for number, word in enumerate(["<end>", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<end>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
-    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    config = transformers.GPT2Config(
-        vocab_size=9,
-        n_positions=40,
-        n_embd=16,
-        n_layer=1,
-        n_head=2,
-        bos_token_id=0,
-        eos_token_id=0,
-        **no_dropout,
-    )
-    torch.manual_seed(0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
 def _fine_tune(run_dir, *overrides):
@@ -71,7 +44,7 @@ def _pretrained(folder):
 
 def _fine_tune_a_tiny_gpt2():
     """Each rank makes its own copy to start from, so that none waits for another's."""
-    _save_tiny_gpt2(folder := f"tiny{os.environ['RANK']}")
+    save_tiny_gpt2(folder := f"tiny{os.environ['RANK']}")
     os.environ["TINY"] = folder
     settings = ["model=${oc.env:TINY}", "lr=0.02", "sync=gradient"]
     _fine_tune("whole", *settings)
@@ -84,7 +57,7 @@ def _fine_tune_a_tiny_gpt2():
 
 
 def test_gpt2_learns_the_same_in_padded_micro_batches_and_loads_with_from_pretrained(cpu, tmp_path):
-    _write_text(tmp_path / "text.txt", 300)
+    write_text(tmp_path / "text.txt", 300)
     start, whole, parts, consensus = cpu(
         _fine_tune_a_tiny_gpt2, 2, env={"HF_HUB_OFFLINE": "1"}, timeout_s=240
     )[0]
@@ -92,6 +65,32 @@ def test_gpt2_learns_the_same_in_padded_micro_batches_and_loads_with_from_pretra
     assert parts[1] == pytest.approx(whole[1], rel=1e-3)
     # The run's own file holds the tied embedding once, and transformers reads that too.
     toy.assert_same(whole[0], consensus[0])
+
+
+def _fine_tune_under_each_rule(label, precisions):
+    save_tiny_gpt2(folder := f"tiny{os.environ['RANK']}")
+    os.environ["TINY"] = folder
+    for rule, precision in itertools.product(RULES, precisions):
+        settings = [f"sync={rule}", f"precision={precision}", "model=${oc.env:TINY}", "lr=0.02"]
+        _fine_tune(f"{label}-{rule}-{precision}", *settings)
+
+
+@pytest.mark.slow
+def test_gpt2_learns_on_gpus_as_it_does_on_cpu_ranks(cpu, cuda, tmp_path):
+    write_text(tmp_path / "text.txt", 200)
+    options = {"env": {"HF_HUB_OFFLINE": "1"}, "timeout_s": 400}
+    cpu(_fine_tune_under_each_rule, 2, "cpu", ["fp32"], **options)
+    cuda(_fine_tune_under_each_rule, 2, "gpu", ["fp32", "bf16"], **options)
+    for rule in RULES:
+        expected, exact, mixed = (
+            [row["valid_loss"] for row in toy.read(tmp_path, "metrics.jsonl", name) if "valid_loss" in row][
+                -1
+            ]
+            for name in (f"cpu-{rule}-fp32", f"gpu-{rule}-fp32", f"gpu-{rule}-bf16")
+        )
+        assert expected < 1.5, "An even guess among the nine words has a loss of 2.2."
+        assert exact == pytest.approx(expected, rel=0.02 if rule == "slow_link" else 0.002)
+        assert mixed == pytest.approx(expected, rel=0.05)
 
 
 def _fine_tune_distilgpt2():
@@ -107,7 +106,7 @@ def _fine_tune_distilgpt2():
 
 @pytest.mark.slow
 def test_the_real_distilgpt2_is_fine_tuned(cpu, tmp_path):
-    _write_text(tmp_path / "text.txt", 20)
+    write_text(tmp_path / "text.txt", 20)
     (result,) = cpu(_fine_tune_distilgpt2, timeout_s=600)
     if isinstance(result, str):
         pytest.skip(result)
@@ -115,20 +114,10 @@ def test_the_real_distilgpt2_is_fine_tuned(cpu, tmp_path):
     assert after < before / 2
 
 
-def _write_images(folder, count):
-    """Noise, in which one of the three colours is brighter."""
-    generator = np.random.default_rng(0)
-    for number in range(count):
-        pixels = generator.integers(0, 100, (20, 24, 3), dtype=np.uint8)
-        pixels[..., number % 3] += 150
-        (folder / f"colour{number % 3}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"colour{number % 3}/{number}.png")
-
-
 @pytest.mark.slow
 def test_a_resnet_learns_at_the_batch_that_was_found_and_within_its_budget(cpu, tmp_path):
     pytest.importorskip("torchvision")
-    _write_images(tmp_path / "photos", 54)
+    write_images(tmp_path / "photos", 54)
     data = ["data.path=photos", "data.size=64", "data.num_workers=1"]
     memory = ["memory.budget=145MiB", "memory.baseline=false"]
     overrides = ["run_dir=run", "epochs=3", "lr=0.02", *data, *memory]

@@ -34,6 +34,7 @@ from paceline.sizing.baseline import measure_baseline
 from paceline.sizing.sizes import Sizer, Sizes
 from paceline.sizing.trial import Trial, own_command
 from paceline.sync.asynchronous import AsyncController
+from paceline.sync.borrowing import Lender
 from paceline.sync.collectives import Collectives
 from paceline.sync.controller import Controller
 from paceline.sync.footprint import sync_bytes_of
@@ -224,7 +225,8 @@ class Parts:
             settings, optimizers, stateful, self.controller, self.autocast, self.scaler, loop
         )
         self.memory.attach(model, optimizers, self.controller.held_bytes, self.metrics.count_on_device)
-        self.controller.attach(model, optimizers, self.stepper.followers, self.stepper.spent_parameters)
+        lender = Lender(self.world.device, self.stepper.spent_parameters, self.memory.budget_bytes)
+        self.controller.attach(model, optimizers, self.stepper.followers, lender)
         self.sources.attach(model, is_trial=self.trial is not None)
         hooks = loop.watch(optimizers) + self.stepper.watch()
         if self.memory.budget_bytes or self.is_calibration:

@@ -17,9 +17,6 @@ _MEASURED_STEPS = 3
 # What a sync allocates beside its chunks, and what a loop's logged values may add between two syncs.
 _SLACK_BYTES = MiB
 
-# It gives the parameters whose gradients the next step drops unread.
-Spent = Callable[[], Sequence[Tensor]]
-
 
 class Lender:
     """Knows how far this rank's GPU is below its peak between steps, and lends no more than that.
@@ -28,8 +25,11 @@ class Lender:
     iterations only, and is saved in checkpoints. A later sync takes less only if the room has shrunk.
     """
 
-    def __init__(self, device: torch.device, spent: Spent) -> None:
-        self._device, self._spent = device, spent
+    def __init__(
+        self, device: torch.device, spent: Callable[[], Sequence[Tensor]], budget_bytes: int | None
+    ) -> None:
+        """`spent()` gives the parameters whose gradients the next step drops unread."""
+        self._device, self._spent, self._budget_bytes = device, spent, budget_bytes
         self._peak_bytes = self._room_bytes = self._steps = self._largest_bytes = 0
 
     def end_iteration(self, stepped: bool) -> None:
@@ -93,7 +93,7 @@ class Lender:
     def _free_bytes(self) -> int:
         allocated = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
         self._peak_bytes = max(self._peak_bytes, allocated["peak"])
-        return int(self._peak_bytes - allocated["current"])
+        return int(min(self._peak_bytes, self._budget_bytes or self._peak_bytes) - allocated["current"])
 
     def _spent_bytes(self) -> int:
         gradients = (parameter.grad for parameter in self._spent())

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from paceline.sync import meetings
 from paceline.sync.background import open_background, transferring
-from paceline.sync.borrowing import Lender, Spent
+from paceline.sync.borrowing import Lender
 from paceline.sync.clock import Clock
 from paceline.sync.compression import open_compressor
 from paceline.sync.finite import FiniteCheck, GradientCheck
@@ -69,19 +69,19 @@ class Controller:
         self._check = FiniteCheck(world)
         self._gradient_check = GradientCheck(self._check, world.rank, world.device)
         self.transport = open_transport(rule.transport, world)
-        compresses = rule.compress != "none" and world.size > 1
+        compresses = rule.compress != "none" and not self.transport.is_local
         self.compressor = open_compressor(rule.compress, self.transport) if compresses else None
         self._background = open_background(world, self.transport.device)
         log.info("sync=%s, transport: %s", rule.name, self.transport.name)
 
     def attach(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any], spent: Spent
+        self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any], lender: Lender
     ) -> None:
         """Give every rank rank 0's parameters and buffers. `followers` step when an optimizer does."""
         world, rule, transport = self.world, self.rule, self.transport
         self.replica = replica = Replica(model, optimizers, world.device)
         self.shards = self._make_shards()
-        self.lender = Lender(world.device, spent)
+        self.lender = lender
         self.mixer = Mixer(
             rule, world, replica, transport, self.compressor, self.shards, self._check, self.lender
         )

@@ -61,8 +61,9 @@ class Gradients:
         rule: SyncRule,
     ) -> None:
         self._world, self._replica, self._reducer, self._check = world, replica, reducer, check
+        self.is_local = transport.is_local
         self.sums = isinstance(rule, Gradient) and rule.reduce == "sum"
-        self._check_finite, self._is_on_host = rule.check_finite, transport.device.type == "cpu"
+        self._check_finite, self.is_on_host = rule.check_finite, transport.device.type == "cpu"
         self._hooks = [
             BackwardHooks(ParameterList(parameters_of(optimizer), replica.name_of), world.device)
             for optimizer in replica.optimizers
@@ -153,7 +154,7 @@ class Gradients:
 
     def _step_of(self, exchange: Exchange) -> Step:
         is_scaled, steps = exchange.signature.is_scaled, exchange.steps
-        checks_now, flag = self._check_finite and self._is_on_host and not is_scaled, None
+        checks_now, flag = self._check_finite and self.is_on_host and not is_scaled, None
         if self._check_finite and not checks_now and exchange.weight is not None:
             flag = self._check.flag_for(steps[self._world.rank], exchange.position, is_scaled)
         return Step(exchange.weight, exchange.weights, steps, checks_now, flag)
@@ -209,7 +210,7 @@ class Gradients:
                     parameter.grad = gradients[place] = torch.zeros_like(parameter)
                     missing.append(bucket.indices[place])
             bucket.conform(gradients)
-        if self.sums or not self._is_on_host:
+        if self.sums or not self.is_on_host:
             separate(filled)  # Scaling shared memory twice would be wrong, where a second mean does no harm.
         for bucket, gradients in filled:
             self._reducer.send(bucket, gradients, in_background)

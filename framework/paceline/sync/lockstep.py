@@ -76,11 +76,11 @@ class Lockstep:
             backward()
             backward = None
         self.has_synced = True
-        if self.world.size == 1:
+        if gradients.is_local:
             return
         if weight is None:
             weight = 1.0 if gradients.sums else float(examples)
-        elif self.world.backend != "nccl":
+        elif gradients.is_on_host:
             weight = float(weight)  # Other transports wait for the GPU anyway.
         in_buckets = backward is not None or gradients.noted == which
         signature = Signature(

@@ -62,7 +62,7 @@ class Mixer:
     ) -> None:
         plan = self._plan("trained")
         self.look_at(plan.views, steps)
-        staged = [plan.dense_and_rest[1]] if self._transport.ranks > 1 else []
+        staged = [] if self._transport.is_local else [plan.dense_and_rest[1]]
         with naming(self._replica.trained, steps), self._borrowing(staged, False, may_drop_gradients):
             self._transport.mix(plan, weights, check_finite=self._checks_in_transfer)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.sync import meetings
-from paceline.sync.borrowing import Spent
+from paceline.sync.borrowing import Lender
 from paceline.sync.controller import Controller, Metered, steps_of, weights_of
 from paceline.sync.flight import Flight
 from paceline.sync.journal import Record
@@ -53,9 +53,9 @@ class OverlappedController(Controller):
             )
 
     def attach(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any], spent: Spent
+        self, model: nn.Module, optimizers: Sequence[Optimizer], followers: Sequence[Any], lender: Lender
     ) -> None:
-        super().attach(model, optimizers, followers, spent)
+        super().attach(model, optimizers, followers, lender)
         self._make_room()
 
     def held(self) -> dict[str, int]:

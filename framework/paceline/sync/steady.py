@@ -79,8 +79,9 @@ class Steady:
         self._rates = hash((self._rates, rates or 0))
         self._has_idled |= rates is None
         self.exchanges += 1
-        # An idle rank is inside the meeting that the others have yet to come to.
-        self._count = (self.exchanges, self._world.watch.meetings - (rates is None))
+        if self._world.size > 1:
+            # An idle rank is inside the meeting that the others have yet to come to.
+            self._count = (self.exchanges, self._world.watch.meetings - (rates is None))
 
     def report(self) -> Report:
         return Report(self.exchanges, self._rates, self._has_idled, self.is_irregular)

@@ -13,6 +13,7 @@ from paceline.sync.transports.staged import StagedTransport
 class Local(StagedTransport):
     name = "none"
     chunk_bytes = 2 * MiB
+    is_local = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(rank=0, ranks=1, device=device)
