@@ -49,7 +49,7 @@ def ddp(model, optimizer, batches, **options) -> Iterator[None]:
 
 
 class OwnBatches:
-    """A rank's own batches. Their number is known, as a data set's is, so ranks need not meet in each step."""
+    """A rank's own batches. Their number is known, as a data set's is, so ranks need not meet."""
 
     def __init__(self, batches: Iterator[Tensor]) -> None:
         self._batches = list(batches)

@@ -99,7 +99,7 @@ def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
 
 
 class Timer:
-    """Times whole steps and syncs of one model. A step's time is a mean over `steps`, which are queued freely."""
+    """Times steps and syncs of one model. A step's time is a mean over `steps`, which queue freely."""
 
     def __init__(self, model_name: str, device: torch.device, steps: int, rounds: int) -> None:
         self._model_name, self._device, self._steps, self._rounds = model_name, device, steps, rounds
