@@ -237,6 +237,23 @@ def test_a_collective_notices_a_dead_peer(sim):
     assert "rank 1 has exited" in sim.outcomes(reduce_without_rank_one, 2)[0].error
 
 
+def abort_a_wait_for_rank_one():
+    if join_group() == 0:
+        aborting, total = threading.Event(), torch.ones(4, device="cuda")
+        threading.Timer(1.0, lambda: (aborting.set(), dist.group.WORLD.abort())).start()
+        dist.all_reduce(total)
+        after_the_call = aborting.is_set()
+        torch.cuda.synchronize()
+        return after_the_call, aborting.is_set(), total.sum().item()
+    os._exit(0)
+
+
+@pytest.mark.parametrize(("mode", "holds_the_call"), [(1, True), (2, False)])
+def test_a_dead_peer_can_be_waited_for_until_an_abort(sim, mode, holds_the_call):
+    first, _ = sim.outcomes(abort_a_wait_for_rank_one, 2, env={"GPUSIM_NCCL_HANG": mode})
+    assert first.value == (holds_the_call, True, 4.0), first.traceback
+
+
 def test_two_ranks_cannot_share_a_gpu(sim):
     outcomes = sim.outcomes(join_group, 2, env={"CUDA_VISIBLE_DEVICES": "0", "LOCAL_RANK": 0})
     assert all("Duplicate GPU" in outcome.error for outcome in outcomes)

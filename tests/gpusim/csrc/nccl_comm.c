@@ -26,6 +26,18 @@ const char *ncclGetLastError(struct comm *comm) {
     return last_error;
 }
 
+/* As in real NCCL, a peer that never comes is waited for until an abort, which then gives no error.
+ * Under GPUSIM_NCCL_HANG=1 the call waits. Under 2, a call to a dead peer returns, and the GPU waits. */
+static ncclResult_t hang(struct comm *comm, pid_t pid) {
+    if (comm->closed) return ncclGaveUp;
+    if (setting("GPUSIM_NCCL_HANG", 0) == 2 && pid && !process_is_alive(pid)) {
+        block_gpu_until(&comm->closed);
+        return ncclGaveUp;
+    }
+    usleep(NAP_US);
+    return ncclSuccess;
+}
+
 /* Lets a moment pass, or fails if waiting is hopeless. A peer may do its part and exit at any time,
  * so after a failure the caller must look once more before it gives up. */
 ncclResult_t wait_for_peer(struct comm *comm, int peer, double since_s) {
@@ -35,6 +47,7 @@ ncclResult_t wait_for_peer(struct comm *comm, int peer, double since_s) {
         return ncclSuccess;
     }
     pid_t pid = comm->members[peer].pid;
+    if (setting("GPUSIM_NCCL_HANG", 0)) return hang(comm, pid);
     if (comm->closed) return fail(ncclInternalError, "the communicator was aborted");
     if (pid && !process_is_alive(pid)) return fail(ncclRemoteError, "rank %d has exited", peer);
     if (waited_s > setting("GPUSIM_NCCL_WAIT_S", 60)) {
@@ -80,7 +93,7 @@ ncclResult_t exchange(struct comm *comm, const struct collective *collective, co
     for (int peer = 0; peer < comm->size; peer++) {
         ncclResult_t result = ncclSuccess;
         while (comm->members[peer].rounds < round) {
-            if (result) return result;
+            if (result) return result == ncclGaveUp ? ncclSuccess : result;
             result = wait_for_peer(comm, peer, since_s);
         }
     }

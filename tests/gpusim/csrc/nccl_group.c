@@ -87,7 +87,7 @@ static ncclResult_t finish_transfers(void) {
         if (advanced) {
             since_s = monotonic_seconds();
         } else if (wait_result) {
-            return wait_result;
+            return wait_result == ncclGaveUp ? ncclSuccess : wait_result;
         }
         wait_result = wait_for_peer(unfinished->comm, unfinished->peer, since_s);
     }

@@ -11,6 +11,8 @@ typedef enum {
     ncclInvalidArgument = 4,
     ncclInvalidUsage = 5,
     ncclRemoteError = 6,
+    /* The simulator's own: the call is to return garbage, and no error. */
+    ncclGaveUp = -1,
 } ncclResult_t;
 
 typedef enum {
@@ -93,6 +95,9 @@ ncclResult_t fail(ncclResult_t result, const char *format, ...) __attribute__((f
 ncclResult_t wait_for_peer(struct comm *comm, int peer, double since_s);
 ncclResult_t exchange(struct comm *comm, const struct collective *collective, const void *data, size_t bytes);
 const void *offered_by(const struct comm *comm, int rank);
+
+/* streams.c */
+void block_gpu_until(const atomic_bool *aborted);
 
 /* nccl_group.c */
 void count_call(void);

@@ -1,8 +1,9 @@
 /* CUDA runtime: streams and events. Work is done as it is submitted, so a wait only gets counted. */
-#include "gpusim.h"
+#include "nccl_sim.h"
 
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 struct CUstream_st {
     int priority;
@@ -14,11 +15,27 @@ struct CUevent_st {
 };
 
 static atomic_bool stalled;
+static const atomic_bool *_Atomic blocker;
 static _Thread_local bool just_waited_for_copy;
 
 /* Events recorded while this is on look unfinished until it is turned off. */
 void gpusim_stall(bool on) {
     stalled = on;
+}
+
+/* A collective whose peer is dead holds up all later work, until its communicator is aborted. */
+void block_gpu_until(const atomic_bool *aborted) {
+    blocker = aborted;
+}
+
+static bool is_blocked(void) {
+    const atomic_bool *aborted = blocker;
+    return aborted && !*aborted;
+}
+
+static void wait_for_gpu(void) {
+    gpusim_counters.syncs++;
+    while (is_blocked()) usleep(1000);
 }
 
 cudaError_t submit_work(void) {
@@ -32,24 +49,24 @@ cudaError_t launch_kernel(void) {
 }
 
 void wait_for_copy(void) {
-    gpusim_counters.syncs++;
+    wait_for_gpu();
     just_waited_for_copy = true;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     /* Torch's blocking copy is a copy and then this call, which makes one wait, not two. */
-    if (!just_waited_for_copy) gpusim_counters.syncs++;
+    if (!just_waited_for_copy) wait_for_gpu();
     just_waited_for_copy = false;
     return ensure_context(current_device());
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
-    gpusim_counters.syncs++;
+    wait_for_gpu();
     return ensure_context(current_device());
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    gpusim_counters.syncs++;
+    wait_for_gpu();
     if (event) event->recorded_in_stall = false;
     return cudaSuccess;
 }
@@ -85,7 +102,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-    return stalled ? cudaErrorNotReady : cudaSuccess;
+    return stalled || is_blocked() ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
@@ -124,7 +141,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     event->recorded_s = monotonic_seconds();
-    event->recorded_in_stall = stalled;
+    event->recorded_in_stall = stalled || is_blocked();
     return submit_work();
 }
 
@@ -133,10 +150,12 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    return stalled && event->recorded_in_stall ? cudaErrorNotReady : cudaSuccess;
+    return (stalled || is_blocked()) && event->recorded_in_stall ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    *milliseconds = (end->recorded_s - start->recorded_s) * 1000;
+    /* A GPU that was busy when both were recorded reaches one right after the other. */
+    bool was_busy = start->recorded_in_stall && end->recorded_in_stall;
+    *milliseconds = was_busy ? 0 : (end->recorded_s - start->recorded_s) * 1000;
     return cudaSuccess;
 }
