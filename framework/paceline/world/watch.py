@@ -1,11 +1,12 @@
 """Notices and heartbeats in the rendezvous store, so that no rank waits blindly for another."""
 
+import contextlib
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import psutil
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from paceline.errors import PeerError, Preempted
 from paceline.world.launch import tell_torchrun
+from paceline.world.pulses import FAREWELL, AwakeClock, PulseMonitor
 
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
@@ -38,7 +40,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class Watch:
-    """A thread talks to the store, so that a training step only reads and writes attributes."""
+    """A thread talks to the store, so that a training step only reads and writes attributes.
+
+    The thread also notices a lost rank or store, and frees this rank if it is blocked after any failure.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
         self.notices: dict[str, Any] = {}
@@ -46,7 +51,12 @@ class Watch:
         self.progress = 0
         self._store, self._rank, self._size, self._timeout_s = store, rank, size, timeout_s
         self._pulse = 0
+        # These two end a blocked rank's waits: on the host, and in NCCL.
+        self.hang_up: Callable[[], None] = lambda: None
         self.release: Callable[[], None] | None = None
+        # From then on, a collective on the GPU may have given garbage without an error.
+        self.has_aborted = False
+        self._monitor: PulseMonitor | None = None
         # What this thread does at each beat, whatever the rank is busy with.
         self.listeners: list[Callable[[], None]] = []
         # What the rank itself does now and then, while it waits for another.
@@ -60,6 +70,16 @@ class Watch:
         self._beat()
         self._thread = threading.Thread(target=self._keep_beating, name="paceline-watch", daemon=True)
         self._thread.start()
+
+    def monitor_pulses(self, is_disconnected: Callable[[int], bool]) -> None:
+        """Start to look for lost ranks. Every rank must have made its watch by now."""
+        self._monitor = PulseMonitor(
+            sorted({*self.neighbours, (self._rank + 1) % self._size}),
+            [rank for rank in range(self._size) if rank != self._rank],
+            self._timeout_s,
+            lambda ranks: [beat.pulse for beat in self._beats_of(ranks)],
+            lambda rank: self.is_dead(rank) or is_disconnected(rank),
+        )
 
     def end_if_store_is_silent(self, seconds: float) -> None:
         """A call to a store whose node has vanished cannot be interrupted, so the process must end itself."""
@@ -91,12 +111,13 @@ class Watch:
         except RuntimeError:
             return "failure" not in self.notices
 
-    def has_failure(self) -> bool:
-        """As the store has it now, and not as of the last heartbeat."""
+    def another_failed_first(self) -> bool:
+        """Ask the store whether another rank has failed, and so reports the cause. A lost rank cannot."""
         try:
-            return self._store.get("failure") != b"null"
+            notice = json.loads(self._store.get("failure"))
         except RuntimeError:
-            return "failure" in self.notices
+            notice = self.notices.get("failure")
+        return notice is not None and notice[0] not in (None, self._rank)
 
     def check(self) -> None:
         if "failure" in self.notices:
@@ -105,10 +126,15 @@ class Watch:
                 raise Preempted(cause.removeprefix(_PREEMPTED))
             raise PeerError(cause if rank is None else f"Rank {rank} failed first, with {cause}")
 
+    def check_aborted(self) -> None:
+        """Raise the run's failure if this rank's collectives have been aborted for it."""
+        if self.has_aborted:
+            self.check()
+
     def answers(self, kind: str, turn: int, is_urgent: bool) -> list[Any]:
         """What each rank has posted under `kind/RANK` for that turn. Its heartbeat's thread does so."""
         timeout_s = min(self._timeout_s, _URGENT_SILENCE_S) if is_urgent else self._timeout_s
-        deadline = time.monotonic() + timeout_s
+        clock = AwakeClock()
         keys = [f"{kind}/{rank}" for rank in range(self._size)]
         while True:
             self.check()
@@ -117,7 +143,7 @@ class Watch:
                 return [answer[1] for answer in posted]
             if dead := [rank for rank in absent if self.is_dead(rank)]:
                 raise _lost(dead)
-            if time.monotonic() > deadline:
+            if clock.now() > timeout_s:
                 raise PeerError(
                     f"Waited {timeout_s:g} s for {name_ranks(absent)} to answer a request to {kind}. "
                     "Look at its log."
@@ -132,12 +158,12 @@ class Watch:
             return True
 
     def beats(self) -> list[Beat]:
-        texts = self._store.multi_get([f"beat/{rank}" for rank in range(self._size)])
-        return [Beat(*json.loads(text)) for text in texts]
+        return self._beats_of(range(self._size))
 
     def explain(self, error: Exception) -> PeerError:
         """Find out whose fault a broken connection is."""
         try:
+            self.check()
             before = self.beats()
             deadline = time.monotonic() + _SILENCE_S
             while time.monotonic() < deadline:
@@ -156,26 +182,43 @@ class Watch:
         self._closed.set()
         self._thread.join(_SILENCE_S)
 
-    def _beat(self) -> None:
-        self._pulse += 1
+    def _beats_of(self, ranks: Collection[int]) -> list[Beat]:
+        return [Beat(*json.loads(text)) for text in self._store.multi_get([f"beat/{rank}" for rank in ranks])]
+
+    def _beat(self, is_last: bool = False) -> None:
+        self._pulse = FAREWELL if is_last else self._pulse + 1
         self._store.set(f"beat/{self._rank}", json.dumps([self._pulse, self.meetings, self.progress]))
         notices = zip(_NOTICES, self._store.multi_get(list(_NOTICES)), strict=True)
         self.notices = {kind: json.loads(text) for kind, text in notices if text != b"null"}
 
     def _keep_beating(self) -> None:
-        beats_since_failure = 0
+        beats_since_failure, has_store = 0, True
         while not self._closed.wait(_PERIOD_S):
-            try:
-                self._beat()
-                for listener in self.listeners:
-                    listener()
-            except RuntimeError:
-                self.notices = {"failure": [None, _STORE_IS_GONE]} | self.notices
-                return
+            has_store = has_store and self._beat_and_listen()
             beats_since_failure += "failure" in self.notices
-            # A rank that has still not noticed may be waiting for a GPU whose peer has gone.
-            if beats_since_failure == _BEATS_TO_NOTICE and self.release:
-                self.release()
+            # A rank that has still not noticed may be waiting for a peer that has gone.
+            if beats_since_failure == _BEATS_TO_NOTICE:
+                self.has_aborted = True
+                self.hang_up()
+                if self.release:
+                    self.release()
+        if has_store:
+            with contextlib.suppress(RuntimeError):
+                self._beat(is_last=True)
+
+    def _beat_and_listen(self) -> bool:
+        """Return False if the store is gone."""
+        try:
+            self._beat()
+            for listener in self.listeners:
+                listener()
+            monitor = None if "failure" in self.notices else self._monitor
+            if monitor and (lost := monitor.find_lost(self.progress)):
+                self._store.compare_set("failure", "null", json.dumps([None, str(_lost(lost))]))
+        except RuntimeError:
+            self.notices = {"failure": [None, _STORE_IS_GONE]} | self.notices
+            return False
+        return True
 
 
 def _lost(ranks: list[int]) -> PeerError:
@@ -193,19 +236,22 @@ class Patience:
 
     def __init__(self, watch: Watch, timeout_s: float) -> None:
         self._watch, self._timeout_s = watch, timeout_s
-        self._started = time.monotonic()
-        self._next_look = self._started + min(1.0, timeout_s / 4)
+        self._clock = AwakeClock()
+        self._next_look = min(1.0, timeout_s / 4)
         self._last_seen: dict[int, tuple[int, float]] = {}
 
     def check(self, late: list[int] | None = None) -> None:
         """Unless the caller knows better, the late ranks are those that have been to fewer meetings."""
         self._watch.check()
         self._watch.while_waiting()
-        now = time.monotonic()
+        now = self._clock.now()
         if now < self._next_look:
             return
         self._next_look = now + min(1.0, self._timeout_s / 4)
-        beats = self._watch.beats()
+        try:
+            beats = self._watch.beats()
+        except RuntimeError as error:
+            raise self._watch.explain(error) from None
         late = late or [rank for rank, beat in enumerate(beats) if beat.meetings < self._watch.meetings]
         # With no rank late, the meeting itself is stuck, and any rank may be the cause.
         for rank in late or range(len(beats)):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import pickle
 import secrets
@@ -15,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, PeerError
+from paceline.world import nccl
 from paceline.world.attempt import agree_on_attempt, require_agent, store_of_head
 from paceline.world.carrying import pack
 from paceline.world.device import choose_backend, choose_device, identify
@@ -24,10 +26,14 @@ from paceline.world.link import Link
 from paceline.world.signals import end_with_parent
 from paceline.world.watch import Watch
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 # Importing torch from a cold disk can part the ranks by more than a short timeout_s.
 _LEAST_START_S = 60.0
+# NCCL's watchdog ends the process with no message or summary, so the watch must come first.
+_NCCL_GRACE = timedelta(seconds=60)
 
 
 class World:
@@ -46,6 +52,8 @@ class World:
         self.ranks_on_device = 1
         # It differs from the name of any other attempt that may write to the same folder.
         self.attempt = secrets.token_hex(6)
+        # The context for a wait in a meeting of the ranks, with which the stopwatch times it on a GPU.
+        self.timing_wait: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._job_store: dist.Store | None = None
         self._failed_first = False
         self._error: BaseException | None = None
@@ -73,6 +81,7 @@ class World:
         self.attempt = agree_on_attempt(store, self.rank, self.size, self._start_timeout.total_seconds())
         self.store = dist.PrefixStore(self.attempt, store)
         self.watch = Watch(self.store, self.rank, self.size, self.timeout_s)
+        self.watch.hang_up = self._hang_up
         self._watching = True
         if not self.launch.has_one_agent:
             self.watch.end_if_store_is_silent(self._start_timeout.total_seconds())
@@ -82,6 +91,7 @@ class World:
             if other_node == node and rank != self.rank:
                 with contextlib.suppress(psutil.Error):
                     self.watch.neighbours[rank] = psutil.Process(pid)
+        self.watch.monitor_pulses(self._is_disconnected)
 
     def recall(self, key: str) -> str | None:
         """What an earlier attempt of this job has left under that key."""
@@ -108,28 +118,45 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def open_default_group(self) -> None:
-        """The group lasts until the process ends, so a user's calls work after the run too."""
+    def open_default_group(self, *, uses_all_to_all: bool = False) -> None:
+        """Make torch's default group, unless the script has. It lasts, so a user's calls work after the run.
+
+        With `uses_all_to_all`, NCCL gets few channels for it, since each costs device memory for every peer.
+        """
         if self.size == 1:
             return
         self.gather(None)  # A rank that has failed is noticed here, not inside torch's set-up.
-        device_id = self.device if self.backend == "nccl" else None
+        is_nccl = self.backend == "nccl"
+        has_nccl = dist.is_initialized() and "nccl" in dist.get_backend()
+        if is_nccl and uses_all_to_all and not nccl.has_channel_limit():
+            if not has_nccl:
+                nccl.limit_channels()
+            elif self.rank == 0:
+                log.warning("%s", nccl.LATE_CHANNELS)
+        settings: dict[str, Any] = {"backend": self.backend, "timeout": self._start_timeout}
+        if is_nccl:
+            timeout = self._start_timeout + _NCCL_GRACE
+            settings.update(timeout=timeout, device_id=self.device, pg_options=nccl.group_options(timeout))
         if not dist.is_initialized():
-            dist.init_process_group(
-                self.backend,
-                store=dist.PrefixStore("default", self.store),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=self._start_timeout,
-                device_id=device_id,
-            )
-            self._made_default_group = True
+            store = dist.PrefixStore("default", self.store)
+            dist.init_process_group(store=store, rank=self.rank, world_size=self.size, **settings)
+            self._made_default_group, has_nccl = True, is_nccl
             atexit.register(_destroy_default_group)
-        if self.backend == "nccl":
+        if is_nccl:
             # Each communicator costs device memory, so Paceline shares the default one.
-            shared = "nccl" in dist.get_backend()
-            self.nccl = _default_group() if shared else dist.new_group(backend="nccl", device_id=device_id)
+            self.nccl = _default_group() if has_nccl else dist.new_group(**settings)
             self.watch.release = self.nccl.abort
+
+    def drain(self) -> None:
+        """Wait for the work on the GPU's current stream, and raise if an abort may have spoilt it.
+
+        Another rank's abort can spoil it too. Such a rank joins no gather, so weights are safe to write once
+        every rank has drained and then gathered.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+            if self._watching:
+                self.watch.check_aborted()
 
     def gather(self, value: T) -> list[T]:
         return [value] if self.size == 1 else self.link.gather(value)
@@ -188,7 +215,17 @@ class World:
     def may_have_failed_first(self) -> bool:
         if self._error is not None:
             return self._failed_first
-        return not self._watching or not self.watch.has_failure()
+        return not self._watching or not self.watch.another_failed_first()
+
+    def cause_of(self, error: BaseException) -> BaseException:
+        """Return the failure for which the watch has aborted a collective, if `error` comes of that abort."""
+        if self._watching and isinstance(error, dist.DistError):
+            try:
+                self.watch.check_aborted()
+            except PeerError as cause:
+                error.add_note(f"Paceline aborted the collective. {cause}")
+                return cause
+        return error
 
     def fail(self, error: BaseException) -> None:
         """Tell torchrun and the other ranks, and release any that wait for this one."""
@@ -197,9 +234,11 @@ class World:
         self._error = error
         tell_torchrun(error, is_first="failure" not in self.notices)
         cause = f"{type(error).__name__}: {error}"
-        self._failed_first = self.watch.post_failure(cause) if self._watching else self.rank == 0
-        for link in self._links:
-            link.hang_up()
+        if self._watching:
+            self._failed_first = self.watch.post_failure(cause) or not self.watch.another_failed_first()
+        else:
+            self._failed_first = self.rank == 0
+        self._hang_up()
 
     def close(self) -> None:
         if self._watching:
@@ -207,11 +246,21 @@ class World:
             self._watching = False
             vars(self).pop("link", None)
             self._links.clear()
+            has_lost_a_peer = self._failed_first and isinstance(self._error, PeerError)
+            if has_lost_a_peer and self.watch.release and not self._made_default_group:
+                self.watch.release()  # What is queued in the script's own group would hold up its exit.
         if self._error is not None and self._made_default_group and dist.is_initialized():
             if self.backend == "nccl":
                 _default_group().abort()  # Destroying waits for pending collectives, which may never end.
             dist.destroy_process_group()
         self._error = PacelineError("This run has ended. Use it inside `with paceline.Run(...)`.")
+
+    def _hang_up(self) -> None:
+        for link in list(self._links):
+            link.hang_up()
+
+    def _is_disconnected(self, rank: int) -> bool:
+        return any(link.is_disconnected(rank) for link in self._links[:1])
 
 
 def _default_group() -> Any:
