@@ -1,6 +1,7 @@
 """Autocast, and loss scaling for fp16."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.optim import Optimizer
 
 from paceline.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -16,9 +19,21 @@ Context = Callable[[], contextlib.AbstractContextManager[Any]]
 def autocast_for(precision: str, device: torch.device) -> Context:
     if precision == "fp32":
         return contextlib.nullcontext
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise ConfigError(f"precision=bf16 needs a newer GPU than {device}. Set precision=fp16.")
+    if precision == "bf16" and device.type == "cuda":
+        _check_bf16(device)
     return lambda: torch.autocast(device.type, _DTYPES[precision])
+
+
+def _check_bf16(device: torch.device) -> None:
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return
+    if not torch.cuda.is_bf16_supported():
+        raise ConfigError(f"precision=bf16 needs a newer GPU than {device}. Set precision=fp16.")
+    log.warning(
+        "precision=bf16 is only emulated on %s (%s), which is slow. Set precision=fp16.",
+        device,
+        torch.cuda.get_device_name(device),
+    )
 
 
 class Scaler(torch.amp.GradScaler):
