@@ -1,5 +1,6 @@
 """`Memory` on GPUs: the three settings, and the figures of the report."""
 
+import ctypes
 import os
 
 import pynvml
@@ -223,6 +224,44 @@ def reserve_the_device():
 
 def test_the_reservation_leaves_room_for_nccl_and_other_streams(sim):
     sim(reserve_the_device, 2, values=False)
+
+
+def grow_beside_the_reservation(growth_bytes, limit):
+    memory = start(limit=limit, preallocate=limit)
+    at_start, weights = held_bytes(), [block(4 * MiB) for _ in range(10)]
+    pointer = ctypes.c_void_p()
+    iterate(
+        memory, lambda: ctypes.PyDLL(None).cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(growth_bytes))
+    )
+    after_growth = held_bytes()
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            weights += [block(1000), block(6 * MiB)]
+    iterate(memory)
+    return at_start, after_growth, held_bytes(), own_kinds(memory)
+
+
+@pytest.mark.parametrize(("limit_gib", "growth_mib"), [(1, 100), (4, 100), (4, 900)])
+def test_the_reservation_yields_to_libraries_that_grow(sim, limit_gib, growth_mib):
+    [(*held, _)] = sim(grow_beside_the_reservation, 1, growth_mib * MiB, f"{limit_gib}GiB", values=False)
+    assert all(0.95 * limit_gib * GiB <= each <= limit_gib * GiB for each in held), held
+
+
+def test_other_streams_can_allocate_after_growth_that_cannot_be_made_up(sim):
+    [(_, _, held, found)] = sim(grow_beside_the_reservation, 1, 2 * GiB, "4GiB", values=False)
+    assert held < 5.1 * GiB and "over_limit" in found
+
+
+def empty_the_cache_at_the_limit():
+    memory = start(limit="4GiB", preallocate="4GiB")
+    iterate(memory, lambda: (block(2 * GiB), torch.cuda.empty_cache()))
+    return held_bytes(), torch.cuda.max_memory_allocated()
+
+
+def test_the_spare_is_claimed_again_and_keeps_the_users_peak(sim):
+    [(held, peak)] = sim(empty_the_cache_at_the_limit, values=False)
+    assert 0.97 * 4 * GiB <= held <= 4 * GiB
+    assert 2 * GiB <= peak <= 2 * GiB + 2 * MiB
 
 
 def outgrow_the_small_share():

@@ -19,6 +19,10 @@ from paceline.settings import MiB, format_bytes
 LIMIT_MARGIN = 0.01
 # Of the limit, kept from the reservation: other streams cannot use it, and small requests may outgrow theirs.
 LIMIT_HEADROOM = 0.01
+# Of the limit, held only as the reservation's spare: libraries load their kernels in the first steps.
+GROWTH_SHARE, MAX_GROWTH_BYTES = 0.25, 1024 * MiB
+# Above the pinned reservation, what other streams and small requests get even if that passes the limit.
+LEAST_HEADROOM_BYTES = 64 * MiB
 # Of the device, kept from the reservation, for NCCL's later connections and for kernels that load late.
 DEVICE_HEADROOM, MAX_DEVICE_HEADROOM_BYTES = 0.04, 1024 * MiB
 # Of the reservation, for requests of up to 1 MiB.
@@ -37,6 +41,9 @@ class Manager:
         self.reservation = Reservation(device)
         self._config, self._device, self._ranks_on_device = config, device, ranks_on_device
         self._device_bytes = self._outside_bytes = 0
+        # What the allocator has to hold for `preallocate`: in all, and in segments that cannot go back.
+        self._claimed_bytes = self._pinned_bytes = 0
+        self._retries = 0
         self._user_fraction = 1.0
         self._own_fraction: float | None = None
         self._user_options: allocator.Options | None = None
@@ -66,8 +73,7 @@ class Manager:
 
     def cap_reserved(self, cap_bytes: int | None) -> None:
         """A further cap, for one pass under a budget. What was preallocated stays in reach."""
-        claimed_bytes = (self.preallocated_bytes or 0) - self._outside_bytes
-        self._pass_cap_bytes = cap_bytes and max(cap_bytes, claimed_bytes + USUAL_SEGMENT_BYTES)
+        self._pass_cap_bytes = cap_bytes and max(cap_bytes, self._claimed_bytes + USUAL_SEGMENT_BYTES)
         self._cap_allocator()
 
     def follow(self, outside_bytes: int) -> None:
@@ -76,8 +82,10 @@ class Manager:
         if self.limit_bytes is not None:
             self._cap_allocator()
             # A lower cap frees nothing by itself.
-            if changed and self._process_bytes() > self.limit_bytes:
+            if is_over := changed and self._process_bytes() > self.limit_bytes:
                 torch.cuda.empty_cache()
+            if self._claimed_bytes > self._pinned_bytes:
+                self._renew_spare(has_yielded=is_over)
 
     def trim(self, counters: allocator.Counters) -> None:
         """Give back the cache if it is above the threshold.
@@ -123,6 +131,7 @@ class Manager:
     def close(self) -> None:
         """Undo the settings, but for any that the user has changed since."""
         self.reservation.release()
+        self._claimed_bytes = self._pinned_bytes = 0
         if self._own_fraction is not None and self._fraction() == self._own_fraction:
             torch.cuda.set_per_process_memory_fraction(self._user_fraction, self._device)
         if self._user_options is not None and allocator.read_options() == self._own_options:
@@ -169,20 +178,33 @@ class Manager:
                 f"is {self._user_fraction:g}, or {format_bytes(user_cap_bytes)}. Lower memory.preallocate, "
                 "or use memory.limit in place of that fraction."
             )
-        cap_bytes = self._cap_bytes()
         device_headroom = min(DEVICE_HEADROOM * self._device_bytes, MAX_DEVICE_HEADROOM_BYTES)
-        reserved_bytes = min(
+        pinned_bytes = reserved_bytes = min(
             math.ceil((asked_bytes - self._outside_bytes) / SEGMENT_BYTES) * SEGMENT_BYTES,
-            cap_bytes - max(LIMIT_HEADROOM * cap_bytes, USUAL_SEGMENT_BYTES),
-            available_bytes - self._outside_bytes - device_headroom,
+            _below(self._cap_bytes()),
+            int(available_bytes - self._outside_bytes - device_headroom),
         )
+        if self.limit_bytes is not None:
+            growth_bytes = int(min(GROWTH_SHARE * self.limit_bytes, MAX_GROWTH_BYTES))
+            pinned_bytes = min(reserved_bytes, self._room_in_limit(self.limit_bytes) - growth_bytes)
         try:
-            self.reservation.claim(int(reserved_bytes), int(min(SMALL_SHARE * asked_bytes, MAX_SMALL_BYTES)))
+            self.reservation.claim(pinned_bytes, int(min(SMALL_SHARE * asked_bytes, MAX_SMALL_BYTES)))
         except torch.OutOfMemoryError:
             self.reservation.release()
             raise self._not_free(asked_bytes) from None
+        self._pinned_bytes = allocator.read_counters(self._device).reserved_bytes
+        self.reservation.claim_spare(reserved_bytes, may_reset_peaks=True)
         self.preallocated_bytes = self._process_bytes()
+        self._claimed_bytes = self.preallocated_bytes - self._outside_bytes
         self._max_split_bytes = allocator.read_options().max_split_bytes
+
+    def _renew_spare(self, has_yielded: bool) -> None:
+        """Claim what the limit still allows of the spare. The allocator gives it back when it retries."""
+        retries = torch.cuda.memory_stats_as_nested_dict(self._device)["num_alloc_retries"]
+        has_yielded, self._retries = has_yielded or retries != self._retries, retries
+        # A script may empty the cache at every step, which must not reset its peaks as often.
+        reserved_bytes = min(self._claimed_bytes, _below(self._cap_bytes()))
+        self.reservation.claim_spare(reserved_bytes, may_reset_peaks=has_yielded)
 
     def _not_free(self, asked_bytes: int) -> ConfigError:
         available_bytes = self._available_bytes()
@@ -219,8 +241,13 @@ class Manager:
         cap_bytes = min(self._user_cap_bytes(), self._device_bytes - SEGMENT_BYTES)
         cap_bytes = min(cap_bytes, self._pass_cap_bytes or cap_bytes)
         if self.limit_bytes is not None:
-            cap_bytes = min(cap_bytes, int(self.limit_bytes * (1 - LIMIT_MARGIN)) - self._outside_bytes)
+            # A cap below the pinned segments would free nothing, and refuse all that cannot use them.
+            least_bytes = self._pinned_bytes and self._pinned_bytes + LEAST_HEADROOM_BYTES
+            cap_bytes = min(cap_bytes, max(self._room_in_limit(self.limit_bytes), least_bytes))
         return max(cap_bytes, SEGMENT_BYTES)
+
+    def _room_in_limit(self, limit_bytes: int) -> int:
+        return int(limit_bytes * (1 - LIMIT_MARGIN)) - self._outside_bytes
 
     def _user_cap_bytes(self) -> int:
         if (fraction := self._fraction()) != self._own_fraction:
@@ -236,3 +263,8 @@ class Manager:
     def _available_bytes(self) -> int:
         free_bytes = torch.cuda.mem_get_info(self._device)[0]
         return min(free_bytes + self._process_bytes(), self._device_bytes // self._ranks_on_device)
+
+
+def _below(cap_bytes: int) -> int:
+    """Return the most that a reservation may take under that cap."""
+    return int(cap_bytes - max(LIMIT_HEADROOM * cap_bytes, USUAL_SEGMENT_BYTES))

@@ -3,7 +3,12 @@
 The allocator returns a segment to the driver only when all of it is free. So each segment here keeps one
 live block, a pin, at its very end. That outlasts `empty_cache`, the retry after a failed allocation and the
 allocator's garbage collection, and leaves the rest of the segment in one piece.
+
+Close to a limit, the last part of a claim is a spare segment with no pin, on a stream that nothing else uses.
+No tensor lands in it, so the allocator can give it back whenever a request or a library needs the room.
 """
+
+import contextlib
 
 import torch
 
@@ -24,6 +29,7 @@ class Reservation:
         self._small_pool_bytes = 0
         self._device = device
         self._pins: list[torch.UntypedStorage] = []
+        self._spare_stream: torch.cuda.Stream | None = None
 
     def claim(self, reserved_bytes: int, small_bytes: int) -> None:
         """Grow the allocator to `reserved_bytes`, with `small_bytes` of the growth for small requests.
@@ -46,6 +52,24 @@ class Reservation:
             torch.cuda.reset_peak_memory_stats(self._device)
             self.pinned_bytes = torch.cuda.memory_allocated(self._device) - before.allocated_bytes
         self._small_pool_bytes = torch.cuda.memory_stats(self._device)["reserved_bytes.small_pool.current"]
+
+    def claim_spare(self, reserved_bytes: int, may_reset_peaks: bool) -> None:
+        """Grow the allocator to `reserved_bytes` with a spare segment, if the device has the room.
+
+        Unless `may_reset_peaks`, it takes no more than fits under torch's peak, which is the user's to read.
+        """
+        before, size = allocator.read_counters(self._device), self._missing(reserved_bytes)
+        under_peak = before.peak_allocated_bytes - before.allocated_bytes
+        if not may_reset_peaks:
+            size = min(size, under_peak // SEGMENT_BYTES * SEGMENT_BYTES)
+        if size < MIN_LARGE_BYTES or size > torch.cuda.mem_get_info(self._device)[0]:
+            return
+        # Streams come from a pool in turn, and few users draw on that of high priority.
+        self._spare_stream = self._spare_stream or torch.cuda.Stream(self._device, priority=-1)
+        with contextlib.suppress(torch.OutOfMemoryError), torch.cuda.stream(self._spare_stream):
+            self._block(size)
+        if size > under_peak:
+            torch.cuda.reset_peak_memory_stats(self._device)
 
     def starved_small_requests(self) -> bool:
         """Whether an allocation has failed, and small requests have outgrown their share."""
