@@ -9,17 +9,40 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_WORKERS_MARK = "_paceline_from_worker"
 
-def to_device(batch: Any, device: torch.device) -> Any:
+
+def copy_in_order(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a host tensor's copy on the current stream. From pageable memory it could wait for the GPU."""
+    return _pin_tensor(tensor).to(device, non_blocking=True)
+
+
+def to_device(
+    batch: Any, device: torch.device, copy_tensor: Callable[[Tensor, torch.device], Tensor] = copy_in_order
+) -> Any:
+    """Return the batch on a GPU. `copy_tensor` moves each of its tensors that is on the host."""
     if isinstance(batch, Tensor):
-        if batch.device.type != "cpu":
-            return batch.to(device)
-        # A copy from pageable memory may wait for the GPU; one from pinned memory never does.
-        pinned = batch.pin_memory() if batch.layout is torch.strided and _is_dense(batch) else batch
-        return pinned.to(device, non_blocking=True)
-    if hasattr(batch, "to") and not isinstance(batch, Mapping):
+        return copy_tensor(batch, device) if batch.device.type == "cpu" else batch.to(device)
+    if isinstance(batch, PackedSequence) and batch.data.device.type == "cpu":
+        return batch.pin_memory().to(device=device, non_blocking=True)
+    if _moves_itself(batch):
         return batch.to(device)
-    return map_parts(lambda part: to_device(part, device), batch)
+    return map_parts(lambda part: to_device(part, device, copy_tensor), batch)
+
+
+def pin(batch: Any) -> Any:
+    """Return a loading worker's batch, with the tensors that `to_device` would copy in pinned memory."""
+    if not isinstance(batch, Tensor):
+        return batch if _moves_itself(batch) else map_parts(pin, batch)
+    if batch.device.type == "cpu":
+        batch = _pin_tensor(batch)
+        vars(batch)[_WORKERS_MARK] = True
+    return batch
+
+
+def is_from_worker(tensor: Tensor) -> bool:
+    """Tell whether `pin` returned the tensor, which is then no buffer of the user's."""
+    return _WORKERS_MARK in vars(tensor)
 
 
 def count_examples(batch: Any) -> int | None:
@@ -125,6 +148,10 @@ def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:
             yield field.name, getattr(batch, field.name)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _moves_itself(batch: Any) -> bool:
+    return hasattr(batch, "to") and not isinstance(batch, Mapping)
+
+
+def _pin_tensor(tensor: Tensor) -> Tensor:
     """Pinning keeps the strides, and so cannot copy an expanded tensor."""
-    return 0 not in tensor.stride()
+    return tensor.pin_memory() if tensor.layout is torch.strided and 0 not in tensor.stride() else tensor

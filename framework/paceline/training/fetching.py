@@ -1,6 +1,7 @@
 """Loading a source's batches: through its own DataLoader, through one of Paceline's, or directly."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from paceline.training.kinds import Collate
-from paceline.training.loaders import Counted, Relay, counted
+from paceline.training.loaders import Counted, Relay, collate_for_pinning, counted
 from paceline.training.randomness import derive_seed
 
 TRAINING, EVALUATION = "training", "evaluation"
@@ -88,6 +89,14 @@ class Fetcher:
 
     def _loader(self, dataset: Any, collate: Collate, epoch: int, **batching: Any) -> DataLoader[Any]:
         generator = torch.Generator().manual_seed(derive_seed(self._seed, self._rank, epoch))
+        # A run on the CPU never starts CUDA.
+        if pins := self._workers > 0 and torch.cuda.is_initialized():
+            collate = partial(collate_for_pinning, collate or default_collate)
         return DataLoader(
-            dataset, collate_fn=collate, num_workers=self._workers, generator=generator, **batching
+            dataset,
+            collate_fn=collate,
+            num_workers=self._workers,
+            pin_memory=pins,
+            generator=generator,
+            **batching,
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from paceline.training.batch import count_examples
+from paceline.training.batch import count_examples, pin
 from paceline.training.randomness import seed_host
 
 Counted = tuple[Any, int]
@@ -86,8 +86,26 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
 
 def _collate_and_count(collate: Callable[[Any], Any], examples: Any) -> Counted:
     batch = collate(examples)
+    unwrapped = batch.batch if isinstance(batch, Pinnable) else batch
     # A data set's __getitems__ may have collated already.
-    return batch, len(examples) if isinstance(examples, list) else count_examples(batch) or 1
+    return batch, len(examples) if isinstance(examples, list) else count_examples(unwrapped) or 1
+
+
+@dataclass
+class Pinnable:
+    """A worker's batch, which the loader's thread replaces with a pinned one.
+
+    torch's own pinning fails on expanded and sparse tensors, skips dataclasses, and may change containers.
+    """
+
+    batch: Any
+
+    def pin_memory(self) -> Any:
+        return pin(self.batch)
+
+
+def collate_for_pinning(collate: Callable[[Any], Any], examples: Any) -> Pinnable:
+    return Pinnable(collate(examples))
 
 
 @dataclass

@@ -17,7 +17,8 @@ from paceline.recompute.budget import Budget
 from paceline.report.progress import Progress
 from paceline.sync import meetings
 from paceline.sync.controller import Controller
-from paceline.training.batch import tensors_of, to_device
+from paceline.training.batch import tensors_of
+from paceline.training.copying import BatchCopier
 from paceline.training.frames import left_by_statement, spot_of
 from paceline.training.kinds import Collate, count_source
 from paceline.training.loaders import Counted
@@ -157,7 +158,7 @@ class Loop:
         scope = self._open(is_pass=True)
         self._progress.begin_pass(self._sources.steps(source), feed.taken)
         self.stopwatch.begin_pass()
-        start, on_cpu = clock.position, device.type == "cpu"
+        start, copier = clock.position, BatchCopier(device, source)
         ran_out = False
         try:
             pauses.begin_pass(feed)
@@ -167,7 +168,7 @@ class Loop:
                     break
                 self._begin_iteration(*item)
                 # No reference stays here, so the batch lives only as long as the user keeps it.
-                held, item = [item[0] if on_cpu else to_device(item[0], device)], None
+                held, item = [copier.move(item[0])], None
                 yield held.pop()
                 self._require_open(scope)
                 self._end_iteration(finished=True)
