@@ -24,7 +24,8 @@ def to_device(
     if isinstance(batch, Tensor):
         return copy_tensor(batch, device) if batch.device.type == "cpu" else batch.to(device)
     if isinstance(batch, PackedSequence) and batch.data.device.type == "cpu":
-        return batch.pin_memory().to(device=device, non_blocking=True)
+        pinned: Any = batch.pin_memory()  # Its annotations lack this form of `to`.
+        return pinned.to(device, non_blocking=True)
     if _moves_itself(batch):
         return batch.to(device)
     return map_parts(lambda part: to_device(part, device, copy_tensor), batch)
