@@ -176,6 +176,12 @@ def test_a_loan_that_cannot_be_had_gives_way_to_a_smaller_one(sim):
     assert mallocs == 0
 
 
+def test_compression_is_allowed_its_all_to_all_buffers():
+    rules = (paceline.Diloco(), paceline.SlowLink())
+    plain, compressed = (footprint.communicator_bytes(rule, 8, "cuda", 2**33, 2**33) for rule in rules)
+    assert compressed - plain == 168 * MiB
+
+
 def test_the_memory_of_a_sync_is_foreseen_in_the_weights_dtype():
     model = nn.ParameterList([torch.empty(32 * MiB, dtype=torch.bfloat16, device="meta")])
     assert footprint.sync_bytes_of(paceline.Diloco(), model, 2, "cuda") == (64 + 7) * MiB

@@ -60,6 +60,7 @@ class Ending:
         parts.preemption.is_ending = True
         parts.controller.finish()
         parts.metrics.flush(wait=True)
+        parts.world.drain()
         return parts.controller.meetings.meet(meetings.FINISHING, parts.snapshot())
 
     def _write_results(self, status: str, snapshots: list[Snapshot]) -> None:
@@ -75,6 +76,7 @@ class Ending:
         """The report is written before the other ranks are told, since torchrun ends all once one exits."""
         parts = self._parts
         parts.preemption.is_ending = True
+        error = parts.world.cause_of(error)
         is_users = isinstance(error, NameError | ArithmeticError | LookupError | ValueError)
         if (
             is_users

@@ -139,7 +139,7 @@ class Parts:
         self._cleanup.callback(memory.close)
         world.bind_device()
         memory.bound()
-        world.open_default_group()
+        world.open_default_group(uses_all_to_all=config.sync.compress != "none")
         self.metrics = Metrics(results.metrics.write)
         self.metrics.is_muted = saved is not None
         self.controller = controller = _controller_for(config.sync)(

@@ -205,7 +205,12 @@ class Run:
 
         Under an asynchronous rule this is the calling rank's own exchange with the centre.
         """
-        self._settled("sync").controller.sync_now()
+        parts = self._settled("sync")
+        had_closed, parts.loop.has_closed = parts.loop.has_closed, False
+        parts.controller.sync_now()
+        if had_closed:
+            parts.world.drain()
+            parts.loop.has_closed = True
 
     def save(self) -> None:
         """Take a checkpoint: at once between passes, and inside one when this iteration ends."""

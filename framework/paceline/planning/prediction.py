@@ -94,7 +94,7 @@ def predict(
     rule.pull(ranks)
     sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
     communicator_bytes = footprint.communicator_bytes(
-        ranks, measured.device_type, capacity_bytes, hardware.device_bytes or capacity_bytes
+        rule, ranks, measured.device_type, capacity_bytes, hardware.device_bytes or capacity_bytes
     )
     room_bytes = int(finder.usable_bytes(calibration, capacity_bytes, sync_bytes + communicator_bytes))
     largest: Callable[[int | None, int], int] = partial(calibration.largest, room_bytes)

@@ -129,7 +129,7 @@ class Sizer:
         capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.ranks_on_device
         added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
         if kind == "cpu" or world.backend == "nccl":
-            added_bytes += communicator_bytes(world.size, kind, capacity_bytes, device_bytes)
+            added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)
 
         def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
             trial = replace(base, purpose="confirmation", batch_size=batch_size or size)

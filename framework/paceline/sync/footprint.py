@@ -6,6 +6,7 @@ from torch.nn.parameter import is_lazy
 from paceline.settings import MiB
 from paceline.sync.rule import SyncRule, fragments_of
 from paceline.sync.rules import Gradient
+from paceline.world.nccl import all_to_all_bytes
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
@@ -34,10 +35,13 @@ def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str
     return sync_bytes(rule, sum(each.nbytes for each in trained), ranks, device_type)
 
 
-def communicator_bytes(ranks: int, device_type: str, capacity_bytes: int, device_bytes: int) -> int:
+def communicator_bytes(
+    rule: SyncRule, ranks: int, device_type: str, capacity_bytes: int, device_bytes: int
+) -> int:
     """An allowance, since the real figure is known only once the ranks have connected."""
     if ranks == 1:
         return 0
     if device_type != "cuda":
         return _GLOO_BYTES
-    return int(max(_LEAST_NCCL_BYTES, _SHARE_OF_ROOM * capacity_bytes, _SHARE_OF_DEVICE * device_bytes))
+    ring_bytes = int(max(_LEAST_NCCL_BYTES, _SHARE_OF_ROOM * capacity_bytes, _SHARE_OF_DEVICE * device_bytes))
+    return ring_bytes + (all_to_all_bytes(ranks) if rule.compress != "none" else 0)

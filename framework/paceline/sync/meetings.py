@@ -103,7 +103,8 @@ class Meetings:
         arrived_s, self.can_pause = time.perf_counter(), purpose in _OPEN_TO_SAVING and not broke
         self._waiting_with = own
         try:
-            tickets = list(map(Ticket._make, self._world.gather(tuple(own))))
+            with self._world.timing_wait():
+                tickets = list(map(Ticket._make, self._world.gather(tuple(own))))
         finally:
             self._waiting_with = None
         self.waited_s, self.can_pause = self.waited_s + time.perf_counter() - arrived_s, False

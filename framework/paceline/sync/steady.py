@@ -1,11 +1,11 @@
 """Exchanging gradients with no meeting on the host, for as long as every rank does what it did before."""
 
 import json
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError
+from paceline.world.pulses import AwakeClock
 from paceline.world.watch import name_ranks
 from paceline.world.world import World
 
@@ -49,6 +49,7 @@ class Steady:
         self._rates, self._has_idled = 0, False
         self._count = (0, 0)
         self._posted: list[Any] = []
+        self._clock = AwakeClock()
         self._changed_s = self._next_look_s = 0.0
         self._progress: dict[int, tuple[int, float]] = {}
         if world.size > 1:
@@ -134,7 +135,7 @@ class Steady:
 
     def _on_beat(self) -> None:
         """This rank may be waiting in a collective, where it cannot time a late rank itself."""
-        world, now = self._world, time.monotonic()
+        world, now = self._world, self._clock.now()
         if self._post():
             self._changed_s, self._progress = now, {}
         pause_s = min(1.0, world.timeout_s / 4)

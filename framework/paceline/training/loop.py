@@ -260,6 +260,9 @@ class Loop:
             self.pauses.end_epochs(scope.number, broke, is_outermost=not self._scopes)
         if not self._scopes and not self.pauses.is_replaying:
             self._controller.close()
+            # From here on, the model is written even if the run fails, so no collective may be pending.
+            self._world.drain()
+            self._world.gather(None)
             self._progress.close()
             self.has_closed = True
 
