@@ -20,7 +20,7 @@ from measuring import hand_back, own_gpu, scratch_run
 
 ALONE, DDP, OURS = "No sync", "DistributedDataParallel, bucket views", "sync=gradient"
 # Both sides cut the model's 7 MiB into buckets of this size.
-WIDTH, BLOCKS, BUCKET_MIB = 192, 12, 1
+WIDTH, BLOCKS, BUCKET_MIB = 192, 12, 3.5
 WARM_UP, REPEATS = 10, 300
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.sync.buckets import (
     Bucket,
+    Filled,
     ParameterList,
     gradient_of,
     has_gaps,
@@ -71,7 +72,7 @@ class BackwardHooks:
         # What the parameters held before this pass, as after earlier micro-batches, with its version.
         self._earlier: dict[int, tuple[Tensor, int]] = {}
         # The first buckets, which have left, with their gradients.
-        self.left: list[tuple[Bucket, list[Tensor]]] = []
+        self.left: Filled = []
         self._away: dict[int, Tensor] = {}
 
     @contextlib.contextmanager

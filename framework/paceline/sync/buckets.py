@@ -80,6 +80,10 @@ class Bucket:
         self._is_plain = not any(dtype.is_complex for dtype in self._dtypes)
 
 
+# Buckets, each with this step's gradients.
+Filled = list[tuple[Bucket, list[Tensor]]]
+
+
 class ParameterList:
     """What stays true of an optimizer's parameters from step to step. Masks have a bit for each of them."""
 
@@ -118,7 +122,7 @@ class ParameterList:
         order = [index for index in order if index < len(self.parameters)]
         sizes = [self.parameters[index].nbytes for index in order]
         # Each bucket costs a launch, and a round trip between the ranks.
-        least_bytes = max(LEAST_BUCKET_BYTES, min(4 * LEAST_BUCKET_BYTES, sum(sizes) // 4))
+        least_bytes = max(LEAST_BUCKET_BYTES, min(16 * LEAST_BUCKET_BYTES, sum(sizes) // 2))
         capacity = max(least_bytes, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
         buckets: list[list[int]] = []
         filled = capacity
@@ -148,7 +152,7 @@ def has_gaps(gradients: list[Tensor]) -> bool:
     return NoneType in map(type, gradients)
 
 
-def separate(filled: list[tuple[Bucket, list[Tensor]]]) -> None:
+def separate(filled: Filled) -> None:
     """Copy each of the buckets' gradients that overlaps another, as those of `a[None] + b[None]` do."""
     shared = [
         (gradient.data_ptr(), bucket, gradients, place)

@@ -18,7 +18,7 @@ def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tupl
     The norm sees what that sum cancels, but unlike GPUs round it differently. So where equal tensors must
     give equal checksums on all of them, `is_portable` takes the least and the greatest bits in its place.
     """
-    rows = []
+    rows: list[tuple[Tensor, ...]] = []
     for view in map(in_memory_order, tensors):
         bits = view.view(INTEGERS[view.element_size()])
         total = bits.sum(dtype=bits.dtype)

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import operator
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +78,7 @@ class Gradients:
         # The sizes of graphs in which no gradient has grown after its bucket was complete.
         self._known_graphs: set[tuple[int, int]] = set()
         self._nodes_before = 0
+        self._lacks_cores, self._keeps_cores_busy = transport.lacks_cores, False
 
     def follow(self, which: int) -> ParameterList:
         """Take in what the script has changed in an optimizer's parameters."""
@@ -113,14 +114,15 @@ class Gradients:
         graph = (which, nodes_made() - self._nodes_before)
         # Without a meeting, no rank could ask for a second transfer. So a new graph is first only watched.
         is_trial = not has_met and graph not in self._known_graphs
+        holds_back = self._keeps_cores_busy and hooks.is_regular
         if exchange.weight is None:
             hooks.begin()
             for parameter in hooks.parameters.parameters:
                 parameter.grad = None
         reducer.begin(self._step_of(exchange))
         if exchange.backward:
-            with hooks.watching(_keep if is_trial else partial(reducer.send, in_background=True)):
-                exchange.backward()
+            with hooks.watching(_keep if is_trial else None if holds_back else reducer.send):
+                self._run_backward(exchange.backward)
         with holding_up():
             grew_in_trial = is_trial and bool(hooks.take_back())
             if not exchange.signature.in_buckets:
@@ -135,7 +137,8 @@ class Gradients:
         for parameter in hooks.parameters.parameters if exchange.weight is None else ():
             parameter.grad = None
         is_regular &= not grew_in_trial
-        if is_regular and exchange.backward and len(self._known_graphs) < _MOST_KNOWN_GRAPHS:
+        was_tried = exchange.backward is not None and (is_trial or not holds_back)
+        if is_regular and was_tried and len(self._known_graphs) < _MOST_KNOWN_GRAPHS:
             self._known_graphs.add(graph)
         self._nodes_before = nodes_made()
         return is_regular
@@ -152,6 +155,13 @@ class Gradients:
         for each, state in zip(self._hooks, states, strict=False):
             each.restore(state)
 
+    def _run_backward(self, backward: Callable[[], None]) -> None:
+        """Note whether a transfer beside it could only take its core. Buckets are then quicker after it."""
+        started_s, busy_s = time.perf_counter(), time.thread_time()
+        backward()
+        if self._lacks_cores:
+            self._keeps_cores_busy = time.thread_time() - busy_s > (time.perf_counter() - started_s) / 2
+
     def _step_of(self, exchange: Exchange) -> Step:
         is_scaled, steps = exchange.signature.is_scaled, exchange.steps
         checks_now, flag = self._check_finite and self.is_on_host and not is_scaled, None
@@ -163,7 +173,7 @@ class Gradients:
         """Send all gradients as one bucket, after backward."""
         has_met = exchange.weights is not None
         used = exchange.used if has_met else parameters.trainable_mask
-        missing = self._send_now([parameters.bucket(parameters.indices_in(used))], in_background=False)
+        missing = self._send_now([parameters.bucket(parameters.indices_in(used))])
         self._reducer.wait()
         if has_met:
             return used, used == parameters.trainable_mask
@@ -190,18 +200,18 @@ class Gradients:
         for index in parameters.indices_in(hooks.bucketed & ~used):
             parameters.parameters[index].grad = None
         if late := used & (grown | ~hooks.bucketed):
-            self._send_now([parameters.bucket(parameters.indices_in(late))], in_background=False)
+            self._send_now([parameters.bucket(parameters.indices_in(late))])
             self._reducer.wait()
         hooks.learn(outcomes, lambda order: world.gather(order)[active[0]])
         return used, hooks.is_regular
 
     def _finish_buckets(self, hooks: BackwardHooks) -> tuple[int, int]:
         """Send the buckets that are left. Return the masks of gradients that were missing, and that grew."""
-        missing = self._send_now(hooks.buckets[len(hooks.left) :], in_background=True)
+        missing = self._send_now(hooks.buckets[len(hooks.left) :])
         self._reducer.wait()
         return missing, hooks.take_back()
 
-    def _send_now(self, waiting: list[Bucket], in_background: bool) -> int:
+    def _send_now(self, waiting: list[Bucket]) -> int:
         """Send buckets after backward, with zeros for the gradients that are missing. Return their mask."""
         missing, filled = [], [(bucket, list(map(gradient_of, bucket.parameters))) for bucket in waiting]
         for bucket, gradients in filled:
@@ -212,8 +222,7 @@ class Gradients:
             bucket.conform(gradients)
         if self.sums or not self.is_on_host:
             separate(filled)  # Scaling shared memory twice would be wrong, where a second mean does no harm.
-        for bucket, gradients in filled:
-            self._reducer.send(bucket, gradients, in_background)
+        self._reducer.send_the_rest(filled)
         return mask_of(missing)
 
     def _drop_unused(self, parameters: ParameterList, missing: int) -> int:

@@ -1,8 +1,9 @@
 """Combining buckets of gradients into their weighted mean: on the host, or in place over NCCL."""
 
 import contextlib
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.tensors import bytes_of
-from paceline.sync.background import Background
-from paceline.sync.buckets import Bucket
+from paceline.sync.background import Background, Job
+from paceline.sync.buckets import Bucket, Filled
 from paceline.sync.checksums import INTEGERS
 from paceline.sync.compression import Compressor
 from paceline.sync.finite import blame
@@ -37,7 +38,7 @@ class Step:
 
 
 class Reducer(ABC):
-    """All ranks call `begin`, `send` for the same buckets, and `wait`.
+    """All ranks call `begin`, send the same buckets in the same order, and `wait`.
 
     What ranks that have not met need to know of each other travels on the same transport: their weights
     before the first bucket, and the parameters that they lack after the last.
@@ -58,7 +59,12 @@ class Reducer(ABC):
     def begin(self, step: Step) -> None: ...
 
     @abstractmethod
-    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None: ...
+    def send(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        """Start a bucket on its way, beside backward."""
+
+    @abstractmethod
+    def send_the_rest(self, filled: Filled) -> None:
+        """Send these buckets, after backward. They are rounded just as `send` would round them."""
 
     def wait(self) -> None:
         """Order what the caller does next after all that was sent."""
@@ -124,11 +130,12 @@ class HostReducer(Reducer):
         else:
             self._take(step.weights)
 
-    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None:
-        if in_background:
-            self._background.submit(partial(self._combine, bucket, gradients))
-        else:
-            self._combine(bucket, gradients)
+    def send(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        self._background.submit(partial(self._combine, [(bucket, gradients)]))
+
+    def send_the_rest(self, filled: Filled) -> None:
+        self._background.wait()
+        self._combine(filled)
 
     def wait(self) -> None:
         super().wait()
@@ -150,18 +157,31 @@ class HostReducer(Reducer):
             int(sum(equal)),
         )
 
-    def _combine(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+    def _combine(self, filled: Filled) -> None:
         self._await_weights()
-        step, mix = self._step, (self._compressor or self._transport).mix
-        for tensors, _ in bucket.by_dtype(gradients):
-            if step.flag is not None and self._weights[self._transport.rank]:
-                _flag_if_not_finite(step.flag, largest_magnitudes(tensors))
-            try:
-                with self._planned(bucket, tensors) as plan:
-                    mix(plan, self._weights, check_finite=step.checks_now)
-            except NotFinite as fault:
-                names = (f"The gradient of {name}" for name in bucket.names)
-                raise blame(dict(zip(names, gradients, strict=True)), step.steps, fault) from None
+        step = self._step
+        try:
+            with contextlib.ExitStack() as bindings:
+                plans = []
+                for bucket, gradients in filled:
+                    for tensors, _ in bucket.by_dtype(gradients):
+                        if step.flag is not None and self._weights[self._transport.rank]:
+                            _flag_if_not_finite(step.flag, largest_magnitudes(tensors))
+                        plans.append(bindings.enter_context(self._planned(bucket, tensors)))
+                if self._compressor is None and self._transport.lead and len(plans) > 1:
+                    # In one call, the pipeline does not run dry between buckets.
+                    plans = [plans[0].with_chunks([chunk for plan in plans for chunk in plan.chunks])]
+                for plan in plans:
+                    (self._compressor or self._transport).mix(
+                        plan, self._weights, check_finite=step.checks_now
+                    )
+        except NotFinite as fault:
+            named = {
+                f"The gradient of {name}": gradient
+                for bucket, gradients in filled
+                for name, gradient in zip(bucket.names, gradients, strict=True)
+            }
+            raise blame(named, step.steps, fault) from None
 
 
 class NcclReducer(Reducer):
@@ -198,15 +218,22 @@ class NcclReducer(Reducer):
         # A compressor takes the mean of what it is given.
         self._share = share * self._transport.ranks if self._compressor else share
 
-    def send(self, bucket: Bucket, gradients: list[Tensor], in_background: bool) -> None:
+    def send(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        self._send(bucket, gradients, self._background.submit)
+
+    def send_the_rest(self, filled: Filled) -> None:
+        """A compressor's staging serves one stream at a time."""
+        self._background.wait()
+        for bucket, gradients in filled:
+            self._send(bucket, gradients, operator.call)
+
+    def _send(self, bucket: Bucket, gradients: list[Tensor], run: Callable[[Job], None]) -> None:
         for tensors, nbytes in bucket.by_dtype(gradients):
             self._weigh(tensors)
             if self._compressor is None:
                 self._works += self._transport.start_sum(tensors, nbytes)
-            elif in_background:
-                self._background.submit(partial(self._compress, self._compressor, bucket, tensors))
             else:
-                self._compress(self._compressor, bucket, tensors)
+                run(partial(self._compress, self._compressor, bucket, tensors))
 
     def wait(self) -> None:
         if self._magnitudes and self._step.flag is not None:

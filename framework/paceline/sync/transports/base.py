@@ -124,6 +124,8 @@ class Transport(ABC):
     lead = 0
     # Whether a transfer leaves the processor free, so that there is a gain in running it beside backward.
     waits_for_wire = False
+    # Whether that wire is one host's loopback, with no core free to move its bytes while the ranks compute.
+    lacks_cores = False
     # Whether nothing is ever sent. NCCL on one rank does send, which lets one GPU check and time that path.
     is_local = False
     _stages_twice = False

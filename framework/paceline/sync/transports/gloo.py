@@ -1,7 +1,10 @@
 """Slices over gloo's sends and receives. Its own reduce-scatter takes a temporary of the input's size."""
 
+import contextlib
+import os
+import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,11 +28,19 @@ class Gloo(HostTransport):
 
     name = "gloo"
     lead = 1
-    waits_for_wire = True
+    waits_for_wire = _answers_in_place = True
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size)
         self._link = world.link
+        # The links that carry data to lower ranks and to higher ones.
+        self._links = (world.link, world.link)
+        self.lacks_cores = all(world.gather(world.launch.has_one_agent and _has_no_spare_core(world.size)))
+        if self.lacks_cores:
+            # gloo's thread spins while a connection is being written to. It must not take the writer's core,
+            # and with a connection for each direction it seldom has to wait at all.
+            with _threads_that_never_preempt():
+                self._links = (world.new_link(), world.new_link())
         slot_bytes = 6 * MiB // (5 * self.ranks - 2) // KiB * KiB
         self.chunk_bytes = slot_bytes * self.ranks
         own = torch.zeros(3, self.ranks, slot_bytes, dtype=torch.uint8, device="cpu")
@@ -62,7 +73,7 @@ class Gloo(HostTransport):
         slot = self._by_owner.of(index, chunk)[self.rank]
         return slot, slot
 
-    def _publish(self, index: int, chunk: Chunk, pull: float) -> None:
+    def _publish(self, index: int, chunk: Chunk, answer: Tensor, pull: float) -> None:
         slots = self._by_owner.of(index, chunk)
         direct: Rows = []
         staged: Rows = []
@@ -72,7 +83,7 @@ class Gloo(HostTransport):
             else:
                 staged.append((peer, slots[peer]))
         transfers = self._receive(direct + staged, _ANSWER_TAG)
-        transfers += self._send([(peer, slots[self.rank]) for peer in self.peers], _ANSWER_TAG)
+        transfers += self._send([(peer, answer) for peer in self.peers], _ANSWER_TAG)
         self._answering.append((transfers, staged))
 
     def _collect(self, index: int, chunk: Chunk, pull: float) -> None:
@@ -85,7 +96,22 @@ class Gloo(HostTransport):
         return partial(self._link.wait, self._receive(incoming, _SWAP_TAG) + self._send(outgoing, _SWAP_TAG))
 
     def _send(self, rows: Rows, tag: int) -> list[Any]:
-        return [self._link.send(row, peer, tag) for peer, row in rows if row.numel()]
+        return [self._links[self.rank < peer].send(row, peer, tag) for peer, row in rows if row.numel()]
 
     def _receive(self, rows: Rows, tag: int) -> list[Any]:
-        return [self._link.receive(row, peer, tag) for peer, row in rows if row.numel()]
+        return [self._links[peer < self.rank].receive(row, peer, tag) for peer, row in rows if row.numel()]
+
+
+def _has_no_spare_core(ranks: int) -> bool:
+    return sys.platform == "linux" and len(os.sched_getaffinity(0)) <= ranks * torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """Threads that start in this context keep their share of the processor, but wait their turn for it."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

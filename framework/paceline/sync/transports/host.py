@@ -40,6 +40,9 @@ class HostTransport(Transport):
     A chunk is small enough to stay in the cache from stage to stage.
     """
 
+    # Whether an answer can be sent from anywhere.
+    _answers_in_place = False
+
     def __init__(self, rank: int, ranks: int) -> None:
         super().__init__(rank, ranks, torch.device("cpu"))
         # Each rank starts with its neighbour, so that no rank gets everyone's data at once.
@@ -85,6 +88,9 @@ class HostTransport(Transport):
     ) -> None:
         chunk = plan.chunks[index]
         own, (scratch, answer) = chunk.slices[self.rank], self._desk(index, chunk)
+        # No gradient need be kept from another rank's NaN, so their mean can be taken where they lie.
+        if self._answers_in_place and plan.divide_first and own.in_place is not None:
+            answer = own.in_place
         rows = self._offers(index, chunk, weights)
         if own.numel:
             if weights[self.rank]:
@@ -97,8 +103,9 @@ class HostTransport(Transport):
                 self._find_the_culprit(own, sorted(rows, key=lambda row: row[1] is answer))
             if (goal := update(chunk, mean) if update else mean) is not answer:
                 answer.copy_(goal)
-        self._publish(index, chunk, pull)
-        own.unpack(answer, pull)
+        self._publish(index, chunk, answer, pull)
+        if answer is not own.in_place:
+            own.unpack(answer, pull)
         self.sent_bytes += chunk.dtype.itemsize * own.numel * len(self.peers)
         if weights[self.rank]:
             self.sent_bytes += chunk.dtype.itemsize * (chunk.numel - own.numel)
@@ -126,7 +133,7 @@ class HostTransport(Transport):
     def _desk(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """Where this rank packs its own slice, and where it answers: there, or over its neighbour's offer."""
 
-    def _publish(self, index: int, chunk: Chunk, pull: float) -> None:
+    def _publish(self, index: int, chunk: Chunk, answer: Tensor, pull: float) -> None:
         """Start the answer on its way to the others."""
 
     @abstractmethod
