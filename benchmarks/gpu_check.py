@@ -24,13 +24,13 @@ from launching import HERE, SIMULATOR
 NO_GPU_EXIT_CODE = 3
 # Each stage's seconds, in their order. A stage also gets whatever the earlier ones have left.
 ALLOWANCES_S = {
-    "machine": 40,
-    "nccl": 70,
-    "memory": 55,
-    "finder": 80,
-    "budget": 60,
-    "tests-alone": 85,
-    "tests": 200,
+    "machine": 25,
+    "nccl": 60,
+    "memory": 45,
+    "finder": 65,
+    "budget": 55,
+    "tests-alone": 75,
+    "tests": 145,
 }
 _WRITE_PERIOD_S = 1.0
 _LOG_LINES = 60

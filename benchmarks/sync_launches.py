@@ -17,18 +17,24 @@ TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-class Slabs(nn.ParameterList):
-    """Its loss needs as many bytes of activations as it has weights."""
+class Slabs(nn.Module):
+    """Equal tensors, whose loss needs as many bytes of activations as they take."""
+
+    def __init__(self, size_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        numel, self._size_bytes = size_bytes // TENSORS // dtype.itemsize, size_bytes
+        self.weights = nn.ParameterList(
+            torch.zeros(numel, dtype=dtype, device=device) for _ in range(TENSORS)
+        )
 
     def forward(self, _):
-        nbytes, device = sum(weight.nbytes for weight in self) // ACTIVATIONS, self[0].device
+        nbytes, device = self._size_bytes // ACTIVATIONS, self.weights[0].device
         [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(ACTIVATIONS)]
-        return torch.stack([weight[0] for weight in self]).sum()
+        return torch.stack([weight[0] for weight in self.weights]).sum()
 
 
 def attach_slabs(run: paceline.Run, dtype: str, size_bytes: int) -> nn.Module:
-    numel = size_bytes // TENSORS // DTYPES[dtype].itemsize
-    model = Slabs(torch.zeros(numel, dtype=DTYPES[dtype], device=run.device) for _ in range(TENSORS))
+    model = Slabs(size_bytes, DTYPES[dtype], run.device)
     run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
     return model
 

@@ -15,6 +15,8 @@ import gpu_check
 import gpu_stages
 import gpu_tests
 import nccl_transport
+import paceline
+import toy
 from gpu_check import Stage
 from launching import GiB, backend_for, is_installed
 from paceline.sync.transports.nccl import Nccl
@@ -166,3 +168,36 @@ def test_each_call_of_the_nccl_transport_gives_the_right_values(cuda, world):
 
 def test_a_wrong_value_from_the_transport_is_named(sim):
     assert all("Mean: " in each.error for each in sim.outcomes(_check_calls, 2, is_broken=True))
+
+
+def _train_alone(dtype, run):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(size, size) for size in [512] * 3)).to(run.device, dtype)
+    run.attach(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    for batch in run.batches(torch.randn(6 * 32, 512).to(dtype)):
+        run.step(lambda batch: (model(batch) - batch).square().mean(), batch)
+    return toy.weights_of(model)
+
+
+def _lone_rank_with_and_without_nccl():
+    torch.cuda.set_device(device := torch.device("cuda", 0))
+    dist.init_process_group("nccl", device_id=device, store=dist.HashStore(), rank=0, world_size=1)
+    found = []
+    for rule, dtype in [
+        (paceline.Gradient(), torch.float32),
+        (paceline.Gradient(), torch.bfloat16),
+        (paceline.Diloco(every=2), torch.bfloat16),
+        (paceline.Diloco(every=4, overlap_steps=2, compress="bf16"), torch.float32),
+    ]:
+        with nccl_transport.run_over_nccl(rule) as run:
+            over_nccl = _train_alone(dtype, run), run._parts.controller.transport.name
+        with toy.new_run(run_dir=f"run{len(found)}", sync=rule) as run:
+            found.append((*over_nccl, _train_alone(dtype, run)))
+    return found
+
+
+def test_one_gpu_runs_steps_and_syncs_over_nccl_to_the_local_result(cuda):
+    """It is the one test in which a lone real GPU has transfers on other streams than the step's."""
+    for weights, transport, expected in cuda(_lone_rank_with_and_without_nccl, timeout_s=120)[0]:
+        assert transport == "nccl"
+        torch.testing.assert_close(weights, expected, rtol=0, atol=5e-5)

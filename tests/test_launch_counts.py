@@ -39,7 +39,6 @@ def _check_syncs(sim, ceilings, **options):
     for found in sim(
         _count, 2, sync_launches.in_a_sync, list(by_case), values=False, timeout_s=240, **options
     ):
-        print(found)
         assert {
             case: used["launches"] for case, used in found.items() if used["launches"] > by_case[case]
         } == {}
@@ -64,7 +63,6 @@ def test_a_steady_step_has_a_collective_for_each_bucket_and_no_meeting_or_wait(s
     ceilings = {"none,fp32": (18, 42), "none,bf16": (18, 95), "int8,fp32": (34, 160), "int3,bf16": (66, 350)}
     cases = [*ceilings, *(f"alone,{dtype}" for dtype in DTYPES)]
     for found in sim(_count, 2, sync_launches.in_a_step, cases, values=False, timeout_s=240):
-        print(found)
         for case, (collectives, launches) in ceilings.items():
             used, alone = found[case], found[f"alone,{case[-4:]}"]
             assert (used["waits"], used["gathers"]) == (0, 0), case

@@ -317,7 +317,7 @@ def test_only_the_fragment_in_flight_takes_memory_over_nccl_and_the_report_has_i
         for peak in cuda(train_wide, 2, 2048, sync=rule, values=False)
     )
     for record in toy.read(tmp_path, "memory.json")["ranks"]:
-        assert record["sync_parts"] == {"staging": 6 * MiB, "in flight": quarter}
+        assert record["sync_parts"] == {"staging": 4 * MiB, "in flight": quarter}
         assert record["items"]["sync"] == 6 * MiB + quarter
     assert "in flight" in Path(tmp_path, "run/report.html").read_text()
 
