@@ -318,7 +318,7 @@ def test_only_the_fragment_in_flight_takes_memory_over_nccl_and_the_report_has_i
     )
     for record in toy.read(tmp_path, "memory.json")["ranks"]:
         assert record["sync_parts"] == {"staging": 4 * MiB, "in flight": quarter}
-        assert record["items"]["sync"] == 6 * MiB + quarter
+        assert record["items"]["sync"] == 4 * MiB + quarter
     assert "in flight" in Path(tmp_path, "run/report.html").read_text()
 
 
