@@ -139,6 +139,24 @@ def test_spent_gradients_make_room_only_where_activations_do_not(sim, activation
     assert sim(_gradients_after_syncs, 2, activation_mib, values=False) == [[True, after_a_sync, True]] * 2
 
 
+def _gradients_that_the_script_still_needs():
+    with toy.new_run(sync=paceline.Diloco(every=2, check_finite=False)) as run:
+        model = nn.ParameterList(torch.zeros(2**20, device=run.device) for _ in range(16))
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
+        seen = []
+        for step in run.batches(iter(range(3))):
+            if step == 0:
+                run.step(lambda _: torch.stack([weight[0] for weight in model]).sum(), step)
+                run.sync()
+            seen.append(model[0].grad is not None)
+            torch.stack([weight[0] for weight in model]).sum().backward()
+        return seen
+
+
+def test_gradients_stay_after_a_sync_in_their_iteration_and_once_an_own_loop_adds_to_them(sim):
+    assert sim(_gradients_that_the_script_still_needs, 2, values=False) == [[True] * 3] * 2
+
+
 def _resume_with_a_loan():
     sizes = _note_sizes()
     settings = {"sync": paceline.Diloco(every=2, compress="int8"), "checkpoint": resuming.every(3)}

@@ -1,6 +1,8 @@
 """Gradient steps with no meeting. Each case is compared with the same steps on a stream, which do meet."""
 
 import contextlib
+import os
+import signal
 import time
 
 import pytest
@@ -12,7 +14,7 @@ import gpusim
 import paceline
 import resuming
 import toy
-from paceline.sync import backward, buckets, reducers
+from paceline.sync import backward, buckets, graphs, reducers
 from paceline.world.link import Link
 
 STEPS, LATE = 14, 7
@@ -242,6 +244,75 @@ def test_a_gradient_that_comes_too_late_for_a_steady_step_is_never_lost_in_silen
     toy.assert_all_fail(outcomes, "layers.3.weight got a second gradient", "use_reentrant=False")
 
 
+def _unfreeze_61_tensors():
+    """Python's own hash of a mask does not change by 61 bits in a row."""
+    with toy.new_run(sync=paceline.Gradient(every=100, transport="collective")) as run:
+        model = nn.ParameterList(torch.zeros(size) for size in [2**17] + [1] * 61)
+        model[1:].requires_grad_(False)
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=1.0))
+        for batch in run.batches(Sized(run.rank)):
+            if run.steps == LATE:
+                model.requires_grad_(True)
+            run.step(lambda _: sum(weight.sum() for weight in model) * 2 * run.rank, batch)
+            seen = model[5].item()
+        return seen
+
+
+def test_parameters_that_all_ranks_unfreeze_are_synced_from_that_step(cpu):
+    assert cpu(_unfreeze_61_tensors, 2) == [LATE - STEPS] * 2
+
+
+def _own_collective_in_backward():
+    buckets.LEAST_BUCKET_BYTES = 1
+    with toy.new_run(sync=paceline.Gradient()) as run:
+        run.attach(model := Changing().to(run.device), torch.optim.SGD(model.parameters(), lr=0.1))
+        model.layers[0].bias.register_hook(lambda gradient: torch.distributed.all_reduce(gradient.clone()))
+        for batch in run.batches(Sized(run.rank)):
+            if (run.rank, run.steps) == (0, LATE):
+                run.log(norm=model.layers[0].weight.norm().item())
+            run.step(lambda batch: model(batch[0], None).sum(), batch)
+        return toy.weights_of(model)
+
+
+def test_one_more_node_on_one_rank_keeps_the_order_of_nccl_calls(cuda):
+    toy.assert_same(*cuda(_own_collective_in_backward, 2))
+
+
+def _lag_while_accumulating():
+    with toy.new_run(sync=paceline.Gradient(every=100, transport="collective"), timeout_s=1.5) as run:
+        run.attach(model := nn.ParameterList([torch.zeros(1)]), optimizer := torch.optim.SGD(model, lr=1.0))
+        for _ in run.batches(Sized(run.rank)):
+            (model[0].sum() * 2 * run.rank).backward()
+            if 2 < run.steps < 12:
+                time.sleep(0.3 * run.rank)
+                continue
+            run.sync_gradients()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model[0].item()
+
+
+def test_a_rank_that_lags_but_trains_is_not_timed_out(cpu):
+    assert cpu(_lag_while_accumulating, 2) == [-STEPS] * 2
+
+
+def _preempted_after_one_rank_ran_out():
+    with toy.new_run(sync=paceline.Gradient(every=100)) as run:
+        _, loss_fn = toy.attach(run)
+        for batch in run.batches(Sized(run.rank, 5 if run.rank == 2 else STEPS)):
+            run.step(loss_fn, batch)
+            if (run.rank, run.steps) == (0, 8):
+                os.kill(os.getpid(), signal.SIGUSR1)
+                time.sleep(1)
+
+
+@pytest.mark.slow
+def test_a_preemption_is_saved_while_an_idle_rank_waits(cpu, tmp_path):
+    cpu.outcomes(_preempted_after_one_rank_ran_out, 3)
+    assert toy.read(tmp_path, "summary.json")["status"] == "preempted"
+    assert len(resuming.names_in(tmp_path / "run")) == 1
+
+
 def _skipping_a_layer(run):
     model = Changing()
     run.attach(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -324,10 +395,10 @@ def test_nan_that_has_spread_before_the_host_knew_is_traced_back_and_never_saved
 
 
 def test_torch_counts_nodes_and_passes_and_scales_while_it_checks():
-    weight, passes, before = torch.ones(1, requires_grad=True), [], backward.nodes_made()
+    weight, passes, before = torch.ones(1, requires_grad=True), [], graphs.nodes_made()
     weight.register_hook(lambda _: passes.append(backward._backward_pass()))
     loss = checkpoint(lambda inputs: inputs * weight, weight.sin(), use_reentrant=True)
-    assert backward.nodes_made() - before == 2
+    assert graphs.nodes_made() - before == 2
     loss.backward()
     assert len(set(passes)) == 2
     tensors, flag = [torch.tensor([2.0]), torch.tensor([4.0, torch.inf])], torch.zeros(())

@@ -48,7 +48,7 @@ class AsyncController(Controller):
             self.world.gather(None)
 
     def sync_now(self) -> None:
-        self._exchange(may_drop_gradients=True)
+        self._exchange(may_drop_gradients=not self.clock.in_iteration)
 
     def _exchange(self, may_drop_gradients: bool) -> None:
         """This rank's own exchange with the centre. No other rank takes part."""

@@ -208,8 +208,3 @@ class BackwardHooks:
 def _backward_pass() -> int:
     """Return a number for the running backward pass. One that runs inside it has another."""
     return torch._C._current_graph_task_id()
-
-
-def nodes_made() -> int:
-    """Return how many nodes this thread has added to autograd's graphs so far."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.settings import KiB, MiB
 from paceline.sync.rebinding import ReusablePlan
+from paceline.sync.replica import digest
 
 LEAST_BUCKET_BYTES, _MOST_BUCKET_BYTES, _BUCKETS = 256 * KiB, 25 * MiB, 16
 # Where the used parameters vary, each step can bring a new bucket.
@@ -92,6 +93,7 @@ class ParameterList:
         self.nbytes = sum(parameter.nbytes for parameter in parameters)
         self.trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
         self.trainable_mask = mask_of(self.trainable)
+        self.trainable_digest = digest(hex(self.trainable_mask))
         self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         self._buckets: dict[tuple[int, ...], Bucket] = {}
 

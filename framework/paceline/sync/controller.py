@@ -335,8 +335,8 @@ class Controller:
         purpose, position = meetings.purpose_of(tickets), max(ticket.position for ticket in tickets)
         weights, steps = weights_of(tickets), steps_of(tickets)
         is_periodic, is_gradient_phase = purpose == meetings.PERIODIC_SYNC, self.is_gradient_phase(position)
-        # The last step's gradients are still there when the loop has ended.
-        may_drop_gradients = purpose != meetings.CLOSING
+        # A script may read a step's gradients later in its iteration, and once the loop has ended.
+        may_drop_gradients = purpose != meetings.CLOSING and not self.clock.in_iteration
         with self._metered(), self.together():
             if is_periodic and is_gradient_phase:
                 self.mixer.check_weights(steps)

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from paceline.errors import PacelineError
 from paceline.sync import buckets
-from paceline.sync.backward import BackwardHooks, nodes_made
+from paceline.sync.backward import BackwardHooks
 from paceline.sync.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.finite import GradientCheck
+from paceline.sync.graphs import KnownGraphs
 from paceline.sync.reducers import Reducer, Step
 from paceline.sync.replica import Replica, parameters_of
 from paceline.sync.rule import SyncRule
@@ -24,9 +25,14 @@ from paceline.sync.steady import Signature
 from paceline.sync.transports.base import Transport
 from paceline.world.world import World
 
-_MOST_KNOWN_GRAPHS = 4096
-
 Context = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+class Backward(NamedTuple):
+    """A step's last backward pass, and the loss that it starts from, if it has one."""
+
+    run: Callable[[], None]
+    loss: Tensor | None
 
 
 class Exchange(NamedTuple):
@@ -35,8 +41,8 @@ class Exchange(NamedTuple):
     signature: Signature
     # None for a rank whose batches have run out. It sends zeros, and keeps no gradient.
     weight: float | Tensor | None
-    # The step's last backward pass, if gradients are to leave while it runs.
-    backward: Callable[[], None] | None
+    # It is given if gradients are to leave while it runs.
+    backward: Backward | None
     steps: Sequence[int]
     position: int
     # After a meeting: each rank's weight, and the parameters that any of them has gradients for.
@@ -75,9 +81,7 @@ class Gradients:
         )
         # The optimizer whose last backward pass `noting_order` has seen.
         self.noted: int | None = None
-        # The sizes of graphs in which no gradient has grown after its bucket was complete.
-        self._known_graphs: set[tuple[int, int]] = set()
-        self._nodes_before = 0
+        self._graphs = KnownGraphs()
         self._lacks_cores, self._keeps_cores_busy = transport.lacks_cores, False
 
     def follow(self, which: int) -> ParameterList:
@@ -111,9 +115,9 @@ class Gradients:
         """
         which, reducer, self.noted = exchange.signature.optimizer, self._reducer, None
         hooks, has_met = self._hooks[which], exchange.weights is not None
-        graph = (which, nodes_made() - self._nodes_before)
-        # Without a meeting, no rank could ask for a second transfer. So a new graph is first only watched.
-        is_trial = not has_met and graph not in self._known_graphs
+        is_new = self._graphs.has_new_functions(exchange.backward and exchange.backward.loss)
+        # Without a meeting, no rank could ask for a second transfer. So such a graph is first only watched.
+        is_trial = is_new and not has_met
         holds_back = self._keeps_cores_busy and hooks.is_regular
         if exchange.weight is None:
             hooks.begin()
@@ -122,7 +126,7 @@ class Gradients:
         reducer.begin(self._step_of(exchange))
         if exchange.backward:
             with hooks.watching(_keep if is_trial else None if holds_back else reducer.send):
-                self._run_backward(exchange.backward)
+                self._run_backward(exchange.backward.run)
         with holding_up():
             grew_in_trial = is_trial and bool(hooks.take_back())
             if not exchange.signature.in_buckets:
@@ -137,10 +141,7 @@ class Gradients:
         for parameter in hooks.parameters.parameters if exchange.weight is None else ():
             parameter.grad = None
         is_regular &= not grew_in_trial
-        was_tried = exchange.backward is not None and (is_trial or not holds_back)
-        if is_regular and was_tried and len(self._known_graphs) < _MOST_KNOWN_GRAPHS:
-            self._known_graphs.add(graph)
-        self._nodes_before = nodes_made()
+        self._graphs.end_step(is_harmless=is_regular and (is_trial or not holds_back))
         return is_regular
 
     def unhook(self) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from paceline.sync import meetings
 from paceline.sync.background import transferring
 from paceline.sync.clock import Clock
-from paceline.sync.gradients import Context, Exchange, Gradients
+from paceline.sync.gradients import Backward, Context, Exchange, Gradients
 from paceline.sync.meetings import Meetings, Ticket
 from paceline.sync.moments import Moments
 from paceline.sync.steady import Signature, require_same_rates, require_same_signature
@@ -64,7 +64,7 @@ class Lockstep:
         weight: float | Tensor | None,
         examples: int,
         is_scaled: bool,
-        backward: Callable[[], None] | None = None,
+        backward: Backward | None = None,
     ) -> None:
         """With `backward`, the step's last, gradients leave while it runs wherever that saves time.
 
@@ -73,7 +73,7 @@ class Lockstep:
         gradients, steady = self.gradients, self.meetings.steady
         parameters = gradients.follow(which := self.optimizers.index(optimizer))
         if backward and not gradients.can_overlap(which):
-            backward()
+            backward.run()
             backward = None
         self.has_synced = True
         if gradients.is_local:
@@ -82,10 +82,10 @@ class Lockstep:
             weight = 1.0 if gradients.sums else float(examples)
         elif gradients.is_on_host:
             weight = float(weight)  # Other transports wait for the GPU anyway.
+        if backward and self.pass_steps is None:
+            backward = backward._replace(loss=None)  # Only steady steps need to know their graphs.
         in_buckets = backward is not None or gradients.noted == which
-        signature = Signature(
-            which, parameters.nbytes, in_buckets, hash(parameters.trainable_mask), is_scaled
-        )
+        signature = Signature(which, parameters.nbytes, in_buckets, parameters.trainable_digest, is_scaled)
         rates = hash(tuple(g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), int | float)))
         if signature == steady.expected and not parameters.has_frozen_gradients():
             self.meetings.check()
@@ -100,7 +100,7 @@ class Lockstep:
         self.exchange(self.meetings.tickets(meetings.GRADIENTS, tuple(offer)), weight, backward)
 
     def exchange(
-        self, tickets: list[Ticket], weight: float | Tensor | None, backward: Callable[[], None] | None = None
+        self, tickets: list[Ticket], weight: float | Tensor | None, backward: Backward | None = None
     ) -> None:
         """Exchange gradients after a meeting. A rank whose batches have run out has no weight."""
         offers = {r: Offer(*t.value) for r, t in enumerate(tickets) if t.purpose == meetings.GRADIENTS}
@@ -137,7 +137,7 @@ class Lockstep:
             behind.clear()
 
     def _steady_exchange(
-        self, signature: Signature, weight: float | Tensor | None, backward: Callable[[], None] | None
+        self, signature: Signature, weight: float | Tensor | None, backward: Backward | None
     ) -> Exchange:
         steps = [self.clock.steps] * self.world.size
         return Exchange(signature, weight, backward, steps, self.clock.position)

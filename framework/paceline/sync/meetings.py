@@ -110,7 +110,7 @@ class Meetings:
         self.waited_s, self.can_pause = self.waited_s + time.perf_counter() - arrived_s, False
         # The hosts of ranks on GPUs come here without having waited for their exchanges.
         reports = [Report(*ticket.report) for ticket in tickets]
-        exchanges, leader = max((report.exchanges, rank) for rank, report in enumerate(reports))
+        exchanges, _, leader = max((each.exchanges, not each.has_idled, r) for r, each in enumerate(reports))
         for rank, (ticket, each) in enumerate(zip(tickets, reports, strict=True)):
             if each.exchanges < exchanges and ticket.purpose != IDLE:
                 self._refuse(rank, ticket, leader)

@@ -76,7 +76,10 @@ class Pausing:
             self._ask(ahead=0)
         if self._last_position is None:
             self._last_position = max(self._world.answers("save", self._round, is_urgent=bool(self.signal)))
-        return position >= self._last_position or self._world.is_awaited()
+        if position >= self._last_position:
+            return True
+        # Among steady ranks, another may have begun the next exchange already. They cannot lag far.
+        return self._world.is_awaited() and self._meetings.steady.expected is None
 
     def is_wanted(self) -> bool:
         """Whether to pause where the ranks have met anyway."""

@@ -103,7 +103,7 @@ class Reducer(ABC):
     def _spread(self, rows: Tensor) -> Wait:
         """These few bytes are no part of `sync_bytes`."""
         sent_bytes = self._transport.sent_bytes
-        wait = self._transport.spread(rows)
+        wait = self._transport.spread_patiently(rows)
         self._transport.sent_bytes = sent_bytes
         return wait
 

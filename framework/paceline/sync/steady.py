@@ -16,7 +16,7 @@ class Signature(NamedTuple):
     optimizer: int
     nbytes: int
     in_buckets: bool
-    trainable: int  # A hash of which parameters ask for gradients.
+    trainable: bytes  # A digest of which parameters ask for gradients.
     is_scaled: bool
 
 
@@ -81,8 +81,7 @@ class Steady:
         self._has_idled |= rates is None
         self.exchanges += 1
         if self._world.size > 1:
-            # An idle rank is inside the meeting that the others have yet to come to.
-            self._count = (self.exchanges, self._world.watch.meetings - (rates is None))
+            self._count = (self.exchanges, self._world.watch.meetings)
 
     def report(self) -> Report:
         return Report(self.exchanges, self._rates, self._has_idled, self.is_irregular)

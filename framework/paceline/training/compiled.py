@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from paceline.memory.phases import has_compiled
+from paceline.sync.graphs import nodes_of
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +17,11 @@ def warn_if_backward_is_one_node(loss: Tensor) -> None:
     """Say how to overlap, if nearly all gradients come out of one compiled graph, and so only at its end."""
     if not has_compiled():
         return
-    nodes, seen, all_bytes, most_bytes = [loss.grad_fn], set(), 0, 0
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        nodes += (inputs := [each for each, _ in node.next_functions])
+    all_bytes = most_bytes = 0
+    for node in nodes_of(loss):
         all_bytes += _bytes_of(node)
         if node.name() == "CompiledFunctionBackward":
-            most_bytes = max(most_bytes, sum(map(_bytes_of, set(inputs))))
+            most_bytes = max(most_bytes, sum(map(_bytes_of, {each for each, _ in node.next_functions})))
     if most_bytes > _MOST_IN_ONE_NODE * all_bytes:
         log.warning(
             "The model is compiled as one graph, so its gradients are synced only after backward has ended. "

@@ -18,6 +18,7 @@ from paceline.errors import PacelineError
 from paceline.memory.phases import has_compiled
 from paceline.recompute.budget import STEP_SITE
 from paceline.sync.controller import Controller
+from paceline.sync.gradients import Backward
 from paceline.sync.replica import parameters_of
 from paceline.training.batch import tensors_of
 from paceline.training.compiled import keep_gradients, warn_if_backward_is_one_node
@@ -76,7 +77,8 @@ class Stepper:
         self._samples_at_sync = dict.fromkeys(optimizers, 0)
         self.examples_in_failed_step: int | None = None
         self.has_run_a_step = self._has_warned_of_joining = False
-        self._driven: set[Optimizer] = set()
+        # The iteration in which `step` last stepped each optimizer.
+        self._driven: dict[Optimizer, int] = {}
         self._overlapped: set[Optimizer] = set()
         self._unused = {key for key in _ADVICE if getattr(settings, key) not in (None, "fp32")}
         scaler.before_unscaling, scaler.after_update = self._sync_before_unscaling, self._forget_syncs
@@ -85,8 +87,13 @@ class Stepper:
         return [optimizer.register_step_post_hook(self._check_step) for optimizer in self.optimizers]
 
     def spent_parameters(self) -> list[Tensor]:
-        """Those whose gradients `step` drops before it makes new ones. An own loop's may be accumulating."""
-        return [parameter for optimizer in self._driven for parameter in parameters_of(optimizer)]
+        """Return those whose gradients the latest iteration's `step` has used. Others may be accumulating."""
+        latest = [optimizer for optimizer, then in self._driven.items() if then == self._iteration()]
+        return [parameter for optimizer in latest for parameter in parameters_of(optimizer)]
+
+    def _iteration(self) -> int:
+        clock = self._controller.clock
+        return clock.steps + clock.in_iteration
 
     def state(self, samples: int) -> dict[str, Any]:
         return {
@@ -121,7 +128,7 @@ class Stepper:
             raise PacelineError("LBFGS needs a closure. Call optimizer.step(closure) in place of run.step.")
         self._unused.clear()
         self.has_run_a_step = True
-        self._driven.add(optimizer)
+        self._driven[optimizer] = self._iteration()
         optimizer.zero_grad(set_to_none=True)
         needs_gradients = self._controller.needs_gradients
         examples = (
@@ -238,7 +245,7 @@ class Stepper:
             self._overlapped.add(optimizer)
             if self._controller.gradients.can_overlap(self.optimizers.index(optimizer)):
                 warn_if_backward_is_one_node(loss)
-        self._sync(optimizer, weight, examples, partial(self._backward, loss))
+        self._sync(optimizer, weight, examples, Backward(partial(self._backward, loss), loss))
 
     def _examples_since_sync(self, optimizer: Optimizer) -> int:
         """An own loop may accumulate gradients over several iterations."""
@@ -254,7 +261,7 @@ class Stepper:
         optimizer: Optimizer,
         weight: Weight,
         examples: int | None,
-        backward: Callable[[], None] | None = None,
+        backward: Backward | None = None,
     ) -> None:
         self._controller.lockstep.sync(optimizer, weight, examples or 1, self._scaler.is_enabled(), backward)
         self._synced.add(optimizer)

@@ -134,10 +134,10 @@ class Link:
         except RuntimeError as error:
             raise self._watch.explain(error) from None
 
-    def wait(self, transfers: Iterable[Any]) -> None:
+    def wait(self, transfers: Iterable[Any], timeout: timedelta | None = None) -> None:
         try:
             for transfer in transfers:
-                transfer.wait(self._timeout)
+                transfer.wait(timeout or self._timeout)
         except RuntimeError as error:
             raise self._watch.explain(error) from None
 

@@ -171,6 +171,10 @@ class Transport(ABC):
         """Start filling row r with rank r's own."""
         return self.swap(rows[self.rank].expand_as(rows), rows)
 
+    def spread_patiently(self, rows: Tensor) -> Wait:
+        """Like `spread`, for ranks that have not met, and so may lag by more than `timeout_s`."""
+        return self.spread(rows)
+
     def connect_swaps(self, outgoing: Tensor, incoming: Tensor) -> None:  # noqa: B027
         """Allocate now whatever the first swap would."""
 

@@ -15,6 +15,7 @@ from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Wait
 from paceline.sync.transports.host import HostTransport, Rows, Slots
+from paceline.world.link import FOREVER
 from paceline.world.world import World
 
 _OFFER_TAG, _ANSWER_TAG, _SWAP_TAG = 1, 2, 3
@@ -94,6 +95,11 @@ class Gloo(HostTransport):
 
     def _swap(self, outgoing: Rows, incoming: Rows) -> Wait:
         return partial(self._link.wait, self._receive(incoming, _SWAP_TAG) + self._send(outgoing, _SWAP_TAG))
+
+    def spread_patiently(self, rows: Tensor) -> Wait:
+        transfers = self._receive([(peer, rows[peer]) for peer in self.peers], _SWAP_TAG)
+        transfers += self._send([(peer, rows[self.rank]) for peer in self.peers], _SWAP_TAG)
+        return partial(self._link.wait, transfers, FOREVER)  # The watch ends a wait for a rank that is stuck.
 
     def _send(self, rows: Rows, tag: int) -> list[Any]:
         return [self._links[self.rank < peer].send(row, peer, tag) for peer, row in rows if row.numel()]
