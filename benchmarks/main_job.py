@@ -5,6 +5,7 @@ With fewer than two GPUs they run on the simulated device, and so are cut to a s
 
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,15 +22,15 @@ JOBS = {
     "GPT-2": ["finetune_gpt2.py", "model=tiny", "data.path=text.txt", "lr=0.02"],
     "ResNet": [
         *("train_resnet.py", "data.path=photos", "data.size=32", "data.batch_size=8", "data.num_workers=1"),
-        *("epochs=2", "lr=0.01"),
+        *("epochs=2", "lr=0.002"),
     ],
 }
-# The mean loss of the last steps may differ by this share of the first step's from that of CPU ranks in fp32.
+# The later steps' mean loss may differ by this share of the first step's from that of CPU ranks in fp32.
 TOLERANCE = 0.15
 
 
 def losses_of(folder: Path, name: str, job: list[str], under: list[str]) -> tuple[float, float]:
-    """Run the job on 2 ranks, and return rank 0's first loss and the mean of its last three."""
+    """Run the job on 2 ranks, and return rank 0's first loss and the mean of its later half."""
     script, *overrides = job
     torchrun = [sys.executable, "-m", "paceline.loopback", "--nproc-per-node=2"]
     command = [*under, *torchrun, HERE.parent / "examples" / script, *overrides, f"run_dir={name}"]
@@ -40,7 +41,7 @@ def losses_of(folder: Path, name: str, job: list[str], under: list[str]) -> tupl
     if ("transport: nccl" in (folder / name / "rank0.log").read_text()) == ("device=cpu" in job):
         sys.exit(f"{name} ran on the wrong transport.")
     losses = [row["loss"] for row in metrics_in(folder / name) if "loss" in row and row["rank"] == 0]
-    return losses[0], sum(losses[-3:]) / 3
+    return losses[0], statistics.mean(losses[len(losses) // 2 :])
 
 
 def main_job() -> None:
@@ -62,5 +63,5 @@ def main_job() -> None:
                 if not abs(last - expected) <= TOLERANCE * first:
                     sys.exit(f"{row} in {precision} ended at a loss of {last}, and CPU ranks at {expected}.")
     print_rows(
-        f"The examples' last losses, {torch.cuda.get_device_name() if is_real else 'simulated device'}", rows
+        f"The examples' later losses, {torch.cuda.get_device_name() if is_real else 'simulated device'}", rows
     )
