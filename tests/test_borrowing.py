@@ -172,6 +172,28 @@ def test_a_resumed_run_borrows_as_much_and_has_the_same_bits(cuda):
         assert sizes == ({12},) * 2
 
 
+def _reserved_by_step(activation_sizes):
+    with toy.new_run(sync=paceline.Diloco(every=3, check_finite=False)) as run:
+        model = nn.ParameterList(torch.zeros(2**20, device=run.device) for _ in range(6))
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
+
+        def loss_fn(_):
+            [torch.empty(size * MiB, dtype=torch.uint8, device=run.device) for size in activation_sizes]
+            return torch.stack([weight[0] for weight in model]).sum()
+
+        reserved = []
+        for batch in run.batches(iter(range(8))):
+            run.step(loss_fn, batch)
+            reserved.append(torch.cuda.memory_reserved())
+        return reserved
+
+
+@pytest.mark.parametrize("activation_sizes", [[128, 64, 64], [12] * 16])
+def test_a_loan_does_not_come_on_top_of_the_cache(sim, activation_sizes):
+    for reserved in sim(_reserved_by_step, 2, activation_sizes, values=False):
+        assert max(reserved) <= reserved[2] + 2 * MiB
+
+
 def _sync_after_a_neighbour_came():
     sizes = _note_sizes()
     with toy.new_run(sync=paceline.Diloco(check_finite=False)) as run:

@@ -208,13 +208,26 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_rank_that_goes_astray_is_named(cpu, fault):
-    toy.assert_all_fail(cpu.outcomes(_go_astray, 2, fault), FAULTS[fault])
+    toy.assert_all_fail(outcomes := cpu.outcomes(_go_astray, 2, fault), FAULTS[fault])
+    assert not any("connection" in outcome.error for outcome in outcomes)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["evaluate", "stuck", "nan"])
 def test_a_rank_that_goes_astray_is_named_over_nccl(cuda, fault):
     toy.assert_all_fail(cuda.outcomes(_go_astray, 2, fault), FAULTS[fault], within_s=25)
+
+
+def _run_after_a_later_run_failed():
+    toy.train([2, 2], run_dir="first")
+    with contextlib.suppress(paceline.PacelineError):
+        _go_astray("evaluate")
+    return toy.train([2, 2], run_dir="third")
+
+
+@pytest.mark.slow
+def test_a_process_can_run_again_after_a_steady_step_was_aborted_over_nccl(cuda):
+    toy.assert_same(*cuda(_run_after_a_later_run_failed, 2))
 
 
 def test_hosts_that_run_ahead_of_their_gpus_make_the_same_exchanges(sim):

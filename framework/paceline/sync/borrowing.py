@@ -79,16 +79,31 @@ class Lender:
     def _allocate(self, nbytes: int, other_bytes: int) -> Tensor | None:
         """The room may be in pieces, or a neighbour may have taken it from the cache."""
         if nbytes + other_bytes > self._largest_bytes:
-            # The cache's blocks are seldom this large, and new ones would come on top of them. Once the
-            # large blocks have replaced them, the next steps' tensors lie in those.
             self._largest_bytes = nbytes + other_bytes
-            torch.cuda.empty_cache()
+            if not self._is_cached(nbytes, other_bytes):
+                # New blocks would come on top of the cache's. In their place, they serve the next steps too.
+                torch.cuda.empty_cache()
         try:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             torch.empty(other_bytes, dtype=torch.uint8, device=self._device)
         except torch.OutOfMemoryError:
             return None
         return buffer
+
+    def _is_cached(self, *sizes: int) -> bool:
+        """Say whether the allocator has free blocks for all of these sizes."""
+        if torch.cuda.get_allocator_backend() != "native":
+            return True
+        own = (self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
+        segments = [each for each in torch.cuda.memory_snapshot() if (each["device"], each["stream"]) == own]
+        free = [
+            block["size"] for each in segments for block in each["blocks"] if block["state"] == "inactive"
+        ]
+        for size in filter(None, sizes):
+            if not (best := min((each for each in free if each >= size), default=0)):
+                return False
+            free[free.index(best)] -= size
+        return True
 
     def _free_bytes(self) -> int:
         allocated = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]

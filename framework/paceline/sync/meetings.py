@@ -180,6 +180,8 @@ def _require_one_purpose(tickets: dict[int, Ticket]) -> None:
         elif ticket.broke or ticket.purpose == CLOSING or purpose == CLOSING:
             state = "left its loop early" if ticket.broke else f"is {ticket.purpose}"
             fix = "Call run.stop() to end training from one rank."
+        elif {purpose, ticket.purpose} == {PERIODIC_SYNC, GRADIENTS}:
+            state, fix = f"is {ticket.purpose}", "A rank may have skipped a step, which all must do or none."
         elif ticket.purpose == IDLE:
             state, fix = "has run out of batches", "Make that call between passes, or even out the streams."
         else:

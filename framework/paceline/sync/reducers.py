@@ -85,7 +85,8 @@ class Reducer(ABC):
         if not missing:
             self._spread(rows)()
             return 0
-        rows[transport.rank] = torch.frombuffer(bytearray(missing.to_bytes(nbytes)), dtype=torch.uint8)
+        own = torch.frombuffer(bytearray(missing.to_bytes(nbytes)), dtype=torch.uint8)
+        rows[transport.rank].copy_(own.pin_memory() if rows.is_cuda else own, non_blocking=True)
         self._spread(rows)()
         for row in rows.cpu():
             missing &= int.from_bytes(bytes_of(row))

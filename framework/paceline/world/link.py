@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.errors import PeerError
+from paceline.errors import PacelineError
 from paceline.settings import KiB, MiB
 from paceline.world.watch import Patience, Watch
 
@@ -113,7 +113,7 @@ class Link:
             while not _finishes_soon(collective):
                 patience = patience or Patience(self._watch, self._timeout_s)
                 patience.check()
-        except PeerError:
+        except PacelineError:
             raise
         except RuntimeError as error:
             raise self._watch.explain(error) from None

@@ -17,9 +17,9 @@ _CHANNELS_VARIABLE, _CHANNELS = "NCCL_MAX_P2P_NCHANNELS", 2
 _CHANNEL_BYTES = 12 * MiB
 
 LATE_CHANNELS = (
-    "The script started NCCL before the run, so Paceline cannot limit its channels, and compression's "
+    "NCCL was started before this run, so Paceline cannot limit its channels, and compression's "
     f"all-to-all may take up to 384 MiB of each GPU for every other rank. Set {_CHANNELS_VARIABLE}="
-    f"{_CHANNELS} in the environment, or leave init_process_group to Paceline."
+    f"{_CHANNELS} in the environment."
 )
 
 

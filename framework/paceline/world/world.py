@@ -10,6 +10,7 @@ import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -34,6 +35,8 @@ T = TypeVar("T")
 _LEAST_START_S = 60.0
 # NCCL's watchdog ends the process with no message or summary, so the watch must come first.
 _NCCL_GRACE = timedelta(seconds=60)
+# The default groups that runs have made. A later run that fails ends such a group, so the next can start.
+_own_groups: WeakSet[Any] = WeakSet()
 
 
 class World:
@@ -140,8 +143,10 @@ class World:
         if not dist.is_initialized():
             store = dist.PrefixStore("default", self.store)
             dist.init_process_group(store=store, rank=self.rank, world_size=self.size, **settings)
-            self._made_default_group, has_nccl = True, is_nccl
+            _own_groups.add(_default_group())
+            has_nccl = is_nccl
             atexit.register(_destroy_default_group)
+        self._made_default_group = _default_group() in _own_groups
         if is_nccl:
             # Each communicator costs device memory, so Paceline shares the default one.
             self.nccl = _default_group() if has_nccl else dist.new_group(**settings)
