@@ -372,6 +372,23 @@ def test_gradients_of_each_kind_are_summed_in_place_over_nccl(cuda, dtype):
         assert [abs(value - 3) < 1e-6 for value in found] == [True] * len(found) and found
 
 
+def _one_odd_gradient(dtype, value):
+    with toy.new_run(run_dir=f"{dtype}-{value}", sync=paceline.Gradient()) as run:
+        model = nn.ParameterList(torch.zeros(3, dtype=dtype, device=run.device) for _ in range(2))
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
+        for batch in run.batches(Sized(run.rank)):
+            factor = value if (run.rank, run.steps) == (1, LATE) else 1
+            run.step(lambda _, factor=factor: model[0].sum() + model[1][2] * factor, batch)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "large", "odd"), [(torch.bfloat16, 1e36, -torch.inf), (torch.float16, 6e4, torch.nan)]
+)
+def test_a_half_precision_gradient_may_be_large_but_must_be_finite_over_nccl(cuda, dtype, large, odd):
+    cuda(_one_odd_gradient, 2, dtype, large)
+    toy.assert_all_fail(cuda.outcomes(_one_odd_gradient, 2, dtype, odd), f"on rank 1 at step {LATE}")
+
+
 def _nan_behind_a_busy_gpu(rule, where):
     with toy.new_run(sync=rule, checkpoint=resuming.every(6)) as run, contextlib.ExitStack() as stack:
         model, loss_fn = toy.attach(run)

@@ -17,7 +17,7 @@ from paceline.sync.buckets import Bucket, Filled
 from paceline.sync.checksums import INTEGERS
 from paceline.sync.compression import Compressor
 from paceline.sync.finite import blame
-from paceline.sync.layout import in_memory_order, largest_magnitudes, max_norm_each, scale_each
+from paceline.sync.layout import in_memory_order, largest_magnitudes, scale_each
 from paceline.sync.rebinding import ReusablePlan
 from paceline.sync.transports.base import NotFinite, Plan, Transport, Wait
 from paceline.sync.transports.nccl import Nccl
@@ -199,7 +199,7 @@ class NcclReducer(Reducer):
         self._total_weight, self._active = self._totals
         self._unread_flag = self._header.new_zeros((), dtype=torch.float32)
         self._works: list[Any] = []
-        self._magnitudes: list[Tensor] = []
+        self._one = torch.ones_like(self._unread_flag)
         self._factors: dict[torch.dtype, Tensor] = {}
 
     def begin(self, step: Step) -> None:
@@ -237,11 +237,9 @@ class NcclReducer(Reducer):
                 run(partial(self._compress, self._compressor, bucket, tensors))
 
     def wait(self) -> None:
-        if self._magnitudes and self._step.flag is not None:
-            _flag_if_not_finite(self._step.flag, torch.stack(self._magnitudes))
         for work in self._works:
             work.wait()
-        self._works, self._magnitudes = [], []
+        self._works = []
         super().wait()
 
     def scale_to_sum(self, bucket: Bucket, gradients: list[Tensor]) -> None:
@@ -261,7 +259,9 @@ class NcclReducer(Reducer):
             scale_and_check(tensors, self._factor(dtype), self._unread_flag if flag is None else flag)
             return
         if flag is not None:
-            self._magnitudes += max_norm_each(tensors)
+            # The kernel takes no bf16. Its bits are finite as fp16 too, up to 2**121, which is as good as all.
+            checked = [each.view(torch.float16) for each in tensors] if dtype == torch.bfloat16 else tensors
+            scale_and_check(checked, self._one, flag)
         divide_each(tensors, self._factor(dtype))
 
     def _factor(self, dtype: torch.dtype) -> Tensor:
