@@ -9,15 +9,15 @@ from torch._functorch import config as partitioner
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from measuring import hand_back
+from paceline.autotune.recorder import Recorder
+from paceline.memory.tensor_meter import OpWatcher
 from paceline.recompute.costs import cost_of
+from paceline.recompute.executor import CompiledPlan, PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import kind_of
-from paceline.recompute.pilot import Pilot, Route
 from paceline.recompute.planner import Planner
 from paceline.recompute.review import target_of
 from paceline.records.budget import Start
-from paceline.sizing.recorder import Recorder
-from paceline.tracing import OpWatcher
 from recomputing import SUBJECTS, by_block, in_segments, twin_of
 
 CPU = torch.device("cpu")
@@ -38,14 +38,14 @@ class Bench:
         self._state = [*self.model.parameters(), *self.model.buffers()]
 
     def measure(
-        self, model: torch.nn.Module, budget_bytes: int = 0, route: Route | None = None
+        self, model: torch.nn.Module, budget_bytes: int = 0, route: CompiledPlan | None = None
     ) -> tuple[int, float]:
         """With a budget and no route it is a first step, which leaves `trace`."""
         self.model.zero_grad()
         meter, counter, flops = Recorder(CPU), OpWatcher(), []
         meter.is_fake = True
         meter.include([*self._state, *self._batch])
-        start, pilot = Start(meter.live_bytes, 0, 0), Pilot(Gauge(CPU, meter), budget_bytes)
+        start, pilot = Start(meter.live_bytes, 0, 0), PlanExecutor(Gauge(CPU, meter), budget_bytes)
         if budget_bytes:
             pilot.follow(route, 0) if route else pilot.explore()
             pilot.checks = False
@@ -79,7 +79,7 @@ def main(name: str, examples: str, *shares: str) -> None:
         started_s, planner = time.perf_counter(), Planner(bench.trace)
         plan = planner.plan(planner.cheapest(target_of(budget_bytes)))
         seconds[share], plans[share] = time.perf_counter() - started_s, asdict(plan)
-        rows[f"Paceline at {share}"] = bench.measure(bench.model, budget_bytes, Route(plan))
+        rows[f"Paceline at {share}"] = bench.measure(bench.model, budget_bytes, CompiledPlan(plan))
     rows["checkpoint on each block"] = bench.measure(by_block(bench.model))
     for segments in (4, 6):
         rows[f"checkpoint_sequential, {segments} segments"] = bench.measure(

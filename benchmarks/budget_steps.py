@@ -18,12 +18,12 @@ import torch
 
 import paceline
 from measuring import hand_back, kept_run
+from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.pilot import Pilot
 from paceline.recompute.values import Recipe
-from paceline.records.budget import Plan, Plans
+from paceline.records.budget import SavedPlan, SavedPlans
 from paceline.records.files import write_json
-from paceline.records.shapes import read_record, restore
+from paceline.records.schema import read_record, restore
 from recomputing import SUBJECTS, Subject, by_block
 
 _STEPS_TO_SETTLE = 4
@@ -81,18 +81,18 @@ def real(name: str, examples: str, length: str, rounds: str) -> dict:
 def tiny(name: str, path: str) -> dict:
     """The full-size model's ops and plan, on tensors so small that only the host's work is left."""
     subject = SUBJECTS[name](2, 32 if name == "ResNet-50" else 8, is_tiny=True)
-    plan = carried_over(restore(Plan, json.loads(Path(path).read_text())), subject)
-    plans = Plans(2 * plan.choice.chosen.peak_bytes, [plan])
+    plan = carried_over(restore(SavedPlan, json.loads(Path(path).read_text())), subject)
+    plans = SavedPlans(2 * plan.choice.chosen.peak_bytes, [plan])
     with tempfile.TemporaryDirectory() as folder:
         write_json(saved := Path(folder, "budget.json"), asdict(plans))
         figures = interleave(subject, plans.budget_bytes, 100, folder)
-        assert read_record(Plans, saved) == plans, "The run made a plan of its own."
+        assert read_record(SavedPlans, saved) == plans, "The run made a plan of its own."
     return figures | {"dropped": len(plan.dropped)}
 
 
-def carried_over(plan: Plan, subject: Subject) -> Plan:
+def carried_over(plan: SavedPlan, subject: Subject) -> SavedPlan:
     """On fake tensors transformers builds a mask that it otherwise leaves out, so the ops are matched up."""
-    pilot = Pilot(Gauge(torch.device("cpu")), sys.maxsize)
+    pilot = PlanExecutor(Gauge(torch.device("cpu")), sys.maxsize)
     pilot.explore()
     pilot.begin()
     with pilot.tape.recording():
@@ -104,7 +104,7 @@ def carried_over(plan: Plan, subject: Subject) -> Plan:
         None, [name for name, _ in plan.ops], names, autojunk=False
     ).get_matching_blocks()
     numbers = {full + offset: own + offset for full, own, size in blocks for offset in range(size)}
-    return Plan(
+    return SavedPlan(
         replace(plan.choice, site=f"{Path(__file__).name}:{_forward_line()}"),
         plan.start._replace(batch_bytes=2**30),
         ops=[(name, 2**30) for name in names],
@@ -122,13 +122,13 @@ def _forward_line() -> int:
 
 def count_replays() -> Counter[str]:
     """Returns a count by op, which every later replay in this process adds to."""
-    counts, replay = Counter[str](), Pilot.replay
+    counts, replay = Counter[str](), PlanExecutor.replay
 
-    def counted(pilot: Pilot, recipe: Recipe, call: Callable[[], object]) -> object:
+    def counted(pilot: PlanExecutor, recipe: Recipe, call: Callable[[], object]) -> object:
         counts[recipe.kind.name] += 1
         return replay(pilot, recipe, call)
 
-    Pilot.replay = counted
+    PlanExecutor.replay = counted
     return counts
 
 

@@ -24,7 +24,7 @@ def files(alone: bool) -> list[Path]:
     """Only those that use the `cuda` fixture, since importing the others takes seconds."""
     return [
         path
-        for path in sorted((HERE.parent / "tests").glob("test_*.py"))
+        for path in sorted((HERE.parent / "tests").rglob("test_*.py"))
         if (path.name in ALONE) == alone and re.search(r"def test\w+\([^)]*\bcuda\b", path.read_text("utf-8"))
     ]
 

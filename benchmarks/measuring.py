@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import paceline
-from paceline.tracing import allocator_changes
+from paceline.memory.tensor_meter import allocator_changes
 
 
 def interleaved_ms(

@@ -21,10 +21,10 @@ import models
 import paceline
 from gradient_step import OwnBatches, plain_step
 from measuring import hand_back, own_gpu, scratch_run
+from paceline.distributed.world import World
 from paceline.sync import controller
 from paceline.sync.codecs import open_codec
 from paceline.sync.transports.nccl import Nccl
-from paceline.world.world import World
 
 # In these, Paceline meters memory, and both sides order their buckets.
 _WARM_UP_STEPS = 4

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from measuring import hand_back
-from paceline.sizing.calibration import Calibration
-from paceline.sizing.trial import Trial, run_trial
+from paceline.autotune.calibration import Calibration
+from paceline.autotune.trial import Trial, run_trial
 
 if __name__ == "__main__":
     batch_size, *overrides = sys.argv[1:]

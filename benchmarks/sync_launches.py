@@ -10,8 +10,8 @@ import gpusim
 import paceline
 from launching import MiB
 from measuring import hand_back, scratch_run
+from paceline.distributed.link import Link
 from paceline.sync.rule import rules_by_name
-from paceline.world.link import Link
 
 TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 
 import paceline
 import toy
-from paceline.results import Results
+from paceline.report.writer import RunWriter
 from paceline.sync.footprint import sync_bytes_of
 
 SEED = 0
@@ -172,7 +172,7 @@ def outcome_of(mix, folder):
 
 def outcomes_of(mixes):
     gc.freeze()  # Runs collect garbage as they start.
-    Results._present = lambda *_, **__: None  # Drawing the reports is slow.
+    RunWriter._present = lambda *_, **__: None  # Drawing the reports is slow.
     return [outcome_of(mix, f"mix{number}") for number, mix in enumerate(mixes)]
 
 

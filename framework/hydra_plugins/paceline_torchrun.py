@@ -1,6 +1,6 @@
 """`hydra/launcher=torchrun`. Hydra takes launchers only from this package.
 
-Every Hydra application imports it at start, so the work is in `paceline.sweep`, which it does not import.
+Every Hydra application imports it at start, so it leaves `paceline.hydra.sweep` unimported until a sweep.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 if TYPE_CHECKING:
-    from paceline.sweep.jobs import Sweep
+    from paceline.hydra.sweep.jobs import Sweep
 
 
 class TorchrunLauncher(Launcher):

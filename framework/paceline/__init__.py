@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paceline.checkpoint.config import CheckpointConfig
     from paceline.config import Config
-    from paceline.entry import main
+    from paceline.data.config import DataConfig
     from paceline.errors import ConfigError, PacelineError, PeerError
+    from paceline.hydra.entry import main
     from paceline.memory.config import MemoryConfig
     from paceline.memory.tracking import track_memory
     from paceline.run import Run
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
         NoSync,
         SlowLink,
     )
-    from paceline.training.config import DataConfig, StopConfig
+    from paceline.train.config import StopConfig
 
 __all__ = [
     "AsyncDownpour",
@@ -57,11 +58,12 @@ _HOMES = (
     "checkpoint.config",
     "memory.config",
     "sync.rules",
-    "training.config",
+    "data.config",
+    "train.config",
     "memory.tracking",
     "config",
     "run",
-    "entry",
+    "hydra.entry",
 )
 
 

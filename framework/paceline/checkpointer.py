@@ -15,7 +15,7 @@ from paceline.errors import ConfigError, PacelineError
 from paceline.records.folder import metrics_bytes_in
 from paceline.run_state import Resumption, RunState
 from paceline.sync.pausing import Pausing
-from paceline.training.pauses import Position
+from paceline.train.pauses import Position
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,16 @@ from os import PathLike, fsencode, fspath
 from types import NoneType
 from typing import Any, get_args
 
+from paceline.autotune.trial import Trial
 from paceline.checkpoint.config import CheckpointConfig
+from paceline.data.config import DataConfig
+from paceline.distributed.device import check_device
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest, user_path
-from paceline.sizing.trial import Trial
 from paceline.sync.rule import SyncRule, rules_by_name
 from paceline.sync.rules import Average, NoSync
-from paceline.training.config import DataConfig, StopConfig
-from paceline.world.device import check_device
+from paceline.train.config import StopConfig
 
 _GROUPS: dict[str, Any] = {
     "data": DataConfig,

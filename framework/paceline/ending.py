@@ -3,15 +3,15 @@
 import contextlib
 import logging
 
+from paceline.autotune.in_trial import failure_of
+from paceline.distributed.launch import tell_job_script
 from paceline.errors import PacelineError, Preempted
-from paceline.in_trial import failure_of
 from paceline.lifecycle import Parts
-from paceline.memory.exhaustion import Job
+from paceline.memory.oom import FailedStep
 from paceline.records.folder import MODEL_FILE
 from paceline.records.snapshot import Baseline, Snapshot
-from paceline.results import status_after
+from paceline.report.writer import status_after
 from paceline.sync import meetings
-from paceline.world.launch import tell_job_script
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Ending:
             loop.pauses.bookmark.give_up()
             controller.close()
         if loop.budget is not None:
-            loop.budget.end_iteration()
-            loop.budget.library.plan_the_rest()
+            loop.budget.end_step()
+            loop.budget.plans.plan_the_rest()
         parts.memory.check_limit()
         snapshots = self._last_snapshots()
         parts.save_model(MODEL_FILE)
@@ -106,7 +106,7 @@ class Ending:
             with contextlib.suppress(Exception):
                 examples = parts.stepper.examples_in_failed_step if parts.model is not None else None
                 retrier = parts.stepper.settings.retrier if parts.model is not None else None
-                job = Job(
+                job = FailedStep(
                     examples or parts.loop.dealt() or parts.sources.batch_size,
                     (retrier and retrier.last_size) or parts.sizes.micro_batch_size,
                     config.precision,
@@ -114,7 +114,7 @@ class Ending:
                     deals_batches=parts.sources.deals_batches,
                     budget_bytes=parts.memory.budget_bytes,
                 )
-                if exhaustion := parts.memory.explain_if_exhausted(error, job):
+                if exhaustion := parts.memory.explain_if_oom(error, job):
                     error.add_note(exhaustion)
                 parts.metrics.flush(wait=world.size == 1)
             parts.results.publish(parts.snapshot)

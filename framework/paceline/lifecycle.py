@@ -13,26 +13,30 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paceline.autotune.baseline import measure_baseline
+from paceline.autotune.in_trial import feed_for_calibration, sizes_in
+from paceline.autotune.sizes import BatchSizer, Sizes
+from paceline.autotune.trial import Trial, own_command
 from paceline.checkpoint.opening import Folder, open_folder
 from paceline.checkpoint.shelf import Manifest
 from paceline.checkpoint.weights import save_weights
 from paceline.checkpointer import Checkpointer
 from paceline.config import Config, flatten, for_trial, to_mapping
-from paceline.in_trial import feed_for_calibration, sizes_in
-from paceline.memory.monitor import Memory
+from paceline.data.randomness import part_ways, seed_all
+from paceline.data.sources import Sources
+from paceline.distributed.agreement import require_same
+from paceline.distributed.world import World
+from paceline.memory.monitor import MemoryMonitor
 from paceline.preemption import Preemption
 from paceline.recompute.budget import Budget, Trainee
-from paceline.recompute.library import Library
+from paceline.recompute.plan_cache import PlanCache
 from paceline.records.folder import BEST_FILE, BUDGET_FILE
 from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline, Snapshot
 from paceline.report.progress import Progress
-from paceline.results import Results
+from paceline.report.writer import RunWriter
 from paceline.run_state import RunState
 from paceline.settings import AUTO
-from paceline.sizing.baseline import measure_baseline
-from paceline.sizing.sizes import Sizer, Sizes
-from paceline.sizing.trial import Trial, own_command
 from paceline.sync.asynchronous import AsyncController
 from paceline.sync.borrowing import Lender
 from paceline.sync.collectives import Collectives
@@ -41,19 +45,15 @@ from paceline.sync.footprint import sync_bytes_of
 from paceline.sync.overlap import OverlappedController
 from paceline.sync.pausing import Pausing
 from paceline.sync.rule import SyncRule
-from paceline.training.best import Best
-from paceline.training.evaluation import Evaluator
-from paceline.training.loop import Loop
-from paceline.training.metrics import Metrics
-from paceline.training.pauses import Pauses
-from paceline.training.precision import Scaler, autocast_for
-from paceline.training.randomness import part_ways, seed_all
-from paceline.training.retrying import Retrier
-from paceline.training.sources import Sources
-from paceline.training.step import Stepper, StepSettings
-from paceline.training.timetable import Timetable
-from paceline.world.agreement import require_same
-from paceline.world.world import World
+from paceline.train.best import Best
+from paceline.train.evaluation import Evaluator
+from paceline.train.loop import Loop
+from paceline.train.metrics import Metrics
+from paceline.train.pauses import Pauses
+from paceline.train.precision import Scaler, autocast_for
+from paceline.train.retrying import Retrier
+from paceline.train.step import Stepper, StepSettings
+from paceline.train.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ class Origin:
 
 class Parts:
     folder: Folder
-    results: Results
-    memory: Memory
+    results: RunWriter
+    memory: MemoryMonitor
     controller: Controller
     collectives: Collectives
     scaler: Scaler
@@ -122,7 +122,7 @@ class Parts:
         self.folder = folder = open_folder(
             world, config.run_dir, texts, config.checkpoint.is_on, self._number, self._cleanup
         )
-        self.results = results = Results(world, folder.path, self._cleanup)
+        self.results = results = RunWriter(world, folder.path, self._cleanup)
         results.write_config(mapping)
         log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
         for warning in folder.warnings if world.rank == 0 else ():
@@ -135,7 +135,7 @@ class Parts:
         )
         sizes, data = self.sizes, config.data
 
-        self.memory = memory = Memory(config.memory, world.device, world.rank, world.ranks_on_device)
+        self.memory = memory = MemoryMonitor(config.memory, world.device, world.rank, world.ranks_on_device)
         self._cleanup.callback(memory.close)
         world.bind_device()
         memory.bound()
@@ -199,7 +199,7 @@ class Parts:
         if self.trial:
             self.sizes = sizes_in(self.trial, config.data)
         else:
-            sizer = Sizer(world, command, run_dir, config.memory, config.sync)
+            sizer = BatchSizer(world, command, run_dir, config.memory, config.sync)
             self.sizes = sizer.settle(batch_size, micro_size, settings)
         if config.memory.baseline and saved and saved.baseline:
             self._baseline = saved.baseline
@@ -232,7 +232,7 @@ class Parts:
         if self.memory.budget_bytes or self.is_calibration:
             loop.budget = budget = self._budget_for(model, optimizers)
             hooks += budget.watch()
-            self._cleanup.callback(budget.end_iteration, has_failed=True)
+            self._cleanup.callback(budget.end_step, has_failed=True)
         self.results.publish(self.snapshot)
         for hook in hooks:
             self._cleanup.callback(hook.remove)
@@ -279,10 +279,10 @@ class Parts:
             return max(expected_bytes, held_bytes()) - (held_bytes() if world.device.type == "cuda" else 0)
 
         size_bytes = sys.maxsize if self.is_calibration else memory.budget_bytes or 0
-        library = Library(size_bytes, world, self.results.dir / BUDGET_FILE)
+        plans = PlanCache(size_bytes, world, self.results.dir / BUDGET_FILE)
         trainee = Trainee(model, optimizers, uncounted_sync_bytes)
         budget = Budget(
-            f"memory.budget={self._asked.memory.budget}", size_bytes, world.device, trainee, memory, library
+            f"memory.budget={self._asked.memory.budget}", size_bytes, world.device, trainee, memory, plans
         )
         budget.is_idle = self.is_calibration
         return budget
@@ -300,7 +300,7 @@ class Parts:
             world_size=self.world.size,
             memory=replace(
                 memory.record(),
-                recomputation=budget.library.choices() if budget else [],
+                recomputation=budget.plans.choices() if budget else [],
                 sync_parts={name: size for name, size in controller.held().items() if size},
             ),
             parameter_bytes=memory.parameter_bytes,

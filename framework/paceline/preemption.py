@@ -3,10 +3,10 @@
 import contextlib
 import os
 
+from paceline.distributed.signals import Signals
+from paceline.distributed.world import World
 from paceline.errors import Preempted
-from paceline.training.loop import Loop
-from paceline.world.signals import Signals
-from paceline.world.world import World
+from paceline.train.loop import Loop
 
 
 class Preemption:

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.config import Config
+from paceline.data.kinds import Collate, check_source
 from paceline.ending import Ending
 from paceline.errors import PacelineError
 from paceline.lifecycle import Origin, Parts
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
-from paceline.training.evaluation import ScoreFn
-from paceline.training.frames import ends_body_of
-from paceline.training.kinds import Collate, check_source
-from paceline.training.step import LossFn
+from paceline.train.evaluation import ScoreFn
+from paceline.train.frames import ends_body_of
+from paceline.train.step import LossFn
 
 T = TypeVar("T")
 

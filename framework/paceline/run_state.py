@@ -11,18 +11,18 @@ from torch.optim import Optimizer
 from paceline.checkpoint.objects import Restorer, access_to, model_state, plain_name
 from paceline.checkpoint.shelf import Checkpoint
 from paceline.checkpoint.tree import Stored
+from paceline.data.leftovers import Leftovers
+from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
+from paceline.distributed.world import World
 from paceline.sync.controller import Controller
 from paceline.sync.regrouping import regroup
 from paceline.sync.saving import restore_sync, sync_state
-from paceline.training.best import Best
-from paceline.training.bookmark import out_of_iteration
-from paceline.training.leftovers import Leftovers
-from paceline.training.loop import Loop
-from paceline.training.metrics import Metrics
-from paceline.training.pauses import Position
-from paceline.training.randomness import derive_seed, random_state, seed_all, set_random_state
-from paceline.training.step import Stepper
-from paceline.world.world import World
+from paceline.train.best import Best
+from paceline.train.bookmark import out_of_iteration
+from paceline.train.loop import Loop
+from paceline.train.metrics import Metrics
+from paceline.train.pauses import Position
+from paceline.train.step import Stepper
 
 
 @dataclass

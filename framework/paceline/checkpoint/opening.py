@@ -10,11 +10,11 @@ from pathlib import Path
 
 from paceline.checkpoint.conflicts import compare, identity_of
 from paceline.checkpoint.shelf import Checkpoint, clear_leftovers, find_newest
+from paceline.distributed.watch import name_ranks
+from paceline.distributed.world import World
 from paceline.errors import ConfigError
 from paceline.records.claim import Claim, default_folder, marks_of
 from paceline.records.folder import checkpoints_in, unwritable
-from paceline.world.watch import name_ranks
-from paceline.world.world import World
 
 # NFS may go on reporting a new file as missing for a while.
 _SHARING_WAIT_S = 3.0

@@ -16,12 +16,12 @@ import xxhash
 
 from paceline.checkpoint.tensors import TensorFile, checksum_of, write_tensors
 from paceline.checkpoint.tree import Packer, unpack
+from paceline.distributed.world import World
 from paceline.errors import NewerFormat, PacelineError
 from paceline.records.files import read_json, write_json
 from paceline.records.folder import BEST_FILE, CHECKPOINTS_FOLDER, checkpoints_in, link_or_copy
-from paceline.records.shapes import restore
+from paceline.records.schema import restore
 from paceline.records.snapshot import Baseline
-from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 The library's own calls want every tensor on the host at once, map the whole file, and give no checksum.
 """
 
-import ctypes
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ import xxhash
 from torch import Tensor
 
 from paceline.settings import MiB
+from paceline.tensors import bytes_of
 
 _LENGTH = struct.Struct("<Q")
 # A host tensor's piece is still in the processor's cache when it is written, after being hashed.
@@ -119,8 +119,3 @@ def _staged(tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 @cache
 def _staging() -> Tensor:
     return torch.empty(_GPU_PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous host tensor, while it lives. Tensor.numpy would make its storage unresizable."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

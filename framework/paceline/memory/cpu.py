@@ -13,13 +13,13 @@ import torch.distributed as dist
 
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.config import MemoryConfig
-from paceline.memory.exhaustion import Room
 from paceline.memory.items import Settings, Usage
 from paceline.memory.leaks import LEAST_LEAK_BYTES, Leaks, describe_leak
+from paceline.memory.oom import Room
 from paceline.memory.resident import Resident, read_resident, reset_peak, return_freed_tensors
+from paceline.memory.tensor_meter import TensorMeter
 from paceline.memory.timeline import Look
 from paceline.settings import MiB, format_bytes
-from paceline.tracing import TensorMeter
 
 CPU = torch.device("cpu")
 # Tensors that outlive their iteration by this many are taken to be kept for good.
@@ -81,7 +81,7 @@ class CpuMeter:
         self._metered = True
         self._start()
 
-    def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
+    def end_step(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
         if self._tensors.running:
             try:
                 return self.look(self._sync_bytes)

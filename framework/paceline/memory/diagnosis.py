@@ -37,7 +37,7 @@ class GpuDiagnosis:
         least = self._least_split_bytes
         self._least_split_bytes = counters.split_bytes if least is None else min(least, counters.split_bytes)
 
-    def end_iteration(self, was_probed: bool) -> None:
+    def end_step(self, was_probed: bool) -> None:
         if was_probed:
             self._stranded_bytes = self._least_split_bytes or 0
         self._least_split_bytes = None

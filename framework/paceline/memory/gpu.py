@@ -10,11 +10,11 @@ import torch.distributed as dist
 from paceline.memory.allocator import Counters, read_counters
 from paceline.memory.config import MemoryConfig
 from paceline.memory.diagnosis import GpuDiagnosis
-from paceline.memory.exhaustion import Room
 from paceline.memory.gauge import OutsideGauge
 from paceline.memory.items import Settings, Usage
 from paceline.memory.leaks import LEAST_LEAK_BYTES, Leaks, describe_leak
 from paceline.memory.manager import Manager
+from paceline.memory.oom import Room
 from paceline.memory.timeline import Look
 from paceline.settings import GiB, MiB, format_bytes
 
@@ -89,13 +89,13 @@ class GpuMeter:
     def begin_early_iteration(self, existing: list[torch.Tensor]) -> None:
         self._read_peaks()
 
-    def end_iteration(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
+    def end_step(self, step: int, own_blocks: int, was_probed: bool) -> Look | None:
         if not was_probed and self._manager.cache_threshold_bytes is None:
             return None
         counters = self._read_peaks()
         users_bytes = counters.allocated_bytes - own_blocks * LEAST_LEAK_BYTES
         self.leaks.add(step, users_bytes, counters.blocks - own_blocks)
-        self._diagnosis.end_iteration(was_probed)
+        self._diagnosis.end_step(was_probed)
         self._manager.trim(counters)
         return self._look(counters, is_major=False)
 

@@ -6,9 +6,9 @@ import weakref
 from collections import deque
 from typing import Any
 
-from paceline.records.history import Buckets
+from paceline.records.history import Downsampler
 from paceline.settings import format_bytes
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 # The allocator's smallest block, which is what one kept loss costs.
 LEAST_LEAK_BYTES = 512
@@ -25,7 +25,7 @@ class Trend:
     """It keeps the lowest value in each span of steps. A leak lifts these floors; a large batch does not."""
 
     def __init__(self) -> None:
-        self._floors = Buckets[None, tuple[int, int]](_SPANS, min)
+        self._floors = Downsampler[None, tuple[int, int]](_SPANS, min)
 
     def add(self, step: int, value: int) -> None:
         self._floors.add(step, None, (value, step))
@@ -76,7 +76,7 @@ class Leaks:
             self._pass_bytes.add(step - start, held_bytes)
             self._pass_blocks.add(step - start, blocks)
 
-    def end_pass(self) -> None:
+    def end_epoch(self) -> None:
         if self._floor is not None:
             self._passes.add(self._floor[1], self._floor[0])
         self._rate_in_a_pass = self._rate_in_this_pass() or self._rate_in_a_pass

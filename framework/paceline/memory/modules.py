@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from paceline.records.memory import ModuleMemory
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 _MOST_MODULES = 10
 

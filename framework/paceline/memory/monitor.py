@@ -9,30 +9,30 @@ from dataclasses import replace
 import torch
 from torch.optim import Optimizer
 
+from paceline.distributed.device import total_bytes_of
 from paceline.errors import PacelineError, PeerError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.cpu import CpuMeter
-from paceline.memory.exhaustion import (
-    Job,
+from paceline.memory.gpu import GpuMeter
+from paceline.memory.items import itemise
+from paceline.memory.oom import (
+    FailedStep,
     Room,
     explain,
     explain_host,
-    find_exhaustion,
+    find_oom,
     is_of_the_host,
     locate,
 )
-from paceline.memory.gpu import GpuMeter
-from paceline.memory.items import itemise
 from paceline.memory.tensors import ModelTensors, no_sizes, owning
 from paceline.memory.timeline import Timeline
 from paceline.memory.watcher import Watcher
 from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.settings import format_bytes
-from paceline.world.device import total_bytes_of
 
 # The second iteration is the first with optimizer state, and the third with all that a loop carries over.
-EARLY_ITERATIONS = 3
+EARLY_BATCHES = 3
 # A loop that accumulates gradients has seen it all once its optimizer has stepped in two iterations.
 EARLY_STEPS, MOST_EARLY_ITERATIONS = 2, 260
 # Polling the system takes at most this share of the time, whatever a poll costs on this machine.
@@ -41,11 +41,11 @@ POLL_SHARE, MAX_POLL_INTERVAL_S = 0.001, 2.0
 log = logging.getLogger(__name__)
 
 
-class Memory:
+class MemoryMonitor:
     """Make it before the process binds its GPU. Then call `bound`, `connected` and `attach`, in that order.
 
     Only a setting raises: a ConfigError from `connected`, and on CPU a PacelineError from `attach`,
-    `begin_iteration` or `check_limit` once the limit is passed. A failure in measuring becomes a finding.
+    `begin_step` or `check_limit` once the limit is passed. A failure in measuring becomes a finding.
     """
 
     def __init__(self, config: MemoryConfig, device: torch.device, rank: int, ranks_on_device: int) -> None:
@@ -104,17 +104,17 @@ class Memory:
     def is_early(self) -> bool:
         """Whether the next iteration may still hold more than those before it."""
         waits_for_steps = self._steps_to_see > 0 and self._iterations < MOST_EARLY_ITERATIONS
-        return self._iterations < EARLY_ITERATIONS or waits_for_steps
+        return self._iterations < EARLY_BATCHES or waits_for_steps
 
-    def begin_iteration(self, step: int, batch: Iterable[torch.Tensor] = ()) -> None:
+    def begin_step(self, step: int, batch: Iterable[torch.Tensor] = ()) -> None:
         """The early iterations are this process's first ones, so a resumed run has them too."""
-        self.end_iteration()
+        self.end_step()
         if self._final_record is not None:
             return
         self._meter.check_limit()
         self._in_iteration, self._began_early = True, self.is_early
         self._iterations += 1
-        self._watcher.begin_iteration(step, self._began_early)
+        self._watcher.begin_step(step, self._began_early)
         if self._began_early:
             self._attempt(
                 lambda: self._meter.begin_early_iteration([*self.existing_tensors(), *owning(batch)])
@@ -122,12 +122,12 @@ class Memory:
         if self._iterations == 2:
             self._attempt(self._watcher.probe_modules)
 
-    def end_iteration(self, stepped: bool = False) -> None:
+    def end_step(self, stepped: bool = False) -> None:
         """Does nothing outside an iteration, and never raises, so a generator's finaliser may call it."""
         if not self._in_iteration:
             return
         self._in_iteration = False
-        self._watcher.end_iteration(self._own_blocks())
+        self._watcher.end_step(self._own_blocks())
         self._steps_to_see -= stepped
         if self._began_early:
             self._measure()
@@ -136,8 +136,8 @@ class Memory:
         if not self.is_early and self._model is not None:
             self._model.unhook_stepped()
 
-    def end_pass(self, steps: int) -> None:
-        self._watcher.end_pass(steps)
+    def end_epoch(self, steps: int) -> None:
+        self._watcher.end_epoch(steps)
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
@@ -171,12 +171,10 @@ class Memory:
     def timeline(self) -> list[Reading]:
         return self._watcher.timeline.readings()
 
-    def explain_if_exhausted(self, error: BaseException, job: Job) -> str | None:
+    def explain_if_oom(self, error: BaseException, job: FailedStep) -> str | None:
         """If this rank ran out of memory, say why, and add that to the findings."""
         is_limit = isinstance(error, PacelineError) and self._meter.is_over_limit()
-        cause = (
-            None if isinstance(error, PeerError) else find_exhaustion(error) or (error if is_limit else None)
-        )
+        cause = None if isinstance(error, PeerError) else find_oom(error) or (error if is_limit else None)
         if cause is not None and self._is_bound:
             self._attempt(lambda: self._explain(cause, job))
         return self._exhaustion
@@ -229,7 +227,7 @@ class Memory:
         """Undo the process-wide settings and release the reservation."""
         if self._final_record is not None:
             return
-        self.end_iteration()
+        self.end_step()
         self._final_record = self.record()
         if self._model is not None:
             self._model.close()
@@ -243,7 +241,7 @@ class Memory:
         self._model = ModelTensors(model, optimizers, self._device, self._note_failure)
         self._watcher.attach(model, optimizers)
 
-    def _explain(self, error: BaseException, job: Job) -> None:
+    def _explain(self, error: BaseException, job: FailedStep) -> None:
         watcher, needed = self._watcher, self.expected_sizes()
         if isinstance(error, PacelineError):
             # On CPU the limit is seen to be passed only afterwards.

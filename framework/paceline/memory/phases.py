@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
-from paceline.tracing import tensors_in
+from paceline._torch import has_compiled
+from paceline.tensors import tensors_in
 
 _MOST_FOLLOWED = 16
 
@@ -147,13 +148,6 @@ class Phases:
                 self.note_modes()
             if self.is_probing or self.has_time:
                 self.look_out()
-
-
-def has_compiled() -> bool:
-    """Whether torch.compile has traced anything in this process."""
-    from torch._dynamo.utils import compilation_time_metrics
-
-    return bool(compilation_time_metrics)
 
 
 def _observe_backward(

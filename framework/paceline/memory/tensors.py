@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 
-def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The size of `tensors`. Those that are tied count once."""
     sizes = {(tensor.device, tensor.data_ptr(), tensor.nbytes) for tensor in tensors}
     return sum(size for _, _, size in sizes)
@@ -59,7 +59,7 @@ class ModelTensors:
 
     @property
     def parameter_bytes(self) -> int:
-        return bytes_of(tensors_in(list(self._model.parameters())))
+        return total_bytes(tensors_in(list(self._model.parameters())))
 
     def all(self) -> list[torch.Tensor]:
         return list(tensors_in([self._by_kind(), list(self._model.buffers())]))
@@ -70,19 +70,19 @@ class ModelTensors:
             self.sizes[kind] = size if kind == "parameters" else max(size, self.sizes[kind])
         if self._steps_unseen and not self.sizes["gradients"]:
             trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-            self.sizes["gradients"] = bytes_of(tensors_in(trained))
+            self.sizes["gradients"] = total_bytes(tensors_in(trained))
 
     def now(self) -> dict[str, int]:
         return {
-            kind: bytes_of(tensor for tensor in tensors_in(values) if tensor.device == self._device)
+            kind: total_bytes(tensor for tensor in tensors_in(values) if tensor.device == self._device)
             for kind, values in self._by_kind().items()
         }
 
     def expected(self) -> dict[str, int]:
         """The sizes once every trained parameter has a gradient and its optimizer's state."""
-        trained_bytes = bytes_of(p for p in self._model.parameters() if p.requires_grad)
+        trained_bytes = total_bytes(p for p in self._model.parameters() if p.requires_grad)
         state_bytes = sum(
-            _moments_of(optimizer, group) * bytes_of(p for p in group["params"] if p.requires_grad)
+            _moments_of(optimizer, group) * total_bytes(p for p in group["params"] if p.requires_grad)
             for optimizer in self._optimizers
             for group in optimizer.param_groups
         )

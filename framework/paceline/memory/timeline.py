@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paceline.records.history import PHASES, Buckets, Reading
+from paceline.records.history import PHASES, Downsampler, Reading
 from paceline.settings import MiB
 
 _SPANS = 64
@@ -27,7 +27,7 @@ class Timeline:
         # Where the whole process last grew past its own peak.
         self.resident_peak: tuple[int, str] = (0, "setup")
         self._peak = Look(0, 0, 0)
-        self._spans = Buckets[str, Look](_SPANS, _highest)
+        self._spans = Downsampler[str, Look](_SPANS, _highest)
 
     def note(self, step: int, phase: str | None, look: Look, only_a_peak: bool = False) -> None:
         """The phase is None for an iteration that was not looked into."""

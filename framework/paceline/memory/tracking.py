@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from paceline.errors import ConfigError, PacelineError
+from paceline.memory.tensor_meter import OpWatcher, TensorMeter
 from paceline.settings import format_bytes
-from paceline.tracing import OpWatcher, TensorMeter, tensors_in
+from paceline.tensors import tensors_in
 
 CPU = torch.device("cpu")
 

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paceline._torch import has_compiled
 from paceline.memory.cpu import CpuMeter
-from paceline.memory.exhaustion import Place
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.modules import ModuleProbe
-from paceline.memory.phases import Phases, has_compiled
+from paceline.memory.oom import Place
+from paceline.memory.phases import Phases
 from paceline.memory.timeline import Timeline
 from paceline.records.memory import ModuleMemory
 
@@ -50,7 +51,7 @@ class Watcher:
         self.phases.attach(model, optimizers)
         self.model = model
 
-    def begin_iteration(self, step: int, is_early: bool) -> None:
+    def begin_step(self, step: int, is_early: bool) -> None:
         if not self._in_pass or self.phases.now == "evaluation":
             self.phases.enter("forward", is_minor=self._has_trained)
         if not self._in_pass:
@@ -68,13 +69,13 @@ class Watcher:
         if self.model is not None and not has_compiled():
             self._probe = ModuleProbe(self.model, self._device, self._meter.allocated_bytes, self._on_error)
 
-    def end_iteration(self, own_blocks: int) -> None:
+    def end_step(self, own_blocks: int) -> None:
         """The phase stays as it is, since an error may be on its way up."""
         phases, started_s = self.phases, time.perf_counter()
         is_known = phases.is_probing or phases.now == "evaluation"
         try:
             self._finish_probe()
-            if look := self._meter.end_iteration(self._step, own_blocks, is_known):
+            if look := self._meter.end_step(self._step, own_blocks, is_known):
                 is_minor = phases.now != "evaluation"
                 self.timeline.note(self._step, phases.now if is_known else None, look, is_minor)
         except Exception as error:
@@ -82,12 +83,12 @@ class Watcher:
         if is_known:
             self._next_probe_s += (time.perf_counter() - started_s) / _SHARE
 
-    def end_pass(self, steps: int) -> None:
+    def end_epoch(self, steps: int) -> None:
         self.phases.enter("setup")
         if not self.phases.is_probing:
             self._look("setup", is_minor=True)
         self._step, self._in_pass, self._has_trained, self.phases.is_probing = steps, False, True, True
-        self._meter.leaks.end_pass()
+        self._meter.leaks.end_epoch()
         self.phases.look_out()
 
     def catch_up(self) -> None:

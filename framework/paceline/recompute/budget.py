@@ -16,19 +16,21 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from paceline._torch import edit_mode_stack, is_in_backward
 from paceline.errors import PacelineError
-from paceline.memory.monitor import Memory
+from paceline.memory.monitor import MemoryMonitor
+from paceline.memory.tensor_meter import is_watcher
 from paceline.memory.tensors import owning
 from paceline.recompute.distrust import Distrust
+from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.fence import Fence
 from paceline.recompute.foresight import foresee
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.library import Library
-from paceline.recompute.pilot import Pilot
+from paceline.recompute.plan_cache import PlanCache
 from paceline.recompute.review import Prospect, review
-from paceline.recompute.trace import Trace
+from paceline.recompute.trace import PassTrace
 from paceline.records.budget import Start
-from paceline.tracing import edit_mode_stack, is_in_backward, is_watcher, tensors_in
+from paceline.tensors import tensors_in
 
 STEP_SITE = "run.step"
 # A pass has ended once its graph holds no more than this share of the budget, as in a head that no loss uses.
@@ -47,7 +49,7 @@ class Trainee:
 
 
 class _Pass(NamedTuple):
-    pilot: Pilot
+    pilot: PlanExecutor
     site: str
     examples: int
     start: Start
@@ -77,10 +79,10 @@ class Budget:
         size_bytes: int,
         device: torch.device,
         trainee: Trainee,
-        memory: Memory,
-        library: Library,
+        memory: MemoryMonitor,
+        plans: PlanCache,
     ) -> None:
-        self.library = library
+        self.plans = plans
         self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
         self._gauge, self._correction_bytes = Gauge(device), 0
         self._fence = Fence(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
@@ -90,7 +92,7 @@ class Budget:
         self._outer_modes: list[Any] | None = None
         self._steps = Counter[Optimizer]()
         # The traces that await a review, each with the optimizers' bytes as it began.
-        self._unreviewed: list[tuple[Trace, int]] = []
+        self._unreviewed: list[tuple[PassTrace, int]] = []
         self._reviewed: set[str] = set()
         self._state_bytes = 0
         self._parameters: list[nn.Parameter] = []
@@ -98,7 +100,7 @@ class Budget:
         self._has_failed = False
         # A calibration's budget does nothing, but for taking traces on request.
         self.is_idle = False
-        self._requested: list[Trace] | None = None
+        self._requested: list[PassTrace] | None = None
 
     def watch(self) -> list[Any]:
         self._memory.surround_backward(
@@ -108,11 +110,11 @@ class Budget:
         # A calibration for a run with no budget has to measure what that run will hold.
         return [*hooks, _OneThread()] if self._memory.budget_bytes else hooks
 
-    def begin_iteration(self, batch: Iterable[Tensor], examples: int) -> None:
+    def begin_step(self, batch: Iterable[Tensor], examples: int) -> None:
         self.note_batch(batch, examples)
         self._outer_modes = edit_mode_stack(lambda modes: modes)
 
-    def end_iteration(self, has_failed: bool = False) -> None:
+    def end_step(self, has_failed: bool = False) -> None:
         self._outer_modes = None
         self._end_pass(has_failed)
         if not has_failed and (self._steps or not self._trainee.optimizers) and self._awaits_verdict():
@@ -142,7 +144,7 @@ class Budget:
                 raise
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[list[Trace]]:
+    def tracing(self) -> Iterator[list[PassTrace]]:
         self._requested, self.is_idle = [], False
         try:
             yield self._requested
@@ -155,7 +157,7 @@ class Budget:
         self._gauge.include(lambda: owning(tensors))
 
     @_disable_dynamo
-    def _record(self, site: str, recording: contextlib.ExitStack) -> Pilot | None:
+    def _record(self, site: str, recording: contextlib.ExitStack) -> PlanExecutor | None:
         if self.is_idle or not torch.is_grad_enabled():
             return None
         self._end_pass_if_done()
@@ -166,22 +168,22 @@ class Budget:
         return self._pass.pilot
 
     def _begin_pass(self, site: str) -> _Pass | None:
-        start, library = self._start(), self.library
+        start, plans = self._start(), self.plans
         self._passes += 1
         may_plan = bool(
             self._steps or not self._trainee.optimizers or self._passes > _MOST_PASSES_BEFORE_A_STEP
         )
-        route = library.route_for(site, start, may_plan) if self._requested is None else None
-        library.sites[site].is_tight |= self._gauge.peak_bytes() > self._bytes
-        if route is not None and not library.sites[site].is_tight:
+        route = plans.route_for(site, start, may_plan) if self._requested is None else None
+        plans.sites[site].is_tight |= self._gauge.peak_bytes() > self._bytes
+        if route is not None and not plans.sites[site].is_tight:
             return None
         fence = self._fence if self._requested is None else None
-        pilot = Pilot(self._gauge, self._bytes, fence, self._distrust)
+        pilot = PlanExecutor(self._gauge, self._bytes, fence, self._distrust)
         if route is None:
             self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
             pilot.explore()
         else:
-            pilot.follow(route, library.slack_bytes(route))
+            pilot.follow(route, plans.slack_bytes(route))
         outer = self._outer_modes
         # A meter has to have counted an op's outputs by the time that the tape reads it.
         pilot.begin(above=lambda mode: outer is None or mode in outer or is_watcher(mode))
@@ -210,16 +212,16 @@ class Budget:
             pilot.close(has_failed)
         self._has_failed |= pilot.guard.has_failed
         if self._distrust.end_pass():
-            self.library.forget()
+            self.plans.forget()
         elif trace is None:
-            self.library.note_pass(site, pilot.has_strayed)
+            self.plans.note_pass(site, pilot.has_strayed)
         elif self._requested is not None:
             self._requested.append(trace)
         else:
-            self.library.add(trace)
+            self.plans.add(trace)
             # A budget that only a distrusted op puts out of reach must not end the run.
             if is_early and not self._distrust.shapes:
-                kept = set(map(id, self.library.sites[site].traces))
+                kept = set(map(id, self.plans.sites[site].traces))
                 others = [each for each in self._unreviewed if each[0].site != site or id(each[0]) in kept]
                 self._unreviewed = [*others, (trace, self._state_bytes)]
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from paceline.recompute.ops import Kind
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 # The arithmetic that a device does in the time that it takes to move one byte: on a CPU or in a GPU's
 # fp32 units, in TF32, and in 16 bits. The last two are an A100's.

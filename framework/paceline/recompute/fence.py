@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from paceline.memory.exhaustion import find_exhaustion
-from paceline.memory.phases import has_compiled
+from paceline._torch import has_compiled
+from paceline.memory.oom import find_oom
 
 # The cap starts this share above the budget, for the gaps between tensors, and rises by as much at a time.
 _NOTCH = 0.08
@@ -57,7 +57,7 @@ class Fence:
             try:
                 return call()
             except RuntimeError as error:
-                if find_exhaustion(error) is None:
+                if find_oom(error) is None:
                     raise
                 if free is not None and free(int(_NOTCH / 2 * self._budget_bytes)):
                     continue

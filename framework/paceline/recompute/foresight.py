@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.tracing import TensorMeter
+from paceline.memory.tensor_meter import TensorMeter
 
 
 class Appetite(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from paceline.tracing import TensorMeter
+from paceline.memory.tensor_meter import TensorMeter
 
 
 class Gauge:

@@ -17,7 +17,7 @@ from paceline.recompute.ops import Kind
 from paceline.recompute.storages import is_ordinary, is_unshared
 from paceline.recompute.values import Ledger, Value, is_within_reach
 from paceline.settings import MiB
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 # A GPU's libraries take their workspaces in the first step.
 _WORKSPACE_BYTES = 33 * MiB

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 # What these compute with depends on `backend_settings`.
 _TUNABLE = """

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.recompute.simulator import Outcome, Simulator
-from paceline.recompute.trace import Trace
-from paceline.records.budget import Choice, Plan, Tradeoff
+from paceline.recompute.trace import PassTrace
+from paceline.records.budget import Choice, SavedPlan, Tradeoff
 
 # Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
 # A million take about a third of a second.
@@ -25,7 +25,7 @@ _CURVE_POINTS = 8
 
 
 class Planner:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: PassTrace) -> None:
         self.trace = trace
         self.simulator = simulator = Simulator(trace)
         self._effort_of_a_run = 100 + len(simulator.counted) + len(simulator.events)
@@ -88,11 +88,11 @@ class Planner:
         flops, time = outcome.flops / (self.trace.flops or 1), outcome.time / (self.trace.time or 1)
         return Tradeoff(outcome.peak_bytes, round(flops, 5), round(time, 5))
 
-    def plan(self, outcome: Outcome) -> Plan:
+    def plan(self, outcome: Outcome) -> SavedPlan:
         trace, chosen = self.trace, self.tradeoff(outcome)
         unbeaten = [each for each in self.curve() if each[0] < chosen[0] or each[2] < chosen[2]]
         sizes, makers = self.simulator.sizes, self.simulator.makers
-        return Plan(
+        return SavedPlan(
             Choice(trace.site, trace.examples, chosen, sorted({chosen, *unbeaten}, reverse=True)),
             trace.start,
             ops=[(op.name, sum(sizes[each] for each in op.outputs if each >= 0)) for op in trace.ops],
@@ -104,7 +104,7 @@ class Planner:
             distrusted=[number for number, op in enumerate(trace.ops) if not op.is_trusted],
         )
 
-    def judge(self, plan: Plan) -> Outcome | None:
+    def judge(self, plan: SavedPlan) -> Outcome | None:
         """What another trace's plan would do here. None if it is for other ops."""
         ops = self.trace.ops
         if [name for name, _ in plan.ops] != [op.name for op in ops]:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paceline._torch import has_compiled
 from paceline.errors import ConfigError
-from paceline.memory.phases import has_compiled
 from paceline.recompute.planner import Planner
 from paceline.recompute.simulator import Outcome
-from paceline.recompute.trace import Trace
+from paceline.recompute.trace import PassTrace
 from paceline.settings import KiB, MiB, format_bytes
 
 # Of the budget, left free by a plan: for rounding, and for scratch space that a trace does not show.
@@ -26,7 +26,7 @@ class BudgetError(ConfigError):
 class Prospect(NamedTuple):
     """A pass as it will be in later steps, and what its forward part may find left from the step before."""
 
-    trace: Trace
+    trace: PassTrace
     leftover_bytes: int
     can_split: bool
 

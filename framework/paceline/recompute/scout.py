@@ -9,10 +9,10 @@ from paceline.recompute.costs import Cost, cost_of
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import Kind
 from paceline.recompute.storages import is_ordinary, is_unshared
-from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, Op, Stored, Trace
+from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, Op, PassTrace, Stored
 from paceline.recompute.values import Ledger, Recipe, Value
 from paceline.records.budget import Start
-from paceline.tracing import tensors_in
+from paceline.tensors import tensors_in
 
 
 class Scout:
@@ -89,7 +89,7 @@ class Scout:
         if value.number not in self._deaths:
             self._note_death(value)
 
-    def trace(self, site: str, examples: int, start: Start, state: Iterable[Tensor]) -> Trace | None:
+    def trace(self, site: str, examples: int, start: Start, state: Iterable[Tensor]) -> PassTrace | None:
         """`state` is the model's parameters and buffers. None if no op has run."""
         if not self._floor:
             return None
@@ -98,7 +98,7 @@ class Scout:
         ops = list(self._judged_ops())
         gradients = [each.untyped_storage() for each in _gradients_of(state) if is_ordinary(each)]
         made = [(self._made[id(each)], each.nbytes()) for each in gradients if id(each) in self._made]
-        return Trace(
+        return PassTrace(
             site,
             examples,
             start,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, Trace
+from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, PassTrace
 
 _DIED = 3
 # The smallest values, up to this share of the saved bytes, are always kept, which makes a run much quicker.
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class Simulator:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: PassTrace) -> None:
         self.trace = trace
         values, self._turn = trace.values, trace.forward_moments
         self.sizes = [value.nbytes for value in values]

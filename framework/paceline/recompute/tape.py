@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paceline._torch import edit_mode_stack, hidden_from_dynamo, remove_mode
 from paceline.recompute import ops, storages
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import make_again, outputs_in
 from paceline.recompute.steering import Steering
 from paceline.recompute.values import Ledger, Recipe, Value, View
-from paceline.tracing import edit_mode_stack, hidden_from_dynamo, remove_mode
 
 # An input that cannot be made again is pinned if the output is this many times larger.
 _PIN_RATIO = 8

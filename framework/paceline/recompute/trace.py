@@ -35,7 +35,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class PassTrace:
     """A moment is an op of either pass, or backward's asking for a value."""
 
     site: str
@@ -63,13 +63,13 @@ class Trace:
         start = self.start._replace(other_bytes=self.start.other_bytes + everywhere_bytes)
         return replace(self, start=start, floor=floor.tolist())
 
-    def is_like(self, other: "Trace") -> bool:
-        def shape(trace: Trace) -> object:
+    def is_like(self, other: "PassTrace") -> bool:
+        def shape(trace: PassTrace) -> object:
             return len(trace.floor), len(trace.values), [op[:3] for op in trace.ops], trace.events
 
         return shape(self) == shape(other)
 
-    def towards(self, other: "Trace", examples: int) -> Self:
+    def towards(self, other: "PassTrace", examples: int) -> Self:
         """On the line through this trace and a like one of fewer examples."""
         share = (examples - self.examples) / (self.examples - other.examples)
 

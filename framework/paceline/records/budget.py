@@ -39,7 +39,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SavedPlan:
     choice: Choice
     start: Start
     # The replayable ops of the pass with their outputs' bytes, and how many come before backward begins.
@@ -52,6 +52,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Plans:
+class SavedPlans:
     budget_bytes: int
-    plans: list[Plan] = field(default_factory=list)
+    plans: list[SavedPlan] = field(default_factory=list)

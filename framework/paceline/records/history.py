@@ -36,7 +36,7 @@ class History:
     throughput: list[tuple[float, float]] = field(default_factory=list)
 
 
-class Buckets(Generic[K, V]):
+class Downsampler(Generic[K, V]):
     """Values by step and key, in at most `most` spans of steps. Neighbouring spans merge as the run grows."""
 
     def __init__(self, most: int, merge: Callable[[V, V], V]) -> None:

@@ -7,7 +7,7 @@ from typing import Self
 from paceline.records.budget import Choice
 from paceline.records.files import write_json
 from paceline.records.folder import MEMORY_FILE
-from paceline.records.shapes import read_record
+from paceline.records.schema import read_record
 
 ITEMS = (
     "parameters",

@@ -10,9 +10,9 @@ from paceline.errors import PacelineError
 from paceline.records.claim import is_claimed
 from paceline.records.files import write_json
 from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE
-from paceline.records.history import Buckets, History, Timeline
+from paceline.records.history import Downsampler, History, Timeline
 from paceline.records.memory import MemoryReport
-from paceline.records.shapes import read_record
+from paceline.records.schema import read_record
 from paceline.records.snapshot import Curve, Snapshot
 from paceline.records.summary import Seconds, Summary
 from paceline.report.comparisons import compare_ranks
@@ -119,7 +119,7 @@ def add_sums(one: tuple[int, float, int], other: tuple[int, float, int]) -> tupl
 
 
 def _mean_curve(curves: list[Curve]) -> list[tuple[int, float]]:
-    spans = Buckets[None, tuple[int, float, int]](CURVE_SPANS, add_sums)
+    spans = Downsampler[None, tuple[int, float, int]](CURVE_SPANS, add_sums)
     for start, steps, total, count in (row for curve in curves for row in curve.sums if row[3] > 0):
         spans.add(start, None, (steps, total, count))
     return sorted((steps // count, total / count) for steps, total, count in spans.values.values())

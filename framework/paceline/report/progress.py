@@ -36,7 +36,7 @@ class Progress:
     def show_epoch(self, epoch: int, count: int) -> None:
         self._label = f"epoch {epoch + 1}/{count}"
 
-    def begin_pass(self, total: int | None, done: int = 0) -> None:
+    def begin_epoch(self, total: int | None, done: int = 0) -> None:
         self._total, self._done, self._done_before, self._started = total, done, done, time.monotonic()
 
     def advance(self, steps: int) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from paceline.world.world import World
+from paceline.distributed.world import World
 
 Job = Callable[[], None]
 

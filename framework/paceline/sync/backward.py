@@ -9,16 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.sync.buckets import (
-    Bucket,
-    Filled,
-    ParameterList,
-    gradient_of,
-    has_gaps,
-    mask_of,
-    may_share_storage,
-    shares_storage,
-)
+from paceline._torch import backward_pass_id, may_share_storage, shares_storage
+from paceline.sync.buckets import Bucket, Filled, ParameterList, gradient_of, has_gaps, mask_of
 from paceline.sync.replica import digest
 
 Send = Callable[[Bucket, list[Tensor]], None]
@@ -166,7 +158,7 @@ class BackwardHooks:
         if not self._is_in_backward:
             return
         self._arrivals[index] += 1
-        self._passes.add(_backward_pass())
+        self._passes.add(backward_pass_id())
         if not self.is_regular and self._device.type == "cuda":
             self._streams.add(torch.cuda.current_stream(self._device))
         while self._send and len(self.left) < len(self.buckets):
@@ -203,8 +195,3 @@ class BackwardHooks:
         else:
             self._away.update(zip(bucket.indices, gradients, strict=True))
         self.left.append((bucket, gradients))
-
-
-def _backward_pass() -> int:
-    """Return a number for the running backward pass. One that runs inside it has another."""
-    return torch._C._current_graph_task_id()

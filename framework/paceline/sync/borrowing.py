@@ -32,7 +32,7 @@ class Lender:
         self._device, self._spent, self._budget_bytes = device, spent, budget_bytes
         self._peak_bytes = self._room_bytes = self._steps = self._largest_bytes = 0
 
-    def end_iteration(self, stepped: bool) -> None:
+    def end_step(self, stepped: bool) -> None:
         if self._steps < _MEASURED_STEPS and self._device.type == "cuda":
             self._measure()
             self._steps += stepped

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paceline._torch import may_share_storage
 from paceline.errors import PacelineError
 from paceline.settings import KiB, MiB
 from paceline.sync.rebinding import ReusablePlan
@@ -136,17 +137,6 @@ class ParameterList:
             buckets[-1].append(index)
             filled += size
         return list(map(self.bucket, buckets))
-
-
-def shares_storage(tensor: Tensor) -> bool:
-    """A storage that no other tensor uses has two owners: the tensor, and its own Python object."""
-    return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
-def may_share_storage(tensors: list[Tensor]) -> bool:
-    """Rule out `shares_storage` for dense tensors, without making a Python object of each storage."""
-    addresses = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
-    return max(map(torch._C._storage_Use_Count, addresses), default=0) > 1
 
 
 def has_gaps(gradients: list[Tensor]) -> bool:

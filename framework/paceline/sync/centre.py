@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.distributed.world import World
 from paceline.settings import KiB, MiB
 from paceline.sync.borrowing import Lender
-from paceline.sync.layout import Chunk, in_memory_order
+from paceline.sync.layout import Chunk
 from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Downpour
 from paceline.sync.shards import Home, Shards
 from paceline.sync.transports.base import Plan
-from paceline.world.world import World
+from paceline.tensors import in_memory_order
 
 _SLICE_BYTES = 256 * KiB
 # A GPU's weights cross to the host in windows, whose size depends on what the GPU can lend.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.sync.finite import Download
-from paceline.sync.layout import in_memory_order
+from paceline.tensors import in_memory_order
 
 # By their size in bytes.
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -35,7 +35,7 @@ class Clock:
         self.passes += 1
         self.in_pass, self._pass_start = True, self.position
 
-    def begin_iteration(self, closes_queue: bool) -> None:
+    def begin_step(self, closes_queue: bool) -> None:
         self.in_iteration = True
         sure = self.position
         if self.queue:
@@ -46,7 +46,7 @@ class Clock:
         reached = min(self.position + 1, self._max_steps)
         self.stride, self._strides = reached - self._strides if self.queue else 1, reached
 
-    def end_iteration(self, finished: bool) -> None:
+    def end_step(self, finished: bool) -> None:
         self.in_iteration, self.stride = False, 1
         self.steps += finished
         self.position += finished

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.distributed.agreement import require_same
+from paceline.distributed.world import World
 from paceline.errors import PacelineError
 from paceline.settings import check_choice
 from paceline.sync import meetings
 from paceline.sync.layout import summing_dtype
 from paceline.sync.meetings import Meetings
-from paceline.world.agreement import require_same
-from paceline.world.world import World
 
 T = TypeVar("T")
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.distributed.agreement import require_same
+from paceline.distributed.world import World
 from paceline.sync import meetings
 from paceline.sync.background import open_background, transferring
 from paceline.sync.borrowing import Lender
@@ -31,8 +33,6 @@ from paceline.sync.rules import Gradient, NoSync
 from paceline.sync.shards import Home, Shards
 from paceline.sync.stopping import Stopping
 from paceline.sync.transports import open_transport
-from paceline.world.agreement import require_same
-from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 
@@ -156,17 +156,17 @@ class Controller:
         self.world.check()
         return not (self.stopping.is_reached() or self.meetings.another_rank_broke())
 
-    def begin_iteration(self) -> None:
-        self.clock.begin_iteration(self.stopping.closes_queue())
+    def begin_step(self) -> None:
+        self.clock.begin_step(self.stopping.closes_queue())
 
-    def end_iteration(self, finished: bool, stepped: bool) -> None:
-        self.clock.end_iteration(finished)
+    def end_step(self, finished: bool, stepped: bool) -> None:
+        self.clock.end_step(finished)
         self.world.show_progress()
         self.work += finished
         self.syncs += self.lockstep.has_synced
         self.lockstep.has_synced = False
         if finished and self.syncs_at_all:
-            self.lender.end_iteration(trained := stepped or not self.replica.optimizers)
+            self.lender.end_step(trained := stepped or not self.replica.optimizers)
             if self.period.is_probing:
                 with self.period.timing(self.clock.position, trained):
                     self.sync_if_due()

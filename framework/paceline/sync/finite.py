@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.distributed.world import World
 from paceline.errors import PacelineError
 from paceline.sync.layout import largest_magnitudes
 from paceline.sync.transports.base import NotFinite
-from paceline.world.world import World
 
 _FLAGS = 128
 # Each overflow halves the loss scale, so after this many the scale is not the cause.

@@ -3,10 +3,10 @@
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from paceline.distributed.nccl import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.sync.rule import SyncRule, fragments_of
 from paceline.sync.rules import Gradient
-from paceline.world.nccl import all_to_all_bytes
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}

@@ -1,18 +1,16 @@
 """Noticing that a frozen parameter has changed, as an EMA copy does, without reading it at every sync."""
 
 from collections.abc import Iterable
-from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.tensors import bytes_of
+from paceline._torch import version_of
 from paceline.sync.checksums import checksums
 from paceline.sync.finite import Download
-from paceline.sync.layout import in_memory_order
+from paceline.tensors import bytes_of, in_memory_order
 
 _SAMPLE_NUMEL = 16
-_version_of = attrgetter("_version")
 
 
 class FrozenWatch:
@@ -46,7 +44,7 @@ class FrozenWatch:
 
     def is_suspect(self, may_wait: bool) -> bool:
         """Say whether there is a sign of change. A GPU's sample is read only with `may_wait`."""
-        if self._versions != list(map(_version_of, self._counted)):
+        if self._versions != list(map(version_of, self._counted)):
             return True
         return (may_wait or bool(self._host_pieces)) and self._read_sample() != self._sample
 
@@ -63,7 +61,7 @@ class FrozenWatch:
         return names
 
     def _note_signs(self) -> None:
-        self._versions, self._sample = list(map(_version_of, self._counted)), self._read_sample()
+        self._versions, self._sample = list(map(version_of, self._counted)), self._read_sample()
 
     def _read_sample(self) -> bytes:
         if len(self._host_pieces) == len(self._pieces):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.distributed.world import World
 from paceline.errors import PacelineError
 from paceline.sync import buckets
 from paceline.sync.backward import BackwardHooks
@@ -23,7 +24,6 @@ from paceline.sync.rule import SyncRule
 from paceline.sync.rules import Gradient
 from paceline.sync.steady import Signature
 from paceline.sync.transports.base import Transport
-from paceline.world.world import World
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+from paceline._torch import nodes_made
 
 _MOST_SIZES = 4096
 
@@ -46,8 +47,3 @@ def nodes_of(loss: Tensor) -> Iterator[Any]:
             seen.add(node)
             nodes += [each for each, _ in node.next_functions]
             yield node
-
-
-def nodes_made() -> int:
-    """Return how many nodes this thread has added to autograd's graphs so far."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

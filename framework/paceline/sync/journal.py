@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, in_memory_order, windows
+from paceline.sync.layout import Chunk, windows
 from paceline.sync.replica import Replica
+from paceline.tensors import in_memory_order
 
 Record = Callable[[int, dict[str, Any]], None]
 # Seconds on the host, or a CUDA event.

@@ -11,20 +11,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.tensors import bytes_of
-
-
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """A real view of each element once, which is 1-D unless the tensor has gaps."""
-    tensor = tensor.data
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    if tensor.is_contiguous():
-        return tensor if tensor.stride() == (1,) else tensor.view(-1)
-    axes = [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if stride]
-    axes.sort(reverse=True)
-    tensor = tensor.as_strided([size for _, size in axes], [stride for stride, _ in axes])
-    return tensor.view(-1) if tensor.is_contiguous() else tensor
+from paceline._torch import add_each, copy_each, lerp_each, max_norm_each
+from paceline.tensors import bytes_of
 
 
 def summing_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
@@ -276,28 +264,6 @@ def _elements(view: Tensor, start: int, stop: int) -> Iterator[Tensor]:
             else:
                 yield from _elements(view[row], column, column + count)
             start += count
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
-def add_each(targets: list[Tensor], sources: list[Tensor], factor: float) -> None:
-    torch._foreach_add_(targets, sources, alpha=factor)
-
-
-def lerp_each(targets: list[Tensor], goals: list[Tensor], share: float) -> None:
-    torch._foreach_lerp_(targets, goals, share)
-
-
-def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
-
-
-def max_norm_each(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, float("inf")))
 
 
 def largest_magnitudes(tensors: list[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.distributed.world import World
 from paceline.sync import meetings
 from paceline.sync.background import transferring
 from paceline.sync.clock import Clock
@@ -17,7 +18,6 @@ from paceline.sync.gradients import Backward, Context, Exchange, Gradients
 from paceline.sync.meetings import Meetings, Ticket
 from paceline.sync.moments import Moments
 from paceline.sync.steady import Signature, require_same_rates, require_same_signature
-from paceline.world.world import World
 
 _CUT_SHORT = (
     "A backward pass failed while its gradients were being synced, so training cannot go on from it. To "

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from paceline.distributed.world import World
 from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
 from paceline.sync.steady import Report, Signature, Steady, require_same_signature
-from paceline.world.world import World
 
 # Each purpose completes the sentence "rank 1 is ...".
 ATTACHING = "in run.attach"

@@ -6,17 +6,18 @@ from functools import partial
 
 from torch import Tensor
 
+from paceline.distributed.world import World
 from paceline.sync import rules
 from paceline.sync.borrowing import Lender
 from paceline.sync.compression import Compressor
 from paceline.sync.finite import FiniteCheck, blame, name_holding, not_finite, oddness
-from paceline.sync.layout import Chunk, in_memory_order, largest_magnitudes
+from paceline.sync.layout import Chunk, largest_magnitudes
 from paceline.sync.replica import Replica
 from paceline.sync.rule import SyncRule
 from paceline.sync.shards import Portion, Shards, apply
 from paceline.sync.transports.base import NotFinite, Plan, Transport
 from paceline.sync.transports.staged import StagedTransport
-from paceline.world.world import World
+from paceline.tensors import in_memory_order
 
 # For each fragment, the ranks' weights in its mean. With None the rule leaves that fragment out.
 Shares = Sequence[Sequence[float] | None]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.distributed.world import World
 from paceline.sync.replica import digest, parameters_of
 from paceline.sync.transports.base import Transport
-from paceline.world.world import World
 
 # The indices of an optimizer and of its parameter, and the name of one entry of that parameter's state.
 Key = tuple[int, int, str]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.distributed.world import World
 from paceline.sync import meetings
 from paceline.sync.borrowing import Lender
 from paceline.sync.controller import Controller, Metered, steps_of, weights_of
@@ -19,7 +20,6 @@ from paceline.sync.meetings import Ticket
 from paceline.sync.mixer import Shares
 from paceline.sync.rule import SyncRule
 from paceline.sync.stored import read_runs, runs_of
-from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.tensors import bytes_of
 from paceline.settings import MiB
-from paceline.sync.layout import cut, deal, in_memory_order
+from paceline.sync.layout import cut, deal
+from paceline.tensors import bytes_of, in_memory_order
 
 log = logging.getLogger(__name__)
 

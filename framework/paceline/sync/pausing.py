@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from paceline.checkpoint.config import CheckpointConfig
+from paceline.distributed.world import World
 from paceline.sync.clock import Clock
 from paceline.sync.meetings import Meetings
-from paceline.world.world import World
 
 # An evaluation that ends this soon after a signal is left to finish, so that a resumed run repeats nothing.
 _EVALUATION_GRACE_S = 3.0

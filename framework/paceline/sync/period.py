@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paceline.distributed.world import World
 from paceline.sync.journal import Stamp, seconds_between, stamp
 from paceline.sync.rule import SyncRule, fragments_of
-from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 

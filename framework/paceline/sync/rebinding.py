@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, in_memory_order
+from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Plan, Transport
+from paceline.tensors import in_memory_order
 
 # A tensor's index, and which of its elements. None stands for the tensor as it is, which needs no view.
 _Run = tuple[int, slice | None]

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.checkpoint.tensors import bytes_of
+from paceline._torch import divide_each, scale_and_check, scale_each
 from paceline.sync.background import Background, Job
 from paceline.sync.buckets import Bucket, Filled
 from paceline.sync.checksums import INTEGERS
 from paceline.sync.compression import Compressor
 from paceline.sync.finite import blame
-from paceline.sync.layout import in_memory_order, largest_magnitudes, scale_each
+from paceline.sync.layout import largest_magnitudes
 from paceline.sync.rebinding import ReusablePlan
 from paceline.sync.transports.base import NotFinite, Plan, Transport, Wait
 from paceline.sync.transports.nccl import Nccl
+from paceline.tensors import bytes_of, in_memory_order
 
 
 @dataclass
@@ -259,7 +260,7 @@ class NcclReducer(Reducer):
             scale_and_check(tensors, self._factor(dtype), self._unread_flag if flag is None else flag)
             return
         if flag is not None:
-            # The kernel takes no bf16. Its bits are finite as fp16 too, up to 2**121, which is as good as all.
+            # The kernel takes no bf16. Below 2**121, its bits are finite as fp16 too.
             checked = [each.view(torch.float16) for each in tensors] if dtype == torch.bfloat16 else tensors
             scale_and_check(checked, self._one, flag)
         divide_each(tensors, self._factor(dtype))
@@ -281,15 +282,6 @@ def open_reducer(transport: Transport, compressor: Compressor | None, background
     if isinstance(transport, Nccl):
         return NcclReducer(transport, compressor, background)
     return HostReducer(transport, compressor, background)
-
-
-def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
-    """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)
-
-
-def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
-    torch._foreach_div_(tensors, divisor)
 
 
 def _flag_if_not_finite(flag: Tensor, magnitudes: Tensor) -> None:

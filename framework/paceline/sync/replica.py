@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from paceline._torch import tables_of
 from paceline.errors import PacelineError
 from paceline.sync.checksums import checksums
 from paceline.sync.frozen import FrozenWatch
@@ -119,7 +120,7 @@ class Replica:
         for prefix, module in self.model.named_modules():
             if isinstance(module, AveragedModel):
                 self._running_averages.update(map(id, module.parameters()))
-            children, parameters, buffers, cache_names = _tables_of(module)
+            children, parameters, buffers, cache_names = tables_of(module)
             self._tables += [children.values(), parameters.values(), buffers.values()]
             for key, tensor in (parameters | buffers).items():
                 if tensor is None:
@@ -203,7 +204,7 @@ def digest(value: object) -> bytes:
 
 def bindings_of(model: nn.Module) -> Bindings:
     """Each module's table of buffers, and what it holds now. Caches may grow, as their modules expect."""
-    tables = [_tables_of(module)[2:] for module in model.modules()]
+    tables = [tables_of(module)[2:] for module in model.modules()]
     return [(table, {n: t for n, t in table.items() if n not in caches}) for table, caches in tables if table]
 
 
@@ -239,14 +240,6 @@ def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:
         elif parameters[whole].requires_grad or not tensor.requires_grad:
             contained[name] = whole
     return contained
-
-
-def _tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]:
-    """The module's live tables. Watching them is ten times quicker than walking the model at each sync."""
-    tables: Any = module._modules, module._parameters, module._buffers
-    # TorchScript modules have proxies in place of dicts.
-    children, parameters, buffers = (t if isinstance(t, dict) else dict(t.items()) for t in tables)
-    return children, parameters, buffers, module._non_persistent_buffers_set
 
 
 def _can_average(tensor: Tensor) -> bool:

@@ -10,10 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from paceline._torch import copy_each
 from paceline.errors import PacelineError
 from paceline.settings import format_bytes
 from paceline.sync.checksums import checksums
-from paceline.sync.layout import Chunk, copy_each
+from paceline.sync.layout import Chunk
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rule import SyncRule
 from paceline.sync.transports.base import Plan, Update

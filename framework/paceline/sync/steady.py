@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from paceline.distributed.pulses import AwakeClock
+from paceline.distributed.watch import name_ranks
+from paceline.distributed.world import World
 from paceline.errors import PacelineError
-from paceline.world.pulses import AwakeClock
-from paceline.world.watch import name_ranks
-from paceline.world.world import World
 
 
 class Signature(NamedTuple):

@@ -2,9 +2,9 @@
 
 import threading
 
+from paceline.distributed.world import World
 from paceline.sync.clock import Clock
 from paceline.sync.meetings import Meetings
-from paceline.world.world import World
 
 
 class Stopping:

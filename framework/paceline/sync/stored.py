@@ -10,9 +10,10 @@ from torch import Tensor
 
 from paceline.checkpoint.tree import Stored
 from paceline.errors import ConfigError
-from paceline.sync.layout import Chunk, in_memory_order
+from paceline.sync.layout import Chunk
 from paceline.sync.replica import Replica, describe
 from paceline.sync.shards import Cohort, Shards
+from paceline.tensors import in_memory_order
 
 _MEAN_NUMEL = 2**17
 # No name of a rule's state is likely to have a space.

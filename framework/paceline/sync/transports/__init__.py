@@ -2,6 +2,7 @@
 
 import logging
 
+from paceline.distributed.world import World
 from paceline.errors import ConfigError
 from paceline.sync.transports.base import Transport
 from paceline.sync.transports.gloo import Gloo
@@ -9,7 +10,6 @@ from paceline.sync.transports.local import Local
 from paceline.sync.transports.nccl import Nccl
 from paceline.sync.transports.segment import Unavailable
 from paceline.sync.transports.shared import Shared
-from paceline.world.world import World
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, deal, divide, in_memory_order, largest_magnitudes
+from paceline.sync.layout import Chunk, deal, divide, largest_magnitudes
+from paceline.tensors import in_memory_order
 
 Update = Callable[[Chunk, Tensor], Tensor]
 Wait = Callable[[], None]

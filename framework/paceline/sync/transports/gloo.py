@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.distributed.link import FOREVER
+from paceline.distributed.world import World
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Wait
 from paceline.sync.transports.host import HostTransport, Rows, Slots
-from paceline.world.link import FOREVER
-from paceline.world.world import World
 
 _OFFER_TAG, _ANSWER_TAG, _SWAP_TAG = 1, 2, 3
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.distributed.world import World
 from paceline.settings import MiB
 from paceline.sync.transports.base import Plan, Update, Wait
 from paceline.sync.transports.staged import StagedTransport, weigh
-from paceline.world.world import World
 
 # A bound on what NCCL has to plan for one launch.
 _TENSORS_PER_LAUNCH = 1024

@@ -9,10 +9,10 @@ import time
 
 import torch
 
+from paceline.distributed.link import SLOT_BYTES
+from paceline.distributed.watch import Patience
+from paceline.distributed.world import World
 from paceline.errors import PeerError
-from paceline.world.link import SLOT_BYTES
-from paceline.world.watch import Patience
-from paceline.world.world import World
 
 _DIRECTORY = "/dev/shm"
 _TOKEN_BYTES = 64

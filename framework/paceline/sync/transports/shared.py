@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline.distributed.world import World
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Wait
 from paceline.sync.transports.host import HostTransport, Rows, Slots
 from paceline.sync.transports.segment import Segment
-from paceline.world.world import World
 
 _MOST_TOUCHED_BYTES = 6 * MiB
 _PAGE_BYTES = 4 * KiB

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, scale_each
+from paceline._torch import scale_each
+from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Plan, Transport, Update
 
 

@@ -1,0 +1,174 @@
+"""Settling `auto` sizes for a run: who searches, what the ranks agree on, and keeping the answer."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from paceline.autotune.baseline import NO_COMMAND
+from paceline.autotune.calibration import Calibration
+from paceline.autotune.calibrator import LARGE
+from paceline.autotune.finder import BudgetSearch, Search, usable_bytes
+from paceline.autotune.trial import Trial, TrialFailed, run_trial
+from paceline.distributed.device import identify, total_bytes_of
+from paceline.distributed.world import World
+from paceline.errors import ConfigError, PacelineError
+from paceline.memory.config import MemoryConfig
+from paceline.memory.nvml import Card
+from paceline.records.files import write_json
+from paceline.records.folder import SIZES_FILE, TRIALS_LOG
+from paceline.records.schema import read_record
+from paceline.records.snapshot import Baseline
+from paceline.settings import AUTO, format_bytes
+from paceline.sync.footprint import communicator_bytes, sync_bytes
+from paceline.sync.rule import SyncRule
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_GUESS = 32
+# A trial on CPU may pass the limit this far, so that it shows how much it needs.
+_OVERSHOOT = 1.5
+# These may change on a restart without changing what fits.
+_UNRELATED_KEYS = ("run_dir", "timeout_s", "stop.", "checkpoint.", "memory.baseline")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What sizes.json holds. `settings` is a digest of the config for which they were found."""
+
+    batch_size: int
+    micro_batch_size: int | None
+    trials: int = 0
+    settings: str = ""
+    predicted_peak_bytes: int | None = None
+    method: str | None = None
+
+
+class BatchSizer:
+    """For each kind of device, the rank with the least room searches. The smallest answer wins."""
+
+    def __init__(
+        self, world: World, command: Sequence[str] | None, run_dir: Path, memory: MemoryConfig, rule: SyncRule
+    ) -> None:
+        self._world, self._command, self._dir = world, command, run_dir
+        self._memory, self._rule = memory, rule
+        self._trials = 0
+
+    def settle(self, batch_size: Any, micro_batch_size: Any, settings: Mapping[str, Any]) -> Sizes:
+        if AUTO not in (batch_size, micro_batch_size):
+            return Sizes(batch_size, micro_batch_size)
+        world, path = self._world, self._dir / SIZES_FILE
+        key = "data.batch_size" if batch_size == AUTO else "data.micro_batch_size"
+        # Under overlap, the period sets the size of a fragment.
+        unrelated = (*_UNRELATED_KEYS, *(() if self._rule.overlap_steps else ["sync.every"]))
+        related = [item for item in settings.items() if not item[0].startswith(unrelated)]
+        digest = hashlib.blake2b(repr(related).encode(), digest_size=8).hexdigest()
+        saved = world.gather(read_record(Sizes, path) if world.rank == 0 and path.exists() else None)[0]
+        if saved is not None and saved.settings == digest:
+            self._say(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
+            return replace(saved, trials=0)
+        if world.device.type == "cpu" and self._memory.limit is None and self._memory.budget is None:
+            raise ConfigError(f"{key}=auto needs a limit on CPU. Set one, such as memory.limit=8GiB.")
+        if self._command is None:
+            raise ConfigError(f"{key}=auto needs trials, but {NO_COMMAND}. Give a number.")
+        kind, capacity_bytes = self._room()
+        alike = [
+            (room or 0, rank)
+            for rank, (other, room) in enumerate(world.gather((kind, capacity_bytes)))
+            if other == kind
+        ]
+        own = None
+        if min(alike)[1] == world.rank:
+            own = self._search(None if batch_size == AUTO else batch_size, capacity_bytes)
+        answers = [answer for answer in world.gather(own) if answer]
+        sizes = min(answers, key=lambda answer: (answer.batch_size, answer.micro_batch_size))
+        micro = None if micro_batch_size is None else sizes.micro_batch_size
+        sizes = replace(sizes, micro_batch_size=micro, settings=digest, trials=max(a.trials for a in answers))
+        if world.rank == 0:
+            write_json(path, asdict(sizes))
+        found = sizes.batch_size if batch_size == AUTO else sizes.micro_batch_size
+        self._say(f"{key}={found}, found in {sizes.trials} trials.", from_any_rank=False)
+        return sizes
+
+    def _room(self) -> tuple[object, int | None]:
+        """The kind of this rank's device, and what the rank may hold there. It creates no CUDA context."""
+        world = self._world
+        if world.device.type == "cpu":
+            return "cpu", self._memory.limit_bytes(total_bytes_of(world.device))
+        properties, card = torch.cuda.get_device_properties(world.device), Card(world.device)
+        free_bytes = card.free_bytes()
+        card.close()
+        if free_bytes is None:
+            return identify(world.device), None
+        limit_bytes = self._memory.limit_bytes(properties.total_memory) or free_bytes
+        return properties.name, min(limit_bytes, free_bytes // world.ranks_on_device)
+
+    def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
+        world, kind = self._world, self._world.device.type
+        device_bytes = total_bytes_of(world.device)
+        base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device), ranks=world.size)
+        if kind == "cpu" and capacity_bytes:
+            most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * device_bytes))
+            base = replace(base, limit_bytes=device_bytes, most_resident_bytes=most_bytes)
+        calibration, failure = self._run(base, Calibration, "measuring two small steps")
+        if calibration is None:
+            if failure and failure.ran_out:
+                raise ConfigError(f"Nothing fits, not even before the first batch. {failure}")
+            raise PacelineError(
+                f"The trial that looks for a batch size failed: {failure or 'it has no batch'}"
+            )
+        if batch_size is not None and calibration.curves and not calibration.split_curves:
+            return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
+        capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.ranks_on_device
+        added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
+        if kind == "cpu" or world.backend == "nccl":
+            added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)
+
+        def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
+            trial = replace(base, purpose="confirmation", batch_size=batch_size or size)
+            trial = replace(trial, micro_batch_size=size, limit_bytes=base.limit_bytes or max(limit_bytes, 1))
+            if kind == "cuda":
+                # A large tensor cannot lie partly in the reservation, so the trial has one too.
+                claim_bytes = min(self._memory.preallocate_bytes(device_bytes) or 0, limit_bytes)
+                trial = replace(trial, preallocate_bytes=max(claim_bytes, 0))
+            what = "a batch" if batch_size is None else "micro-batches"
+            return self._run(trial, Baseline, f"{what} of {size} within {format_bytes(limit_bytes)}")
+
+        # A DataLoader's own batch size wins.
+        whole = None if batch_size is None else max(batch_size, calibration.first_batch)
+        first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
+        search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
+        budget_bytes = self._memory.budget_bytes(device_bytes)
+        if budget_bytes and budget_bytes - state_bytes <= usable_bytes(
+            calibration, capacity_bytes, added_bytes
+        ):
+            search = BudgetSearch(calibration, capacity_bytes, added_bytes, whole, confirm, budget_bytes)
+        elif budget_bytes:
+            self._say(
+                f"memory.budget={self._memory.budget} is above the room, so nothing is recomputed.", True
+            )
+        size = search.run(whole or calibration.most_batch(world.size), first_guess)
+        predicted = search.predicted_peak_bytes(size, state_bytes)
+        return Sizes(
+            batch_size or size, size, self._trials, predicted_peak_bytes=predicted, method=calibration.method
+        )
+
+    def _run(self, trial: Trial, kind: type[T], what: str) -> tuple[T | None, TrialFailed | None]:
+        self._trials += 1
+        self._say(f"Trial {self._trials} on {self._world.device}: {what}", from_any_rank=True)
+        world = self._world
+        return run_trial(
+            self._command or (), trial, kind, self._dir / TRIALS_LOG, world.timeout_s, world.stay_alive
+        )
+
+    def _say(self, line: str, from_any_rank: bool) -> None:
+        log.info("%s", line)
+        if from_any_rank or self._world.rank == 0:
+            print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,109 @@
+"""Measures a script's step and link, or reads what an earlier plan saved."""
+
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from paceline.autotune import trial
+from paceline.autotune.calibration import Calibration
+from paceline.cli.plan.link import TIMED_RULES, LinkSeconds, time_link
+from paceline.errors import PacelineError
+from paceline.records.files import write_json
+from paceline.records.schema import read_record
+from paceline.report.wording import printable
+
+_TIMEOUT_S = 600.0
+
+Timings = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    # The script and its arguments.
+    command: list[str]
+    calibration: Calibration
+    # The step's seconds while a second rank computes too. Empty on a GPU, which ranks do not share.
+    busy_step_seconds: Timings
+    link_seconds: LinkSeconds
+    # The GPUs, or the cores, of the machine that was measured, and the threads of each rank.
+    local_ranks: int
+    threads: str
+
+    @property
+    def device_type(self) -> str:
+        return self.calibration.device.partition(":")[0]
+
+
+class Bench:
+    """Keeps one file in `folder` for each script and set of arguments."""
+
+    def __init__(self, script: Path, folder: Path, timed_sizes: Sequence[int], fresh: bool) -> None:
+        self._script, self._folder, self._timed_sizes, self._fresh = script, folder, timed_sizes, fresh
+        self._threads = os.environ.get("OMP_NUM_THREADS", "1")
+        self._time_link = functools.cache(time_link)
+
+    def measurement(self, arguments: Sequence[str]) -> Measurement:
+        """Raises TrialFailed if the script does."""
+        command = [str(self._script), *arguments]
+        identity = self._script.read_bytes() + json.dumps([self._script.name, *arguments]).encode()
+        path = self._folder / f"calibration-{hashlib.sha256(identity).hexdigest()[:12]}.json"
+        if path.exists() and not self._fresh:
+            _say(f"Reusing {path}. Pass --fresh to measure again.")
+            return _read(path)
+        _say(f"Measuring the step of {' '.join(command)}")
+        calibration = self._calibrate(command, path.with_suffix(".log"))
+        device_type = calibration.device.partition(":")[0]
+        on_cpu = device_type == "cpu"
+        busy = self._time_together(command, path) if on_cpu else []
+        _say("Measuring the link")
+        link = self._time_link(device_type, calibration.trained_bytes, calibration.trained_tensors)
+        local_ranks = (os.cpu_count() or 1) if on_cpu else torch.cuda.device_count()
+        measured = Measurement(command, calibration, busy, link, local_ranks, self._threads)
+        write_json(path, asdict(measured))
+        return measured
+
+    def _calibrate(self, command: list[str], log_path: Path) -> Calibration:
+        # torchrun gives each rank one thread, unless told otherwise.
+        threads = {"OMP_NUM_THREADS": self._threads}
+        return trial.calibrate([sys.executable, *command], log_path, _TIMEOUT_S, self._timed_sizes, threads)
+
+    def _time_together(self, command: list[str], path: Path) -> Timings:
+        """CPU ranks share caches and memory bandwidth, and the slower one sets the pace."""
+        _say("Measuring it beside a second rank")
+        logs = [path.with_suffix(f".rank{rank}.log") for rank in range(2)]
+        try:
+            with ThreadPoolExecutor(len(logs)) as pool:
+                pair = pool.map(functools.partial(self._calibrate, command), logs)
+                first, second = (dict(calibration.step_seconds) for calibration in pair)
+        except trial.TrialFailed as failure:
+            if not failure.ran_out:
+                raise
+            return []
+        return [(size, max(seconds, second[size])) for size, seconds in first.items() if size in second]
+
+
+def _read(path: Path) -> Measurement:
+    try:
+        saved = read_record(Measurement, path)
+        timings = saved.calibration.step_seconds + saved.busy_step_seconds
+        has_step = saved.calibration.curves and saved.calibration.step_seconds and min(map(min, timings)) > 0
+        link = saved.link_seconds
+        has_link = not link or ("auto" in link and all(set(TIMED_RULES) <= set(way) for way in link.values()))
+        if has_step and has_link:
+            return saved
+        cause = f"{path} is damaged: it lacks figures."
+    except PacelineError as error:
+        cause = str(error).rpartition(". ")[0] + "."
+    raise PacelineError(f"{cause} Pass --fresh to measure again.")
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

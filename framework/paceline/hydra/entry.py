@@ -1,0 +1,183 @@
+"""`@paceline.main`: Hydra composes the config, and the function runs inside a `Run`."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+import hydra
+from paceline.autotune.trial import own_command
+from paceline.config import Config, flatten, from_mapping, to_mapping
+from paceline.distributed.launch import Launch, tell_torchrun
+from paceline.errors import ConfigError, PacelineError
+from paceline.hydra.arguments import for_hydra, readable
+from paceline.hydra.files import in_place_of_hydras_reader
+from paceline.hydra.mistakes import check_own_keys, explain, is_about_the_config
+from paceline.hydra.presets import register_presets
+from paceline.hydra.sweep.command import bare_command, job_command
+from paceline.hydra.sweep.jobs import Sweep
+from paceline.hydra.values import expand_homes
+from paceline.lifecycle import Origin
+from paceline.run import Run
+from paceline.settings import AUTO
+
+log = logging.getLogger(__name__)
+
+Task = Callable[[Run, Any], Any]
+
+
+class SweepGuard(Callback):
+    """Hydra calls it however a sweep was asked for, and before it makes the sweep's folder."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        error = ConfigError(
+            "--multirun under torchrun would sweep on each rank separately. Sweep under plain python, which "
+            "starts one torchrun for each job: python SCRIPT --multirun hydra/launcher=torchrun KEY=A,B"
+        )
+        if tell_torchrun(error) or Launch.read().size > 1:
+            # Hydra turns a callback's Exception into a warning.
+            raise _exit_for(error)
+        expand_homes(config.hydra.sweep)
+        axes = config.hydra.sweeper.get("params") or {}
+        for key, value in cast(Any, OmegaConf.to_container(OmegaConf.create(axes))).items():
+            if isinstance(value, str):
+                axes[key] = readable(f"{key}={value}").partition("=")[2]
+
+
+def main(
+    config_path: str | None = None, config_name: str | None = None
+) -> Callable[[Task], Callable[[], None]]:
+    """Turn `train(run, cfg)` into a script's entry point, configured by Hydra overrides.
+
+    `config_path` is a folder, relative to the script, and `config_name` a YAML file in it.
+    A `PacelineError` ends the process with its message and exit code 1; other errors keep their traceback.
+    """
+    if callable(config_path):
+        raise PacelineError("The decorator needs its brackets: write @paceline.main().")
+
+    def decorate(task: Task) -> Callable[[], None]:
+        def launch() -> None:
+            try:
+                _compose_and_run(task, config_path, config_name or "paceline")
+            except PacelineError as error:
+                if os.environ.get("HYDRA_FULL_ERROR") == "1":
+                    raise
+                raise _exit_for(error) from None
+            except Exception as error:
+                tell_torchrun(error)
+                raise
+
+        return functools.update_wrapper(launch, task)
+
+    return decorate
+
+
+def _exit_for(error: PacelineError) -> SystemExit:
+    # torchrun's summary comes last, and would only repeat the message.
+    return SystemExit(1 if tell_torchrun(error) else f"{type(error).__name__}: {error}")
+
+
+def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> None:
+    code = getattr(inspect.unwrap(task), "__code__", None)
+    script_folder = Path(code.co_filename if code else sys.argv[0]).resolve().parent
+    arguments, command = for_hydra(sys.argv[1:], script_folder, config_path), bare_command()
+    register_presets()
+    errors: list[BaseException] = []
+
+    @functools.wraps(task)
+    def job(cfg: DictConfig) -> Any:
+        try:
+            return _run_job(task, cfg, command)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    # The task function is all that Hydra hands from here to a launcher.
+    vars(job)["sweep"] = sweep = Sweep(_config_of, command)
+    try:
+        with _hydra_raising(arguments), in_place_of_hydras_reader():
+            hydra.main(None, config_name, version_base="1.3")(job)()
+    except Exception as error:
+        if error in errors or not is_about_the_config(error):
+            raise
+        raise explain(error, arguments) from error
+    sweep.end()
+
+
+def _config_of(cfg: DictConfig) -> Config:
+    try:
+        # Only Paceline's keys are resolved, so a user's own may differ by rank or stay missing.
+        resolved = {each.name: _resolve(cfg, each.name) for each in fields(Config) if each.name in cfg}
+    except OmegaConfBaseException as error:
+        raise explain(error) from error
+    return from_mapping(resolved)
+
+
+def _run_job(task: Task, cfg: DictConfig, command: list[str] | None) -> Any:
+    config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
+    doubts = list(check_own_keys(written))
+    run = Run(config)
+    run._origin = Origin(written, _command_of_this_job(command))
+    _show_as_read(cfg, config)
+    with run:
+        for doubt in doubts if run.rank == 0 else ():
+            log.warning("%s", doubt)
+        if config.data.batch_size == AUTO:
+            cfg.data.batch_size = run.batch_size
+        try:
+            return task(run, cfg)
+        except MissingMandatoryValue as error:
+            raise explain(error) from error
+
+
+def _show_as_read(cfg: DictConfig, config: Config) -> None:
+    """The script sees `fp16` where the user wrote `FP16`."""
+    for key, value in flatten(to_mapping(config)).items():
+        if "." in key and OmegaConf.is_interpolation(cfg, key.partition(".")[0]):
+            continue  # The group is another key's value, which is the user's own.
+        is_plain = isinstance(value, str | int | float | None)
+        if is_plain and repr(OmegaConf.select(cfg, key, default=value)) != repr(value):
+            OmegaConf.update(cfg, key, value)
+    expand_homes(cfg)
+
+
+def _resolve(cfg: DictConfig, key: str) -> Any:
+    value = cfg[key]
+    if key == "data" and isinstance(value, DictConfig):
+        return {name: value[name] for name in to_mapping(Config())["data"] if name in value}
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _command_of_this_job(command: list[str] | None) -> list[str] | None:
+    """In a sweep, the command line holds every job's overrides, and a trial needs only this job's."""
+    job = HydraConfig.get()
+    if command is None or job.mode != RunMode.MULTIRUN:
+        return own_command()
+    given = cast(dict[str, list[str]], OmegaConf.to_container(job.overrides))
+    return job_command(command, [*given["hydra"], *given["task"]])
+
+
+@contextlib.contextmanager
+def _hydra_raising(arguments: list[str]) -> Iterator[None]:
+    """By default Hydra prints an error and exits, and torchrun's summary never sees it."""
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *arguments], "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        os.environ.pop("HYDRA_FULL_ERROR", None)
+        if full_error is not None:
+            os.environ["HYDRA_FULL_ERROR"] = full_error

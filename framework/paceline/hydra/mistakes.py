@@ -1,0 +1,153 @@
+"""Says what is wrong with a config, and what was probably meant."""
+
+import glob
+import itertools
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, cast
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from paceline.config import Config, flatten, to_mapping
+from paceline.errors import ConfigError
+from paceline.hydra.arguments import quoted
+from paceline.settings import COMMA_ADVICE, find_choice, nearest, suggest
+from paceline.sync.rule import rules_by_name
+
+# A group needs less, because the name inside it matches too.
+_NAME_LIKENESS, _GROUP_LIKENESS = 0.8, 0.75
+# Hydra raises a plain ValueError with it.
+_NOT_A_NAME = "Config group override must be"
+
+
+def is_about_the_config(error: Exception) -> bool:
+    kinds = (HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
+    return isinstance(error, kinds) or str(error).startswith(_NOT_A_NAME)
+
+
+def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
+    """Hydra tells most of its errors apart only by their text."""
+    text = str(error).partition("Config search path:")[0].strip()
+    if isinstance(error, MissingMandatoryValue):
+        return ConfigError(f"{error.full_key} has no value. Give one, as in {error.full_key}=VALUE.")
+    if isinstance(error, OverrideParseException):
+        return ConfigError(_unreadable(error.override, arguments, text))
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        return ConfigError(_not_found(error, error.missing_cfg_file.removesuffix(".yaml")))
+    if text.startswith(_NOT_A_NAME):
+        return ConfigError(
+            "A group's choice is a name, and not null, a number or a flag. For no sync, write sync=none."
+        )
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", text):
+        key = ambiguous[1].partition("=")[0]
+        return ConfigError(
+            f"Ambiguous value in {ambiguous[1]}, because of the comma. {COMMA_ADVICE} For a sweep, add "
+            f"--multirun. For a list, write {key}=[A,B], and for text, \"{key}='A,B'\"."
+        )
+    if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", text):
+        return ConfigError(_unknown_key(unknown[1], _keys_around(error.__cause__)))
+    if (group := re.search(r"Could not override '([^']+)'\. No match", text)) and nearest(group[1], ["sync"]):
+        text = f"{text.splitlines()[0]} Did you mean sync?"
+    cause = f" ({error.__cause__})" if isinstance(error.__cause__, OmegaConfBaseException) else ""
+    return ConfigError(f"The config cannot be read: {text}{cause}")
+
+
+def check_own_keys(mapping: Mapping[str, Any]) -> Iterator[str]:
+    """Refuse a user's key that can only be a slip for Paceline's, and yield a warning if it may be one."""
+    defaults = to_mapping(Config())
+    ours, given = flatten(defaults), flatten(mapping)
+    for key, value in flatten({key: value for key, value in mapping.items() if key != "sync"}).items():
+        if key in mapping and "." in key and key.partition(".")[0] in defaults:
+            group, _, name = key.partition(".")
+            raise ConfigError(f"A file cannot join keys with a dot. Write `{group}: {{{name}: {value}}}`.")
+        meant = None if key in ours else find_choice(key, ours) or _slip_for(key, ours)
+        # With both set, as data.patch_size and data.batch_size may be, the user knows the difference.
+        if meant and given.get(meant, ours[meant]) == ours[meant] and _suits(meant, value):
+            # A mere likeness proves nothing: data.patch_size and `speed` are as near as any slip.
+            if find_choice(key, ours):
+                raise ConfigError(f"{key} is not a key of Paceline's. Did you mean {meant}?")
+            yield f"{key} is taken for a key of your own, which Paceline ignores. Did you mean {meant}?"
+
+
+def _slip_for(key: str, ours: Mapping[str, Any]) -> str | None:
+    """One part of the dotted key is nearly the same and any other is the same, or _ stands for the dot."""
+    group, _, name = key.rpartition(".")
+    for known in ours:
+        known_group, _, known_name = known.rpartition(".")
+        is_in_like_group = name == known_name and group and nearest(group, [known_group], _GROUP_LIKENESS)
+        if is_in_like_group or key == f"{known_group}_{known_name}":
+            return known
+    siblings = [known.rpartition(".")[2] for known in ours if known.rpartition(".")[0] == group]
+    near = nearest(name, siblings, _NAME_LIKENESS)
+    return near and f"{group}.{near}".removeprefix(".")
+
+
+def _suits(key: str, value: object) -> bool:
+    group, _, name = key.rpartition(".")
+    # Patience alone is refused, for want of a metric.
+    values = {name: value} | ({"metric": "any"} if key == "stop.patience" else {})
+    try:
+        Config(**cast(dict[str, Any], {group: values} if group else values))
+    except ConfigError:
+        return False
+    return True
+
+
+def _unreadable(override: str, arguments: Sequence[str], cause: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals or not key:
+        before = arguments[arguments.index(override) - 1] if override in arguments[1:] else "-"
+        if before.startswith("-"):
+            return f"{override} is not an override. Write KEY=VALUE, with no spaces around the =."
+        whole = f"{before} {override}".replace("'", "")
+        return f"{override} is not an override. If it belongs to the one before, write {shlex.quote(whole)}."
+    if not re.fullmatch(r"[+~]*[\w.@/$-]+", key, re.ASCII):
+        return f"{override} cannot be read. On the command line, a key has no spaces or accents."
+    as_text = f'"{key}={quoted(value)}"'
+    return f"{override} cannot be read. If the value is text, write {as_text}. Hydra says: {cause}"
+
+
+def _not_found(error: MissingConfigException, wanted: str) -> str:
+    group, _, name = wanted.rpartition("/")
+    if error.options:
+        kind = "a rule" if group == "sync" else "a choice"
+        return f"{group}={name} is not {kind}. {suggest(name, error.options)}"
+    folders = re.findall(r"path=file://(.*)", str(error))
+    names = ["paceline", *(f"sync/{rule}" for rule in rules_by_name())]
+    for folder, pattern in itertools.product(folders, ("*.y*ml", "*/*.y*ml")):
+        names += [name.removesuffix(".yaml") for name in glob.glob(pattern, root_dir=folder)]
+    near = nearest(wanted, names)
+    place = " or ".join(folders) or "the script's config_path, which is not set"
+    advice = f"Did you mean {near}?" if near else "Check the name, or give the folder with --config-dir."
+    return f"There is no config {wanted} in {place}. {advice}"
+
+
+def _unknown_key(key: str, known: Sequence[str]) -> str:
+    if key.partition(".")[0] == "sync":
+        return f"{key} is not a key of this sync rule. {_rule_advice(key)}"
+    # The right name in the wrong group, or in none, comes before a likeness.
+    name = key.rpartition(".")[2]
+    misplaced = [each for each in known if each.rpartition(".")[2] == name]
+    meant = " or ".join(misplaced) or nearest(key, known)
+    advice = f"Did you mean {meant}?" if meant else "See the keys with --cfg job."
+    return f"{key} is not a key of the config. {advice} To add a key of your own, write +{key}=..."
+
+
+def _keys_around(cause: BaseException | None) -> list[str]:
+    """Every key and group of the config that refused an override. Only OmegaConf's error still holds it."""
+    node = getattr(cause, "parent_node", None)
+    mapping = to_mapping(Config()) if node is None else cast(Any, OmegaConf.to_container(node._get_root()))
+    keys = list(flatten({key: value for key, value in mapping.items() if key != "hydra"}))
+    return list(dict.fromkeys([*keys, *(key.rpartition(".")[0] for key in keys if "." in key)]))
+
+
+def _rule_advice(key: str) -> str:
+    keys = {name: [f"sync.{each.name}" for each in fields(rule)] for name, rule in rules_by_name().items()}
+    if owners := [f"sync={name}" for name in keys if key in keys[name]]:
+        return f"It belongs to {' and '.join(owners)}."
+    return suggest(key, {key for names in keys.values() for key in names})

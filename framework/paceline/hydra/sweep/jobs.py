@@ -1,0 +1,176 @@
+"""The jobs of a sweep: where each writes, whether it still has to run, and what became of it."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from paceline.config import Config, flatten, to_mapping
+from paceline.errors import ConfigError, PacelineError, Preempted
+from paceline.hydra.sweep.command import job_command, run_dir_override
+from paceline.hydra.sweep.folders import is_run, job_name, new_sweep_folder, runs_in
+from paceline.hydra.sweep.torchrun import Torchrun
+from paceline.records.files import read_json
+from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE
+from paceline.settings import user_path
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    overrides: Sequence[str]
+    # Those that differ between jobs.
+    swept: Sequence[str]
+    cfg: DictConfig
+    run_dir: Path | None
+
+    def __str__(self) -> str:
+        return f"Job {self.number} ({' '.join(self.swept)})" if self.swept else f"Job {self.number}"
+
+
+class Sweep:
+    """It is made before Hydra starts, and does nothing unless the torchrun launcher calls `begin`."""
+
+    def __init__(self, config_of: Callable[[DictConfig], Config], command: list[str] | None) -> None:
+        self._config_of, self._command = config_of, command or []
+        self._environment = dict(os.environ)
+        self._folders: list[Path] = []
+        self._failures: list[str] = []
+        self._home: Path | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def begin(self, loader: ConfigLoader, master: DictConfig, ranks: int | str | None, restarts: int) -> None:
+        if not self._command:
+            raise ConfigError(
+                "hydra/launcher=torchrun runs the script again for each job, and there is no script. "
+                "Save the code to a file, and run that."
+            )
+        self._loader, self._master = loader, master
+        self._torchrun = Torchrun(ranks, restarts, self._environment)
+        self._given = _as_written(master.hydra.overrides)
+        given = OverridesParser.create(loader).parse_overrides(self._given["task"])
+        self._fixed_keys = {each.get_key_element() for each in given if not each.is_sweep_override()}
+        self._scratch = tempfile.TemporaryDirectory(prefix="paceline-sweep-")
+        if _as_written(master.hydra.sweep)["dir"].startswith("multirun/${now:"):
+            # Hydra's default, where it would leave a folder that holds only its own config.
+            master.hydra.sweep.dir = self._scratch.name
+        else:
+            self._home = Path(master.hydra.sweep.dir).absolute()
+
+    def run(self, batch: Sequence[Sequence[str]], first_number: int) -> None:
+        jobs = [self._job(number, overrides) for number, overrides in enumerate(batch, first_number)]
+        with self._torchrun.forwarding_signals():
+            for job in jobs:
+                self._run_job(job, self._folder_of(job, jobs))
+                if self._torchrun.signal:
+                    self._end_for_signal(self._torchrun.signal.name)
+
+    def end(self) -> None:
+        """Say how to compare the jobs, and raise if any did not finish."""
+        if self._scratch:
+            self._scratch.cleanup()
+        runs = [folder for folder in dict.fromkeys(self._folders) if is_run(folder)]
+        if runs and set(runs_in(runs[0].parent)) == set(runs):
+            _say(f"Compare the jobs with: paceline compare {_shown(runs[0].parent)}")
+        elif len(runs) > 1:
+            _say(f"Compare the jobs with: paceline compare {' '.join(map(_shown, runs))}")
+        if self._failures:
+            count = f"{len(self._failures)} of the sweep's {len(self._folders)} jobs did not finish."
+            raise PacelineError("\n  ".join([count, *self._failures]))
+
+    def _job(self, number: int, overrides: Sequence[str]) -> Job:
+        cfg = self._loader.load_sweep_config(self._master, list(overrides))
+        cfg.hydra.job.num, cfg.hydra.job.id = number, str(number)
+        HydraConfig.instance().set_config(cfg)
+        run_dir = user_path(str(cfg.run_dir)).absolute() if cfg.get("run_dir") else None
+        swept = [each for each in overrides if each.partition("=")[0] not in self._fixed_keys]
+        return Job(number, overrides, swept, cfg, run_dir)
+
+    def _folder_of(self, job: Job, batch: Sequence[Job]) -> Path:
+        others = [each for each in job.swept if not each.lstrip("+").startswith("run_dir=")]
+        name = job_name(others)
+        if job.run_dir is None:
+            self._home = self._home or new_sweep_folder()
+            return self._home / name
+        is_shared = sum(other.run_dir == job.run_dir for other in batch) > 1
+        # A batch may hold a single job of many.
+        is_common = others == job.swept and _as_written(self._master).get("run_dir") == job.cfg.run_dir
+        return job.run_dir / name if is_shared or is_common else job.run_dir
+
+    def _run_job(self, job: Job, folder: Path) -> None:
+        self._folders.append(folder)
+        try:
+            if self._is_done(job, folder):
+                _say(f"{job} has already finished, in {_shown(folder)}.")
+                return
+        except PacelineError as error:
+            self._failures.append(f"{job} was not started: {error}")
+            return
+        _say(f"{job} starts in {_shown(folder)}.")
+        numbering = [f"hydra.job.num={job.number}", f"hydra.job.id={job.number}"]
+        overrides = [*self._given["hydra"], *numbering, *job.overrides, run_dir_override(folder)]
+        code = self._torchrun.run(job_command(self._command, overrides))
+        if code and not self._torchrun.signal:
+            self._failures.append(f"{job} ended with code {code}. Its output is above.")
+
+    def _is_done(self, job: Job, folder: Path) -> bool:
+        summary = folder / SUMMARY_FILE
+        if not summary.exists() or read_json(summary).get("status") not in ("finished", "stopped"):
+            return False
+        changed = self._changed_keys(job, folder)
+        if foreign := [key for key in changed if not key.startswith("stop.")]:
+            raise ConfigError(
+                f"{_shown(folder)} holds a finished run with another {', '.join(foreign[:5])}. "
+                "Choose another run_dir, or delete that folder."
+            )
+        # With another rule for stopping, the run itself knows whether it can go on.
+        return not changed
+
+    def _changed_keys(self, job: Job, folder: Path) -> list[str]:
+        saved = {}
+        with contextlib.suppress(OSError):
+            saved = flatten(_as_written(OmegaConf.load(folder / CONFIG_FILE)))
+        HydraConfig.instance().set_config(job.cfg)
+        ours = to_mapping(self._config_of(job.cfg))
+        users = {
+            key: value for key, value in _as_written(job.cfg).items() if key not in ours or key == "data"
+        }
+        wanted = flatten(users) | flatten(_as_written(OmegaConf.create(ours)))
+        return [
+            key
+            for key in sorted(saved.keys() | wanted.keys())
+            if key.partition(".")[0] not in ("hydra", "run_dir", "timeout_s", "checkpoint")
+            # NaN does not equal itself.
+            and saved.get(key) != wanted.get(key)
+            and repr(saved.get(key)) != repr(wanted.get(key))
+        ]
+
+    def _end_for_signal(self, name: str) -> None:
+        again = f" with run_dir={_shown(self._home)}" if self._home else ""
+        _say(f"{name} has ended the sweep. To go on, run the same command{again}.")
+        try:
+            self.end()
+        except PacelineError as error:
+            _say(str(error))
+        raise Preempted(name)
+
+
+def _as_written(cfg: Any) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(cfg))
+
+
+def _shown(folder: Path) -> str:
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

@@ -1,0 +1,125 @@
+"""A run's folder from start to end: who writes which file, and when."""
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paceline.distributed.world import World
+from paceline.errors import PacelineError, Preempted
+from paceline.records.files import write_json
+from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, unwritable
+from paceline.records.logs import logging_to
+from paceline.records.metrics import MetricsWriter
+from paceline.records.snapshot import Snapshot
+from paceline.records.summary import Summary
+from paceline.report.assembly import RunRecord, assemble, read_snapshots
+from paceline.report.html import write_html
+from paceline.report.terminal import print_report
+
+log = logging.getLogger(__name__)
+
+# A rank's live snapshot is renewed this often, or less where that would take more than this share of time.
+_LIVE_PERIOD_S, _LIVE_SHARE = 2.0, 0.001
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e-3` or `0,1`, so that the file can be given as a config again."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        is_like_a_number = tag.endswith(":str") and re.fullmatch(r"[-+.]?\d[\d.,_eE+-]*", value)
+        return super().represent_scalar(tag, value, "'" if is_like_a_number else style)
+
+
+class RunWriter:
+    def __init__(self, world: World, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
+        self.dir = run_dir
+        self._next_live_s = 0.0
+        self._has_warned = False
+        self._world = world
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(logging_to(self.dir, world.rank))
+            self.metrics = MetricsWriter(self.dir, world.rank)
+        except OSError as error:
+            raise unwritable(self.dir, error) from None
+
+    def write_config(self, mapping: Mapping[str, Any]) -> None:
+        if self._world.rank == 0:
+            try:
+                text = yaml.dump(_plain(mapping), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+                (self.dir / CONFIG_FILE).write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise unwritable(self.dir, error) from None
+
+    def publish(self, snapshot: Callable[[], Snapshot], now: bool = True) -> None:
+        """Let `paceline report` see this rank as it is. Unless `now`, only when due. It never raises."""
+        if now or time.monotonic() >= self._next_live_s:
+            started_s = time.monotonic()
+            try:
+                self._live_file.parent.mkdir(exist_ok=True)
+                write_json(self._live_file, asdict(snapshot()), compact=True)
+            except Exception as error:
+                self._warn("Training goes on, but its report will not be current", error)
+            ended_s = time.monotonic()
+            self._next_live_s = ended_s + max(_LIVE_PERIOD_S, (ended_s - started_s) / _LIVE_SHARE)
+
+    def write(self, status: str, snapshots: list[Snapshot]) -> None:
+        record = assemble(self.dir, snapshots, status)
+        record.write()
+        log.info("The run has ended after %d steps: %s.", record.summary.steps, status)
+        self._present(record, aloud=True)
+
+    def write_failure(self, error: BaseException, aloud: bool) -> None:
+        """A rank that fails writes it, since torchrun may end rank 0 at any moment. It never raises."""
+        status = status_after(error)
+        cause = f"Rank {self._world.rank}: {type(error).__name__}: {error}" if status == "failed" else None
+        try:
+            record = assemble(self.dir, read_snapshots(self.dir), status, cause)
+            record.write()
+        except Exception:
+            with contextlib.suppress(PacelineError):
+                write_json(self.dir / SUMMARY_FILE, asdict(Summary(status, self._world.size, error=cause)))
+        else:
+            self._present(record, aloud)
+
+    def withdraw(self) -> None:
+        """The final files have replaced the live ones."""
+        with contextlib.suppress(OSError):
+            self._live_file.unlink(missing_ok=True)
+            self._live_file.parent.rmdir()
+
+    @property
+    def _live_file(self) -> Path:
+        return self.dir / LIVE_FOLDER / f"rank{self._world.rank}.json"
+
+    def _present(self, record: RunRecord, aloud: bool) -> None:
+        for show in (write_html, print_report) if aloud else (write_html,):
+            try:
+                show(record)
+            except Exception as error:
+                self._warn("The run's files are written, but its report could not be shown", error)
+
+    def _warn(self, effect: str, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: %s", effect, error)
+            log.debug("The failure in reporting:", exc_info=error)
+
+
+def status_after(error: BaseException) -> str:
+    return "preempted" if isinstance(error, Preempted) else "failed"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else repr(value)

@@ -1,0 +1,127 @@
+"""Recording logged values without waiting for the device or for other ranks."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.records.history import Downsampler
+from paceline.records.metrics import Row
+from paceline.records.snapshot import Curve
+from paceline.report.assembly import CURVE_SPANS, add_sums
+
+_FLUSH_S = 0.25
+_MOST_WAITING = 512
+_MOST_CURVES = 64
+
+
+class Metrics:
+    """Values on a GPU are copied to the host in bulk, and written once that copy is seen to be done."""
+
+    def __init__(self, write: Callable[[list[Row]], None]) -> None:
+        self.latest: dict[str, Any] = {}
+        # While a resumed script replays what it has logged before.
+        self.is_muted = False
+        self._write = write
+        self._started = time.monotonic()
+        self._next_flush = 0.0
+        self._rows: list[Row] = []
+        self._on_device: list[tuple[dict[str, Any], str]] = []
+        self._in_flight: deque[_Transfer] = deque()
+        self._curves: dict[str, Downsampler[None, tuple[int, float, int]]] = {}
+        self._last_numbers: dict[str, float] = {}
+
+    def count_on_device(self) -> int:
+        return len(self._on_device)
+
+    def curves(self) -> dict[str, Curve]:
+        return {
+            name: Curve(
+                [(start, *sums) for (start, _), sums in spans.values.items()], self._last_numbers[name]
+            )
+            for name, spans in self._curves.items()
+        }
+
+    def state(self) -> dict[str, Any]:
+        self.flush(wait=True)
+        curves = {
+            name: (np.array(curve.sums, np.float64), curve.latest) for name, curve in self.curves().items()
+        }
+        return {"curves": curves, "elapsed_s": time.monotonic() - self._started}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._started = time.monotonic() - state["elapsed_s"]
+        for name, (sums, self._last_numbers[name]) in state["curves"].items():
+            self._curves[name] = Downsampler(CURVE_SPANS, add_sums)
+            for start, steps, total, count in sums.tolist():
+                self._curves[name].add(int(start), None, (int(steps), total, int(count)))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if self.is_muted:
+            return
+        row = {name: _own_copy(name, value) for name, value in values.items()}
+        self._on_device += [(row, name) for name, value in row.items() if isinstance(value, Tensor)]
+        now = time.monotonic()
+        self._rows.append(Row(step, now - self._started, row))
+        if now > self._next_flush or len(self._rows) >= _MOST_WAITING:
+            self.flush()
+
+    def flush(self, wait: bool = False) -> None:
+        self._next_flush = time.monotonic() + _FLUSH_S
+        if self._rows:
+            self._in_flight.append(_Transfer(self._rows, self._on_device))
+            self._rows, self._on_device = [], []
+        while self._in_flight and (rows := self._in_flight[0].rows(wait)):
+            self._in_flight.popleft()
+            for row in rows:
+                self.latest.update(row.values)
+                self._add_to_curves(row)
+            self._write(rows)
+
+    def _add_to_curves(self, row: Row) -> None:
+        for name, value in row.values.items():
+            # The bound keeps sums finite, and leaves out NaN.
+            if isinstance(value, int | float) and abs(value) < 1e200:
+                if name not in self._curves and len(self._curves) < _MOST_CURVES:
+                    self._curves[name] = Downsampler(CURVE_SPANS, add_sums)
+                if name in self._curves:
+                    self._curves[name].add(row.step, None, (row.step, float(value), 1))
+                    self._last_numbers[name] = float(value)
+
+
+class _Transfer:
+    def __init__(self, rows: list[Row], on_device: list[tuple[dict[str, Any], str]]) -> None:
+        self._rows, self._slots = rows, on_device
+        if on_device:
+            values = torch.stack([values.pop(name) for values, name in on_device])
+            self._host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+            self._host.copy_(values, non_blocking=True)
+            self._done = torch.cuda.current_stream(values.device).record_event()
+
+    def rows(self, wait: bool) -> list[Row] | None:
+        if self._slots:
+            if wait:
+                self._done.synchronize()
+            elif not self._done.query():
+                return None
+            for (values, name), number in zip(self._slots, self._host.tolist(), strict=True):
+                values[name] = number
+        return self._rows
+
+
+def _own_copy(name: str, value: Any) -> Any:
+    """A value that keeps no graph alive, and that the user's later changes cannot reach."""
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            return value.detach().reshape(()).to(torch.float64, copy=True) if value.is_cuda else value.item()
+    elif value is None or isinstance(value, int | float | str):
+        return value
+    elif getattr(value, "size", None) == 1 and isinstance(number := value.item(), int | float):
+        return number
+    found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
+    raise PacelineError(f"run.log({name}=...) {found}. Log one number, such as its mean, or a string.")

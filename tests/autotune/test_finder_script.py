@@ -1,0 +1,144 @@
+"""`auto` sizes in a user's own script, with real trials."""
+
+import math
+
+import pytest
+
+import paceline
+import toy
+from jobs import ROOT
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import os, torch, paceline
+from torch import nn
+
+@paceline.main()
+def train(run, cfg):
+    if cfg.get("fault") == "size" and run.batch_size > 4:
+        raise KeyError("a fault of the script's own")
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1, 4096), nn.Tanh(), nn.Linear(4096, 1))]
+    model = nn.Sequential(*layers).to(run.device)
+    ballast = nn.Parameter(torch.zeros(cfg.get("ballast_mib", 0) * 2**18, device=run.device))
+    model.register_parameter("ballast", ballast)
+    run.attach(model, torch.optim.AdamW(model.parameters(), fused=True))
+    examples = torch.utils.data.TensorDataset(torch.ones(1, 1, 1).expand(cfg.get("examples", 10**6), 64, 1))
+    source = torch.utils.data.DataLoader(examples, 7) if cfg.get("fault") == "loader" else examples
+    total = sum(batch[0].sum() for batch in run.batches(examples)) if cfg.get("statistics") else 0
+    for batch in run.batches(source):
+        run.log(loss=run.step(lambda batch: model(batch[0]).mean() + ballast.sum(), batch))
+        if cfg.get("fault") == "crash" and not run.is_trial and not os.path.exists("crashed"):
+            open("crashed", "w").close()
+            raise OSError("the node went down")
+
+train()
+"""
+NEIGHBOUR = "import torch; held = torch.empty(2**29, dtype=torch.uint8, device='cuda:1'); print(); input()"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def run(launcher, *overrides, **options):
+        arguments = ["run_dir=run", "sync.check_finite=false", "stop.max_steps=50", *overrides]
+        return launcher.script("train.py", *arguments, values=False, timeout_s=240, **options)
+
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return run
+
+
+def test_the_batch_trains_beside_the_rules_state_and_a_tenth_more_does_not(cuda, launch, tmp_path):
+    settings = ["memory.limit=4GiB", "sync=diloco", "+ballast_mib=200"]
+    ended = launch(cuda, *settings, "data.batch_size=auto", ranks=2)
+    assert ended.returncode == 0 and "Trial 2 on cuda:" in ended.stdout, ended.stdout
+    summary = toy.read(tmp_path, "summary.json")
+    assert summary["steps"] == 50 and 2 <= summary["trials"] <= 3
+    assert sum("loss" in line for line in toy.read(tmp_path, "metrics.jsonl")) == 100
+    if not cuda.simulated:
+        return  # How much room is left over depends on what a real NCCL takes of its allowance.
+    larger = math.ceil(1.1 * summary["batch_size"])
+    ended = launch(cuda, *settings, f"data.batch_size={larger}", "run_dir=larger", ranks=2)
+    assert "ran out of memory" in ended.stdout
+
+
+def test_a_large_cards_communicator_finds_room_under_a_low_limit(sim, launch, tmp_path):
+    card = {"GPUSIM_MIB": 80 * 1024, "GPUSIM_NCCL_MIB": 700}
+    ended = launch(sim, "memory.limit=3GiB", "data.batch_size=auto", "stop.max_steps=9", ranks=2, env=card)
+    assert ended.returncode == 0, ended.stdout
+    assert toy.read(tmp_path, "summary.json")["steps"] == 9
+
+
+def test_the_rank_with_a_neighbour_sets_the_batch_and_a_restart_keeps_it(sim, launch, tmp_path):
+    (tmp_path / "beside.py").write_text(
+        "import subprocess, sys\n"
+        f"with subprocess.Popen([sys.executable, '-c', {NEIGHBOUR!r}], stdin=-1, stdout=-1) as neighbour:\n"
+        "    neighbour.stdout.readline()\n"
+        "    sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))\n"
+    )
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    settings = ["run_dir=run", "data.batch_size=auto", "sync.check_finite=false", "stop.max_steps=9"]
+    options = {"values": False, "env": {"GPUSIM_MIB": 2048}, "timeout_s": 240}
+    ended = sim.script("beside.py", *torchrun, "train.py", *settings, "+fault=crash", **options)
+    assert "Trial 1 on cuda:1" in ended.stdout and "the node went down" in ended.stdout, ended.stdout
+    found = toy.read(tmp_path, "sizes.json")
+    assert 700 < found["predicted_peak_bytes"] / 2**20 < 2048 - 512 - 2 * 300 - 100
+
+    ended = sim.script("train.py", *settings, "+fault=crash", ranks=2, **options)
+    summary = toy.read(tmp_path, "summary.json")
+    assert (summary["steps"], summary["batch_size"], summary["trials"]) == (9, found["batch_size"], 0)
+
+
+def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
+    settings = ["run_dir=run", "sync.check_finite=false", "memory.baseline=false", "memory.limit=1GiB"]
+    ended = sim.script(ROOT / "examples/train_lstm.py", *settings, "data.batch_size=auto", values=False)
+    assert ended.returncode == 0 and toy.read(tmp_path, "summary.json")["trials"] <= 3, ended.stdout
+
+
+def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
+    ended = launch(cpu, "data.batch_size=auto", "memory.limit=1100MiB", "stop.max_steps=6")
+    assert ended.returncode == 0, ended.stdout
+    assert toy.read(tmp_path, "summary.json")["trials"] <= 3
+    assert 1020 < toy.read(tmp_path, "memory.json")["ranks"][0]["process_bytes"] / 2**20 <= 1100
+
+
+def test_auto_micro_batches_keep_the_batch_and_the_steps(sim, launch, tmp_path):
+    sizes = ["data.batch_size=1000", "data.micro_batch_size=auto", "+examples=7000", "+statistics=true"]
+    ended = launch(sim, *sizes, "memory.limit=2GiB", "memory.preallocate=2GiB")
+    assert ended.returncode == 0 and "done again" not in (tmp_path / "run/rank0.log").read_text(), (
+        ended.stdout
+    )
+    summary = toy.read(tmp_path, "summary.json")
+    assert (summary["batch_size"], summary["steps"], summary["micro_batch_size"]) == (1000, 14, 250)
+
+
+@pytest.mark.parametrize(
+    ("override", "phrases"),
+    [
+        ("+fault=size", ["not for lack of memory", 'train.py", line 8', "a fault of the script's own"]),
+        ("+fault=loader", ["batch_size=run.batch_size"]),
+        ("+ballast_mib=600", ["Nothing fits", "optimizer state take 2.3 GiB", "more GPUs would not help"]),
+    ],
+)
+def test_a_search_that_cannot_succeed_says_why(sim, launch, override, phrases):
+    ended = launch(sim, "data.batch_size=auto", "memory.limit=2GiB", override)
+    assert ended.returncode == 1 and all(phrase in ended.stdout for phrase in phrases), ended.stdout
+
+
+def test_on_cpu_auto_needs_a_limit(cpu):
+    toy.assert_all_fail(cpu.outcomes(toy.train, 2, [1, 1], data={"batch_size": "auto"}), "memory.limit=8GiB")
+
+
+def test_a_fixed_micro_batch_leaves_nothing_to_find():
+    with pytest.raises(paceline.ConfigError, match="any batch fits"):
+        paceline.DataConfig(batch_size="auto", micro_batch_size=4)
+
+
+def test_a_resumed_run_keeps_its_batch_size_and_baseline_and_warns_of_a_key_of_its_own(sim, launch, tmp_path):
+    settings = ["data.batch_size=auto", "memory.baseline=true", "checkpoint.every=2"]
+    launch(sim, *settings, "memory.limit=1GiB", "stop.max_steps=3", "+note=a")
+    found, baseline = toy.read(tmp_path, "sizes.json"), toy.read(tmp_path, "memory.json")["baseline"]
+    ended = launch(sim, *settings, "memory.limit=2GiB", "stop.max_steps=5", "+note=b")
+    assert "step-00000003" in ended.stdout and "note is a there, but b here" in ended.stdout, ended.stdout
+    summary = toy.read(tmp_path, "summary.json")
+    assert (summary["steps"], summary["batch_size"], summary["trials"]) == (5, found["batch_size"], 0)
+    assert baseline and toy.read(tmp_path, "memory.json")["baseline"] == baseline

@@ -1,0 +1,35 @@
+"""Real torchruns that are killed, or whose ranks are."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import toy
+from jobs import LAUNCH, SMALL_BATCHES
+
+pytestmark = pytest.mark.slow
+
+CAMPAIGN = Path(__file__).parents[2] / "benchmarks" / "campaign.py"
+
+
+def test_a_short_fault_campaign_ends_bit_identical(start):
+    """Each restart also meets the last attempt's keys in torchrun's store."""
+    job = start(sys.executable, CAMPAIGN, 3, 1)
+    job.await_(lambda: job.process.poll() is not None, timeout_s=600)
+    assert "3 SIGKILLs" in job.succeed()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process of its parent's death")
+def test_ranks_do_not_outlive_a_killed_torchrun(start, tmp_path):
+    (tmp_path / "hold").touch()
+    job = start(LAUNCH / "one_node.sh", "train.py", SMALL_BATCHES, "data.num_workers=1", "timeout_s=600")
+    job.held_ranks(2)
+    job.process.kill()
+    job.await_(lambda: not job.processes(), timeout_s=20)
+
+
+def test_two_commands_under_one_torchrun_keep_their_own_folders(start, tmp_path):
+    both = "python train.py run_dir=first && python train.py run_dir=second"
+    start(LAUNCH / "one_node.sh", "--no-python", "sh", "-c", both, RANKS=1).succeed()
+    assert [toy.read(tmp_path, "summary.json", name)["steps"] for name in ("first", "second")] == [8, 8]

@@ -1,0 +1,119 @@
+"""The manual's code runs, its report is a real one, its links lead somewhere, and its API is whole."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import paceline
+import toy
+from paceline.cli import commands as cli
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TORCHRUN = ["torchrun", "--nproc-per-node"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def sides_of_diff(page):
+    (diff,) = blocks(page, "diff")
+    return ["\n".join(line[1:] for line in diff.splitlines() if line[:1] != mark) for mark in "+-"]
+
+
+def weights_after(program):
+    exec(program, names := {})
+    return toy.weights_of(names["model"]) if "model" in names else None
+
+
+def memory_rows(report):
+    rows = re.findall(r"^([a-z][a-z ]*?) +((?:[-+\d.,]+ +){2}[-+\d.,]+) *$", report, re.MULTILINE)
+    return {name: cells.split() for name, cells in rows}
+
+
+def test_the_readmes_diff_starts_from_a_working_loop_and_prints_its_report(cpu, tmp_path):
+    plain, ours = sides_of_diff("README.md")
+    cpu(weights_after, 1, plain)
+    (tmp_path / "train.py").write_text(ours)
+    command, _, shown = blocks("README.md", "console")[0].partition("\n")
+    assert command.split()[:4] == ["$", *TORCHRUN, "2"]
+    ended = cpu.script(*command.split()[4:], ranks=2)
+    assert ended.returncode == 0, ended.stdout
+    shown, printed = memory_rows(shown), memory_rows(ended.stdout)
+    assert list(shown) == list(printed)
+    for row in ("parameters", "gradients", "optimizer", "sync", "allocated overhead"):
+        assert shown[row] == printed[row]
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
+    assert cli.main(["init", str(tmp_path)]) == 0
+    config = tmp_path / "train.yaml"
+    config.write_text(config.read_text().replace("8000", "400").replace("baseline: true", "baseline: false"))
+    (tmp_path / "command.py").write_text(
+        "import sys, paceline.cli.commands\nsys.exit(paceline.cli.commands.main())"
+    )
+    commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
+    for words in commands:
+        if words[:3] == [*TORCHRUN, "gpu"]:
+            ended = sim.script(*words[3:], ranks=2)
+        else:
+            ended = sim.script(*{"python": [], "paceline": ["command.py"]}[words[0]], *words[1:])
+        assert ended.returncode == 0, ended.stdout
+    reports = [toy.read(path.parent, "memory.json", ".") for path in tmp_path.rglob("summary.json")]
+    assert [report["device"] for report in reports] == ["cuda"] * sum(
+        words[0] != "paceline" for words in commands
+    )
+
+
+def test_both_sides_of_the_move_from_distributed_data_parallel_end_on_the_same_weights(cpu):
+    theirs, ours = (cpu(weights_after, 2, program) for program in sides_of_diff("docs/migrating.md"))
+    toy.assert_near(ours, theirs, tolerance=1e-6)
+
+
+def documented(heading):
+    """Each name in the first column of that table, with its arguments."""
+    table = (ROOT / "docs/api.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    cells = " ".join(re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE))
+    return dict(re.findall(r"`(\w+)(\(.*?\))?`", cells))
+
+
+def arguments_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def test_the_api_page_has_every_public_name_with_its_arguments():
+    names = documented("Names")
+    assert sorted(names) == sorted(paceline.__all__)
+    for name, arguments in names.items():
+        value = getattr(paceline, name)
+        assert arguments == (arguments_of(value) if name in ("main", "Run", "track_memory") else "")
+    members = {name: value for name, value in vars(paceline.Run).items() if not name.startswith("_")}
+    assert documented("Run") == {
+        name: arguments_of(value) if callable(value) else "" for name, value in members.items()
+    }
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)(.*?)\)", page.read_text())
+    ]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{page.name}: {link}")
+    assert broken == []
+    assert {ROOT / link for page, link in links if page == PAGES[0]} >= set(PAGES[1:])
