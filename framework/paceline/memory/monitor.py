@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -39,6 +40,12 @@ EARLY_STEPS, MOST_EARLY_ITERATIONS = 2, 260
 POLL_SHARE, MAX_POLL_INTERVAL_S = 0.001, 2.0
 
 log = logging.getLogger(__name__)
+
+
+class BackwardHook(Protocol):
+    """Something that has to surround every backward pass, as a memory budget does."""
+
+    def around_backward(self) -> AbstractContextManager[Any]: ...
 
 
 class MemoryMonitor:
@@ -154,8 +161,15 @@ class MemoryMonitor:
         """What tensors take now. On CPU it leaves out the sync's, and only early iterations know it."""
         return self._meter.tensor_bytes()
 
-    def surround_backward(self, context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._watcher.phases.around_backward = context
+    def add_backward_hook(self, hook: BackwardHook) -> None:
+        self._watcher.phases.around_backward = hook.around_backward
+
+    def backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
+        """Return the context for a backward pass that `run.step` or `run.backward` makes."""
+        return nullcontext()
+
+    def begin_own_forward(self) -> None:
+        """Note that the script has entered `run.forward()`, and so may call backward itself."""
 
     def cap_reserved(self, cap_bytes: int | None) -> None:
         self._meter.cap_reserved(cap_bytes)

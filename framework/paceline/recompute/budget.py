@@ -8,6 +8,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,10 +103,12 @@ class Budget:
         self.is_idle = False
         self._requested: list[PassTrace] | None = None
 
+    def around_backward(self) -> AbstractContextManager[Any]:
+        """Return the context in which a backward pass follows the plan of its forward pass."""
+        return self._pass.pilot.backward() if self._pass else contextlib.nullcontext()
+
     def watch(self) -> list[Any]:
-        self._memory.surround_backward(
-            lambda: self._pass.pilot.backward() if self._pass else contextlib.nullcontext()
-        )
+        self._memory.add_backward_hook(self)
         hooks = [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
         # A calibration for a run with no budget has to measure what that run will hold.
         return [*hooks, _OneThread()] if self._memory.budget_bytes else hooks

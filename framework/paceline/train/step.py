@@ -112,6 +112,7 @@ class Stepper:
     def forward(self) -> AbstractContextManager[Any]:
         """Under a budget, each line of the script that calls `run.forward` has its own plan."""
         self._unused -= {"precision", "budget"}
+        self._loop._memory.begin_own_forward()
         budget = self._loop.budget
         return self._autocast() if budget is None else budget.forward(calling_line(depth=2), self._autocast())
 
@@ -224,7 +225,8 @@ class Stepper:
 
     def _backward(self, loss: Tensor | None) -> None:
         if loss is not None:
-            self._scaler.scale(loss).backward()
+            with self._loop._memory.backward(loss := self._scaler.scale(loss)):
+                loss.backward()
 
     def _add_up(self, parameters: list[Tensor], loss: Tensor) -> None:
         """The backward pass of a micro-batch that is not the last."""
