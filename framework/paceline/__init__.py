@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from paceline.memory.config import MemoryConfig
     from paceline.memory.tracking import track_memory
     from paceline.run import Run
-    from paceline.sync.rule import SyncRule
     from paceline.sync.rules import (
         AsyncDownpour,
         AsyncEasgd,
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
         Gradient,
         NoSync,
         SlowLink,
+        SyncRule,
     )
     from paceline.train.config import StopConfig
 

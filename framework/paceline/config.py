@@ -13,8 +13,7 @@ from paceline.distributed.device import check_device
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest, user_path
-from paceline.sync.rule import SyncRule, rules_by_name
-from paceline.sync.rules import Average, NoSync
+from paceline.sync.rules import Average, NoSync, SyncRule, rules_by_name
 from paceline.train.config import StopConfig
 
 _GROUPS: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """`paceline.Run`: what a training script calls."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.config import Config
-from paceline.data.kinds import Collate, check_source
-from paceline.ending import Ending
+from paceline.data.inspection import Collate, check_source
 from paceline.errors import PacelineError
-from paceline.lifecycle import Origin, Parts
+from paceline.runtime import Origin, Runtime, Training
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
+from paceline.teardown import Teardown
 from paceline.train.evaluation import ScoreFn
-from paceline.train.frames import ends_body_of
 from paceline.train.step import LossFn
 
 T = TypeVar("T")
@@ -37,79 +35,79 @@ class Run:
             raise PacelineError(f"Run got a {type(config).__name__}. Give it a paceline.Config.")
         self._config = config or Config()
         self._origin: Origin | None = None
-        self._started: Parts | None = None
+        self._started: Runtime | None = None
 
     def __enter__(self) -> Self:
         if self._started is not None:
             raise PacelineError("This run has already started. Make a new paceline.Run for each run.")
-        self._started = parts = Parts(self._config, self._origin)
-        self._ending = Ending(parts)
+        self._started = runtime = Runtime(self._config, self._origin)
+        self._teardown = Teardown(runtime)
         try:
-            parts.start()
+            runtime.start(self._teardown)
         except BaseException as error:
-            self._ending.fail(error)
-            parts.close()
+            self._teardown.fail(error)
+            runtime.close()
             raise
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        parts = self._parts
+        runtime = self._runtime
         try:
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                self._ending.finish()
+                self._teardown.finish()
             else:
-                self._ending.fail(error)
+                self._teardown.fail(error)
         except BaseException as late_error:
-            self._ending.fail(late_error)
+            self._teardown.fail(late_error)
             raise
         finally:
-            parts.close()
-        if parts.trial and error is None:
+            runtime.close()
+        if runtime.trial and error is None:
             raise SystemExit(0)
 
     @property
     def rank(self) -> int:
-        return self._parts.world.rank
+        return self._runtime.worker.rank
 
     @property
     def world_size(self) -> int:
-        return self._parts.world.size
+        return self._runtime.worker.size
 
     @property
     def device(self) -> torch.device:
-        return self._parts.world.device
+        return self._runtime.worker.device
 
     @property
     def dir(self) -> Path:
         """The run's folder, which is the same on every rank."""
-        return self._parts.results.dir
+        return self._runtime.writer.dir
 
     @property
     def steps(self) -> int:
-        """This rank's finished iterations, so not the current one."""
-        return self._parts.controller.clock.steps
+        """This rank's finished steps, so not the current one."""
+        return self._runtime.clock.steps
 
     @property
     def batch_size(self) -> int:
         """Examples per rank in one batch: what was found, under `data.batch_size=auto`."""
-        return self._parts.sources.dealt_size
+        return self._runtime.sources.own_batch_size
 
     @property
     def is_trial(self) -> bool:
         """True in the processes that measure the baseline or try batch sizes. Skip trackers there."""
-        return self._parts.trial is not None
+        return self._runtime.trial is not None
 
     @property
     def stopped(self) -> bool:
-        """Whether training has ended early. It changes on all ranks together, between passes."""
-        return self._parts.controller.meetings.stop_is_agreed
+        """Whether training has ended early. It changes on all ranks together, between epochs."""
+        return self._runtime.coordinator.stop_is_agreed
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
-        """For an own loop. It is enabled under `precision=fp16`, and does nothing otherwise."""
-        return self._parts.scaler
+        """The gradient scaler for an own loop. It does nothing unless `precision=fp16`."""
+        return self._runtime.scaler
 
     def attach(self, model: nn.Module, *optimizers: Optimizer, **stateful: Any) -> None:
         """Give every rank rank 0's weights and buffers. Nothing is wrapped or replaced.
@@ -117,7 +115,7 @@ class Run:
         Keywords are saved with checkpoints, and if `run_dir` has one, all of these are restored from it.
         `run.step` steps what is attached as `scheduler`, or under a name that ends in `_scheduler`.
         """
-        if self._parts.model is not None:
+        if self._runtime.training is not None:
             raise PacelineError("run.attach was already called. Put several networks in one nn.ModuleDict.")
         for value, kind in [(model, nn.Module), *((optimizer, Optimizer) for optimizer in optimizers)]:
             if not isinstance(value, kind):
@@ -126,49 +124,49 @@ class Run:
                     "run.attach(model, optimizer, scheduler=scheduler), "
                     "with several networks in one nn.ModuleDict."
                 )
-        self._parts.attach(model, optimizers, stateful, self._ending.preempt)
+        self._runtime.attach(model, optimizers, stateful, self._teardown)
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Count from 0 to n - 1, or on from a checkpoint. The sync period runs on across passes."""
-        return self._attached("epochs").loop.epochs(check_integer("run.epochs: n", n, least=0))
+        """Count from 0 to n - 1, or on from a checkpoint. The sync period runs on across epochs."""
+        return self._attached("epochs").loops.epochs(check_integer("run.epochs: n", n, least=0))
 
     def batches(self, source: Any, collate_fn: Collate = None) -> Iterator[Any]:
-        """One pass over `source`, on this rank's device. Syncs happen between iterations.
+        """Yield one epoch of `source`'s batches, on this rank's device. Syncs happen between the steps.
 
         When the outermost of `epochs` and `batches` ends, every rank holds the consensus model.
         """
         check_source(source, collate_fn)
-        return self._attached("batches").loop.batches(source, collate_fn)
+        return self._attached("batches").loops.batches(source, collate_fn)
 
     def steps_per_epoch(self, source: Any) -> int:
-        """How many batches one pass gives this rank. It works before `attach`, for schedules.
+        """Return how many batches one epoch gives this rank. It works before `attach`, for schedules.
 
         There, a run resumed on other ranks gets the first run's count, and `step` paces schedulers to match.
         """
-        steps = self._parts.sources.steps(source)
+        steps = self._runtime.sources.steps(source)
         if steps is None:
             raise PacelineError(
                 f"This {type(source).__name__} has no length, so its steps cannot be counted. "
                 "Give it a __len__, or give the schedule a number of steps yourself."
             )
-        return self._parts.timetable.answer(steps) if self._parts.model is None else steps
+        return self._runtime.schedule_scale.answer(steps) if self._runtime.training is None else steps
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None) -> Tensor:
-        """Forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
+        """Run forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
 
         `loss_fn(batch)` returns a mean loss, or `(loss, weight)`. The result is the batch's detached loss.
         """
         return self._attached("step").stepper.step(loss_fn, batch, optimizer)
 
     def forward(self) -> AbstractContextManager[Any]:
-        """The context for an own loop's forward pass: autocast by `precision`, and `memory.budget`."""
-        parts = self._parts
-        return parts.autocast() if parts.model is None else parts.stepper.forward()
+        """Return the context for an own loop's forward pass: autocast by `precision`, and `memory.budget`."""
+        training = self._runtime.training
+        return training.stepper.forward() if training else self._runtime.autocast()
 
     def sync_gradients(
         self, optimizer: Optimizer | None = None, weight: float | Tensor | None = None
     ) -> None:
-        """For an own loop, after backward and before clipping. It does nothing where the rule needs none.
+        """Average an own loop's gradients over the ranks, if the rule needs that. Call it before clipping.
 
         `weight` is this rank's share of the mean, such as a token count. The default is the batch's examples.
         """
@@ -177,7 +175,7 @@ class Run:
     def backward(
         self, loss: Tensor, optimizer: Optimizer | None = None, weight: float | Tensor | None = None
     ) -> None:
-        """`scaler.scale(loss).backward()` and `sync_gradients` in one, so that the two can overlap."""
+        """Do `scaler.scale(loss).backward()` and `sync_gradients` in one, so that the two can overlap."""
         self._attached("backward").stepper.backward(loss, optimizer, weight)
 
     def evaluate(self, fn: ScoreFn, source: Any, collate_fn: Collate = None) -> dict[str, float]:
@@ -185,76 +183,78 @@ class Run:
 
         `fn(batch)` returns a dict of means, or of `(mean, weight)`. Every rank gets the same result.
         """
-        parts = self._settled("evaluate")
-        parts.loop.pauses.begin_evaluation()
-        with parts.loop.stopwatch.evaluating(), parts.memory.evaluating():
-            return parts.evaluator.evaluate(fn, source, collate_fn)
+        training = self._outside_abandoned_loops("evaluate")
+        training.checkpoints.begin_evaluation()
+        with self._runtime.step.throughput.evaluating(), self._runtime.memory.evaluating():
+            return training.evaluator.evaluate(fn, source, collate_fn)
 
     def due(self, n: int) -> bool:
-        """True about every n steps, on all ranks together: the guard for `evaluate` inside a pass."""
-        return self._parts.controller.clock.due(check_integer("run.due: n", n, least=1))
+        """Return True about every n steps, on all ranks together, to guard `evaluate` in an epoch."""
+        return self._runtime.clock.due(check_integer("run.due: n", n, least=1))
 
     def log(self, /, **values: Any) -> None:
         """Record numbers or strings in metrics.jsonl, without waiting for other ranks or for the GPU."""
         # Reading a value would end a calibration's steps on fake tensors.
-        if not self._parts.is_calibration:
-            self._parts.metrics.log(self.steps, values)
+        if not self._runtime.is_calibration:
+            self._runtime.metrics.log(self.steps, values)
 
     def sync(self) -> None:
-        """Sync now. The ranks count equally if none has finished an iteration since the last sync.
+        """Sync now. The ranks count equally if none has finished a step since the last sync.
 
         Under an asynchronous rule this is the calling rank's own exchange with the centre.
         """
-        parts = self._settled("sync")
-        had_closed, parts.loop.has_closed = parts.loop.has_closed, False
-        parts.controller.sync_now()
-        if had_closed:
-            parts.world.drain()
-            parts.loop.has_closed = True
+        self._outside_abandoned_loops("sync").engine.sync_now()
 
     def save(self) -> None:
-        """Take a checkpoint: at once between passes, and inside one when this iteration ends."""
-        parts = self._settled("save")
-        if parts.trial is None:
-            parts.checkpointer.request(ends_epoch=ends_body_of(parts.loop.epoch_spot, sys._getframe(1)))
+        """Take a checkpoint: at once between epochs, and inside one when this step ends."""
+        training = self._outside_abandoned_loops("save")
+        if not self.is_trial:
+            training.checkpoints.request()
 
     def stop(self) -> None:
-        """End training on all ranks, once each has finished the iterations that any has begun."""
-        parts = self._parts
-        (parts.controller.stopping.request if parts.model is None else parts.checkpointer.stop)()
+        """End training on all ranks, once each has finished the steps that any has begun."""
+        if training := self._runtime.training:
+            training.checkpoints.stop()
+        else:
+            self._runtime.stopper.request()
 
     def all_reduce(self, tensor: Tensor | float, op: Any = "sum") -> Tensor:
-        """A new tensor: the sum, mean, max, min or prod over the ranks. `op` may be a torch ReduceOp."""
+        """Return a new tensor: the sum, mean, max, min or prod over the ranks.
+
+        `op` may be a torch ReduceOp.
+        """
         return self._collectives.all_reduce(tensor, op)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks. GPU tensors in it arrive on this rank's GPU."""
+        """Return every rank's value, in the order of the ranks.
+
+        GPU tensors in it arrive on this rank's GPU.
+        """
         return self._collectives.gather(value)
 
     def main_first(self) -> AbstractContextManager[None]:
-        """One rank on each node runs the block first, as for a download. The others run it afterwards."""
+        """Let one rank on each node run the block first, as for a download, and the others afterwards."""
         return self._collectives.main_first()
 
     @property
     def _collectives(self) -> Collectives:
-        self._parts.loop.settle()
-        return self._parts.collectives
+        if training := self._runtime.training:
+            training.loops.end_abandoned()
+        return self._runtime.collectives
 
     @property
-    def _parts(self) -> Parts:
+    def _runtime(self) -> Runtime:
         if self._started is None:
             raise PacelineError("This run has not started. Use it as `with paceline.Run(config) as run:`.")
         return self._started
 
-    def _attached(self, method: str) -> Parts:
-        parts = self._parts
-        if parts.model is None:
+    def _attached(self, method: str) -> Training:
+        if (training := self._runtime.training) is None:
             raise PacelineError(
                 f"run.{method} came before run.attach. Call run.attach(model, optimizer) first."
             )
-        return parts
+        return training
 
-    def _settled(self, method: str) -> Parts:
-        parts = self._attached(method)
-        parts.loop.settle()
-        return parts
+    def _outside_abandoned_loops(self, method: str) -> Training:
+        (training := self._attached(method)).loops.end_abandoned()
+        return training

@@ -1,7 +1,7 @@
-"""Views of tensors, and what makes two of them the same."""
+"""The one place that turns a parameter into this rank's local tensor, its flat view and its identity."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from paceline._torch import sparse_parts
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """The dense tensors in nested lists, tuples and dicts. A sparse tensor gives its parts."""
+    """Yield the dense tensors in nested lists, tuples and dicts. A sparse tensor gives its parts."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.sparse_coo:
             yield from sparse_parts(value)
@@ -22,8 +22,8 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """A real view of each element once, which is 1-D unless the tensor has gaps."""
-    tensor = tensor.data
+    """Return a real view of each local element once, which is 1-D unless the tensor has gaps."""
+    tensor = local_tensor(tensor)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if tensor.is_contiguous():
@@ -35,5 +35,36 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous host tensor, while it lives. Tensor.numpy would make its storage unresizable."""
+    """Return the bytes of a contiguous host tensor, which are valid while it lives.
+
+    Tensor.numpy would make its storage unresizable.
+    """
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def local_tensor(parameter: Tensor) -> Tensor:
+    """Return the part of a parameter that this rank holds, outside autograd.
+
+    Every sync reads and writes that.
+    """
+    return parameter.data
+
+
+def address_of(parameter: Tensor) -> int:
+    """Return where this rank's part of a parameter begins in memory."""
+    return parameter.data_ptr()
+
+
+def addresses_of(parameters: Iterable[Tensor]) -> list[int]:
+    """Return `address_of` each parameter, quickly enough for every step."""
+    return list(map(Tensor.data_ptr, parameters))
+
+
+def identity_of(parameter: Tensor) -> tuple[int, int, torch.dtype]:
+    """Return a key that is equal for parameters that hold the same elements, as tied weights do."""
+    return address_of(parameter), parameter.numel(), parameter.dtype
+
+
+def view_identity_of(tensor: Tensor) -> tuple[object, ...]:
+    """Return a key that is equal for tensors that hold the same elements in the same arrangement."""
+    return *identity_of(tensor), tensor.shape, tensor.stride(), tensor.device, tensor.is_conj()

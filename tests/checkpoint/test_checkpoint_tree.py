@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from paceline.checkpoint.objects import Restorer
-from paceline.checkpoint.tensors import TensorFile, checksum_of, write_tensors
-from paceline.checkpoint.tree import Packer, unpack
+from paceline.checkpoint.tensor_file import TensorFile, checksum_of, write_tensors
+from paceline.checkpoint.torch_state import StateLoader
+from paceline.checkpoint.tree import TreePacker, unpack
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.float8_e4m3fn]
 LEAVES = [None, True, -(2**70), 0.1, float("-inf"), "é\n", b"\0\xff", 2j, Path("a/b"), torch.float16]
@@ -19,12 +19,12 @@ LEAVES += [torch.device("cuda", 1), torch.Size([2, 3]), np.float32(0.1), {1, "a"
 
 
 def stored(state, path, present=None):
-    packer = Packer()
+    packer = TreePacker()
     checksum = write_tensors(path, packer.tensors, packer.pack(state), lambda: None)
     assert checksum == checksum_of(path, lambda: None)
     assert load_file(path).keys() == packer.tensors.keys()
     file = TensorFile(path, lambda: None)
-    return Restorer(torch.device("cpu"), "").loaded(unpack(file.state, file), present), packer.left_out
+    return StateLoader(torch.device("cpu"), "").loaded(unpack(file.state, file), present), packer.left_out
 
 
 def draw(dice, depth):

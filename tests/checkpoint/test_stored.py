@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from paceline.checkpoint.tensors import TensorFile
+from paceline.checkpoint.tensor_file import TensorFile
 from paceline.checkpoint.tree import unpack
 from paceline.cli import main
 from toy import assert_near, read

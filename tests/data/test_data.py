@@ -7,7 +7,6 @@ import gc
 import multiprocessing
 import os
 import random
-import types
 
 import numpy as np
 import pytest
@@ -23,8 +22,9 @@ from torch.utils.data import (
 import paceline
 import toy
 from paceline.data.batch import count_examples, to_device
-from paceline.data.kinds import check_source
+from paceline.data.inspection import check_source
 from paceline.data.sharding import Sharder
+from paceline.distributed.topology import DataShard
 
 
 class Counting(IterableDataset):
@@ -282,11 +282,12 @@ def test_batch_norm_is_spared_a_batch_of_one_from_an_asynchronous_rules_queue(cp
 def test_one_device_evens_out_a_loader_only_where_the_user_did_not_choose_its_last_batch(
     batch_size, is_trial, sizes
 ):
-    alone = types.SimpleNamespace(rank=0, size=1)
-    sharder = Sharder(paceline.DataConfig(batch_size=batch_size), 0, alone, asynchronous=False)
+    sharder = Sharder(paceline.DataConfig(batch_size=batch_size), 0, DataShard(0, 1), asynchronous=False)
     sharder.attach(toy.make_model(), is_trial)
-    deal = sharder.deal(DataLoader(range(17), 8, shuffle=True), 8, 0, meet=lambda value: [value])
-    assert (deal and [len(batch) for batch in deal.batches]) == sizes
+    sampler = sharder.sampler_for(
+        DataLoader(range(17), 8, shuffle=True), 8, 0, all_gather=lambda value: [value]
+    )
+    assert (sampler and [len(batch) for batch in sampler.batches]) == sizes
 
 
 def _workers_left_after_a_stop():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import gpusim
 import paceline
 import toy
-from paceline.data.copying import BatchCopier
+from paceline.data.batch import BatchCopier
 from paceline.settings import MiB
 
 GPU = torch.device("cuda", 0)
@@ -65,7 +65,7 @@ def _load(source, workers):
         toy.attach(run)
         means = [look(batch)["mean"].item() for batch in run.batches(source, _collate)]
         score = run.evaluate(look, source, _collate)["mean"]
-        return means, score, seen, pinning_threads, run._parts.loop.stopwatch.samples
+        return means, score, seen, pinning_threads, run._runtime.step.throughput.samples
 
 
 @pytest.mark.parametrize(("source", "workers"), [(range(6), 0), (range(6), 1), (Stream(), 1)])
@@ -180,7 +180,7 @@ def _waiting_share(is_gpu_busy):
             gpusim.stall(is_gpu_busy)
             time.sleep(0.3 * run.rank)
         gpusim.stall(False)
-        seconds = run._parts.loop.stopwatch.pace().seconds
+        seconds = run._runtime.step.throughput.pace().seconds
         return seconds.waiting / (seconds.compute + seconds.sync + seconds.waiting)
 
 

@@ -13,7 +13,7 @@ import torch
 import paceline
 import toy
 from oracle import Oracle
-from paceline.distributed import world
+from paceline.distributed import worker
 from paceline.sync.transports.host import HostTransport
 
 TRANSPORTS = ["shared", "collective"]
@@ -71,11 +71,11 @@ def _grow(run, model):
 
 
 def _die_in_a_sync(run, model):
-    HostTransport._answer = lambda *_: _die(run, model)
+    HostTransport._update_slice = lambda *_: _die(run, model)
 
 
 def _freeze_in_a_sync(run, model):
-    HostTransport._answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    HostTransport._update_slice = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_stuck_rank_is_named_after_the_timeout(cpu, transport, fault):
 
 
 def _freeze_rank_0_and_its_store():
-    world._LEAST_START_S = 4
+    worker._LEAST_START_S = 4
     with toy.new_run(timeout_s=2) as run:
         _, loss_fn = toy.attach(run)
         for batch in run.batches(_endless(run)):

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+import types
 
 import pytest
 import torch
@@ -15,8 +16,8 @@ from safetensors.torch import load_file
 
 import paceline
 import toy
-from paceline.distributed import pulses
-from paceline.distributed.world import World
+from groups import connected
+from paceline.distributed import liveness
 
 CALL_WAITS, GPU_WAITS = {"GPUSIM_NCCL_HANG": 1}, {"GPUSIM_NCCL_HANG": 2}
 OWN_NODES = {"LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0}
@@ -35,7 +36,7 @@ def _assert_reported(outcome, folder, cause):
 
 
 def _reduce_until_lost(lost_rank, number, timeout_s=600, calls=1):
-    pulses.LEAST_SILENCE_S = 1
+    liveness.LEAST_SILENCE_S = 1
     with toy.new_run(sync=paceline.NoSync(), timeout_s=timeout_s) as run:
         toy.attach(run)
         for step in run.batches(itertools.count()):
@@ -84,17 +85,17 @@ def _lose_rank_1_before_writing(what):
     stop = paceline.StopConfig(metric="score") if what == "best" else paceline.StopConfig()
     with toy.new_run(sync=paceline.NoSync(), stop=stop) as run:
         model, _ = toy.attach(run)
-        world = run._parts.world
+        world = run._runtime.world
 
         def spoil():
             if run.rank == 0:
                 # The simulator's NCCL would block the host for a peer that is alive.
-                peer = next(iter(world.watch.neighbours.values()))
+                peer = next(iter(world.worker.heartbeat.neighbours.values()))
                 peer.kill()
                 peer.wait()
                 dist.all_reduce(model[0].weight.data)
-                # The meetings succeed, as if rank 1's host had run that far ahead of its GPU.
-                world.link.shortcut = lambda slot: bytes(slot) * 2
+                # The check-ins succeed, as if rank 1's host had run that far ahead of its GPU.
+                world.host.route_through(types.SimpleNamespace(exchange=lambda slot, _: bytes(slot) * 2))
             else:
                 time.sleep(60)
 
@@ -123,7 +124,7 @@ def _lose_rank_1_after_training():
         torch.save(toy.weights_of(model), f"weights{run.rank}.pt")
         if run.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        while not run._parts.world.watch.has_aborted:
+        while not run._runtime.worker.heartbeat.has_aborted:
             time.sleep(0.1)
 
 
@@ -133,19 +134,13 @@ def test_a_model_that_was_trained_before_the_abort_is_still_written(sim, tmp_pat
     toy.assert_same(load_file(tmp_path / "run/model.safetensors"), torch.load(tmp_path / "weights0.pt"))
 
 
-def _connected(timeout_s):
-    world = World(timeout_s)
-    world.connect()
-    return world
-
-
 def _receive_from_a_live_peer():
-    world = _connected(600)
+    world = connected(600).world
     if world.rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     if world.rank == 1:
         time.sleep(60)
-    world.link.wait([world.link.receive(torch.empty(1), 1)])
+    world.host.wait([world.host.receive(torch.empty(1), 1)])
 
 
 @pytest.mark.slow
@@ -153,15 +148,15 @@ def test_a_gloo_transfer_ends_when_a_third_rank_is_killed(cpu):
     assert "Lost rank 2" in cpu.outcomes(_receive_from_a_live_peer, 3, until=[0], timeout_s=30)[0].error
 
 
-def _notices_after(act, timeout_s, least_silence_s=pulses.LEAST_SILENCE_S):
-    pulses.LEAST_SILENCE_S = least_silence_s
-    world = _connected(timeout_s)
+def _flags_after(act, timeout_s, least_silence_s=liveness.LEAST_SILENCE_S):
+    liveness.LEAST_SILENCE_S = least_silence_s
+    world = connected(timeout_s).world
     act(world)
-    return world.notices
+    return world.worker.heartbeat.flags
 
 
 def _finish_first(world):
-    world.close() if world.rank == 1 else time.sleep(3)
+    world.worker.heartbeat.close() if world.rank == 1 else time.sleep(3)
 
 
 def _hold_the_gil(world):
@@ -172,18 +167,18 @@ def _hold_the_gil_while_the_other_trains(world):
     if world.rank == 1:
         ctypes.PyDLL(None).sleep(3)
     for _ in range(10 if world.rank == 1 else 40):
-        world.show_progress()
+        world.worker.show_progress()
         time.sleep(0.1)
 
 
 def _suspend_the_job(world):
-    first, second = world.gather(os.getpid())
+    first, second = world.all_gather(os.getpid())
     if world.rank == 0:
         script = f"sleep 1.5; kill -STOP {second}; sleep 0.7; kill -STOP {first}; sleep 7"
         subprocess.Popen(f"{script}; kill -CONT {first}; sleep 0.7; kill -CONT {second}", shell=True)
     else:
         time.sleep(4)
-    world.gather(None)
+    world.barrier()
     time.sleep(0.5)
 
 
@@ -199,4 +194,4 @@ def _suspend_the_job(world):
     ids=lambda case: case[0].__name__,
 )
 def test_a_sound_rank_is_never_taken_for_lost(cpu, case):
-    assert cpu(_notices_after, 2, *case) == [{}, {}]
+    assert cpu(_flags_after, 2, *case) == [{}, {}]

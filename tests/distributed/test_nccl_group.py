@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline.distributed.nccl import all_to_all_bytes
-from paceline.distributed.world import World
+from groups import connected
+from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.train.precision import autocast_for
 
@@ -22,14 +22,13 @@ def _open(scripts_backend=None, **keywords):
     logging.getLogger("paceline").addHandler(logged := logging.handlers.BufferingHandler(10))
     if scripts_backend:
         dist.init_process_group(scripts_backend)
-    world = World(timeout_s=100)
-    world.connect()
-    world.choose_device("cuda", "auto")
-    world.bind_device()
+    topology = connected(timeout_s=100)
+    topology.choose_device("cuda", "auto")
+    topology.bind_device()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*timeout")
-        world.open_default_group(**keywords)
-    options = world.nccl._get_backend(world.device).options
+        topology.open_device_group(**keywords)
+    options = topology.world.nccl._get_backend(topology.worker.device).options
     return {
         "channels": os.environ.get(VARIABLE),
         "warnings": [record.getMessage() for record in logged.buffer],

@@ -48,8 +48,8 @@ def _with_and_without_a_loan(rule, dtype):
     for activation_mib in (0, 200):
         with toy.new_run(run_dir=f"run{activation_mib}", sync=rule) as run:
             if not activation_mib:
-                run._parts.controller.transport.staging_in = lambda _: StagedTransport.staging_in(
-                    run._parts.controller.transport, None
+                run._runtime.sync.transport.staging_in = lambda _: StagedTransport.staging_in(
+                    run._runtime.sync.transport, None
                 )
             results.append((_train(run, activation_mib, dtype)["weights"], max(sizes, default=0)))
     return results

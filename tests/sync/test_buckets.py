@@ -14,7 +14,8 @@ import gpusim
 import paceline
 import resuming
 import toy
-from paceline.sync import buckets
+from paceline._torch import shares_storage
+from paceline.sync.gradients import buckets
 from test_cuda_path import MiB, _waits_by_step, train_wide
 from test_gradients import _beside_ddp, _check_caught_up, _uneven_with_a_schedule
 
@@ -125,10 +126,10 @@ def test_a_gradient_that_backward_still_reads_is_left_alone_on_gpus(cuda):
 
 def test_torch_tells_whether_a_storage_is_shared():
     layer, shared = nn.Linear(4, 4), []
-    layer.weight.register_post_accumulate_grad_hook(lambda p: shared.append(buckets.shares_storage(p.grad)))
+    layer.weight.register_post_accumulate_grad_hook(lambda p: shared.append(shares_storage(p.grad)))
     layer(torch.ones(2, 4)).sum().backward()
     view = layer.weight.grad[0].detach()
-    assert [*shared, buckets.shares_storage(view)] == [False, True]
+    assert [*shared, shares_storage(view)] == [False, True]
 
 
 def _seen_from_inside_backward(own_loop):

@@ -8,7 +8,7 @@ import paceline
 import resuming
 import toy
 from paceline.sync import footprint
-from paceline.sync.codecs import Int3, Int8, open_codec
+from paceline.sync.compression.codecs import Int3, Int8, open_codec
 from test_cuda_path import MiB, train_wide
 from test_rules import _check_each, _train_each
 

@@ -8,14 +8,14 @@ import gpusim
 import paceline
 import resuming
 import toy
-from paceline.sync.frozen import FrozenWatch
+from paceline.sync.checksums import FrozenChecksums
 
 MiB = 2**20
 
 
 def _note_reads():
-    reads, read = [], FrozenWatch._read
-    FrozenWatch._read = lambda watch: reads.append(None) or read(watch)
+    reads, read = [], FrozenChecksums._read
+    FrozenChecksums._read = lambda watch: reads.append(None) or read(watch)
     return reads
 
 

@@ -13,8 +13,8 @@ import torch
 
 import gpusim
 from gpusim.triton_launches import interpret
-from paceline.sync.codecs import open_codec
-from paceline.sync.fused_codecs import MOST_ROWS, FusedInt3, FusedInt8
+from paceline.sync.compression.codecs import open_codec
+from paceline.sync.compression.fused_codecs import MOST_ROWS, FusedInt3, FusedInt8
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 FUSED = {"int8": FusedInt8, "int3": FusedInt3}
@@ -356,7 +356,7 @@ def test_kernels_that_fail_or_are_wrong_give_way_to_the_eager_codec_with_one_war
 def test_triton_is_imported_only_for_a_codec_that_has_kernels(sim, tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys, torch\n"
-        "from paceline.sync.codecs import open_codec\n"
+        "from paceline.sync.compression.codecs import open_codec\n"
         "for name, device in ('int8', 'cpu'), ('bf16', 'cuda:0'), ('int8', 'cuda:0'):\n"
         "    print(type(open_codec(name, torch.device(device))).__name__, 'triton' in sys.modules)\n"
     )

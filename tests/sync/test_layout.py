@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from paceline._torch import tables_of
-from paceline.data.dealing import Batches, count_rounds, even_out
+from paceline._torch import copy_each, scale_each, tables_of
+from paceline.data.sampler import BatchList, count_rounds, even_out
 from paceline.sync import layout
+from paceline.tensors import in_memory_order
 
 
 def _random_view(rng):
@@ -23,7 +24,7 @@ def test_chunks_cover_each_element_once_and_nothing_else(seed):
     rng = random.Random(seed)
     bases, views = zip(*(_random_view(rng) for _ in range(8)), strict=True)
     ranks, chunk_bytes = rng.randint(1, 4), rng.choice([32, 104, 4096])
-    for chunk in layout.cut(map(layout.in_memory_order, views), chunk_bytes, ranks, exact=False):
+    for chunk in layout.cut(map(in_memory_order, views), chunk_bytes, ranks, exact=False):
         assert chunk.slice_numel * ranks * chunk.summed_as.itemsize <= chunk_bytes
         staging = torch.empty(chunk.numel, dtype=chunk.dtype)
         chunk.pack(staging)
@@ -40,7 +41,7 @@ def test_chunks_cover_each_element_once_and_nothing_else(seed):
 def test_an_element_keeps_its_owner_and_its_place_whatever_the_chunks(seed):
     rng = random.Random(seed)
     sizes, ranks = [rng.randint(1, 60) for _ in range(rng.randint(1, 5))], rng.randint(1, 9)
-    (group,) = layout.deal(
+    (group,) = layout.partition_by_dtype(
         torch.arange(1.0, 1 + sum(sizes)).split(sizes), ranks, False, rng.choice([1, 4, 16])
     )
     group.pack(padded := torch.zeros(ranks * group.slice_numel))
@@ -52,8 +53,8 @@ def test_an_element_keeps_its_owner_and_its_place_whatever_the_chunks(seed):
 
 def test_torchs_list_operations_do_what_syncs_rely_on():
     tensors = [torch.zeros(2), torch.zeros(1)]
-    layout.copy_each(tensors, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])
-    layout.scale_each(tensors, 2.0)
+    copy_each(tensors, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])
+    scale_each(tensors, 2.0)
     torch.testing.assert_close(
         layout.largest_magnitudes(tensors), torch.tensor([6, torch.nan]), equal_nan=True
     )
@@ -86,20 +87,20 @@ def test_a_modules_tables_are_live():
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_every_rank_gets_equally_many_batches(ranks, size):
     for examples in range(1, 90):
-        batches = list(Batches(range(examples), size, ranks, drop_last=False))
+        batches = list(BatchList(range(examples), size, ranks, drop_last=False))
         assert len(batches) == ranks * count_rounds(examples, size, ranks, drop_last=False)
         assert all(1 <= len(batch) <= size for batch in batches)
         dealt = [index for batch in batches for index in batch]
         assert dealt[:examples] == list(range(examples))
         assert len(dealt) == max(examples, len(batches))
-        dropped = list(Batches(range(examples), size, ranks, drop_last=True))
+        dropped = list(BatchList(range(examples), size, ranks, drop_last=True))
         assert [len(batch) for batch in dropped] == [size] * (examples // (size * ranks) * ranks)
 
 
 def test_the_last_batches_are_evened_out():
-    assert [len(batch) for batch in Batches(range(103), 16, 3, False)] == [16] * 6 + [3, 2, 2]
-    assert [len(batch) for batch in Batches(range(66), 32, 2, False)] == [17, 17, 16, 16]
-    assert [len(batch) for batch in Batches(range(97), 16, 3, False)] == [16] * 3 + [9] + [8] * 5
+    assert [len(batch) for batch in BatchList(range(103), 16, 3, False)] == [16] * 6 + [3, 2, 2]
+    assert [len(batch) for batch in BatchList(range(66), 32, 2, False)] == [17, 17, 16, 16]
+    assert [len(batch) for batch in BatchList(range(97), 16, 3, False)] == [16] * 3 + [9] + [8] * 5
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -4,7 +4,7 @@ import pytest
 
 import paceline
 import toy
-from paceline.sync.rule import check_shares, rules_by_name
+from paceline.sync.rules import check_shares, rules_by_name
 
 
 @pytest.mark.parametrize(

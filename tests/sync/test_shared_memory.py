@@ -11,7 +11,7 @@ import pytest
 import paceline
 import toy
 from oracle import Oracle
-from paceline.sync.transports import segment
+from paceline.sync.transports import shared
 
 
 def _no_space():
@@ -22,8 +22,8 @@ def _no_space():
 
 
 def _another_system():
-    segment.sys = type(sys)("sys")
-    segment.sys.platform = "darwin"
+    shared.sys = type(sys)("sys")
+    shared.sys.platform = "darwin"
 
 
 def _two_agents():
@@ -32,8 +32,8 @@ def _two_agents():
 
 def _another_host():
     if os.environ["RANK"] == "1":
-        original = segment._open
-        segment._open = lambda path, inode, token, nbytes: original(path, inode, b"other", nbytes)
+        original = shared._open
+        shared._open = lambda path, inode, token, nbytes: original(path, inode, b"other", nbytes)
 
 
 def _train_with(obstacle, transport):

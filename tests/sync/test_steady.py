@@ -14,15 +14,16 @@ import gpusim
 import paceline
 import resuming
 import toy
-from paceline.distributed.link import Link
-from paceline.sync import backward, buckets, graphs, reducers
+from paceline import _torch
+from paceline.distributed.host_group import HostGroup
+from paceline.sync.gradients import buckets
 
 STEPS, LATE = 14, 7
 
 
 def _count_gathers():
-    gathers, gather = [], Link.gather
-    Link.gather = lambda link, value: gathers.append(None) or gather(link, value)
+    gathers, gather = [], HostGroup.all_gather
+    HostGroup.all_gather = lambda *arguments: gathers.append(None) or gather(*arguments)
     return gathers
 
 
@@ -175,7 +176,7 @@ def _go_astray(fault, never_blocks=False):
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in model]
         run.attach(model, *optimizers)
         if never_blocks:
-            transport = run._parts.controller.transport
+            transport = run._runtime.sync.transport
             transport.start_sum = transport._all_gather = transport._reduce_scatter = lambda *_: []
         for batch in run.batches(Sized(run.rank)):
             own = fault if (run.rank, run.steps) == (1, LATE) else None
@@ -193,7 +194,7 @@ def _go_astray(fault, never_blocks=False):
             run.step(
                 lambda batch, factor=factor: model[0](batch[0], None).sum() * factor, batch, optimizers[0]
             )
-        return run._parts.controller.meetings.steady.exchanges
+        return run._runtime.coordinator.steady.exchanges
 
 
 FAULTS = {
@@ -425,17 +426,17 @@ def test_nan_that_has_spread_before_the_host_knew_is_traced_back_and_never_saved
 
 
 def test_torch_counts_nodes_and_passes_and_scales_while_it_checks():
-    weight, passes, before = torch.ones(1, requires_grad=True), [], graphs.nodes_made()
-    weight.register_hook(lambda _: passes.append(backward._backward_pass()))
+    weight, passes, before = torch.ones(1, requires_grad=True), [], _torch.nodes_made()
+    weight.register_hook(lambda _: passes.append(_torch.backward_pass_id()))
     loss = checkpoint(lambda inputs: inputs * weight, weight.sin(), use_reentrant=True)
-    assert graphs.nodes_made() - before == 2
+    assert _torch.nodes_made() - before == 2
     loss.backward()
     assert len(set(passes)) == 2
     tensors, flag = [torch.tensor([2.0]), torch.tensor([4.0, torch.inf])], torch.zeros(())
-    reducers.scale_and_check(tensors[:1], torch.tensor(0.5), flag)
+    _torch.scale_and_check(tensors[:1], torch.tensor(0.5), flag)
     assert (tensors[0].item(), flag.item()) == (1, 0)
-    reducers.scale_and_check(tensors, torch.tensor(0.5), flag)
-    reducers.divide_each(tensors, torch.tensor(2.0))
+    _torch.scale_and_check(tensors, torch.tensor(0.5), flag)
+    _torch.divide_each(tensors, torch.tensor(2.0))
     assert (tensors[1][0].item(), flag.item()) == (1, 1)
-    assert not buckets.may_share_storage(tensors)
-    assert buckets.may_share_storage([tensors[0][None]])
+    assert not _torch.may_share_storage(tensors)
+    assert _torch.may_share_storage([tensors[0][None]])

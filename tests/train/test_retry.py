@@ -44,7 +44,7 @@ def _train(where, steps=(2,), error=torch.OutOfMemoryError, micro="auto", rule=p
         for batch in run.batches(toy.stream(run.rank, 6)):
             is_tight, sizes = run.rank == 0 and run.steps in steps, []
             if where is None:
-                run._parts.stepper.settings.micro_batch_size = 2 if is_tight else 8
+                run._runtime.training.stepper.settings.micro_batch_size = 2 if is_tight else 8
             losses.append(run.step(loss_fn, batch))
             tried.append(sizes)
         return (toy.weights_of(model), losses, torch.rand(2, device=run.device)), tried

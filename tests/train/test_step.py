@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 import paceline
 import toy
 from paceline.data.batch import tensors_of
-from paceline.data.splitting import examples_in, split
+from paceline.data.micro_batches import examples_in, split
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.autotune.trial import Trial, run_trial
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.records.folder import BASELINE_LOG
 from paceline.records.memory import Finding
 from paceline.records.snapshot import Baseline
@@ -16,7 +16,7 @@ NO_COMMAND = "only the first run of a script can be run again, and not a noteboo
 
 
 def measure_baseline(
-    world: World, command: Sequence[str] | None, trial: Trial, run_dir: Path
+    world: Group, command: Sequence[str] | None, trial: Trial, run_dir: Path
 ) -> tuple[Baseline | None, list[Finding]]:
     """Rank 0 runs the trial, and the others wait on the host, so that it has the device to itself.
 
@@ -29,7 +29,7 @@ def measure_baseline(
             if command is not None:
                 log_path = run_dir / BASELINE_LOG
                 baseline, reason = run_trial(
-                    command, trial, Baseline, log_path, world.timeout_s, world.stay_alive
+                    command, trial, Baseline, log_path, world.worker.timeout_s, world.worker.stay_alive
                 )
         except OSError as error:
             reason = error
@@ -38,4 +38,4 @@ def measure_baseline(
             last_line = str(reason).strip().splitlines()[-1].rstrip(".")
             findings.append(Finding("baseline", None, f"There is no baseline: {last_line}.{see}"))
             log.warning("%s", findings[0].message)
-    return world.gather(baseline)[0], findings
+    return world.broadcast(baseline), findings

@@ -1,4 +1,4 @@
-"""What a run does differently when it is a trial."""
+"""What a run does differently when it is a trial: the engine's `TrialHook` for each purpose."""
 
 import traceback
 from collections.abc import Iterator, Mapping
@@ -7,22 +7,125 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline.autotune.calibrator import LARGE, Calibrator, Handles
+from paceline.autotune.calibrator import LARGE, Calibrator, Counted, Handles
 from paceline.autotune.sizes import Sizes
 from paceline.autotune.trial import Failure, Trial
 from paceline.data.batch import tensors_of, to_device
 from paceline.data.config import DataConfig
-from paceline.data.loaders import Counted
+from paceline.data.inspection import count_source
+from paceline.data.micro_batches import is_time_major, resized
 from paceline.data.sources import Sources
-from paceline.data.splitting import is_time_major, resized
 from paceline.errors import ConfigError, PacelineError
-from paceline.memory.monitor import MemoryMonitor
 from paceline.memory.oom import find_oom
 from paceline.recompute.budget import Budget
 from paceline.recompute.review import BudgetError
 from paceline.settings import AUTO
-from paceline.train.loop import Loop
 from paceline.train.step import Stepper
+from paceline.train.throughput import StepState
+
+# A trial times this many steps, or as many as take this long.
+_TIMED_STEPS, _TIMED_S = 10, 2.0
+_CONFIRMING_STEPS = 5
+
+
+class TimedTrial:
+    """Ends the script after a few typical steps: the baseline, or the confirmation of a batch size."""
+
+    def __init__(self, trial: Trial, step: StepState, device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._wanted_steps = _TIMED_STEPS if trial.purpose == "baseline" else _CONFIRMING_STEPS
+
+    def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]:
+        return batches
+
+    def after_step(self) -> None:
+        if self._step.awaits_training:
+            return
+        throughput, is_warm = self._step.throughput, self._step.is_warm
+        is_done = throughput.steady_steps >= self._wanted_steps or throughput.steady_seconds >= _TIMED_S
+        # So few steps are timed that the work which is still queued on the GPU matters.
+        if self._device.type == "cuda" and (is_done or not is_warm):
+            torch.cuda.synchronize()
+            throughput.end_step(0, is_warm)
+        if is_done:
+            raise SystemExit(0)
+
+    def after_training(self) -> None:
+        _end_if_trained(self._step)
+
+
+class CalibrationTrial:
+    """Feeds the script's loop batches of the sizes that the `Calibrator` chooses."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        device: torch.device,
+        budget: Budget,
+        stepper: Stepper,
+        sources: Sources,
+        stateful: Mapping[str, Any],
+        config: Mapping[str, Any],
+        takes_overrides: bool,
+    ) -> None:
+        self._device, self._stepper, self._sources = device, stepper, sources
+        self._sizes = sources.own_batch_size, stepper.settings.micro_batch_size
+        self._schedules = [(s, s.state_dict()) for s in stateful.values() if isinstance(s, LRScheduler)]
+        handles = Handles(
+            self._count,
+            self._resize,
+            self._set_sizes,
+            has_stepped=lambda: stepper.step_state.has_trained,
+            splits_batches=lambda: stepper.has_run_a_step,
+            tensors_of=tensors_of,
+            tracing=budget.tracing,
+            settings={key: str(value) for key, value in config.items()},
+            takes_overrides=takes_overrides,
+        )
+        self._calibrator = Calibrator(trial, device, stepper.memory, handles)
+
+    def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]:
+        yield from map(
+            self._with_schedules_rewound, self._calibrator.feed(batches, count_source(source), self._sizes[1])
+        )
+        self._set_sizes(*self._sizes)
+
+    def after_step(self) -> None:
+        """Do nothing, since the calibrator ends the script itself."""
+
+    def after_training(self) -> None:
+        _end_if_trained(self._stepper.step_state)
+
+    def _count(self, batch: Any, counted: int) -> int:
+        """Return a batch's examples.
+
+        A stream's batch was counted by its first dimension, which may be time.
+        """
+        asked = self._sources.own_batch_size
+        is_by_time = not self._sources.makes_batches and is_time_major(batch, asked) and asked == LARGE
+        return asked if is_by_time else counted
+
+    def _resize(self, batch: Any, examples: int, size: int) -> Any:
+        batch = resized(batch, examples, size)
+        return batch if self._device.type == "cpu" else to_device(batch, self._device)
+
+    def _set_sizes(self, batch_size: int, micro_batch_size: int | None) -> None:
+        self._sources.own_batch_size = batch_size
+        self._stepper.settings.micro_batch_size = micro_batch_size or (
+            batch_size if self._stepper.retry else None
+        )
+
+    def _with_schedules_rewound(self, counted: Counted) -> Counted:
+        # A calibration may take more steps than a schedule has.
+        for scheduler, state in self._schedules:
+            scheduler.load_state_dict(state)
+        return counted
+
+
+def _end_if_trained(step: StepState) -> None:
+    """End the trial, unless its loops have only read data so far. A later one may train."""
+    if not step.awaits_training:
+        raise SystemExit(0)
 
 
 def sizes_in(trial: Trial, data: DataConfig) -> Sizes:
@@ -30,64 +133,6 @@ def sizes_in(trial: Trial, data: DataConfig) -> Sizes:
     if data.micro_batch_size == AUTO:
         return Sizes(batch_size, trial.micro_batch_size or batch_size)
     return Sizes(batch_size, None if data.micro_batch_size is None else int(data.micro_batch_size))
-
-
-def feed_for_calibration(
-    trial: Trial,
-    device: torch.device,
-    memory: MemoryMonitor,
-    budget: Budget,
-    loop: Loop,
-    stepper: Stepper,
-    sources: Sources,
-    stateful: Mapping[str, Any],
-    config: Mapping[str, Any],
-    takes_overrides: bool,
-) -> None:
-    settings = stepper.settings
-    micro = settings.micro_batch_size
-
-    def resize(batch: Any, examples: int, size: int) -> Any:
-        batch = resized(batch, examples, size)
-        return batch if device.type == "cpu" else to_device(batch, device)
-
-    def set_sizes(batch_size: int, micro_batch_size: int | None) -> None:
-        sources.dealt_size = batch_size
-        settings.micro_batch_size = micro_batch_size or (batch_size if settings.retrier else None)
-
-    def count(batch: Any, counted: int) -> int:
-        """A stream's batch is counted by its first dimension, which may be time."""
-        asked = sources.dealt_size
-        return (
-            asked if not sources.deals_batches and is_time_major(batch, asked) and asked == LARGE else counted
-        )
-
-    def rewound(item: Counted) -> Counted:
-        """A calibration may take more steps than a schedule has."""
-        for scheduler, state in schedules:
-            scheduler.load_state_dict(state)
-        return item
-
-    schedules = [(each, each.state_dict()) for each in stateful.values() if isinstance(each, LRScheduler)]
-    handles = Handles(
-        count,
-        resize,
-        set_sizes,
-        has_stepped=lambda: loop.has_stepped() or not stepper.optimizers,
-        splits_batches=lambda: stepper.has_run_a_step,
-        tensors_of=tensors_of,
-        tracing=budget.tracing,
-        settings={key: str(value) for key, value in config.items()},
-        takes_overrides=takes_overrides,
-    )
-    calibrator = Calibrator(trial, device, memory, handles)
-    batch_size = sources.dealt_size
-
-    def refeed(feed: Iterator[Counted], examples: int | None) -> Iterator[Counted]:
-        yield from map(rewound, calibrator.feed(feed, examples, micro))
-        set_sizes(batch_size, micro)
-
-    loop.refeed = refeed
 
 
 def failure_of(error: BaseException, exhaustion: str | None) -> Failure:

@@ -16,7 +16,7 @@ from paceline.autotune.calibrator import LARGE
 from paceline.autotune.finder import BudgetSearch, Search, usable_bytes
 from paceline.autotune.trial import Trial, TrialFailed, run_trial
 from paceline.distributed.device import identify, total_bytes_of
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.nvml import Card
@@ -26,7 +26,7 @@ from paceline.records.schema import read_record
 from paceline.records.snapshot import Baseline
 from paceline.settings import AUTO, format_bytes
 from paceline.sync.footprint import communicator_bytes, sync_bytes
-from paceline.sync.rule import SyncRule
+from paceline.sync.rules import SyncRule
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class BatchSizer:
     """For each kind of device, the rank with the least room searches. The smallest answer wins."""
 
     def __init__(
-        self, world: World, command: Sequence[str] | None, run_dir: Path, memory: MemoryConfig, rule: SyncRule
+        self, world: Group, command: Sequence[str] | None, run_dir: Path, memory: MemoryConfig, rule: SyncRule
     ) -> None:
         self._world, self._command, self._dir = world, command, run_dir
         self._memory, self._rule = memory, rule
@@ -70,7 +70,7 @@ class BatchSizer:
         unrelated = (*_UNRELATED_KEYS, *(() if self._rule.overlap_steps else ["sync.every"]))
         related = [item for item in settings.items() if not item[0].startswith(unrelated)]
         digest = hashlib.blake2b(repr(related).encode(), digest_size=8).hexdigest()
-        saved = world.gather(read_record(Sizes, path) if world.rank == 0 and path.exists() else None)[0]
+        saved = world.broadcast(read_record(Sizes, path) if world.rank == 0 and path.exists() else None)
         if saved is not None and saved.settings == digest:
             self._say(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
             return replace(saved, trials=0)
@@ -81,13 +81,13 @@ class BatchSizer:
         kind, capacity_bytes = self._room()
         alike = [
             (room or 0, rank)
-            for rank, (other, room) in enumerate(world.gather((kind, capacity_bytes)))
+            for rank, (other, room) in enumerate(world.all_gather((kind, capacity_bytes)))
             if other == kind
         ]
         own = None
         if min(alike)[1] == world.rank:
             own = self._search(None if batch_size == AUTO else batch_size, capacity_bytes)
-        answers = [answer for answer in world.gather(own) if answer]
+        answers = [answer for answer in world.all_gather(own) if answer]
         sizes = min(answers, key=lambda answer: (answer.batch_size, answer.micro_batch_size))
         micro = None if micro_batch_size is None else sizes.micro_batch_size
         sizes = replace(sizes, micro_batch_size=micro, settings=digest, trials=max(a.trials for a in answers))
@@ -108,7 +108,7 @@ class BatchSizer:
         if free_bytes is None:
             return identify(world.device), None
         limit_bytes = self._memory.limit_bytes(properties.total_memory) or free_bytes
-        return properties.name, min(limit_bytes, free_bytes // world.ranks_on_device)
+        return properties.name, min(limit_bytes, free_bytes // world.worker.ranks_on_device)
 
     def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
         world, kind = self._world, self._world.device.type
@@ -126,9 +126,9 @@ class BatchSizer:
             )
         if batch_size is not None and calibration.curves and not calibration.split_curves:
             return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
-        capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.ranks_on_device
+        capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.worker.ranks_on_device
         added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
-        if kind == "cpu" or world.backend == "nccl":
+        if kind == "cpu" or world.worker.backend == "nccl":
             added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)
 
         def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
@@ -165,7 +165,12 @@ class BatchSizer:
         self._say(f"Trial {self._trials} on {self._world.device}: {what}", from_any_rank=True)
         world = self._world
         return run_trial(
-            self._command or (), trial, kind, self._dir / TRIALS_LOG, world.timeout_s, world.stay_alive
+            self._command or (),
+            trial,
+            kind,
+            self._dir / TRIALS_LOG,
+            world.worker.timeout_s,
+            world.worker.stay_alive,
         )
 
     def _say(self, line: str, from_any_rank: bool) -> None:

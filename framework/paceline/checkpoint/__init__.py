@@ -1,1 +1,1 @@
-"""Checkpoints on disk: their files, and the state of torch's objects. It knows nothing of training."""
+"""Checkpoints as files: their format, their folder, and the state of torch's objects."""

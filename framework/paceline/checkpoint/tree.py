@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.checkpoint.tensors import CODES, TensorFile
+from paceline._torch import sparse_parts
+from paceline.checkpoint.tensor_file import CODES, TensorFile
+from paceline.tensors import view_identity_of
 
 _SCALARS = (type(None), bool, int, str)
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -34,7 +36,7 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor that is still in its file. There its dimensions lie in `order`, as they did in memory."""
 
     file: TensorFile
@@ -48,7 +50,7 @@ class Stored:
         return is_storable(tensor) and (tensor.dtype, tuple(tensor.shape)) == (self.dtype, self.shape)
 
     def read(self, gpu: torch.device | None = None) -> Tensor:
-        """A new tensor, on the host unless it came from a GPU and one is given."""
+        """Return a new tensor, on the host unless it came from a GPU and one is given."""
         shape, device = [self.shape[axis] for axis in self.order], gpu if gpu and self.was_on_gpu else "cpu"
         tensor = torch.empty(shape, dtype=self.dtype, device=device)
         self.file.read_into(tensor, self.name)
@@ -60,16 +62,16 @@ class Stored:
         else:
             tensor.detach().copy_(self.read())
 
-    def read_part(self, first: int, count: int) -> Tensor:
-        part = torch.empty(count, dtype=self.dtype, device="cpu")
-        self.file.read_into(part, self.name, first)
-        return part
+    def read_part_into(self, target: Tensor, first: int) -> None:
+        self.file.read_into(target, self.name, first)
 
 
 @dataclass(frozen=True)
 class StoredSparse:
-    indices: Stored
-    values: Stored
+    """A sparse tensor that is still in its file."""
+
+    indices: StoredTensor
+    values: StoredTensor
     shape: list[int]
     is_coalesced: bool
 
@@ -80,8 +82,11 @@ class StoredSparse:
         )
 
 
-class Packer:
-    """`tensors` are views of the state's own, and `left_out` has the values that cannot be stored."""
+class TreePacker:
+    """Turns nested state into JSON, and collects its tensors by their paths.
+
+    `tensors` are views of the state's own, and `left_out` has the values that cannot be stored.
+    """
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -117,7 +122,7 @@ class Packer:
 
     def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
         strides = tensor.stride()
-        identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, strides, tensor.device, tensor.is_conj())
+        identity = view_identity_of(tensor)
         if identity not in self._nodes:
             name = path[1:] if path[1:] not in self.tensors else f"{path[1:]}#{len(self.tensors)}"
             self._nodes[identity] = node = {"tensor": name, "gpu": tensor.is_cuda}
@@ -132,7 +137,8 @@ class Packer:
     def _sparse(self, tensor: Tensor, path: str) -> dict[str, Any]:
         if tensor.layout is not torch.sparse_coo:
             return self._leave_out(tensor, path)
-        parts = [self._tensor(part, path) for part in _entries_of(tensor)]
+        # Coalescing would change the order in which the entries are later summed.
+        parts = [self._tensor(part, path) for part in sparse_parts(tensor)]
         return {"sparse": parts, "shape": tensor.shape, "is_coalesced": tensor.is_coalesced()}
 
     def _leave_out(self, value: object, path: str) -> dict[str, Any]:
@@ -141,7 +147,7 @@ class Packer:
 
 
 def unpack(node: Any, file: TensorFile) -> Any:
-    """The state, with `Stored` in place of each tensor."""
+    """Return the state that was packed, with a `StoredTensor` in place of each tensor."""
     if isinstance(node, list):
         return [unpack(item, file) for item in node]
     if not isinstance(node, dict):
@@ -152,7 +158,7 @@ def unpack(node: Any, file: TensorFile) -> Any:
         order = node.get("order") or list(range(len(node.get("shape", laid_out))))
         shape = node["shape"] if "dtype" in node else [laid_out[order.index(at)] for at in range(len(order))]
         dtype = _dtype_named(node["dtype"]) if "dtype" in node else dtype
-        return Stored(file, content, dtype, tuple(shape), order, node["gpu"])
+        return StoredTensor(file, content, dtype, tuple(shape), order, node["gpu"])
     if tag == "dict":
         return {key: unpack(item, file) for key, item in content.items()}
     if tag in _WORDS:
@@ -171,7 +177,7 @@ def unpack(node: Any, file: TensorFile) -> Any:
 
 
 def is_storable(value: Any) -> bool:
-    """Whether it is a tensor whose elements lie plainly in memory."""
+    """Say whether it is a tensor whose elements lie plainly in memory."""
     if type(value) not in (Tensor, nn.Parameter) and not (
         isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
     ):
@@ -179,11 +185,6 @@ def is_storable(value: Any) -> bool:
     return bool(
         value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
     )
-
-
-def _entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
-    """The public calls need it coalesced, which would change the order in which it is later summed."""
-    return sparse._indices(), sparse._values()
 
 
 def _dtype_named(name: str) -> torch.dtype:

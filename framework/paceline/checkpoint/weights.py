@@ -1,4 +1,4 @@
-"""Writing a model's weights."""
+"""Writing model.safetensors and best.safetensors."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from paceline.checkpoint.objects import plain_name
+from paceline.checkpoint.torch_state import plain_name
 from paceline.errors import PacelineError
+from paceline.tensors import view_identity_of
 
 
 def save_weights(model: nn.Module, path: Path) -> None:
@@ -23,7 +24,7 @@ def save_weights(model: nn.Module, path: Path) -> None:
         if not isinstance(tensor, Tensor):
             continue
         name = plain_name(key)
-        first = first_names.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
+        first = first_names.setdefault(view_identity_of(tensor), name)
         if first != name and tensor.numel():
             metadata[name] = first
             continue

@@ -1,15 +1,27 @@
-"""Batches of any nesting: tuples, lists, dicts, dataclasses and Hugging Face encodings."""
+"""Batches of any nesting, such as tuples, dicts and dataclasses: counting them, and moving them to a GPU."""
 
 import copy
 import dataclasses
+import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, default_collate
+
+from paceline.settings import KiB
 
 _WORKERS_MARK = "_paceline_from_worker"
+
+# A smaller copy is over sooner than the host can switch streams for it.
+_LEAST_BYTES = 256 * KiB
+# A batch holds its memory from its copy until its step has run, and the host may be many steps ahead.
+_MOST_AHEAD = 3
+# Reading the allocator's counters is too slow for every batch.
+_BATCHES_PER_READING = 8
 
 
 def copy_in_order(tensor: Tensor, device: torch.device) -> Tensor:
@@ -47,7 +59,7 @@ def is_from_worker(tensor: Tensor) -> bool:
 
 
 def count_examples(batch: Any) -> int | None:
-    """The length of the batch's first tensor or array, or else of its first list of plain values."""
+    """Return the length of the batch's first tensor or array, or else of its first list of plain values."""
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
     if hasattr(batch, "shape"):
@@ -64,7 +76,7 @@ def count_examples(batch: Any) -> int | None:
 
 
 def is_uncollated(batch: Any) -> bool:
-    """Whether it lists single examples, such as (image, label). Two records may be views of a whole batch."""
+    """Say whether it lists single examples, such as (image, label). Two may be views of a whole batch."""
     if type(batch) not in (list, tuple) or len(batch) < 3 or isinstance(batch[0], Tensor | PackedSequence):
         return False
     kinds = (list(map(kind_of, parts_of(record))) for record in batch)
@@ -74,7 +86,7 @@ def is_uncollated(batch: Any) -> bool:
 
 
 def _is_one_example(record: Any) -> bool:
-    """Two of a whole batch's fields would be equally long. Collated strings are a tuple."""
+    """Say whether no two fields are equally long, as a whole batch's are. Collated strings are a tuple."""
     fields = [part for part in parts_of(record) if part is not None]
     counts = (count_examples(list(field) if type(field) is tuple else field) for field in fields)
     lengths = [count for count in counts if count is not None]
@@ -82,7 +94,7 @@ def _is_one_example(record: Any) -> bool:
 
 
 def count_listed(batch: Any) -> int | None:
-    """The examples of a batch whose fields list each one's own tensors, such as images and their boxes.
+    """Count the examples of a batch whose fields list each one's own tensors, such as images and their boxes.
 
     Stacked tensors would agree in their first dimension, and the items of a list of fields would differ.
     """
@@ -96,7 +108,7 @@ def count_listed(batch: Any) -> int | None:
 
 
 def kind_of(item: Any) -> tuple[object, ...]:
-    """What the examples in one list have in common."""
+    """Return what the examples in one list have in common."""
     return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
 
 
@@ -116,7 +128,7 @@ def parts_of(batch: Any) -> Iterable[Any]:
 
 
 def map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
-    """A container of the same type, with each of its parts changed. Anything else stays as it is."""
+    """Return a container of the same type, with each of its parts changed. Anything else stays as it is."""
     if isinstance(batch, tuple | list):
         parts = [change(part) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
@@ -133,7 +145,7 @@ def map_parts(change: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _copy_of_mapping(batch: Mapping[Any, Any]) -> MutableMapping[Any, Any]:
-    """A shallow copy of a user's own mapping would share the dict inside it."""
+    """Copy a mapping and any dict inside it, which a shallow copy of a user's own would share."""
     if not isinstance(batch, MutableMapping):
         return {}
     twin = copy.copy(batch)
@@ -154,5 +166,77 @@ def _moves_itself(batch: Any) -> bool:
 
 
 def _pin_tensor(tensor: Tensor) -> Tensor:
-    """Pinning keeps the strides, and so cannot copy an expanded tensor."""
+    """Pin a tensor, unless it is expanded: pinning keeps the strides, and so cannot copy that."""
     return tensor.pin_memory() if tensor.layout is torch.strided and 0 not in tensor.stride() else tensor
+
+
+class BatchCopier:
+    """Copies an epoch's batches to the GPU on their own stream, while it computes on the batch before.
+
+    It never waits for the GPU, and draws no batch early. The copy stream has its own pool in torch's
+    allocator. So once memory runs short, the rest of the epoch is copied on the current stream, and the two
+    pools do not keep emptying each other.
+    """
+
+    def __init__(self, device: torch.device, source: Any) -> None:
+        self._device = device
+        self._gives_fresh_tensors = isinstance(source, DataLoader) and (
+            source.num_workers > 0 or source.collate_fn is default_collate
+        )
+        self._has_room, self._has_copied = True, False
+        self._batches = self._retries = 0
+        # An event for each copied batch whose step the GPU has not begun.
+        self._ahead: deque[torch.cuda.Event] = deque()
+
+    def move(self, batch: Any) -> Any:
+        """Return the batch on the device. What is then queued on the current stream runs after the copy."""
+        if self._device.type == "cpu":
+            return batch
+        while self._ahead and self._ahead[0].query():
+            self._ahead.popleft()
+        if not self._has_room or len(self._ahead) >= _MOST_AHEAD:
+            return to_device(batch, self._device)
+        self._has_copied = False
+        moved = to_device(batch, self._device, self._copy)
+        if self._has_copied:
+            compute = torch.cuda.current_stream(self._device)
+            compute.wait_stream(_copy_stream(self._device))
+            self._ahead.append(compute.record_event())
+            self._check_for_shortage()
+        return moved
+
+    def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        if not (self._has_room and self._may_overtake(tensor)):
+            return copy_in_order(tensor, device)
+        try:
+            with torch.cuda.stream(_copy_stream(device)):
+                copied = copy_in_order(tensor, device)
+        except torch.OutOfMemoryError:
+            self._has_room = False
+            return copy_in_order(tensor, device)
+        # Without this, the next copy could overwrite the block while queued kernels still read it.
+        copied.record_stream(torch.cuda.current_stream(device))
+        self._has_copied = True
+        return copied
+
+    def _may_overtake(self, tensor: Tensor) -> bool:
+        # Autograd would run a copy's backward on the copy's stream.
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+        if not is_plain or tensor.is_nested or tensor.nbytes < _LEAST_BYTES:
+            return False
+        # Work that is queued on the current stream may have yet to fill a buffer that the user pinned.
+        return self._gives_fresh_tensors or is_from_worker(tensor) or not tensor.is_pinned()
+
+    def _check_for_shortage(self) -> None:
+        """Stop using the copy stream once the allocator has had to give its cache back."""
+        if self._batches % _BATCHES_PER_READING == 0:
+            retries = torch.cuda.memory_stats_as_nested_dict(self._device)["num_alloc_retries"]
+            self._has_room &= self._batches == 0 or retries == self._retries
+            self._retries = retries
+        self._batches += 1
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one copy stream, since a new one could not use the blocks that this one has cached."""
+    return torch.cuda.Stream(device)

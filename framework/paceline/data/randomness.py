@@ -1,4 +1,4 @@
-"""Python's, NumPy's and torch's generators."""
+"""Seeding, saving and restoring the random generators of Python, NumPy and torch."""
 
 import contextlib
 import random
@@ -19,7 +19,7 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def part_ways(seed: int, rank: int) -> None:
+def seed_rank(seed: int, rank: int) -> None:
     """Give each rank its own stream. Rank 0 keeps the one it has, so one device equals a plain loop."""
     if rank:
         seed_all(derive_seed(seed, torch.initial_seed(), rank))
@@ -32,7 +32,7 @@ def seed_host(seed: int) -> None:
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """All of them, as a checkpoint stores them."""
+    """Return the state of all generators, as a checkpoint stores it."""
     version, words, spare = random.getstate()
     return {
         "python": (version, np.array(words, np.uint32), spare),

@@ -10,44 +10,55 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from paceline.data.config import DataConfig
-from paceline.data.dealing import Batches, Deal, count_rounds, has_batch_norm, leaves_one
-from paceline.data.kinds import batch_size_of, count_source, holds_examples, is_stream
-from paceline.data.loaders import index_sampler, listed_indices, plain_batching, sharding_sampler
-from paceline.distributed.agreement import require_same
-from paceline.distributed.world import World
+from paceline.data.inspection import (
+    batch_size_of,
+    count_source,
+    holds_examples,
+    index_sampler,
+    is_stream,
+    listed_indices,
+    plain_batching,
+    sharding_sampler,
+)
+from paceline.data.sampler import BatchList, DistributedBatchSampler, count_rounds, has_batch_norm, leaves_one
+from paceline.distributed.agreement import digest, require_same
+from paceline.distributed.topology import DataShard
 from paceline.errors import PacelineError
 from paceline.settings import AUTO
-from paceline.sync.replica import digest
 
 log = logging.getLogger(__name__)
 
-Meet = Callable[[Any], list[Any]]
+# Returns every shard's value. All ranks call it equally often, whatever their sources are.
+AllGather = Callable[[Any], list[Any]]
 
 
 class Sharder:
-    """`meet` shows every rank's value to all; all ranks call it equally often, whatever their sources are.
+    """Decides whether Paceline shards a source, and makes the sampler that does it.
 
     `size` is that of the batches that Paceline makes. A DataLoader has its own.
     """
 
-    def __init__(self, config: DataConfig, seed: int, world: World, asynchronous: bool) -> None:
-        self._config, self._seed, self._rank, self._ranks = config, seed, world.rank, world.size
-        # The ranks among which batches are evened out. Those that draw from a queue need no equal shares.
-        self.shares = 1 if asynchronous else world.size
+    def __init__(self, config: DataConfig, seed: int, shard: DataShard, asynchronous: bool) -> None:
+        self._config, self._seed, (self._shard, self._shards) = config, seed, shard
+        # The shards among which batches are evened out. Ranks that draw from a queue need no equal shares.
+        self.even_shards = 1 if asynchronous else shard.shards
         self._counted: WeakSet[DataLoader[Any]] = WeakSet()
         self._sharded: WeakSet[DataLoader[Any]] = WeakSet()
         self._needs_pairs = self._evens_loaders = False
 
     def attach(self, model: nn.Module, is_trial: bool) -> None:
-        """One device follows a DataLoader as a plain loop does, except in a trial or at a found size."""
+        """Note whether the model has BatchNorm, and so needs two examples in a batch.
+
+        One device follows a DataLoader as a plain loop does, except in a trial or at a found size.
+        """
         self._needs_pairs = has_batch_norm(model)
         self._evens_loaders = self._needs_pairs and (is_trial or self._config.batch_size == AUTO)
 
-    def shards(self, loader: DataLoader[Any]) -> bool:
-        """Whether Paceline chooses the loader's batches, and so iterates a copy of it."""
+    def is_sharded_here(self, loader: DataLoader[Any]) -> bool:
+        """Say whether Paceline chooses the loader's batches, and so iterates a copy of it."""
         if is_stream(loader) or loader in self._sharded:
             return False
-        if self._ranks > 1:
+        if self._shards > 1:
             return True
         plain = plain_batching(loader) if self._evens_loaders else None
         return bool(
@@ -57,14 +68,14 @@ class Sharder:
         )
 
     def steps(self, source: Any, size: int) -> int | None:
-        """How many batches a pass gives this rank, if that can be known."""
+        """Return how many batches an epoch gives this rank, if that can be known."""
         try:
             if isinstance(source, DataLoader):
-                if not self.shards(source):
+                if not self.is_sharded_here(source):
                     return len(source)
                 self._counted.add(source)
                 if (plain := plain_batching(source)) is None:
-                    return -(-len(source) // self._ranks)
+                    return -(-len(source) // self._shards)
                 return self._rounds(len(cast(Sized, plain.sampler)), plain.batch_size, plain.drop_last)
             if isinstance(source, IterableDataset):
                 return count_rounds(len(cast(Sized, source)), size, 1, self._config.drop_last)
@@ -74,64 +85,75 @@ class Sharder:
         except TypeError:
             return None
 
-    def deal(self, source: Any, size: int, epoch: int, meet: Meet) -> Deal | None:
-        """None for a source that makes this rank's batches itself."""
-        if self._is_own(source, meet):
-            _agree(meet, None)
+    def sampler_for(
+        self, source: Any, size: int, epoch: int, all_gather: AllGather
+    ) -> DistributedBatchSampler | None:
+        """Return the epoch's sampler, or None for a source that makes this rank's batches itself."""
+        if self._is_own(source, all_gather):
+            _agree(all_gather, None)
             if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
                 sampler.set_epoch(epoch)
             return None
         size = batch_size_of(source) or size
         if not isinstance(source, DataLoader):
-            _agree(meet, count := len(source))
+            _agree(all_gather, count := len(source))
             shuffles = self._config.shuffle
             order: Any = (
                 np.random.default_rng([self._seed, epoch]).permutation(count) if shuffles else range(count)
             )
-            deal = Deal(order, size, self.shares, self._config.drop_last, needs_pairs=self._needs_pairs)
-        elif (steps := self.steps(source, size)) is None or not self.shards(source):
+            sampler = DistributedBatchSampler(
+                order, size, self.even_shards, self._config.drop_last, needs_pairs=self._needs_pairs
+            )
+        elif (steps := self.steps(source, size)) is None or not self.is_sharded_here(source):
             # A sampler with no length may never end, so it cannot be drawn in advance.
-            _agree(meet, None)
+            _agree(all_gather, None)
             if steps == 0:
                 raise self._no_batches(count_source(source) or 0, size)
             return None
         elif (plain := plain_batching(source)) is not None:
-            deal = Deal(
-                self._draw(source, meet), size, self.shares, plain.drop_last, needs_pairs=self._needs_pairs
+            sampler = DistributedBatchSampler(
+                self._draw(source, all_gather),
+                size,
+                self.even_shards,
+                plain.drop_last,
+                needs_pairs=self._needs_pairs,
             )
         else:
-            deal = Deal(
-                self._draw(source, meet), None, self.shares, can_split=source.batch_sampler is not None
+            sampler = DistributedBatchSampler(
+                self._draw(source, all_gather),
+                None,
+                self.even_shards,
+                can_split=source.batch_sampler is not None,
             )
-        if not len(deal.batches):
-            raise self._no_batches(len(deal.order), size)
-        return deal
+        if not len(sampler.batches):
+            raise self._no_batches(len(sampler.order), size)
+        return sampler
 
-    def each_once(self, source: Any, size: int, meet: Meet) -> Sequence[Any] | None:
-        """All ranks' batches, with no example dropped or repeated. None for this rank's own source."""
-        is_own = self._is_own(source, meet)
+    def each_once(self, source: Any, size: int, all_gather: AllGather) -> Sequence[Any] | None:
+        """Return all shards' batches with no example dropped or repeated, or None for a rank's own source."""
+        is_own = self._is_own(source, all_gather)
         if isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler:
-            # It pads its shards with repeats, so its data set is dealt afresh.
-            _agree(meet, examples := len(cast(Sized, source.dataset)))
+            # It pads its shards with repeats, so its data set is sharded afresh.
+            _agree(all_gather, examples := len(cast(Sized, source.dataset)))
             own_size = batch_size_of(source)
-            return Batches(range(examples), own_size, 1, False) if own_size else range(examples)
+            return BatchList(range(examples), own_size, 1, False) if own_size else range(examples)
         if is_own:
-            _agree(meet, None)
+            _agree(all_gather, None)
             return None
         if isinstance(source, DataLoader):
-            order, plain = self._draw(source, meet), plain_batching(source)
-            return order if plain is None else Batches(order, plain.batch_size, 1, False)
-        _agree(meet, len(source))
-        return Batches(range(len(source)), size, 1, False)
+            order, plain = self._draw(source, all_gather), plain_batching(source)
+            return order if plain is None else BatchList(order, plain.batch_size, 1, False)
+        _agree(all_gather, len(source))
+        return BatchList(range(len(source)), size, 1, False)
 
-    def _is_own(self, source: Any, meet: Meet) -> bool:
-        """Whether the source gives this rank's own data. Samplers that list different examples do."""
-        may_list = self._ranks > 1 and isinstance(source, DataLoader) and not is_stream(source)
-        if len(set(meet(digest(listed_indices(source) if may_list else None)))) == 1 or not may_list:
+    def _is_own(self, source: Any, all_gather: AllGather) -> bool:
+        """Say whether the source gives this rank's own data. Samplers that list different examples do."""
+        may_list = self._shards > 1 and isinstance(source, DataLoader) and not is_stream(source)
+        if len(set(all_gather(digest(listed_indices(source) if may_list else None)))) == 1 or not may_list:
             return is_stream(source)
         if source in self._counted and source not in self._sharded:
             log.warning(
-                "This loader's sampler already shards, so a pass has len(loader)=%d steps, and not what "
+                "This loader's sampler already shards, so an epoch has len(loader)=%d steps, and not what "
                 "run.steps_per_epoch said before the ranks had compared their samplers.",
                 len(source),
             )
@@ -139,15 +161,20 @@ class Sharder:
         return True
 
     def _rounds(self, examples: int, size: int, drop_last: bool) -> int:
-        return -(-count_rounds(examples, size, self.shares, drop_last) * self.shares // self._ranks)
+        return -(
+            -count_rounds(examples, size, self.even_shards, drop_last) * self.even_shards // self._shards
+        )
 
-    def _draw(self, loader: DataLoader[Any], meet: Meet) -> list[Any]:
-        """Rank 0 alone runs the sampler, since the ranks' generators differ and a sampler may use any."""
+    def _draw(self, loader: DataLoader[Any], all_gather: AllGather) -> list[Any]:
+        """Return the order of the loader's sampler.
+
+        Only shard 0 runs it, since the ranks' generators differ.
+        """
         plain = plain_batching(loader)
         sampler = plain.sampler if plain is not None else index_sampler(loader)
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         drawn: list[Any] = _agree(
-            meet, examples, list(sampler) if self._rank == 0 else None, batch_size_of(loader)
+            all_gather, examples, list(sampler) if self._shard == 0 else None, batch_size_of(loader)
         )
         return drawn
 
@@ -158,14 +185,16 @@ class Sharder:
             )
         return PacelineError(
             f"The data set's {examples} examples do not fill one batch of {size} on each of "
-            f"{self._ranks} ranks, so drop_last drops them all. Lower the batch size, or turn it off."
+            f"{self._shards} ranks, so drop_last drops them all. Lower the batch size, or turn it off."
         )
 
 
-def _agree(meet: Meet, examples: int | None, order: Any = None, batch_size: int | None = None) -> Any:
-    """Check that the ranks deal out the same data, and return rank 0's order."""
+def _agree(
+    all_gather: AllGather, examples: int | None, order: Any = None, batch_size: int | None = None
+) -> Any:
+    """Check that the ranks shard the same data, and return shard 0's order."""
     source = "the rank's own stream" if examples is None else f"{examples} examples"
-    values = meet((source, batch_size, order))
+    values = all_gather((source, batch_size, order))
     require_same(
         [{"the source": source, "the batch size": size} for source, size, _ in values],
         "data",

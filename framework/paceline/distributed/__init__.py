@@ -1,1 +1,1 @@
-"""Rank, device and process groups. The only part that reads torchrun's variables."""
+"""The ranks of a run: how they connect, which groups they form, and how they notice a failure."""

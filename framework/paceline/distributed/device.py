@@ -1,13 +1,31 @@
-"""Which device and backend each rank uses."""
+"""Which device and backend each rank uses, and the settings of its NCCL communicator."""
 
+import contextlib
+import os
 import re
 import socket
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from paceline.distributed.launch import Launch
 from paceline.errors import ConfigError
+from paceline.settings import MiB
+
+# NCCL connects every channel to every peer for an all-to-all, and NVSwitch has 32 channels for each.
+_CHANNELS_VARIABLE, _CHANNELS = "NCCL_MAX_P2P_NCHANNELS", 2
+# With NCCL's default buffers, a channel takes 10 MiB to receive from a peer and 2 MiB to send to it.
+_CHANNEL_BYTES = 12 * MiB
+
+LATE_CHANNELS = (
+    "NCCL was started before this run, so Paceline cannot limit its channels, and compression's "
+    f"all-to-all may take up to 384 MiB of each GPU for every other rank. Set {_CHANNELS_VARIABLE}="
+    f"{_CHANNELS} in the environment."
+)
 
 
 def check_device(value: object) -> str:
@@ -18,7 +36,7 @@ def check_device(value: object) -> str:
 
 
 def choose_device(name: str, launch: Launch) -> torch.device:
-    """Creates no CUDA context."""
+    """Return this rank's device, without creating a CUDA context."""
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if not count:
         if name.startswith("cuda"):
@@ -35,12 +53,13 @@ def choose_device(name: str, launch: Launch) -> torch.device:
 
 
 def identify(device: torch.device) -> tuple[str, str]:
-    """The same on two ranks exactly when they share a device."""
+    """Return a value that is equal on two ranks exactly when they share a device."""
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
     return socket.gethostname(), card
 
 
 def choose_backend(name: str, identities: list[tuple[str, str]]) -> str:
+    """Return nccl or gloo, given every rank's `identify`."""
     on_cpu = [rank for rank, (_, card) in enumerate(identities) if card == "cpu"]
     if on_cpu and len(on_cpu) < len(identities):
         raise ConfigError(
@@ -62,7 +81,35 @@ def choose_backend(name: str, identities: list[tuple[str, str]]) -> str:
 
 
 def total_bytes_of(device: torch.device) -> int:
-    """What a fraction of the device is a fraction of. It creates no CUDA context."""
+    """Return the device's whole memory, without creating a CUDA context."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return psutil.virtual_memory().total
+
+
+def all_to_all_bytes(ranks: int) -> int:
+    """Return the device memory that NCCL takes on each rank for all-to-all, with Paceline's channel limit."""
+    return (ranks - 1) * _CHANNELS * _CHANNEL_BYTES
+
+
+def has_channel_limit() -> bool:
+    """Tell whether the limit is set, in the environment or in one of the files that NCCL reads."""
+    if _CHANNELS_VARIABLE in os.environ:
+        return True
+    for name in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if re.search(f"^{_CHANNELS_VARIABLE}=", Path(name).read_text(errors="replace"), re.MULTILINE):
+                return True
+    return False
+
+
+def limit_channels() -> None:
+    """Set the limit. NCCL reads it once, when the process makes its first communicator."""
+    os.environ[_CHANNELS_VARIABLE] = str(_CHANNELS)
+
+
+def group_options(timeout: timedelta) -> Any:
+    """Return NCCL options with a priority stream, so that collectives do not queue behind backward."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if it differs from the group's.
+    return options

@@ -1,21 +1,34 @@
-"""What torchrun tells a worker, and what a worker tells torchrun."""
+"""What torchrun and a worker tell each other, and how the workers of one attempt find each other."""
 
 import contextlib
+import hashlib
 import json
 import os
+import secrets
+import socket
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from paceline.errors import PacelineError, PeerError, Preempted
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PREFIXES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "PACELINE_STATUS_FILE")
 
+_LONGEST_PAUSE_S = 0.1
+_RENDEZVOUS_PORT = 29400
+
 
 @dataclass(frozen=True)
 class Launch:
+    """Describes how this process was started. No other code reads torchrun's environment variables."""
+
     rank: int
     size: int
     local_rank: int
@@ -61,6 +74,7 @@ class Launch:
 
 
 def environment_for_one_process() -> dict[str, str]:
+    """Return this process's environment without torchrun's variables, for a child that runs alone."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -69,7 +83,10 @@ def environment_for_one_process() -> dict[str, str]:
 
 
 def tell_job_script(status: str) -> None:
-    """torchrun's exit code is 1 however its workers ended, so a script that requeues names a file."""
+    """Write the run's status to the file that a job script has named.
+
+    torchrun's exit code is 1 however its workers ended, so a script that requeues reads this instead.
+    """
     if path := os.environ.get("PACELINE_STATUS_FILE"):
         with contextlib.suppress(OSError):
             Path(path).write_text(f"{status}\n")
@@ -95,3 +112,60 @@ def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
     except OSError:
         return False
     return True
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
+    """Return a name, equal on all ranks, that no earlier attempt of this job had.
+
+    Earlier attempts' keys stay in torchrun's store, and its count of restarts differs between nodes. So each
+    rank posts a fresh token, and then a digest of all the tokens that it sees. An earlier attempt's rank
+    cannot have seen this one's token, so equal digests mean that all are here.
+    """
+    tokens, digests = ([f"{kind}/{other}" for other in range(size)] for kind in ("token", "digest"))
+    store.set(tokens[rank], secrets.token_hex(8))
+    for key in tokens + digests if rank == 0 else ():
+        store.compare_set(key, "", "none")
+    deadline, pause_s, absent = time.monotonic() + timeout_s, 0.002, [0]
+    while time.monotonic() < deadline:
+        if store.check(tokens + digests):
+            own = hashlib.blake2b(b"".join(store.multi_get(tokens)), digest_size=6).hexdigest()
+            store.set(digests[rank], own)
+            absent = [other for other, seen in enumerate(store.multi_get(digests)) if seen.decode() != own]
+            if not absent:
+                return own
+        time.sleep(pause_s := min(pause_s * 1.2, _LONGEST_PAUSE_S))
+    raise PeerError(
+        f"Waited {timeout_s:g} s for {name_ranks(absent)} to start the run. Every rank must enter it; "
+        "raise timeout_s if one is only slow."
+    )
+
+
+def store_of_head(head: str, timeout: timedelta) -> dist.Store:
+    """Connect to the store of torchrun's rendezvous, which the job cannot outlive anyway.
+
+    The one that torchrun offers its workers is on rank 0's node. If that node fell silent, every call to the
+    store would hang, and the next attempt would not learn the run's folder.
+    """
+    host, port = parse_rendezvous_endpoint(head, default_port=_RENDEZVOUS_PORT)
+    try:
+        return dist.TCPStore(host, port, timeout=timeout)
+    except dist.DistError:
+        raise PeerError(f"No torchrun answers at HEAD={head}. Look at that node's log.") from None
+
+
+def require_agent(launch: Launch) -> None:
+    """Raise if torchrun was killed while this worker started. torch would knock at its store for minutes."""
+    if launch.agent_address is not None:
+        try:
+            socket.create_connection(launch.agent_address, timeout=5).close()
+        except ConnectionRefusedError:
+            raise PeerError("The torchrun that holds this job's store has ended. Look at its log.") from None
+        except OSError:
+            pass
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    if len(numbers) > 8:
+        numbers[7:] = [f"{len(numbers) - 7} more"]
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers[:-1])} and {numbers[-1]}"

@@ -6,9 +6,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
+
+from paceline.distributed.heartbeat import Heartbeat
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG = 1
@@ -18,21 +19,41 @@ _SECOND_PRESS_S = 1.0
 _LAST_CALL_S = 20.0
 
 
-class Signals:
-    """The handler notes the signal, and training saves where it can. Only the main thread can have handlers.
+class SignalHandler(Protocol):
+    """Decides whether a signal ends the run at once. It runs in Python's handler, so it must take no lock."""
 
-    `on_signal(name, is_last_call)` runs in the handler, so it may raise, but must take no lock.
+    def on_signal(self, name: str, is_last_call: bool) -> None: ...
+
+
+class Signals:
+    """Notes the first preemption signal that reaches this rank, and tells the other ranks of it.
+
+    Only the main thread can have handlers, so a run on another hears no signal of its own.
     """
 
     _listening: "Signals | None" = None
     _shields_children = False
 
-    def __init__(self, on_signal: Callable[[str, bool], None]) -> None:
+    def __init__(self, heartbeat: Heartbeat, handler: SignalHandler) -> None:
         self.received: str | None = None
-        self._on_signal, self._pid = on_signal, os.getpid()
+        self._heartbeat, self._handler, self._pid = heartbeat, handler, os.getpid()
         self._received_s = 0.0
         self._previous: dict[int, Any] = {}
         self._closed = threading.Event()
+        heartbeat.subscribe(self)
+
+    @property
+    def name(self) -> str | None:
+        """The name of the signal that has reached this rank or another."""
+        return self.received or self._heartbeat.flags.get("preempt")
+
+    def on_beat(self) -> None:
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell the other ranks of this one's signal. The handler cannot, since the store takes a lock."""
+        if self.received and "preempt" not in self._heartbeat.flags:
+            self._heartbeat.post("preempt", self.received)
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -60,7 +81,7 @@ class Signals:
             raise KeyboardInterrupt
         if callable(previous) and previous is not signal.default_int_handler and waited_s < _LAST_CALL_S:
             previous(number, frame)
-        self._on_signal(self.received, waited_s >= _LAST_CALL_S)
+        self._handler.on_signal(self.received, waited_s >= _LAST_CALL_S)
 
     def _call_again(self) -> None:
         if not self._closed.wait(_LAST_CALL_S) and hasattr(signal, "pthread_kill"):
@@ -68,9 +89,9 @@ class Signals:
 
     @staticmethod
     def _shield_child() -> None:
-        """torchrun and SLURM signal a rank's children too, and a DataLoader raises when a worker dies.
+        """Make a forked child obey SIGTERM only from the rank itself, or once the rank is gone.
 
-        So a forked child obeys SIGTERM only from the rank itself, or once the rank is gone.
+        torchrun and SLURM signal a rank's children too, and a DataLoader raises when a worker dies.
         """
         if (listening := Signals._listening) is None:
             return

@@ -29,8 +29,8 @@ from paceline.hydra.presets import register_presets
 from paceline.hydra.sweep.command import bare_command, job_command
 from paceline.hydra.sweep.jobs import Sweep
 from paceline.hydra.values import expand_homes
-from paceline.lifecycle import Origin
 from paceline.run import Run
+from paceline.runtime import Origin
 from paceline.settings import AUTO
 
 log = logging.getLogger(__name__)

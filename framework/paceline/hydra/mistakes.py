@@ -17,7 +17,7 @@ from paceline.config import Config, flatten, to_mapping
 from paceline.errors import ConfigError
 from paceline.hydra.arguments import quoted
 from paceline.settings import COMMA_ADVICE, find_choice, nearest, suggest
-from paceline.sync.rule import rules_by_name
+from paceline.sync.rules import rules_by_name
 
 # A group needs less, because the name inside it matches too.
 _NAME_LIKENESS, _GROUP_LIKENESS = 0.8, 0.75

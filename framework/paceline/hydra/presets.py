@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from paceline.config import Config, rule_named, to_mapping
 from paceline.settings import find_choice
-from paceline.sync.rule import SyncRule, rules_by_name
+from paceline.sync.rules import SyncRule, rules_by_name
 
 
 class PacelinePresets(SearchPathPlugin):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.recompute.executor import CompiledPlan
 from paceline.recompute.planner import Planner
@@ -40,11 +40,11 @@ class Site:
 
 
 class PlanCache:
-    def __init__(self, budget_bytes: int, world: World, path: Path) -> None:
+    def __init__(self, budget_bytes: int, world: Group, path: Path) -> None:
         """Every rank makes it at once, and gets the plans that rank 0 finds at `path`."""
         self.sites: dict[str, Site] = defaultdict(Site)
         self._budget_bytes, self._world, self._path = budget_bytes, world, path
-        for plan in world.gather(self._read() if world.rank == 0 else [])[0]:
+        for plan in world.broadcast(self._read() if world.rank == 0 else []):
             site = self.sites[plan.choice.site]
             site.routes.append(CompiledPlan(plan))
             site.is_tight |= bool(plan.dropped)
@@ -120,7 +120,7 @@ class PlanCache:
         )
         key = f"budget/{hashlib.blake2b(subject.encode(), digest_size=8).hexdigest()}"
         first = restore(
-            SavedPlan, json.loads(self._world.store.compare_set(key, "", json.dumps(asdict(own))))
+            SavedPlan, json.loads(self._world.store("plans").compare_set(key, "", json.dumps(asdict(own))))
         )
         outcome = None if first.dropped == own.dropped else planner.judge(first)
         is_sound = outcome and outcome.peak_bytes <= self._budget_bytes * (1 - MARGIN / 2)

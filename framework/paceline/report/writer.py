@@ -1,4 +1,4 @@
-"""A run's folder from start to end: who writes which file, and when."""
+"""Writing a run's folder from start to end: its config, logs, live snapshots, summary and report."""
 
 import contextlib
 import logging
@@ -11,7 +11,6 @@ from typing import Any
 
 import yaml
 
-from paceline.distributed.world import World
 from paceline.errors import PacelineError, Preempted
 from paceline.records.files import write_json
 from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, unwritable
@@ -38,20 +37,22 @@ class _Dumper(yaml.SafeDumper):
 
 
 class RunWriter:
-    def __init__(self, world: World, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
+    """Writes this rank's files in the run's folder. Rank 0 also writes those of the whole run."""
+
+    def __init__(self, rank: int, world_size: int, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
         self.dir = run_dir
         self._next_live_s = 0.0
         self._has_warned = False
-        self._world = world
+        self._rank, self._world_size = rank, world_size
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(logging_to(self.dir, world.rank))
-            self.metrics = MetricsWriter(self.dir, world.rank)
+            cleanup.enter_context(logging_to(self.dir, rank))
+            self.metrics = MetricsWriter(self.dir, rank)
         except OSError as error:
             raise unwritable(self.dir, error) from None
 
     def write_config(self, mapping: Mapping[str, Any]) -> None:
-        if self._world.rank == 0:
+        if self._rank == 0:
             try:
                 text = yaml.dump(_plain(mapping), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
                 (self.dir / CONFIG_FILE).write_text(text, encoding="utf-8")
@@ -77,27 +78,27 @@ class RunWriter:
         self._present(record, aloud=True)
 
     def write_failure(self, error: BaseException, aloud: bool) -> None:
-        """A rank that fails writes it, since torchrun may end rank 0 at any moment. It never raises."""
+        """Write the report of a failed run, and never raise. Any rank may, since torchrun may end rank 0."""
         status = status_after(error)
-        cause = f"Rank {self._world.rank}: {type(error).__name__}: {error}" if status == "failed" else None
+        cause = f"Rank {self._rank}: {type(error).__name__}: {error}" if status == "failed" else None
         try:
             record = assemble(self.dir, read_snapshots(self.dir), status, cause)
             record.write()
         except Exception:
             with contextlib.suppress(PacelineError):
-                write_json(self.dir / SUMMARY_FILE, asdict(Summary(status, self._world.size, error=cause)))
+                write_json(self.dir / SUMMARY_FILE, asdict(Summary(status, self._world_size, error=cause)))
         else:
             self._present(record, aloud)
 
     def withdraw(self) -> None:
-        """The final files have replaced the live ones."""
+        """Delete this rank's live snapshot, which the final files have replaced."""
         with contextlib.suppress(OSError):
             self._live_file.unlink(missing_ok=True)
             self._live_file.parent.rmdir()
 
     @property
     def _live_file(self) -> Path:
-        return self.dir / LIVE_FOLDER / f"rank{self._world.rank}.json"
+        return self.dir / LIVE_FOLDER / f"rank{self._rank}.json"
 
     def _present(self, record: RunRecord, aloud: bool) -> None:
         for show in (write_html, print_report) if aloud else (write_html,):

@@ -1,1 +1,1 @@
-"""Keeping the replicas together: when (controller), how (rules) and over what (transports)."""
+"""Keeping the replicas of a model together. engine.py is the way in."""

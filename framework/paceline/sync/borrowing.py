@@ -1,12 +1,13 @@
 """Borrowing a sync's staging from the memory that a step's activations have just left."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.settings import MiB
+from paceline.state import State
 
 # Largest first. There are few, so that a small change in a script's memory seldom changes the size.
 _SIZES = tuple(size * MiB for size in (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8))
@@ -18,11 +19,11 @@ _MEASURED_STEPS = 3
 _SLACK_BYTES = MiB
 
 
-class Lender:
+class StagingLender:
     """Knows how far this rank's GPU is below its peak between steps, and lends no more than that.
 
     NCCL's rounding can depend on the size of a message. So the room is measured in the run's first
-    iterations only, and is saved in checkpoints. A later sync takes less only if the room has shrunk.
+    steps only, and is saved in checkpoints. A later sync takes less only if the room has shrunk.
     """
 
     def __init__(
@@ -64,12 +65,12 @@ class Lender:
                 return buffer
         return None
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         if self._device.type == "cuda":
             self._free_bytes()
         return {"peak_bytes": self._peak_bytes, "room_bytes": self._room_bytes, "steps": self._steps}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._peak_bytes, self._room_bytes = state["peak_bytes"], state["room_bytes"]
         self._steps = state["steps"]
 
@@ -77,7 +78,7 @@ class Lender:
         self._room_bytes = self._free_bytes() + self._spent_bytes()
 
     def _allocate(self, nbytes: int, other_bytes: int) -> Tensor | None:
-        """The room may be in pieces, or a neighbour may have taken it from the cache."""
+        """Return a buffer if it and `other_bytes` fit. The room may be in pieces, or taken by a neighbour."""
         if nbytes + other_bytes > self._largest_bytes:
             self._largest_bytes = nbytes + other_bytes
             if not self._is_cached(nbytes, other_bytes):

@@ -1,15 +1,18 @@
-"""Summaries of tensors that tell whether they have changed, or differ between ranks, at one wait for all."""
+"""Checksums that tell whether tensors have changed, or differ between ranks, at one wait for all."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from paceline._torch import version_of
 from paceline.sync.finite import Download
-from paceline.tensors import in_memory_order
+from paceline.tensors import bytes_of, in_memory_order
 
 # By their size in bytes.
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_SAMPLE_NUMEL = 16
 
 
 def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tuple[int, ...]]:
@@ -30,3 +33,72 @@ def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tupl
         return []
     values = iter(Download(torch.stack([each for row in rows for each in row])).wait().tolist())
     return [tuple(next(values) for _ in row) for row in rows]
+
+
+class FrozenChecksums:
+    """Notices that a frozen parameter has changed, as an EMA copy does, without reading it at every sync.
+
+    Two cheap signs show when the checksums are worth taking again. torch counts the writes to a tensor, but
+    for those through `.data`. A few sampled elements show those too, if they change the whole tensor.
+    """
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, object] = {}
+        self.follow({})
+
+    def follow(self, tensors: dict[str, Tensor]) -> None:
+        """Watch these tensors from now on. One with no checksum yet counts as changed."""
+        self._tensors = tensors
+        self._counted = [tensor for tensor in tensors.values() if not tensor.is_inference()]
+        self._pieces = [_sample_of(tensor) for tensor in tensors.values()]
+        self._host_pieces = [bytes_of(piece) for piece in self._pieces if piece.is_cpu]
+        self._versions: list[int] | None = None
+        self._sample = b""
+
+    def remember(self, changed: Iterable[str] = (), is_suspect: bool = False) -> None:
+        """Take the present values as the unchanged ones, but for those named."""
+        self._checksums = self._read()
+        for name in changed:
+            self._checksums.pop(name, None)
+        self._note_signs()
+        if is_suspect:
+            self._versions = None
+
+    def is_suspect(self, may_wait: bool) -> bool:
+        """Say whether there is a sign of change. A GPU's sample is read only with `may_wait`."""
+        if self._versions != list(map(version_of, self._counted)):
+            return True
+        return (may_wait or bool(self._host_pieces)) and self._read_sample() != self._sample
+
+    def changed(self) -> tuple[str, ...]:
+        """Read every element, and return the names of the tensors that have changed."""
+        return tuple(name for name, now in self._read().items() if now != self._checksums.get(name))
+
+    def local_changes(self, is_thorough: bool, may_wait: bool) -> tuple[str, ...]:
+        """Return `changed()` if `is_thorough` or if there is a sign of change, and otherwise nothing."""
+        if not self._tensors or not (is_thorough or self.is_suspect(may_wait)):
+            return ()
+        if not (names := self.changed()):
+            self._note_signs()
+        return names
+
+    def _note_signs(self) -> None:
+        self._versions, self._sample = list(map(version_of, self._counted)), self._read_sample()
+
+    def _read_sample(self) -> bytes:
+        if len(self._host_pieces) == len(self._pieces):
+            return b"".join(self._host_pieces)
+        return bytes(bytes_of(Download(torch.cat(self._pieces)).wait()))
+
+    def _read(self) -> dict[str, object]:
+        return dict(zip(self._tensors, checksums(self._tensors.values()), strict=True))
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    """Return a few elements from the middle as bytes, since an embedding's first row may never change."""
+    view = in_memory_order(tensor)
+    while view.dim() > 1:
+        view = view[len(view) // 2]
+    piece = view[len(view) // 2 :]
+    count = min(len(piece), _SAMPLE_NUMEL) if piece.stride() == (1,) else 1
+    return piece.as_strided((count,), (1,)).view(torch.uint8)

@@ -1,80 +1,125 @@
-"""Counting iterations, so that all ranks agree on when things are due."""
+"""Counting steps and epochs, so that all ranks agree on when things are due."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from paceline.sync.queue import Queue
+import torch.distributed as dist
 
-_SAVED = ("steps", "position", "passes", "_pass_start", "_strides", "_seen")
+from paceline.state import State
+
 _MOST_PERIODS = 8
+_CLOSED = 2**40
 
 
 class Clock:
-    """`position` is the run's time: the iterations finished by the rank that has done the most.
+    """Counts this rank's `steps`, and `global_step`: the steps of the rank that has done the most.
 
-    It equals `steps` until some rank's stream ends early; that rank then skips ahead. While ranks draw from
-    a queue, it counts the queue's rounds instead.
+    The two are equal until some rank's stream ends early. That rank's `global_step` then skips ahead at the
+    end of the epoch. While ranks draw batches from a queue, it counts the queue's rounds instead.
     """
 
     def __init__(self, max_steps: int | None) -> None:
-        self.steps = 0
-        self.position = 0
-        self.passes = 0
-        self.in_iteration = False
-        self.was_asked_due = False
-        self.queue: Queue | None = None
-        # How far this iteration moves the run's time, as this rank sees it.
+        self.steps = self.global_step = self.epochs = 0
+        self.in_step = self.in_epoch = self.was_asked_due = False
+        self.queue: BatchQueue | None = None
+        # How far this step moves `global_step`, as this rank sees it. Schedulers step as often.
         self.stride = 1
-        self.in_pass, self._max_steps = False, max_steps or sys.maxsize
-        self._pass_start = self._strides = 0
+        self._max_steps = max_steps or sys.maxsize
+        self._epoch_start = self._strides = 0
+        # The global steps that every rank is sure to see, as of the last step and of this one.
         self._seen = (0, 0)
         self._periods: set[int] = set()
 
-    def begin_pass(self) -> None:
-        self.passes += 1
-        self.in_pass, self._pass_start = True, self.position
+    def begin_epoch(self) -> None:
+        self.epochs += 1
+        self.in_epoch, self._epoch_start = True, self.global_step
 
     def begin_step(self, closes_queue: bool) -> None:
-        self.in_iteration = True
-        sure = self.position
+        self.in_step = True
+        sure = self.global_step
         if self.queue:
-            present, sure_round = self.queue.start_iteration(closes_queue)
-            self.position = self._pass_start + present
-            sure = self._pass_start + sure_round if sure_round >= 0 else self._seen[1]
+            present, sure_round = self.queue.begin_step(closes_queue)
+            self.global_step = self._epoch_start + present
+            sure = self._epoch_start + sure_round if sure_round >= 0 else self._seen[1]
         self._seen = (self._seen[1], sure)
-        reached = min(self.position + 1, self._max_steps)
+        reached = min(self.global_step + 1, self._max_steps)
         self.stride, self._strides = reached - self._strides if self.queue else 1, reached
 
     def end_step(self, finished: bool) -> None:
-        self.in_iteration, self.stride = False, 1
+        self.in_step, self.stride = False, 1
         self.steps += finished
-        self.position += finished
+        self.global_step += finished
 
-    def end_pass(self, positions: list[int]) -> None:
-        self.in_pass, self.position, self.queue = False, max(positions), None
-
-    def may_be_due(self) -> bool:
-        """Whether `due` may be true in the next iteration, going by the n that it has been asked about."""
-        return self.position == self._pass_start or any(self.position % n == 0 for n in self._periods)
-
-    def state(self) -> dict[str, Any]:
-        return {key.lstrip("_"): getattr(self, key) for key in _SAVED} | {"periods": sorted(self._periods)}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        for key in _SAVED:
-            setattr(self, key, state[key.lstrip("_")])
-        self.stride, self._periods = 1, set(state["periods"])
-        if self.queue:
-            # It holds only the batches that were left, and counts its rounds from here.
-            self._pass_start, self._seen = self.position, (self.position - 1, self.position - 1)
+    def end_epoch(self, global_step: int) -> None:
+        """Catch up with the rank that has come furthest."""
+        self.in_epoch, self.global_step, self.queue = False, global_step, None
 
     def due(self, n: int) -> bool:
+        """Answer `run.due(n)`, alike on all ranks."""
         self.was_asked_due = True
         if len(self._periods) < _MOST_PERIODS:
             self._periods.add(n)
         if self.queue:
             return self._seen[1] // n > self._seen[0] // n
-        if self.in_pass:
-            return self.position > 0 and self.position % n == 0
-        return self.position // n > self._pass_start // n
+        if self.in_epoch:
+            return self.global_step > 0 and self.global_step % n == 0
+        return self.global_step // n > self._epoch_start // n
+
+    def may_be_due(self) -> bool:
+        """Say whether `due` may be true in the next step, going by the n that it has been asked about."""
+        return self.global_step == self._epoch_start or any(self.global_step % n == 0 for n in self._periods)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "position": self.global_step,
+            "passes": self.epochs,
+            "pass_start": self._epoch_start,
+            "strides": self._strides,
+            "seen": self._seen,
+            "periods": sorted(self._periods),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps, self.global_step, self.epochs = state["steps"], state["position"], state["passes"]
+        self._epoch_start, self._strides, self._seen = state["pass_start"], state["strides"], state["seen"]
+        self.stride, self._periods = 1, set(state["periods"])
+        if self.queue:
+            # The queue holds only the batches that were left, and counts its rounds from here.
+            self._epoch_start, self._seen = self.global_step, (self.global_step - 1, self.global_step - 1)
+
+
+class BatchQueue:
+    """Hands out an epoch's batches to the ranks of an asynchronous rule, through two counters in the store.
+
+    A round is the number of steps begun on all ranks, divided by the number of ranks. `run.due` guards
+    collective calls, so it must fire on every rank or on none. Near the end of an epoch some ranks get no
+    more batches, so the round that it sees stops at the last one that all ranks reach.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, ranks: int, batches: int, prefetched: int) -> None:
+        self.closed = False
+        self._store, self._rank, self._ranks, self._batches = store, rank, ranks, batches
+        self._last_sure_round = max(batches // ranks - 1 - prefetched, 0) if batches >= ranks else -1
+
+    def __iter__(self) -> Iterator[int]:
+        """Yield this rank's batch numbers. Its first is set aside for it, so that all ranks see round 0."""
+        index = self._rank
+        while index < self._batches:
+            yield index
+            index = self._ranks + self._store.add("drawn", 1) - 1
+
+    def begin_step(self, close: bool) -> tuple[int, int]:
+        """Count a step, and return the present round and the latest that every rank is sure to see, or -1.
+
+        Once any rank has passed `close`, each rank's next step is its last.
+        """
+        closings, started = divmod(self._store.add("started", 1 + close * _CLOSED) - 1, _CLOSED)
+        present = started // self._ranks
+        if closings > close:
+            self._last_sure_round = min(self._last_sure_round, int(self._store.get("closed in")))
+        elif close:
+            self._store.set("closed in", str(present))
+        self.closed = closings > 0
+        return present, min(present, self._last_sure_round)

@@ -1,4 +1,4 @@
-"""What a user's own code does with all ranks: reducing, gathering, and taking turns."""
+"""The collectives that a script calls itself."""
 
 import contextlib
 import pickle
@@ -10,12 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.distributed.agreement import require_same
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.settings import check_choice
-from paceline.sync import meetings
+from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.layout import summing_dtype
-from paceline.sync.meetings import Meetings
 
 T = TypeVar("T")
 
@@ -24,11 +23,13 @@ _ALIASES = {"avg": "mean", "average": "mean", "product": "prod"}
 
 
 class Collectives:
-    def __init__(self, world: World, meetings: Meetings) -> None:
-        self._world, self._meetings = world, meetings
+    """Implements `run.all_reduce`, `run.gather` and `run.main_first`, each behind a check-in."""
+
+    def __init__(self, group: Group, coordinator: Coordinator) -> None:
+        self._group, self._coordinator = group, coordinator
 
     def all_reduce(self, value: Any, op: Any) -> Tensor:
-        world, tensor = self._world, _as_tensor(value)
+        group, tensor = self._group, _as_tensor(value)
         op = check_choice(
             "run.all_reduce: op", getattr(getattr(op, "op", op), "name", op), (*_OPS,), _ALIASES
         )
@@ -38,28 +39,30 @@ class Collectives:
             "dtype": str(tensor.dtype),
             "device": tensor.device.type,
         }
-        calls = self._meetings.meet(meetings.REDUCING, call)
+        calls = self._coordinator.all_gather(Op.ALL_REDUCE, call)
         require_same(calls, "arguments to run.all_reduce", "Pass alike tensors, or use run.gather.")
         dtype = tensor.dtype
         if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
             dtype = torch.float64
         elif dtype == torch.bool and op == "sum":
             dtype = torch.int64
-        over_nccl = tensor.is_cuda and world.backend == "nccl"
-        device, wide = world.device if over_nccl else torch.device("cpu"), summing_dtype(dtype, exact=False)
+        over_nccl = tensor.is_cuda and group.worker.backend == "nccl"
+        device, wide = group.device if over_nccl else torch.device("cpu"), summing_dtype(dtype, exact=False)
         total = tensor.to(device, wide, copy=True, memory_format=torch.contiguous_format)
-        if world.size > 1 and total.numel():
+        if group.size > 1 and total.numel():
             flat = torch.view_as_real(total) if total.is_complex() else total
             if over_nccl:
-                dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[op]), group=world.nccl)
+                dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[op]), group=group.nccl)
             else:
-                world.link.wait_patiently(world.link.group.allreduce(flat, getattr(dist.ReduceOp, _OPS[op])))
-        return (total.div_(world.size) if op == "mean" else total).to(tensor.device, dtype)
+                group.host.wait_for_collective(
+                    group.host.gloo.allreduce(flat, getattr(dist.ReduceOp, _OPS[op]))
+                )
+        return (total.div_(group.size) if op == "mean" else total).to(tensor.device, dtype)
 
     def gather(self, value: T) -> list[T]:
-        self._meetings.meet(meetings.GATHERING)
+        self._coordinator.all_gather(Op.GATHER)
         try:
-            return self._world.gather_values(value)
+            return self._group.all_gather_tensors(value)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise PacelineError(
                 f"run.gather cannot send this {type(value).__name__}: {error}. Pass tensors or plain data."
@@ -67,12 +70,12 @@ class Collectives:
 
     @contextlib.contextmanager
     def main_first(self) -> Iterator[None]:
-        goes_first = self._world.launch.local_rank == 0
+        goes_first = self._group.worker.launch.local_rank == 0
         if not goes_first:
-            self._meetings.meet(meetings.TAKING_TURNS)
+            self._coordinator.all_gather(Op.MAIN_FIRST)
         yield
         if goes_first:
-            self._meetings.meet(meetings.TAKING_TURNS)
+            self._coordinator.all_gather(Op.MAIN_FIRST)
 
 
 def _as_tensor(value: Any) -> Tensor:

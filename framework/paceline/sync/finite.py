@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.sync.layout import largest_magnitudes
 from paceline.sync.transports.base import NotFinite
+from paceline.tensors import address_of
 
 _FLAGS = 128
 # Each overflow halves the loss scale, so after this many the scale is not the cause.
@@ -22,13 +23,13 @@ _MOST_OVERFLOWS = 32
 class Fault(NamedTuple):
     """A value that is not finite. Faults sort by time, so the least of all ranks' is the cause."""
 
-    # The meetings before it, and then 0 for weights or the position for a gradient.
+    # The check-ins before it, and then 0 for weights or the global step for a gradient.
     time: tuple[int, int]
     message: str
 
 
-# It gets the values that a look has brought to the host.
-Judge = Callable[[list[float]], Fault | None]
+# Turns the values that a check has brought to the host into a fault, or None.
+FindFault = Callable[[list[float]], Fault | None]
 
 
 class Download:
@@ -48,48 +49,48 @@ class Download:
 
 
 class FiniteCheck:
-    """Queues each check ahead of its transfer, and reads the verdict once the device has come that far.
+    """Queues each check for NaN ahead of its transfer, and reads it once the device has come that far.
 
-    By then a NaN may have reached every rank. So a rank that has found one only says so at the next meeting,
+    By then a NaN may have reached every rank. So a rank that has found one only says so at the next check-in,
     and all then call `require` to name the first. They also call it before any weights are saved.
     """
 
-    def __init__(self, world: World) -> None:
-        self.meetings = 0
-        self._world = world
-        self._pending: deque[tuple[Download, Judge]] = deque()
+    def __init__(self, group: Group) -> None:
+        self.check_ins = 0
+        self._group = group
+        self._pending: deque[tuple[Download, FindFault]] = deque()
         self._fault: Fault | None = None
 
-    def look_at(
-        self, views: list[Tensor], name_of: Callable[[int], str], step: int, usual: Sequence[int] = ()
+    def enqueue(
+        self, views: list[Tensor], name_of: Callable[[int], str], step: int, allowed: Sequence[int] = ()
     ) -> None:
-        """Queue a check of tensors on one device. Each may be as odd as its entry in `usual`."""
-        time, rank = (self.meetings, 0), self._world.rank
+        """Queue a check of tensors on one device. Each may reach its `non_finite_level` in `allowed`."""
+        time, rank = (self.check_ins, 0), self._group.rank
 
-        def judge(magnitudes: list[float]) -> Fault | None:
+        def find_fault(magnitudes: list[float]) -> Fault | None:
             for index, magnitude in enumerate(magnitudes):
-                if oddness(magnitude) > (usual[index] if usual else 0):
+                if non_finite_level(magnitude) > (allowed[index] if allowed else 0):
                     return Fault(time, str(not_finite(name_of(index), rank, step)))
             return None
 
         if views:
-            self.queue(largest_magnitudes(views), judge)
+            self.enqueue_values(largest_magnitudes(views), find_fault)
 
-    def queue(self, values: Tensor, judge: Judge) -> None:
-        self._pending.append((Download(values), judge))
+    def enqueue_values(self, values: Tensor, find_fault: FindFault) -> None:
+        self._pending.append((Download(values), find_fault))
 
     def has_fault(self, wait: bool = False) -> bool:
         """Say whether this rank has found a fault, from the verdicts that have arrived or from all."""
         while self._pending and (wait or self._pending[0][0].has_arrived()):
-            download, judge = self._pending.popleft()
-            if fault := judge(download.wait().tolist()):
+            download, find_fault = self._pending.popleft()
+            if fault := find_fault(download.wait().tolist()):
                 self._fault = min(fault, self._fault or fault)
         return self._fault is not None
 
     def require(self) -> None:
         """Wait for every verdict, and raise the first fault of any rank. All ranks call it together."""
         self.has_fault(wait=True)
-        if faults := [fault for fault in self._world.gather(self._fault) if fault]:
+        if faults := [fault for fault in self._group.all_gather(self._fault) if fault]:
             raise PacelineError(min(faults, key=lambda fault: fault.time).message)
 
 
@@ -106,7 +107,7 @@ class GradientCheck:
         self._steps: list[tuple[tuple[int, int], int, bool]] = []
         self._overflows = 0
 
-    def flag_for(self, step: int, position: int, is_scaled: bool) -> Tensor:
+    def flag_for(self, step: int, global_step: int, is_scaled: bool) -> Tensor:
         """Return a zero, which is to be made nonzero if this step has a gradient that is not finite."""
         if not self._flags:
             self._all_flags = torch.zeros(_FLAGS, dtype=torch.float32, device=self._device)
@@ -116,16 +117,16 @@ class GradientCheck:
             self._check.has_fault()
         if not self._steps:
             self._all_flags.zero_()
-        self._steps.append(((self._check.meetings, position + 1), step, is_scaled))
+        self._steps.append(((self._check.check_ins, global_step + 1), step, is_scaled))
         return self._flags[len(self._steps) - 1]
 
     def flush(self) -> None:
         """Queue the verdict on the steps so far."""
         if self._steps:
-            self._check.queue(self._all_flags, partial(self._judge, self._steps))
+            self._check.enqueue_values(self._all_flags, partial(self._find_fault, self._steps))
             self._steps = []
 
-    def _judge(self, steps: list[tuple[tuple[int, int], int, bool]], flags: list[float]) -> Fault | None:
+    def _find_fault(self, steps: list[tuple[tuple[int, int], int, bool]], flags: list[float]) -> Fault | None:
         for (time, step, is_scaled), flag in zip(steps, flags, strict=False):
             self._overflows = self._overflows + 1 if flag else 0
             if flag and (not is_scaled or self._overflows >= _MOST_OVERFLOWS):
@@ -138,18 +139,18 @@ class GradientCheck:
         return None
 
 
-def oddness(magnitude: float) -> int:
+def non_finite_level(magnitude: float) -> int:
     """Rank a tensor by its largest magnitude: 0 if it is finite, 1 with infinity, and 2 with NaN."""
     return 2 if math.isnan(magnitude) else int(math.isinf(magnitude))
 
 
 def name_holding(tensors: Mapping[str, Tensor], view: Tensor) -> str:
     """Return the name of the tensor of which `view` is a part."""
-    below = [name for name, tensor in tensors.items() if tensor.data_ptr() <= view.data_ptr()]
-    return max(below, key=lambda name: tensors[name].data_ptr())
+    below = [name for name, tensor in tensors.items() if address_of(tensor) <= address_of(view)]
+    return max(below, key=lambda name: address_of(tensors[name]))
 
 
-def blame(tensors: Mapping[str, Tensor], steps: Sequence[int], fault: NotFinite) -> PacelineError:
+def named_error(tensors: Mapping[str, Tensor], steps: Sequence[int], fault: NotFinite) -> PacelineError:
     """Turn a transport's complaint into an error that names the tensor, the rank and the step."""
     return not_finite(name_holding(tensors, fault.view), fault.rank, steps[fault.rank])
 

@@ -3,10 +3,9 @@
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from paceline.distributed.nccl import all_to_all_bytes
+from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
-from paceline.sync.rule import SyncRule, fragments_of
-from paceline.sync.rules import Gradient
+from paceline.sync.rules import Gradient, SyncRule, fragments_of
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
@@ -17,7 +16,7 @@ _GLOO_BYTES = 16 * MiB
 
 
 def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str) -> int:
-    """Staging, this rank's share of the rule's state, the base for compression, and a fragment in flight."""
+    """Return the bytes of staging, a share of the rule's state, a compression base and a pending fragment."""
     on_host = rule.offload or (device_type == "cuda" and rule.asynchronous)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
     if rule.compress != "none" and ranks > 1:
@@ -30,7 +29,7 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
 
 
 def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str) -> int:
-    """The same for a model at hand. All that is held has the weights' dtype."""
+    """Return `sync_bytes` for a model at hand. All that is held has the weights' dtype."""
     trained = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
     return sync_bytes(rule, sum(each.nbytes for each in trained), ranks, device_type)
 
@@ -38,7 +37,7 @@ def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str
 def communicator_bytes(
     rule: SyncRule, ranks: int, device_type: str, capacity_bytes: int, device_bytes: int
 ) -> int:
-    """An allowance, since the real figure is known only once the ranks have connected."""
+    """Return an allowance for NCCL or gloo, whose real figure is known only once the ranks connect."""
     if ranks == 1:
         return 0
     if device_type != "cuda":

@@ -1,4 +1,4 @@
-"""Dealing tensors' elements to the ranks that own them, and cutting them into chunks for a staging buffer.
+"""Partitioning tensors' elements among the ranks that own them, and cutting them into chunks.
 
 Everything here is a view. No tensor is moved or re-pointed.
 """
@@ -16,7 +16,7 @@ from paceline.tensors import bytes_of
 
 
 def summing_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
-    """Half precision is summed in fp32. With `exact`, fp32 is summed in fp64, so equal values stay equal."""
+    """Return fp32 for half precision. With `exact`, return fp64 for fp32, so equal values stay equal."""
     if not dtype.is_floating_point:
         return dtype
     if dtype.itemsize < 4:
@@ -28,7 +28,7 @@ def summing_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
 class Chunk:
     """Views of elements of one dtype, packed end to end. Of its `ranks` equal slices, rank r owns the r-th.
 
-    `deal` makes a chunk of all elements of a dtype, called a group. `split` cuts it into smaller chunks.
+    A partition is a chunk of all elements of a dtype. `split` cuts it into chunks that fit the staging.
     """
 
     dtype: torch.dtype
@@ -38,15 +38,16 @@ class Chunk:
     numel: int = 0
     # The last slices can be shorter.
     slice_numel: int = 0
-    # The index of its group in a plan, and where its slices begin within the group's.
-    group: int = 0
+    # The index of its partition in a plan, and where its slices begin within the partition's.
+    partition: int = 0
     start: int = 0
     # A view keeps memory alive, so none is kept of borrowed staging, nor as bytes of pieces that change.
     keeps_views: bool = True
     keeps_pieces: bool = True
-    _routes: dict[tuple[int, torch.dtype], "_Route"] = field(default_factory=dict)
+    _staged_views: dict[tuple[int, torch.dtype], "_StagedViews"] = field(default_factory=dict)
 
     def owned(self, rank: int) -> slice:
+        """Return the span of the packed elements that this rank owns."""
         step = self.slice_numel
         return slice(min(rank * step, self.numel), min((rank + 1) * step, self.numel))
 
@@ -62,12 +63,12 @@ class Chunk:
             width = min(slice_numel, self.slice_numel - start)
             pieces = [piece for queue in queues for piece in _take(queue, width)]
             chunk = Chunk(self.dtype, self.summed_as, self.ranks, pieces, _numel(pieces), width)
-            chunk.group, chunk.start, chunk.keeps_views = self.group, self.start + start, keeps_views
+            chunk.partition, chunk.start, chunk.keeps_views = self.partition, self.start + start, keeps_views
             chunks.append(chunk)
         return chunks
 
     def columns_of(self, flat: Tensor) -> Tensor:
-        """Return this chunk's part of a padded copy of its group, with a row for each rank."""
+        """Return this chunk's part of a padded copy of its partition, with a row for each rank."""
         return flat.view(self.ranks, -1)[:, self.start : self.start + self.slice_numel]
 
     @property
@@ -78,15 +79,16 @@ class Chunk:
         return None
 
     def inbox(self, pull: float) -> Tensor | None:
-        """Where a goal can be received with no `unpack` to follow."""
+        """Return where a goal can be received with no `unpack` to follow, if there is such a place."""
         return self.in_place if pull == 1.0 else None
 
     def pack(self, staging: Tensor) -> None:
-        route = self._route_to(staging)
-        if route.raw is None:
-            copy_each(route.views, self.pieces)
+        """Copy the pieces into `staging`, end to end."""
+        staged_views = self._views_of(staging)
+        if staged_views.raw is None:
+            copy_each(staged_views.views, self.pieces)
         else:
-            for staged, piece in route.raw:
+            for staged, piece in staged_views.raw:
                 staged[:] = piece
 
     def pack_once(self, target: Tensor) -> None:
@@ -97,10 +99,10 @@ class Chunk:
         """Move the pieces the share `pull` of the way to the staged values."""
         if pull != 1.0 and self.pieces:
             lerp_each(self.pieces, self._views_beside(staging), pull)
-        elif (route := self._route_to(staging)).raw is None:
-            copy_each(self.pieces, route.views)
+        elif (staged_views := self._views_of(staging)).raw is None:
+            copy_each(self.pieces, staged_views.views)
         else:
-            for staged, piece in route.raw:
+            for staged, piece in staged_views.raw:
                 piece[:] = staged
 
     def unpack_rows(self, rows: Tensor, pull: float) -> None:
@@ -116,33 +118,37 @@ class Chunk:
         add_each(self.pieces, self._views_beside(staging), factor)
 
     def views_in(self, staging: Tensor) -> list[Tensor]:
-        """Where `pack` puts each piece."""
-        return self._route_to(staging).views
+        """Return where `pack` puts each piece."""
+        return self._views_of(staging).views
 
     def _slice_of(self, pieces: list[Tensor]) -> "Chunk":
         numel = _numel(pieces)
-        return Chunk(self.dtype, self.summed_as, 1, pieces, numel, numel, self.group, self.start)
+        return Chunk(self.dtype, self.summed_as, 1, pieces, numel, numel, self.partition, self.start)
 
     def _views_beside(self, staging: Tensor) -> list[Tensor]:
         device = self.pieces[0].device
         return self.views_in(staging) if staging.device == device else self._split(staging.to(device))
 
-    def _route_to(self, staging: Tensor) -> "_Route":
+    def _views_of(self, staging: Tensor) -> "_StagedViews":
         if not self.keeps_views:
-            return _Route(self._split(staging))
+            return _StagedViews(self._split(staging))
         # Staging buffers last as long as the run, and making 600 views costs more than filling them.
         key = (staging.data_ptr(), staging.dtype)
-        route = self._routes.get(key)
-        if route is None:
-            route = self._routes[key] = _Route(self._split(staging))
+        staged_views = self._staged_views.get(key)
+        if staged_views is None:
+            staged_views = self._staged_views[key] = _StagedViews(self._split(staging))
         # A third use shows that the chunk serves more than one sync, so that raw views pay for themselves.
-        route.uses += self.keeps_pieces
-        if route.uses == 3 and staging.dtype == self.dtype and all(map(_is_raw, [staging, *self.pieces])):
-            route.raw = [
+        staged_views.uses += self.keeps_pieces
+        if (
+            staged_views.uses == 3
+            and staging.dtype == self.dtype
+            and all(map(_is_raw, [staging, *self.pieces]))
+        ):
+            staged_views.raw = [
                 (bytes_of(view), bytes_of(piece))
-                for view, piece in zip(route.views, self.pieces, strict=True)
+                for view, piece in zip(staged_views.views, self.pieces, strict=True)
             ]
-        return route
+        return staged_views
 
     def _split(self, staging: Tensor) -> list[Tensor]:
         parts = staging[: self.numel].split_with_sizes([piece.numel() for piece in self.pieces])
@@ -153,7 +159,7 @@ class Chunk:
 
 
 @dataclass
-class _Route:
+class _StagedViews:
     """Where each piece of a chunk lies in one staging buffer."""
 
     views: list[Tensor]
@@ -166,15 +172,15 @@ def _is_raw(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.stride() == (1,)
 
 
-def deal(views: Iterable[Tensor], ranks: int, exact: bool, granule_numel: int) -> list[Chunk]:
-    """Make a group of each dtype. Ranks whose tensors have the same shapes and strides get the same groups.
+def partition_by_dtype(views: Iterable[Tensor], ranks: int, exact: bool, granule_numel: int) -> list[Chunk]:
+    """Make a partition of each dtype. Ranks whose tensors have the same shapes and strides get the same.
 
     Each rank's slice starts with whole granules of large tensors, so that most of its chunks are one piece.
     """
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for view in views:
         by_dtype.setdefault(view.dtype, []).append(view)
-    groups = []
+    partitions = []
     for dtype, alike in by_dtype.items():
         granules: deque[Tensor] = deque()
         rest: deque[Tensor] = deque()
@@ -191,18 +197,20 @@ def deal(views: Iterable[Tensor], ranks: int, exact: bool, granule_numel: int) -
             pieces = [piece for head in heads for piece in head] + list(rest)
         else:
             pieces = [piece for head in heads for piece in head + _take(rest, slice_numel - aligned_numel)]
-        groups.append(Chunk(dtype, summing_dtype(dtype, exact), ranks, pieces, numel, slice_numel))
-    return groups
+        partitions.append(Chunk(dtype, summing_dtype(dtype, exact), ranks, pieces, numel, slice_numel))
+    return partitions
 
 
 def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> list[Chunk]:
     """Make chunks of at most `chunk_bytes` as they are summed, for elements that need no lasting owner."""
-    groups = deal(views, ranks, exact, granule_numel=max(chunk_bytes // 4 // ranks, 1))
-    return [chunk for each in groups for chunk in each.split(chunk_bytes // each.summed_as.itemsize // ranks)]
+    partitions = partition_by_dtype(views, ranks, exact, granule_numel=max(chunk_bytes // 4 // ranks, 1))
+    return [
+        chunk for each in partitions for chunk in each.split(chunk_bytes // each.summed_as.itemsize // ranks)
+    ]
 
 
 def divide(views: list[Tensor], count: int) -> list[list[Tensor]]:
-    """Views of `count` consecutive runs of about equally many elements."""
+    """Return views of `count` consecutive spans of about equally many elements."""
     total, start = sum(view.numel() for view in views), 0
     parts: list[list[Tensor]] = [[] for _ in range(count)]
     for view in views:
@@ -215,7 +223,7 @@ def divide(views: list[Tensor], count: int) -> list[list[Tensor]]:
 
 
 def windows(views: list[Tensor], count: int, width: int) -> list[Tensor]:
-    """Views of `count` evenly spaced runs of up to `width` elements, or of all if there are no more."""
+    """Return views of `count` evenly spaced spans of up to `width` elements, or all if there are no more."""
     total = sum(view.numel() for view in views)
     if total <= count * width:
         return views
@@ -246,7 +254,7 @@ def _numel(views: Iterable[Tensor]) -> int:
 
 
 def _elements(view: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that cover elements start to stop of a tensor that may have gaps."""
+    """Yield views that cover elements start to stop of a tensor that may have gaps."""
     if start == stop:
         return
     if stop - start == view.numel():
@@ -267,7 +275,10 @@ def _elements(view: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 
 
 def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
-    """One value per tensor, in a few launches on CUDA. It is finite exactly when the tensor is."""
+    """Return one value for each tensor, which is finite exactly when it is.
+
+    On CUDA it takes a few launches.
+    """
     if tensors[0].device.type == "cpu":
         # The norm is ten times slower there.
         ends = torch.stack([end for tensor in tensors for end in tensor.aminmax()])

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from paceline.distributed.world import World
-from paceline.sync.journal import Stamp, seconds_between, stamp
-from paceline.sync.rule import SyncRule, fragments_of
+from paceline.distributed.group import Group
+from paceline.distributed.timing import Stamp, seconds_between, stamp
+from paceline.state import State
+from paceline.sync.rules import SyncRule, fragments_of
 
 log = logging.getLogger(__name__)
 
@@ -19,52 +20,56 @@ _EARLY_PERIODS, _TIMED_PERIODS = 2, 3
 
 
 def smallest_period(rule: SyncRule, sync_s: float, step_s: float) -> int:
-    """The fewest steps beside which a sync takes at most `max_share` of the time, and its fragments fit."""
+    """Return the fewest steps beside which a sync takes at most `max_share`, and all fragments fit."""
     steps = math.ceil(sync_s * (1 - rule.max_share) / (rule.max_share * step_s))
     return max(steps, 1, fragments_of(rule) * rule.overlap_steps)
 
 
 class Period:
-    """It counts from the end of the warm-up, and from the sync at which it was chosen."""
+    """Holds the number of steps between syncs, and under `sync.every=auto` chooses it.
+
+    Periods count from the end of the warm-up, and then from the sync at which the number was chosen.
+    """
 
     _has_trained: bool
 
-    def __init__(self, rule: SyncRule, world: World) -> None:
-        self._rule, self._world, self._origin = rule, world, rule.warmup_steps
+    def __init__(self, rule: SyncRule, group: Group) -> None:
+        self._rule, self._group, self._origin = rule, group, rule.warmup_steps
         self.is_probing = not isinstance(rule.every, int)
         probing_steps = max(_PROBING_STEPS, smallest_period(rule, sync_s=0.0, step_s=1.0))
         self.steps = rule.every if isinstance(rule.every, int) else probing_steps
         self._forget()
 
-    def phase(self, position: int) -> int:
-        return (position - self._origin) % self.steps
+    def phase(self, global_step: int) -> int:
+        """Return how many steps of its period have passed, which is 0 when a sync is due."""
+        return (global_step - self._origin) % self.steps
 
     @contextlib.contextmanager
-    def timing(self, position: int, trained: bool) -> Iterator[None]:
-        """While probing, the context for whatever syncing follows an iteration."""
+    def timing(self, global_step: int, trained: bool) -> Iterator[None]:
+        """Time whatever syncing follows a step, while the period is still being chosen."""
         self._has_trained |= trained
-        started = stamp(self._world.device)
+        started = stamp(self._group.device)
         yield
-        if self.is_probing and position > self._origin:
-            self._spans[position] = (started, stamp(self._world.device))
+        if self.is_probing and global_step > self._origin:
+            self._spans[global_step] = (started, stamp(self._group.device))
 
-    def end(self, position: int) -> None:
-        """All ranks call it together, at each period's end. A pass that only reads tells nothing."""
-        if not self.is_probing or position <= self._origin:
+    def end(self, global_step: int) -> None:
+        """End a period. All ranks call it together. Steps that did not train are not timed."""
+        if not self.is_probing or global_step <= self._origin:
             return
-        if any(self._world.gather(self._has_trained)):
-            self._timed.append(range(position - self.steps, position))
+        if any(self._group.all_gather(self._has_trained)):
+            self._timed.append(range(global_step - self.steps, global_step))
         else:
-            for at in range(position - self.steps, position):
+            for at in range(global_step - self.steps, global_step):
                 self._spans.pop(at, None)
         self._has_trained = False
         if len(self._timed) == _EARLY_PERIODS + _TIMED_PERIODS:
-            self._choose(position)
+            self._choose(global_step)
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "origin": self._origin, "is_probing": self.is_probing}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.steps, self._origin, self.is_probing = state["steps"], state["origin"], state["is_probing"]
         self._forget()
 
@@ -73,13 +78,13 @@ class Period:
         self._timed: list[range] = []
         self._spans: dict[int, tuple[Stamp, Stamp]] = {}
 
-    def _choose(self, position: int) -> None:
+    def _choose(self, global_step: int) -> None:
         windows = self._timed[_EARLY_PERIODS:]
         spans = {at: span for at, span in self._spans.items() if any(at in window for window in windows)}
         costs = {at: seconds_between(*span) for at, span in spans.items()}
         steps = [seconds_between(spans[at - 1][1], span[0]) for at, span in spans.items() if at - 1 in spans]
         all_costs, all_steps = zip(
-            *self._world.gather((costs, statistics.median(steps or [0.0]))), strict=True
+            *self._group.all_gather((costs, statistics.median(steps or [0.0]))), strict=True
         )
         # The last rank to come has not waited for another, and the slowest sets the pace.
         sync_s = statistics.median(
@@ -88,7 +93,7 @@ class Period:
         )
         if step_s := max(all_steps):
             self.steps = smallest_period(self._rule, sync_s, step_s)
-        self._origin, self.is_probing = position, False
+        self._origin, self.is_probing = global_step, False
         self._forget()
         log.info(
             "sync.every=auto chose %d: a sync holds training up for %.3g s, and a step takes %.3g s.",

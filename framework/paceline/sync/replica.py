@@ -1,8 +1,7 @@
 """This rank's copy of the model: which of its tensors a sync touches, and how."""
 
 import contextlib
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -12,19 +11,24 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from paceline._torch import tables_of
+from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
-from paceline.sync.checksums import checksums
-from paceline.sync.frozen import FrozenWatch
+from paceline.state import State
+from paceline.sync.checksums import FrozenChecksums, checksums
+from paceline.tensors import address_of, addresses_of, identity_of
 
 Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
-News = tuple[tuple[str, ...], tuple[str, ...]]
+# The names of parameters that have been unfrozen, and of frozen ones that have changed.
+Changes = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 class Replica:
-    """The model is never changed, only read; `refresh` follows what the user has changed in it.
+    """Sorts the model's tensors by what a sync does to them, and follows what the script changes in it.
 
-    Frozen parameters are left out until they are seen to move, as an EMA copy does. That keeps
-    them exact, and keeps an adapter's base model off the wire.
+    `trained` parameters go through the rule, `averaged` buffers take the mean, and `copied` buffers, which
+    are integers, come from one rank. Frozen parameters are left out until they are seen to change, as an EMA
+    copy does. That keeps them exact, and keeps an adapter's base model off the wire. The model is only read,
+    never wrapped.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
@@ -35,13 +39,14 @@ class Replica:
         self._check_optimizers()
         self._trained = dict.fromkeys(name for name, p in self.parameters.items() if self._trains(p))
         self._moved: set[str] = set()
-        self._frozen = FrozenWatch()
+        self._frozen = FrozenChecksums()
         self._sort()
 
     def describe(self) -> dict[str, str]:
         return dict(self._description)
 
     def refresh(self) -> None:
+        """Read the model again if the script has replaced, moved or added a tensor."""
         if self._addresses() != self._known_addresses:
             self._read()
             self._sort()
@@ -56,34 +61,35 @@ class Replica:
     def remember_frozen(self) -> None:
         self._frozen.remember()
 
-    def thawed(self) -> tuple[str, ...]:
+    def unfrozen(self) -> tuple[str, ...]:
+        """Return the names of parameters that were left out, but now ask for gradients."""
         idle = self._idle.items()
         return tuple(
             [name for name, parameter in idle if parameter.requires_grad and self._trains(parameter)]
         )
 
     def _trains(self, parameter: Tensor) -> bool:
-        """An AveragedModel's copies ask for gradients, but a rule's outer step must not move them."""
+        """Say whether the rule moves it. An AveragedModel's copies ask for gradients, but are not trained."""
         return parameter.requires_grad and id(parameter) not in self._running_averages
 
-    def news(self, is_thorough: bool, may_wait: bool) -> News:
+    def local_changes(self, is_thorough: bool, may_wait: bool) -> Changes:
         """Return the names of parameters that were left out but are now trainable, and of those that moved.
 
         Frozen parameters are read whole only if `is_thorough`, or at a sign of change.
         """
         self.refresh()
-        return self.thawed(), self._frozen.news(is_thorough, may_wait)
+        return self.unfrozen(), self._frozen.local_changes(is_thorough, may_wait)
 
-    def hear(self, news: Iterable[News]) -> None:
+    def apply_changes(self, changes: Iterable[Changes]) -> None:
         """Take in what changed on any rank, so that all ranks sync the same tensors."""
-        for thawed, moved in news:
-            if thawed or moved:
-                self._trained.update(dict.fromkeys(thawed))
+        for unfrozen, moved in changes:
+            if unfrozen or moved:
+                self._trained.update(dict.fromkeys(unfrozen))
                 self._moved.update(moved)
                 self._sort()
 
-    def state(self) -> dict[str, Any]:
-        """Frozen parameters may have moved since the ranks last met."""
+    def state_dict(self) -> dict[str, Any]:
+        """Return which tensors are synced, and the frozen ones that have changed since the last check-in."""
         self.refresh()
         return {
             "trained": [*self._trained],
@@ -92,7 +98,7 @@ class Replica:
             "shows_moving": self._frozen.is_suspect(may_wait=False),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.refresh()
         self._trained, self._moved = dict.fromkeys(state["trained"]), set(state["moved"])
         self._sort()
@@ -134,7 +140,7 @@ class Replica:
                 self._tensors.append(tensor)
                 if key in parameters:
                     parameter_names[id(tensor)] = name
-                first = first_names.setdefault((tensor.data_ptr(), tensor.numel(), tensor.dtype), name)
+                first = first_names.setdefault(identity_of(tensor), name)
                 if tensor.numel() and first != name:
                     self._description[name] = f"tied to {first}"
                 elif tensor.numel():
@@ -149,7 +155,7 @@ class Replica:
         self.digest = digest(self._description)
 
     def _addresses(self) -> list[int]:
-        return [*map(id, chain.from_iterable(self._tables)), *map(Tensor.data_ptr, self._tensors)]
+        return [*map(id, chain.from_iterable(self._tables)), *addresses_of(self._tensors)]
 
     def _check(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -197,13 +203,8 @@ def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}{layout}"
 
 
-def digest(value: object) -> bytes:
-    """Short enough for every meeting; the value itself is compared only when digests differ."""
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
-
-
 def bindings_of(model: nn.Module) -> Bindings:
-    """Each module's table of buffers, and what it holds now. Caches may grow, as their modules expect."""
+    """Return each module's table of buffers, and what it holds now. Caches are left out, and may grow."""
     tables = [tables_of(module)[2:] for module in model.modules()]
     return [(table, {n: t for n, t in table.items() if n not in caches}) for table, caches in tables if table]
 
@@ -224,13 +225,13 @@ def bindings_kept(model: nn.Module) -> Iterator[None]:
 
 
 def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:
-    """The names of parameters that lie inside another, and so are synced with it; and the other's name."""
+    """Map the name of each parameter that lies inside another, and so is synced with it, to the other's."""
     contained: dict[str, str] = {}
     whole, whole_end = None, 0
-    for name, tensor in sorted(parameters.items(), key=lambda item: (item[1].data_ptr(), -item[1].numel())):
+    for name, tensor in sorted(parameters.items(), key=lambda item: (address_of(item[1]), -item[1].numel())):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        end = tensor.data_ptr() + (last + 1) * tensor.element_size()
-        if whole is None or tensor.data_ptr() >= whole_end:
+        end = address_of(tensor) + (last + 1) * tensor.element_size()
+        if whole is None or address_of(tensor) >= whole_end:
             whole, whole_end = (name, end) if last + 1 == tensor.numel() else (None, 0)
         elif end > whole_end:
             raise PacelineError(

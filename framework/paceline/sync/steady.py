@@ -1,17 +1,16 @@
-"""Exchanging gradients with no meeting on the host, for as long as every rank does what it did before."""
+"""Steady gradient steps, which skip the ranks' check-in for as long as each does what it did before."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.distributed.pulses import AwakeClock
-from paceline.distributed.watch import name_ranks
-from paceline.distributed.world import World
+from paceline.distributed.heartbeat import Heartbeat, stuck_error
+from paceline.distributed.liveness import AwakeClock
 from paceline.errors import PacelineError
+from paceline.state import State
 
 
-class Signature(NamedTuple):
-    """What decides the collectives of an exchange of gradients."""
+class ExchangeSignature(NamedTuple):
+    """Everything that decides which collectives an exchange of gradients makes."""
 
     optimizer: int
     nbytes: int
@@ -20,8 +19,8 @@ class Signature(NamedTuple):
     is_scaled: bool
 
 
-class Report(NamedTuple):
-    """What a rank has done since the last meeting."""
+class ExchangeCounts(NamedTuple):
+    """The steady exchanges that a rank has made, which it reports when it next checks in."""
 
     exchanges: int
     rates: int  # A hash of the learning rates in those.
@@ -29,20 +28,22 @@ class Report(NamedTuple):
     is_irregular: bool
 
 
-class Steady:
-    """Holds what the ranks have agreed to do next, and counts the exchanges that they make unannounced.
+class SteadyState:
+    """Holds the exchange that the ranks have agreed to make next, and counts those made with no check-in.
 
-    The agreement changes only at meetings, so all ranks have the same. A rank that wants anything else goes
-    to a meeting. If another has gone on instead, the waiting rank sees that in its count, which the watch's
-    thread posts.
+    The agreement changes only at check-ins, so all ranks have the same. A rank that wants anything else
+    checks in. If another has gone on instead, the waiting rank sees that in the other's count, which the
+    heartbeat posts.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, heartbeat: Heartbeat) -> None:
         self.exchanges = 0
-        # Whether this rank has had a step for which it is better to meet.
+        # Whether this rank has had a step for which it is better to check in.
         self.is_irregular = False
-        self._world = world
-        self._agreed: dict[int, Signature] = {}
+        # The ranks that have run out of batches and so missed optimizer steps, as under DDP's Join.
+        self.joined: set[int] = set()
+        self._heartbeat = heartbeat
+        self._agreed: dict[int, ExchangeSignature] = {}
         # Which optimizer followed each one the last time, and the latest.
         self._successors: dict[int, int] = {}
         self._latest = -1
@@ -50,19 +51,18 @@ class Steady:
         self._count = (0, 0)
         self._posted: list[Any] = []
         self._clock = AwakeClock()
-        self._changed_s = self._next_look_s = 0.0
+        self._changed_s = self._next_poll_s = 0.0
         self._progress: dict[int, tuple[int, float]] = {}
-        if world.size > 1:
-            self._post()
-            world.on_each_beat(self._on_beat)
+        self._post()
+        heartbeat.subscribe(self)
 
     @property
-    def expected(self) -> Signature | None:
-        """The exchange that needs no meeting, if there is one."""
+    def expected(self) -> ExchangeSignature | None:
+        """The exchange that needs no check-in, if there is one."""
         return self._agreed.get(self._successors.get(self._latest, -1))
 
-    def learn(self, signature: Signature, is_regular: bool) -> None:
-        """Note an exchange for which all ranks have met."""
+    def learn(self, signature: ExchangeSignature, is_regular: bool) -> None:
+        """Note an exchange for which all ranks have checked in."""
         which = signature.optimizer
         self._successors[self._latest], self._latest = which, which
         self._successors.setdefault(which, which)
@@ -71,7 +71,7 @@ class Steady:
             self._agreed[which] = signature
 
     def forget(self) -> None:
-        """Make the next exchanges meet. All ranks call it together."""
+        """Make the ranks check in for the next exchanges. All ranks call it together."""
         self._agreed, self.is_irregular = {}, False
 
     def begin(self, rates: int | None) -> None:
@@ -80,35 +80,34 @@ class Steady:
         self._rates = hash((self._rates, rates or 0))
         self._has_idled |= rates is None
         self.exchanges += 1
-        if self._world.size > 1:
-            self._count = (self.exchanges, self._world.watch.meetings)
+        self._count = (self.exchanges, self._heartbeat.gathers)
 
-    def report(self) -> Report:
-        return Report(self.exchanges, self._rates, self._has_idled, self.is_irregular)
+    def counts(self) -> ExchangeCounts:
+        return ExchangeCounts(self.exchanges, self._rates, self._has_idled, self.is_irregular)
 
-    def compare(self, reports: Sequence[Report]) -> set[int]:
-        """Check the ranks' reports at a meeting, and return the ranks that have missed steps."""
+    def compare(self, counts: Sequence[ExchangeCounts]) -> None:
+        """Compare the ranks' learning rates at a check-in, and note the ranks that have missed steps."""
         self._rates, self._has_idled = 0, False
-        idle = {
-            rank for rank, each in enumerate(reports) if each.has_idled or each.exchanges < self.exchanges
-        }
-        require_same_rates({rank: each.rates for rank, each in enumerate(reports) if rank not in idle})
-        return idle
+        idle = {rank for rank, each in enumerate(counts) if each.has_idled or each.exchanges < self.exchanges}
+        require_same_rates({rank: each.rates for rank, each in enumerate(counts) if rank not in idle})
+        self.joined |= idle
 
     def furthest(self, needs_break: int | None) -> tuple[int, int]:
-        """From inside a meeting: return the most exchanges that a rank has begun before it, and that rank.
+        """Return the most exchanges that a rank has begun before the present check-in, and that rank.
 
-        With `needs_break`, only ranks that have heard of a break in that pass count. So they end their loops
+        With `needs_break`, only ranks that have heard of a break in that epoch count. So they end their loops
         after the first exchange that this rank joins, and not at some later one.
         """
-        counts = [(self.exchanges, self._world.rank)]
-        for rank, (exchanges, meetings, heard) in enumerate(self._read() if self._agreed else ()):
-            if meetings < self._world.watch.meetings and needs_break in (None, heard):
+        heartbeat = self._heartbeat
+        counts = [(self.exchanges, heartbeat.rank)]
+        for rank, post in enumerate(heartbeat.read_all("exchanges") if self._agreed else ()):
+            exchanges, gathers, heard = post
+            if gathers < heartbeat.gathers and needs_break in (None, heard):
                 counts.append((exchanges, rank))
         return max(counts)
 
-    def state(self) -> dict[str, Any]:
-        """A step that meets may cut the buckets anew, so a resumed run has to meet at the same steps."""
+    def state_dict(self) -> dict[str, Any]:
+        """Return the agreement. A check-in may cut the buckets anew, so a resumed run must make the same."""
         return {
             "agreed": [tuple(signature) for signature in self._agreed.values()],
             "successors": list(self._successors.items()),
@@ -116,45 +115,39 @@ class Steady:
             "is_irregular": self.is_irregular,
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._agreed = {fields[0]: Signature(*fields) for fields in state["agreed"]}
+    def load_state_dict(self, state: State) -> None:
+        self._agreed = {fields[0]: ExchangeSignature(*fields) for fields in state["agreed"]}
         self._successors, self._latest = dict(state["successors"]), state["latest"]
         self.is_irregular = state["is_irregular"]
 
-    def _post(self) -> bool:
-        notice = self._world.notices.get("break")
-        if is_new := (post := [*self._count, notice and notice[0]]) != self._posted:
-            self._world.post(f"exchanges/{self._world.rank}", post)
-            self._posted = post
-        return is_new
-
-    def _read(self) -> list[list[Any]]:
-        keys = [f"exchanges/{rank}" for rank in range(self._world.size)]
-        return [json.loads(text) for text in self._world.store.multi_get(keys)]
-
-    def _on_beat(self) -> None:
-        """This rank may be waiting in a collective, where it cannot time a late rank itself."""
-        world, now = self._world, self._clock.now()
+    def on_beat(self) -> None:
+        """Post this rank's count, and time out a late rank, for which it may be waiting in a collective."""
+        heartbeat, now = self._heartbeat, self._clock.now()
         if self._post():
             self._changed_s, self._progress = now, {}
-        pause_s = min(1.0, world.timeout_s / 4)
-        if not self._agreed or now < max(self._changed_s + pause_s, self._next_look_s):
+        pause_s = min(1.0, heartbeat.timeout_s / 4)
+        if not self._agreed or now < max(self._changed_s + pause_s, self._next_poll_s):
             return
-        self._next_look_s, stuck = now + pause_s / 4, []
-        for rank, (post, beat) in enumerate(zip(self._read(), world.watch.beats(), strict=True)):
+        self._next_poll_s, stuck = now + pause_s / 4, []
+        posts = heartbeat.read_all("exchanges")
+        for rank, (post, beat) in enumerate(zip(posts, heartbeat.beats(), strict=True)):
             progress, since_s = self._progress.setdefault(rank, (beat.progress, self._changed_s))
             if progress != beat.progress:
                 self._progress[rank] = (beat.progress, now)
-            elif post[0] < self._posted[0] and now - since_s > world.timeout_s:
+            elif post[0] < self._posted[0] and now - since_s > heartbeat.timeout_s:
                 stuck.append(rank)
         if stuck:
-            world.watch.post_failure(
-                f"PeerError: Waited timeout_s={world.timeout_s:g} for {name_ranks(stuck)}, with no sign of "
-                "progress. Look at that rank's log, or raise timeout_s if it is only slow."
-            )
+            heartbeat.post_failure(f"PeerError: {stuck_error(stuck, heartbeat.timeout_s)}")
+
+    def _post(self) -> bool:
+        flag = self._heartbeat.flags.get("break")
+        if is_new := (post := [*self._count, flag and flag[0]]) != self._posted:
+            self._heartbeat.post(f"exchanges/{self._heartbeat.rank}", post)
+            self._posted = post
+        return is_new
 
 
-def require_same_signature(signatures: Mapping[int, Signature]) -> Signature:
+def require_same_signature(signatures: Mapping[int, ExchangeSignature]) -> ExchangeSignature:
     (first_rank, first), *others = sorted(signatures.items())
     for rank, other in others:
         if other[:2] != first[:2]:
@@ -180,5 +173,5 @@ def require_same_rates(rates: Mapping[int, int]) -> None:
             )
 
 
-def _named(signature: Signature) -> str:
+def _named(signature: ExchangeSignature) -> str:
     return f"optimizer {signature.optimizer} ({signature.nbytes} bytes)"

@@ -1,1 +1,1 @@
-"""The training loop: data, steps, evaluation and metrics."""
+"""The training loop. engine.py has the order of events, and everything else here hangs on it."""

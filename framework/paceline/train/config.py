@@ -1,4 +1,4 @@
-"""The `data` and `stop` keys."""
+"""The `stop` keys."""
 
 from dataclasses import dataclass
 

@@ -14,6 +14,7 @@ from paceline.records.history import Downsampler
 from paceline.records.metrics import Row
 from paceline.records.snapshot import Curve
 from paceline.report.assembly import CURVE_SPANS, add_sums
+from paceline.state import State
 
 _FLUSH_S = 0.25
 _MOST_WAITING = 512
@@ -21,7 +22,7 @@ _MOST_CURVES = 64
 
 
 class Metrics:
-    """Values on a GPU are copied to the host in bulk, and written once that copy is seen to be done."""
+    """Serves `run.log`. Values on a GPU are copied to the host in bulk, and written once that is done."""
 
     def __init__(self, write: Callable[[list[Row]], None]) -> None:
         self.latest: dict[str, Any] = {}
@@ -32,7 +33,7 @@ class Metrics:
         self._next_flush = 0.0
         self._rows: list[Row] = []
         self._on_device: list[tuple[dict[str, Any], str]] = []
-        self._in_flight: deque[_Transfer] = deque()
+        self._in_flight: deque[_PendingRows] = deque()
         self._curves: dict[str, Downsampler[None, tuple[int, float, int]]] = {}
         self._last_numbers: dict[str, float] = {}
 
@@ -47,14 +48,14 @@ class Metrics:
             for name, spans in self._curves.items()
         }
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         self.flush(wait=True)
         curves = {
             name: (np.array(curve.sums, np.float64), curve.latest) for name, curve in self.curves().items()
         }
         return {"curves": curves, "elapsed_s": time.monotonic() - self._started}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._started = time.monotonic() - state["elapsed_s"]
         for name, (sums, self._last_numbers[name]) in state["curves"].items():
             self._curves[name] = Downsampler(CURVE_SPANS, add_sums)
@@ -74,7 +75,7 @@ class Metrics:
     def flush(self, wait: bool = False) -> None:
         self._next_flush = time.monotonic() + _FLUSH_S
         if self._rows:
-            self._in_flight.append(_Transfer(self._rows, self._on_device))
+            self._in_flight.append(_PendingRows(self._rows, self._on_device))
             self._rows, self._on_device = [], []
         while self._in_flight and (rows := self._in_flight[0].rows(wait)):
             self._in_flight.popleft()
@@ -94,7 +95,9 @@ class Metrics:
                     self._last_numbers[name] = float(value)
 
 
-class _Transfer:
+class _PendingRows:
+    """Rows whose values are on their way from the GPU."""
+
     def __init__(self, rows: list[Row], on_device: list[tuple[dict[str, Any], str]]) -> None:
         self._rows, self._slots = rows, on_device
         if on_device:
@@ -115,7 +118,7 @@ class _Transfer:
 
 
 def _own_copy(name: str, value: Any) -> Any:
-    """A value that keeps no graph alive, and that the user's later changes cannot reach."""
+    """Return a value that keeps no graph alive, and that the script's later changes cannot reach."""
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_complex():
             return value.detach().reshape(()).to(torch.float64, copy=True) if value.is_cuda else value.item()

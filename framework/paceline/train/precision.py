@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -13,10 +13,10 @@ from paceline.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-Context = Callable[[], contextlib.AbstractContextManager[Any]]
+Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def autocast_for(precision: str, device: torch.device) -> Context:
+def autocast_for(precision: str, device: torch.device) -> Autocast:
     if precision == "fp32":
         return contextlib.nullcontext
     if precision == "bf16" and device.type == "cuda":
@@ -36,24 +36,29 @@ def _check_bf16(device: torch.device) -> None:
     )
 
 
-class Scaler(torch.amp.GradScaler):
-    """It looks for overflows only after the gradients are synced, so that all ranks skip the same steps."""
+class ScalerListener(Protocol):
+    def before_unscaling(self, optimizer: Optimizer) -> None: ...
 
-    def __init__(self, device: torch.device, enabled: bool) -> None:
+    def after_update(self) -> None: ...
+
+
+class Scaler(torch.amp.GradScaler):
+    """A GradScaler that looks for overflows only in synced gradients, so all ranks skip the same steps."""
+
+    def __init__(self, device: torch.device, enabled: bool, listener: ScalerListener) -> None:
         super().__init__(device.type, enabled=enabled)
-        self.before_unscaling: Callable[[Optimizer], None] = lambda _: None
-        self.after_update: Callable[[], None] = lambda: None
+        self._listener = listener
 
     def unscale_(self, optimizer: Optimizer) -> None:
         if self.is_enabled():
-            self.before_unscaling(optimizer)
+            self._listener.before_unscaling(optimizer)
         super().unscale_(optimizer)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if self.is_enabled():
             super().update(new_scale)
-            self.after_update()
+            self._listener.after_update()
 
     def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
-        """torch refuses fp16 weights here, though scaling still protects their backward pass."""
+        """Unscale fp16 gradients too, which torch refuses, though scaling still protects their backward."""
         return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)

@@ -12,7 +12,7 @@ from paceline.cli.plan.hardware import Hardware, format_rate
 from paceline.cli.plan.prediction import BUDGET, Forecast, Prediction
 from paceline.report.wording import number
 from paceline.settings import MiB, format_bytes
-from paceline.sync.rule import rules_by_name
+from paceline.sync.rules import rules_by_name
 
 _LEAST_EFFICIENCY = 0.7
 # Speeds this close to the best are within the timings' noise.

@@ -15,8 +15,7 @@ from paceline.config import Config
 from paceline.errors import ConfigError
 from paceline.hydra.arguments import readable
 from paceline.settings import AUTO, check_integer, find_choice
-from paceline.sync.rule import SyncRule, rules_by_name
-from paceline.sync.rules import Average, Diloco
+from paceline.sync.rules import Average, Diloco, SyncRule, rules_by_name
 
 BATCH, RULE, PERIOD = "data.batch_size", "sync", "sync.every"
 MOST_TRIALS, MOST_CHOICES = 32, 1000

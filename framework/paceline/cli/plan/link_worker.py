@@ -16,7 +16,7 @@ from paceline.config import Config
 from paceline.distributed.launch import Launch
 from paceline.memory.monitor import EARLY_BATCHES
 from paceline.run import Run
-from paceline.sync.rule import rules_by_name
+from paceline.sync.rules import rules_by_name
 
 _SYNCS = 5
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.sync.period import smallest_period
-from paceline.sync.rule import SyncRule, fragments_of
-from paceline.sync.rules import Diloco, Gradient, NoSync
+from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
 
 # TCP's payload in an Ethernet frame of the usual size.
 PAYLOAD_SHARE = 1448 / 1514

@@ -2,32 +2,32 @@
 
 import logging
 
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
 from paceline.errors import ConfigError
 from paceline.sync.transports.base import Transport
-from paceline.sync.transports.gloo import Gloo
-from paceline.sync.transports.local import Local
-from paceline.sync.transports.nccl import Nccl
-from paceline.sync.transports.segment import Unavailable
-from paceline.sync.transports.shared import Shared
+from paceline.sync.transports.gloo import GlooTransport
+from paceline.sync.transports.nccl import NcclTransport
+from paceline.sync.transports.shared import SharedMemoryTransport, Unavailable
+from paceline.sync.transports.staged import LocalTransport
 
 log = logging.getLogger(__name__)
 
 
-def open_transport(choice: str, world: World) -> Transport:
-    if world.size == 1:
-        return Local(world.device)
+def open_transport(choice: str, group: Group) -> Transport:
+    """Return the transport for `sync.transport=choice` among the ranks of `group`."""
+    if group.size == 1:
+        return LocalTransport(group.device)
     if choice != "collective":
         try:
-            if world.device.type != "cpu":
+            if group.device.type != "cpu":
                 raise Unavailable("the ranks train on GPUs")
-            if not all(world.gather(world.launch.has_one_agent)):
+            if not all(group.all_gather(group.worker.launch.has_one_agent)):
                 raise Unavailable("the ranks are under different torchrun agents")
-            return Shared(world)
+            return SharedMemoryTransport(group)
         except Unavailable as reason:
             if choice == "shared":
                 raise ConfigError(
                     f"sync.transport=shared cannot work here: {reason}. Set sync.transport=auto."
                 ) from None
-            log.info("Shared memory gives way to %s: %s.", world.backend, reason)
-    return Nccl(world) if world.backend == "nccl" else Gloo(world)
+            log.info("Shared memory gives way to %s: %s.", group.worker.backend, reason)
+    return NcclTransport(group) if group.worker.backend == "nccl" else GlooTransport(group)

@@ -1,16 +1,18 @@
-"""What a transport does: bring each slice's mean to its owner, and the owner's answer to everyone."""
+"""What a transport does: reduce-scatter a model, let each slice's owner update it, and all-gather it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, deal, divide, largest_magnitudes
+from paceline.sync.layout import Chunk, divide, largest_magnitudes, partition_by_dtype
 from paceline.tensors import in_memory_order
 
+# Turns the mean of this rank's slice of a chunk into the goal that all ranks move towards.
 Update = Callable[[Chunk, Tensor], Tensor]
 Wait = Callable[[], None]
 
@@ -30,12 +32,13 @@ class NotFinite(Exception):
 
 
 @dataclass
-class Plan:
-    """Tensors made ready for one transport. It stays valid as long as they keep their storage."""
+class TransferPlan:
+    """Tensors cut into chunks for one transport. The plan stays valid as long as they keep their storage."""
 
     views: list[Tensor]
     chunk_bytes: int
     ranks: int
+    # Sum fp32 in fp64, so that values on which the ranks agree stay as they are.
     exact: bool
     # Sum the ranks' shares, as DistributedDataParallel does, so that two ranks match it bit for bit.
     divide_first: bool = False
@@ -47,23 +50,23 @@ class Plan:
     _large_chunks: tuple[tuple[int, bool], list[Chunk]] | None = field(default=None, init=False)
 
     @cached_property
-    def groups(self) -> list[Chunk]:
+    def partitions(self) -> list[Chunk]:
         """The elements of each fragment and dtype, with their owners."""
         if self.fragments > 1:
-            return [group for part in self.parts for group in part.groups]
+            return [partition for part in self.by_fragment for partition in part.partitions]
         granule_numel = _GRANULE_NUMEL if self.has_state else self.chunk_bytes // 4 // self.ranks
-        groups = deal(self.views, self.ranks, self.exact, granule_numel)
-        for index, group in enumerate(groups):
-            group.group = index
-        return groups
+        partitions = partition_by_dtype(self.views, self.ranks, self.exact, granule_numel)
+        for index, partition in enumerate(partitions):
+            partition.partition = index
+        return partitions
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        """The groups, cut for the transport's own staging. With fragments, use each part's."""
+        """The partitions, cut for the transport's own staging. With fragments, use each fragment's."""
         return self._cut(self.chunk_bytes, self.is_staged_twice)
 
     def chunks_for(self, chunk_bytes: int, is_staged_twice: bool = True) -> list[Chunk]:
-        """Return the groups cut for staging of that size, which may be borrowed."""
+        """Return the partitions cut for staging of that size, which may be borrowed."""
         if chunk_bytes == self.chunk_bytes:
             return self.chunks
         if self._large_chunks is None or self._large_chunks[0] != (chunk_bytes, is_staged_twice):
@@ -73,34 +76,36 @@ class Plan:
     @cached_property
     def staged_bytes(self) -> int:
         """The staging that would hold every element at once."""
-        return sum(group.numel * _element_bytes(group, self.is_staged_twice) for group in self.groups)
+        return sum(
+            partition.numel * _element_bytes(partition, self.is_staged_twice) for partition in self.partitions
+        )
 
     def _cut(self, chunk_bytes: int, is_staged_twice: bool) -> list[Chunk]:
         chunks = []
-        for group in self.groups:
-            slice_numel = chunk_bytes // _element_bytes(group, is_staged_twice) // self.ranks
+        for partition in self.partitions:
+            slice_numel = chunk_bytes // _element_bytes(partition, is_staged_twice) // self.ranks
             # Where the staging can change its size, the codecs' blocks must not.
-            if self.is_staged_twice and slice_numel < group.slice_numel:
+            if self.is_staged_twice and slice_numel < partition.slice_numel:
                 slice_numel = slice_numel // _ALIGNED_NUMEL * _ALIGNED_NUMEL or slice_numel
-            chunks += group.split(slice_numel, keeps_views=chunk_bytes == self.chunk_bytes)
+            chunks += partition.split(slice_numel, keeps_views=chunk_bytes == self.chunk_bytes)
         return chunks
 
     @property
-    def parts(self) -> list["Plan"]:
+    def by_fragment(self) -> list["TransferPlan"]:
         """A plan for each fragment. Which elements they hold does not depend on the transport."""
         return self._fragments if self.fragments > 1 else [self]
 
     @cached_property
-    def _fragments(self) -> list["Plan"]:
+    def _fragments(self) -> list["TransferPlan"]:
         return [replace(self, views=views, fragments=1) for views in divide(self.views, self.fragments)]
 
-    def with_chunks(self, chunks: list[Chunk]) -> "Plan":
+    def with_chunks(self, chunks: list[Chunk]) -> "TransferPlan":
         plan = replace(self, views=[piece for chunk in chunks for piece in chunk.pieces], fragments=1)
         plan.chunks = chunks
         return plan
 
     @cached_property
-    def dense_and_rest(self) -> tuple[list[Tensor], "Plan"]:
+    def dense_and_rest(self) -> tuple[list[Tensor], "TransferPlan"]:
         """The large tensors that can be summed where they lie, and a plan for the others."""
         dense: list[Tensor] = []
         rest: list[Tensor] = []
@@ -110,19 +115,23 @@ class Plan:
         return dense, replace(self, views=rest)
 
 
-def _element_bytes(group: Chunk, is_staged_twice: bool) -> int:
+def _element_bytes(partition: Chunk, is_staged_twice: bool) -> int:
     return (
-        group.summed_as.itemsize + (is_staged_twice and group.dtype != group.summed_as) * group.dtype.itemsize
+        partition.summed_as.itemsize
+        + (is_staged_twice and partition.dtype != partition.summed_as) * partition.dtype.itemsize
     )
 
 
 class Transport(ABC):
-    """All ranks call `mix` and `broadcast` together, with the same arguments but for their own tensors."""
+    """Moves slices between the ranks of one group, through a staging buffer of a fixed size.
+
+    All ranks call each collective method together, with the same arguments but for their own tensors.
+    """
 
     name: str
     chunk_bytes: int
-    # How many more chunks are offered before one is answered.
-    lead = 0
+    # How many more chunks are scattered before one is reduced.
+    depth = 0
     # Whether a transfer leaves the processor free, so that there is a gain in running it beside backward.
     waits_for_wire = False
     # Whether that wire is one host's loopback, with no core free to move its bytes while the ranks compute.
@@ -143,16 +152,17 @@ class Transport(ABC):
         divide_first: bool = False,
         fragments: int = 1,
         has_state: bool = False,
-    ) -> Plan:
+    ) -> TransferPlan:
+        """Cut tensors into chunks. `TransferPlan` explains the options."""
         views = [in_memory_order(tensor) for tensor in tensors if tensor.numel()]
-        return Plan(
+        return TransferPlan(
             views, self.chunk_bytes, self.ranks, exact, divide_first, fragments, has_state, self._stages_twice
         )
 
     @abstractmethod
-    def mix(
+    def reduce_update_gather(
         self,
-        plan: Plan,
+        plan: TransferPlan,
         weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
@@ -165,28 +175,33 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    def swap(self, outgoing: Tensor, incoming: Tensor) -> Wait:
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
         """Start sending row r of the bytes in `outgoing` to rank r, which fills row r of `incoming`."""
 
-    def spread(self, rows: Tensor) -> Wait:
+    def all_gather(self, rows: Tensor) -> Wait:
         """Start filling row r with rank r's own."""
-        return self.swap(rows[self.rank].expand_as(rows), rows)
+        return self.all_to_all(rows[self.rank].expand_as(rows), rows)
 
-    def spread_patiently(self, rows: Tensor) -> Wait:
-        """Like `spread`, for ranks that have not met, and so may lag by more than `timeout_s`."""
-        return self.spread(rows)
+    def all_gather_untimed(self, rows: Tensor) -> Wait:
+        """All-gather for ranks that have not checked in, and so may lag by more than `timeout_s`."""
+        return self.all_gather(rows)
 
-    def connect_swaps(self, outgoing: Tensor, incoming: Tensor) -> None:  # noqa: B027
-        """Allocate now whatever the first swap would."""
+    def connect_all_to_all(self, outgoing: Tensor, incoming: Tensor) -> None:  # noqa: B027
+        """Allocate now whatever the first all-to-all would."""
 
     @abstractmethod
     def bytes_on(self, device: torch.device) -> int:
-        """The staging memory that this rank holds there."""
+        """Return the staging memory that this rank holds on that device."""
 
-    def broadcast(self, plan: Plan, source: int) -> None:
-        self.mix(plan, self.only(source))
+    def staging_in(self, buffer: Tensor | None) -> AbstractContextManager[None]:
+        """Stage in a borrowed buffer, which has the same size on every rank. Only a GPU's transport can."""
+        return nullcontext()
+
+    def broadcast(self, plan: TransferPlan, source: int) -> None:
+        self.reduce_update_gather(plan, self.only(source))
 
     def only(self, source: int) -> list[float]:
+        """Return the weights of a mean in which only that rank counts."""
         return [float(rank == source) for rank in range(self.ranks)]
 
     def require_finite(self, views: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Slices over gloo's sends and receives. Its own reduce-scatter takes a temporary of the input's size."""
+"""The transport over gloo. It uses sends and receives, since gloo's reduce-scatter copies its whole input."""
 
 import contextlib
 import os
@@ -11,37 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.distributed.link import FOREVER
-from paceline.distributed.world import World
+from paceline.distributed.group import Group
+from paceline.distributed.host_group import FOREVER
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Wait
 from paceline.sync.transports.host import HostTransport, Rows, Slots
 
-_OFFER_TAG, _ANSWER_TAG, _SWAP_TAG = 1, 2, 3
+_SCATTER_TAG, _GATHER_TAG, _ALL_TO_ALL_TAG = 1, 2, 3
 
 
-class Gloo(HostTransport):
-    """A slice that is one piece is sent and received where it lies.
+class GlooTransport(HostTransport):
+    """Sends slices over gloo. A slice that is one piece is sent and received where it lies.
 
     Staging is on the host, for GPUs too, so ranks that share a GPU spend none of it on syncs.
     """
 
     name = "gloo"
-    lead = 1
-    waits_for_wire = _answers_in_place = True
+    depth = 1
+    waits_for_wire = _reduces_in_place = True
 
-    def __init__(self, world: World) -> None:
-        super().__init__(world.rank, world.size)
-        self._link = world.link
-        # The links that carry data to lower ranks and to higher ones.
-        self._links = (world.link, world.link)
-        self.lacks_cores = all(world.gather(world.launch.has_one_agent and _has_no_spare_core(world.size)))
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size)
+        self._host = group.host
+        # The process groups that carry data to lower ranks and to higher ones.
+        self._hosts = (group.host, group.host)
+        self.lacks_cores = all(
+            group.all_gather(group.worker.launch.has_one_agent and _has_no_spare_core(group.size))
+        )
         if self.lacks_cores:
             # gloo's thread spins while a connection is being written to. It must not take the writer's core,
             # and with a connection for each direction it seldom has to wait at all.
             with _threads_that_never_preempt():
-                self._links = (world.new_link(), world.new_link())
+                self._hosts = (group.new_host_group(), group.new_host_group())
         slot_bytes = 6 * MiB // (5 * self.ranks - 2) // KiB * KiB
         self.chunk_bytes = slot_bytes * self.ranks
         own = torch.zeros(3, self.ranks, slot_bytes, dtype=torch.uint8, device="cpu")
@@ -49,32 +51,32 @@ class Gloo(HostTransport):
         self._staging_bytes = own.nbytes + inbox.nbytes
         self._by_owner = Slots([list(lane) for lane in own], list(range(self.ranks)))
         self._inbox = Slots([list(lane) for lane in inbox], [self.rank] * len(self.peers))
-        self._offering: deque[tuple[list[Any], Rows]] = deque()
-        self._answering: deque[tuple[list[Any], Rows]] = deque()
+        self._scattering: deque[tuple[list[Any], Rows]] = deque()
+        self._gathering: deque[tuple[list[Any], Rows]] = deque()
 
     def bytes_on(self, device: torch.device) -> int:
         return self._staging_bytes if device.type == "cpu" else 0
 
-    def _offer(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+    def _start_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
         inbox, slots = self._inbox.of(index, chunk), self._by_owner.of(index, chunk)
         rows = [(peer, row) for peer, row in zip(self.peers, inbox, strict=True) if weights[peer]]
-        transfers = self._receive(rows, _OFFER_TAG)
+        transfers = self._receive(rows, _SCATTER_TAG)
         for peer in self.peers if weights[self.rank] else ():
-            if (offer := chunk.slices[peer].in_place) is None:
-                chunk.slices[peer].pack(offer := slots[peer])
-            transfers += self._send([(peer, offer)], _OFFER_TAG)
-        self._offering.append((transfers, rows))
+            if (sent := chunk.slices[peer].in_place) is None:
+                chunk.slices[peer].pack(sent := slots[peer])
+            transfers += self._send([(peer, sent)], _SCATTER_TAG)
+        self._scattering.append((transfers, rows))
 
-    def _offers(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
-        transfers, rows = self._offering.popleft()
-        self._link.wait(transfers)
+    def _finish_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+        transfers, rows = self._scattering.popleft()
+        self._host.wait(transfers)
         return rows
 
-    def _desk(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    def _buffers(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
         slot = self._by_owner.of(index, chunk)[self.rank]
         return slot, slot
 
-    def _publish(self, index: int, chunk: Chunk, answer: Tensor, pull: float) -> None:
+    def _start_gather(self, index: int, chunk: Chunk, result: Tensor, pull: float) -> None:
         slots = self._by_owner.of(index, chunk)
         direct: Rows = []
         staged: Rows = []
@@ -83,29 +85,31 @@ class Gloo(HostTransport):
                 direct.append((peer, target))
             else:
                 staged.append((peer, slots[peer]))
-        transfers = self._receive(direct + staged, _ANSWER_TAG)
-        transfers += self._send([(peer, answer) for peer in self.peers], _ANSWER_TAG)
-        self._answering.append((transfers, staged))
+        transfers = self._receive(direct + staged, _GATHER_TAG)
+        transfers += self._send([(peer, result) for peer in self.peers], _GATHER_TAG)
+        self._gathering.append((transfers, staged))
 
-    def _collect(self, index: int, chunk: Chunk, pull: float) -> None:
-        transfers, staged = self._answering.popleft()
-        self._link.wait(transfers)
-        for peer, answer in staged:
-            chunk.slices[peer].unpack(answer, pull)
+    def _finish_gather(self, index: int, chunk: Chunk, pull: float) -> None:
+        transfers, staged = self._gathering.popleft()
+        self._host.wait(transfers)
+        for peer, result in staged:
+            chunk.slices[peer].unpack(result, pull)
 
-    def _swap(self, outgoing: Rows, incoming: Rows) -> Wait:
-        return partial(self._link.wait, self._receive(incoming, _SWAP_TAG) + self._send(outgoing, _SWAP_TAG))
+    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait:
+        return partial(
+            self._host.wait, self._receive(incoming, _ALL_TO_ALL_TAG) + self._send(outgoing, _ALL_TO_ALL_TAG)
+        )
 
-    def spread_patiently(self, rows: Tensor) -> Wait:
-        transfers = self._receive([(peer, rows[peer]) for peer in self.peers], _SWAP_TAG)
-        transfers += self._send([(peer, rows[self.rank]) for peer in self.peers], _SWAP_TAG)
-        return partial(self._link.wait, transfers, FOREVER)  # The watch ends a wait for a rank that is stuck.
+    def all_gather_untimed(self, rows: Tensor) -> Wait:
+        transfers = self._receive([(peer, rows[peer]) for peer in self.peers], _ALL_TO_ALL_TAG)
+        transfers += self._send([(peer, rows[self.rank]) for peer in self.peers], _ALL_TO_ALL_TAG)
+        return partial(self._host.wait, transfers, FOREVER)  # The heartbeat ends a wait for a stuck rank.
 
     def _send(self, rows: Rows, tag: int) -> list[Any]:
-        return [self._links[self.rank < peer].send(row, peer, tag) for peer, row in rows if row.numel()]
+        return [self._hosts[self.rank < peer].send(row, peer, tag) for peer, row in rows if row.numel()]
 
     def _receive(self, rows: Rows, tag: int) -> list[Any]:
-        return [self._links[peer < self.rank].receive(row, peer, tag) for peer, row in rows if row.numel()]
+        return [self._hosts[peer < self.rank].receive(row, peer, tag) for peer, row in rows if row.numel()]
 
 
 def _has_no_spare_core(ranks: int) -> bool:
@@ -114,7 +118,7 @@ def _has_no_spare_core(ranks: int) -> bool:
 
 @contextlib.contextmanager
 def _threads_that_never_preempt() -> Iterator[None]:
-    """Threads that start in this context keep their share of the processor, but wait their turn for it."""
+    """Make threads that start in this context wait their turn for a core, though they keep their share."""
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
             if os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import NotFinite, Plan, Transport, Update, Wait
+from paceline.sync.transports.base import NotFinite, TransferPlan, Transport, Update, Wait
 
 Rows = list[tuple[int, Tensor]]
 
@@ -21,7 +21,10 @@ class Slots:
         self._views: dict[tuple[int, torch.dtype, int], list[Tensor]] = {}
 
     def of(self, index: int, chunk: Chunk) -> list[Tensor]:
-        """The slots of a chunk's lane, cut to its slices. They are kept, since views are slow to make."""
+        """Return the slots of a chunk's lane, cut to its slices.
+
+        They are kept, since views are slow to make.
+        """
         key = (index % len(self._lanes), chunk.dtype, chunk.numel)
         if key not in self._views:
             if len(self._views) > 256:
@@ -34,84 +37,87 @@ class Slots:
 
 
 class HostTransport(Transport):
-    """Each chunk passes three stages: ranks offer their slices, owners answer, and ranks collect.
+    """Pipelines each chunk through a scatter, a reduction by each slice's owner, and a gather.
 
-    Successive chunks are in different stages at once, each in its own lane of the staging memory.
-    A chunk is small enough to stay in the cache from stage to stage.
+    Successive chunks are in different stages at once, each in its own lane of the staging memory. A chunk is
+    small enough to stay in the cache from stage to stage.
     """
 
-    # Whether an answer can be sent from anywhere.
-    _answers_in_place = False
+    # Whether a result can be sent from anywhere.
+    _reduces_in_place = False
 
     def __init__(self, rank: int, ranks: int) -> None:
         super().__init__(rank, ranks, torch.device("cpu"))
         # Each rank starts with its neighbour, so that no rank gets everyone's data at once.
         self.peers = [(rank + offset) % ranks for offset in range(1, ranks)]
 
-    def mix(
+    def reduce_update_gather(
         self,
-        plan: Plan,
+        plan: TransferPlan,
         weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
     ) -> None:
-        chunks, lead = plan.chunks, self.lead
-        for index in range(len(chunks) + lead + 1 if chunks else 0):
+        chunks, depth = plan.chunks, self.depth
+        for index in range(len(chunks) + depth + 1 if chunks else 0):
             if index < len(chunks):
-                self._offer(index, chunks[index], weights)
-            self._advance()
-            if 0 <= (due := index - lead) < len(chunks):
-                self._answer(due, plan, weights, update, pull, check_finite)
+                self._start_scatter(index, chunks[index], weights)
+            self._barrier()
+            if 0 <= (due := index - depth) < len(chunks):
+                self._update_slice(due, plan, weights, update, pull, check_finite)
             if due >= 1:
-                self._collect(due - 1, chunks[due - 1], pull)
+                self._finish_gather(due - 1, chunks[due - 1], pull)
         if chunks:
-            self._advance()  # The next call starts at the first lane, which another rank may still read.
+            self._barrier()  # The next call starts at the first lane, which another rank may still read.
 
-    def swap(self, outgoing: Tensor, incoming: Tensor) -> Wait:
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
         if (own := incoming[self.rank]).data_ptr() != outgoing[self.rank].data_ptr():
             own.copy_(outgoing[self.rank])
         self.sent_bytes += own.nbytes * len(self.peers)
-        return self._swap(*([(peer, rows[peer]) for peer in self.peers] for rows in (outgoing, incoming)))
+        return self._all_to_all(
+            *([(peer, rows[peer]) for peer in self.peers] for rows in (outgoing, incoming))
+        )
 
     @abstractmethod
-    def _swap(self, outgoing: Rows, incoming: Rows) -> Wait: ...
+    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait: ...
 
-    def _answer(
+    def _update_slice(
         self,
         index: int,
-        plan: Plan,
+        plan: TransferPlan,
         weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
     ) -> None:
+        """Take the mean of this rank's slice of a chunk, apply `update`, and start to send the result."""
         chunk = plan.chunks[index]
-        own, (scratch, answer) = chunk.slices[self.rank], self._desk(index, chunk)
+        own, (scratch, result) = chunk.slices[self.rank], self._buffers(index, chunk)
         # No gradient need be kept from another rank's NaN, so their mean can be taken where they lie.
-        if self._answers_in_place and plan.divide_first and own.in_place is not None:
-            answer = own.in_place
-        rows = self._offers(index, chunk, weights)
+        if self._reduces_in_place and plan.divide_first and own.in_place is not None:
+            result = own.in_place
+        rows = self._finish_scatter(index, chunk, weights)
         if own.numel:
             if weights[self.rank]:
                 if own.in_place is None:
                     own.pack(scratch)
                 rows = [(self.rank, scratch if own.in_place is None else own.in_place), *rows]
-            mean = _combine(rows, weights, chunk.summed_as, plan.divide_first, out=answer)
+            mean = _combine(rows, weights, chunk.summed_as, plan.divide_first, out=result)
             # A dot product is the quickest pass, but large finite values can overflow it.
             if check and not math.isfinite(mean.dot(mean)):
-                self._find_the_culprit(own, sorted(rows, key=lambda row: row[1] is answer))
-            if (goal := update(chunk, mean) if update else mean) is not answer:
-                answer.copy_(goal)
-        self._publish(index, chunk, answer, pull)
-        if answer is not own.in_place:
-            own.unpack(answer, pull)
+                self._raise_for_source(own, sorted(rows, key=lambda row: row[1] is result))
+            if (goal := update(chunk, mean) if update else mean) is not result:
+                result.copy_(goal)
+        self._start_gather(index, chunk, result, pull)
+        if result is not own.in_place:
+            own.unpack(result, pull)
         self.sent_bytes += chunk.dtype.itemsize * own.numel * len(self.peers)
         if weights[self.rank]:
             self.sent_bytes += chunk.dtype.itemsize * (chunk.numel - own.numel)
 
-    def _find_the_culprit(self, own: Chunk, rows: Rows) -> None:
-        """A row that the mean has overwritten comes last, so it is blamed only if no other is at fault."""
+    def _raise_for_source(self, own: Chunk, rows: Rows) -> None:
+        """Raise for the first row that is not finite. The caller puts a row that the mean overwrote last."""
         for rank, row in rows:
             values = own.pieces if rank == self.rank else row.split([piece.numel() for piece in own.pieces])
             for piece, value in zip(own.pieces, values, strict=True):
@@ -119,32 +125,36 @@ class HostTransport(Transport):
                     raise NotFinite(rank, piece)
 
     @abstractmethod
-    def _offer(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+    def _start_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
         """Start this rank's copy of each slice on its way to the owner."""
 
-    def _advance(self) -> None:
-        """Called on every rank between offering and answering, and at the end."""
+    def _barrier(self) -> None:
+        """Order the ranks' writes before their reads, where the transport needs that."""
 
     @abstractmethod
-    def _offers(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
-        """The other ranks' copies of this rank's slice, but for those of weight zero."""
+    def _finish_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+        """Return the other ranks' copies of this rank's slice, but for those of weight zero."""
 
     @abstractmethod
-    def _desk(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """Where this rank packs its own slice, and where it answers: there, or over its neighbour's offer."""
+    def _buffers(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """Return where to pack this rank's own slice, and where to put its result.
 
-    def _publish(self, index: int, chunk: Chunk, answer: Tensor, pull: float) -> None:
-        """Start the answer on its way to the others."""
+        Gloo uses one buffer for both. Shared memory writes the result over the first peer's copy, which is
+        already in the cache.
+        """
+
+    def _start_gather(self, index: int, chunk: Chunk, result: Tensor, pull: float) -> None:
+        """Start this rank's result on its way to the others."""
 
     @abstractmethod
-    def _collect(self, index: int, chunk: Chunk, pull: float) -> None:
-        """Apply the other owners' answers."""
+    def _finish_gather(self, index: int, chunk: Chunk, pull: float) -> None:
+        """Apply the other owners' results."""
 
 
 def _combine(
     rows: Rows, weights: Sequence[float], dtype: torch.dtype, divide_first: bool, out: Tensor
 ) -> Tensor:
-    """The rows' weighted mean. It goes into `out` if that has the dtype for it."""
+    """Return the rows' weighted mean. It goes into `out` if that has the dtype for it."""
     if dtype != out.dtype or divide_first:
         (first, mean), *others = sorted(rows, key=lambda row: row[1] is not out)
         total = sum(weights)

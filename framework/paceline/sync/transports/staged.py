@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from paceline._torch import scale_each
+from paceline.settings import MiB
 from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import Plan, Transport, Update
+from paceline.sync.transports.base import TransferPlan, Transport, Update, Wait
 
 
 class StagedTransport(Transport):
@@ -45,13 +46,15 @@ class StagedTransport(Transport):
     def bytes_on(self, device: torch.device) -> int:
         return 0 if self._own is None else self._own.nbytes
 
-    def _mix_chunks(self, plan: Plan, weights: Sequence[float], update: Update | None, pull: float) -> None:
+    def _pipeline(
+        self, plan: TransferPlan, weights: Sequence[float], update: Update | None, pull: float
+    ) -> None:
         for chunk in plan.chunks_for(len(self.staging)):
             mean = self._reduce(chunk, weights[self.rank] / sum(weights))
             chunk.unpack(self._share(chunk, update(chunk, mean) if update else mean), pull)
 
     def _padded(self, chunk: Chunk, dtype: torch.dtype, offset_bytes: int = 0) -> Tensor:
-        """NCCL needs equal slices."""
+        """Return a chunk's place in the staging, padded to the equal slices that NCCL needs."""
         return self.staging[offset_bytes:].view(dtype)[: chunk.slice_numel * self.ranks]
 
     def _reduce(self, chunk: Chunk, share: float) -> Tensor:
@@ -62,11 +65,11 @@ class StagedTransport(Transport):
         self._count(packed.nbytes)
         return packed[chunk.owned(self.rank)]
 
-    def _share(self, chunk: Chunk, answer: Tensor) -> Tensor:
+    def _share(self, chunk: Chunk, result: Tensor) -> Tensor:
         whole = self._padded(chunk, chunk.summed_as)
         if chunk.dtype != chunk.summed_as:
             whole = self._padded(chunk, chunk.dtype, offset_bytes=whole.nbytes)
-        whole[chunk.owned(self.rank)].copy_(answer)
+        whole[chunk.owned(self.rank)].copy_(result)
         self._all_gather(whole, whole.chunk(self.ranks)[self.rank])
         self._count(whole.nbytes)
         return whole
@@ -88,3 +91,37 @@ def weigh(tensors: list[Tensor], share: float) -> None:
             tensor.zero_()  # Multiplying by zero would keep a NaN.
     elif share != 1:
         scale_each(tensors, share)
+
+
+class LocalTransport(StagedTransport):
+    """Sends nothing, for a group of one. So every rule runs unchanged on a single device."""
+
+    name = "none"
+    chunk_bytes = 2 * MiB
+    is_local = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(rank=0, ranks=1, device=device)
+
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
+        incoming.copy_(outgoing)
+        return lambda: None
+
+    def reduce_update_gather(
+        self,
+        plan: TransferPlan,
+        weights: Sequence[float],
+        update: Update | None = None,
+        pull: float = 1.0,
+        check_finite: bool = False,
+    ) -> None:
+        if check_finite:
+            self.require_finite(plan.views)
+        if update is not None:
+            self._pipeline(plan, [1.0], update, pull)
+
+    def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None:
+        """The one slice is its own sum."""
+
+    def _all_gather(self, whole: Tensor, own: Tensor) -> None:
+        """The one slice is the whole chunk."""

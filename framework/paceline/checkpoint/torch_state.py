@@ -1,0 +1,213 @@
+"""The state of a model, its optimizers and other attached objects, and putting it back in place."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.checkpoint.tree import LeftOut, StoredSparse, StoredTensor, is_storable
+from paceline.errors import ConfigError
+from paceline.settings import KiB
+from paceline.tensors import address_of
+
+# A smaller tensor in an object's state may be a constant that other code shares, so it gets a new one.
+_LEAST_REUSED_BYTES = 64 * KiB
+
+Access = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def model_state(model: nn.Module, optimizers: Sequence[Optimizer], spent: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the state of a model and its optimizers, with any gradients that are still adding up.
+
+    Those of the `spent` parameters have been used, and are left out.
+    """
+    parameters, weights = _plain(model.named_parameters()), _plain(model.state_dict().items())
+    names, used = {id(p): name for name, p in parameters.items()}, set(map(id, spent))
+    return {
+        "weights": weights,
+        "caches": {name: t for name, t in _plain(model.named_buffers()).items() if name not in weights},
+        "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None and id(p) not in used},
+        "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+        "in_eval_mode": [name for name, module in _modules(model).items() if not module.training],
+        "optimizers": [
+            {
+                "class": type(optimizer).__name__,
+                "groups": [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups],
+                "state": optimizer.state_dict(),
+            }
+            for optimizer in optimizers
+        ],
+    }
+
+
+def access_to(value: Any) -> Access | None:
+    """Return functions that read an attached object's state and set it in place, if that can be done."""
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return value.state_dict, value.load_state_dict
+    if isinstance(value, Tensor):
+        return value.detach, value.detach().copy_
+    if isinstance(value, np.ndarray):
+        return value.view, lambda state: np.copyto(value, state)
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, random.Random):
+        return value.getstate, value.setstate
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if isinstance(value, dict | list | set | deque):
+        return value.copy, lambda state: _replace_contents(value, state)
+    return None
+
+
+class StateLoader:
+    """Reads saved state into the tensors that objects already hold, so that nothing is held twice."""
+
+    def __init__(self, device: torch.device, source: str) -> None:
+        self._gpu, self._source = device if device.type == "cuda" else None, source
+        self._filled: dict[int, str] = {}
+
+    def restore_model(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], saved: Mapping[str, Any]
+    ) -> None:
+        parameters = _plain(model.named_parameters())
+        self._restore_weights(model, saved["weights"])
+        for name, buffer in _plain(model.named_buffers()).items():
+            if isinstance(stored := saved["caches"].get(name), StoredTensor) and stored.fits(buffer):
+                stored.read_into(buffer)
+        frozen, in_eval_mode = set(saved["frozen"]), set(saved["in_eval_mode"])
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name not in frozen)
+            gradient = self.loaded(saved["gradients"].get(name), parameter.grad)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for name, module in _modules(model).items():
+            module.training = name not in in_eval_mode
+        if len(optimizers) != len(saved["optimizers"]):
+            raise self._conflict("the number of optimizers", len(saved["optimizers"]), len(optimizers))
+        for index, optimizer in enumerate(optimizers):
+            self._restore_optimizer(f"optimizer {index}", optimizer, saved["optimizers"][index], parameters)
+
+    def restore_object(self, name: str, value: Any, saved: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._restore_weights(value, _plain(saved.items()), prefix=f"{name}.")
+        elif isinstance(value, dict | list) and not hasattr(value, "load_state_dict"):
+            self._refill(value, saved)
+        elif access := access_to(value):
+            access[1](self.loaded(saved, access[0]()))
+
+    def loaded(self, saved: Any, present: Any = None, least_bytes: int = _LEAST_REUSED_BYTES) -> Any:
+        """Return `saved` with its tensors read. `present` is the same state as the object has it now."""
+        if isinstance(saved, StoredTensor):
+            fits = saved.fits(present) and present.nbytes >= least_bytes and present.numel()
+            if fits and self._filled.setdefault(address_of(present), saved.name) == saved.name:
+                saved.read_into(present)
+                return present
+        if isinstance(saved, StoredTensor | StoredSparse):
+            return saved.read(self._gpu)
+        if isinstance(saved, LeftOut):
+            return present
+        if isinstance(saved, dict):
+            now = present if isinstance(present, Mapping) else {}
+            filled = {key: self.loaded(v, now.get(key), least_bytes) for key, v in saved.items()}
+            return (
+                defaultdict(now.default_factory, filled)
+                if isinstance(now, defaultdict)
+                else type(saved)(filled)
+            )
+        if type(saved) in (list, tuple, deque):
+            has_items = isinstance(present, Sequence) and len(present) == len(saved)
+            items = map(self.loaded, saved, present if has_items else [None] * len(saved))
+            return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+        return saved
+
+    def _refill(self, present: Any, saved: Any) -> Any:
+        """Restore a container in place, since the script may hold on to anything inside it."""
+        if isinstance(present, dict) and isinstance(saved, dict):
+            _replace_contents(present, {key: self._refill(present.get(key), v) for key, v in saved.items()})
+        elif isinstance(present, list) and isinstance(saved, list):
+            _replace_contents(present, list(map(self._refill, [*present, *[None] * len(saved)], saved)))
+        else:
+            return self.loaded(saved, present, least_bytes=0)
+        return present
+
+    def _restore_weights(self, model: nn.Module, saved: Mapping[str, Any], prefix: str = "") -> None:
+        state = model.state_dict()
+        keys = _plain((key, key) for key in state)
+        parameters = _plain(model.named_parameters(remove_duplicate=False))
+        for name in {**saved, **keys}:
+            then, now = saved.get(name), state.get(keys.get(name, ""))
+            # A buffer may have changed its shape in training, which its module's own loading follows.
+            if name not in saved or name not in keys or (name in parameters and _differs(then, now)):
+                raise self._conflict(prefix + name, _described(then), _described(now))
+        for name, key in keys.items():
+            state[key] = self.loaded(saved[name], state[key], least_bytes=0)
+        try:
+            model.load_state_dict(state)
+        except RuntimeError as error:
+            raise ConfigError(f"The model conflicts with {self._source}: {error}") from None
+
+    def _restore_optimizer(
+        self, what: str, optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, Tensor]
+    ) -> None:
+        if saved["class"] != type(optimizer).__name__:
+            raise self._conflict(what, saved["class"], type(optimizer).__name__)
+        # Groups that the script added in an epoch that is now skipped.
+        for group in saved["groups"][len(optimizer.param_groups) :]:
+            held = {id(p) for present in optimizer.param_groups for p in present["params"]}
+            if all(name in parameters and id(parameters[name]) not in held for name in group):
+                optimizer.add_param_group({"params": [parameters[name] for name in group]})
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        groups = [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+        if groups != saved["groups"]:
+            then, now = (f"groups of {[*map(len, each)]} parameters" for each in (saved["groups"], groups))
+            raise self._conflict(what, then, "others" if now == then else now)
+        state = self.loaded(saved["state"], optimizer.state_dict())
+        optimizer.load_state_dict(state)
+        # torch casts the state to each parameter's dtype, which would round fp32 moments of bf16 weights.
+        for group, indices in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+            for parameter, index in zip(group["params"], indices["params"], strict=True):
+                for key, value in state.get("state", {}).get(index, {}).items():
+                    cast = optimizer.state[parameter].get(key)
+                    if isinstance(value, Tensor) and isinstance(cast, Tensor) and cast.dtype != value.dtype:
+                        optimizer.state[parameter][key] = value.to(cast.device)
+
+    def _conflict(self, what: str, then: object, now: object) -> ConfigError:
+        return ConfigError(
+            f"The script conflicts with {self._source}: {what} is {then} there, but {now} here. "
+            "Give run.attach what was saved, or choose a new run_dir."
+        )
+
+
+def plain_name(name: str) -> str:
+    """Drop what torch.compile's wrapper adds to a name, since a run may be resumed without it."""
+    return name.replace("_orig_mod.", "")
+
+
+def _plain(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in named}
+
+
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name[:-1]: module for name, module in _plain((f"{n}.", m) for n, m in model.named_modules()).items()
+    }
+
+
+def _differs(saved: Any, present: Any) -> bool:
+    return isinstance(saved, StoredTensor) and is_storable(present) and not saved.fits(present)
+
+
+def _described(tensor: Any) -> str:
+    if not isinstance(tensor, StoredTensor | Tensor):
+        return "missing" if tensor is None else "present"
+    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
+
+
+def _replace_contents(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)

@@ -1,0 +1,135 @@
+"""Which groups the ranks of a run form, and how they are connected and parted."""
+
+import atexit
+import contextlib
+import logging
+import os
+import socket
+from datetime import timedelta
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from paceline.distributed.device import (
+    LATE_CHANNELS,
+    choose_backend,
+    choose_device,
+    group_options,
+    has_channel_limit,
+    identify,
+    limit_channels,
+)
+from paceline.distributed.group import Group
+from paceline.distributed.worker import Worker
+from paceline.errors import PacelineError, PeerError
+
+log = logging.getLogger(__name__)
+
+# NCCL's watchdog ends the process with no message or summary, so Paceline's must come first.
+_NCCL_GRACE = timedelta(seconds=60)
+# The default groups that runs have made. A later run that fails ends such a group, so the next can start.
+_own_groups: WeakSet[Any] = WeakSet()
+
+
+class DataShard(NamedTuple):
+    """Which of `shards` parts of the data a rank trains on."""
+
+    shard: int
+    shards: int
+
+
+class Topology:
+    """Names the parts that this rank plays. Each component gets only the one that it needs.
+
+    `world` holds all ranks: they keep in step through it, and each writes one log and one checkpoint file.
+    `replicas` holds the ranks whose models are synced with this one's, and `data_shard` is its share of the
+    data. In plain data parallelism, the replicas are the world, and there is one shard for each.
+    """
+
+    world: Group
+    replicas: Group
+
+    def __init__(self, timeout_s: float) -> None:
+        self.worker = Worker(timeout_s)
+        self.data_shard = DataShard(self.worker.rank, self.worker.size)
+        self._groups: list[Group] = []
+        self._owns_default_group = False
+
+    def connect(self) -> None:
+        """Join the other ranks on the host. No GPU is touched."""
+        worker = self.worker
+        worker.connect()
+        self.world = self.replicas = Group(worker, "world", range(worker.size))
+        self._groups.append(self.world)
+        if worker.size > 1:
+            node = (socket.gethostname(), worker.rank - worker.launch.local_rank)
+            for rank, (other_node, pid) in enumerate(self.world.all_gather((node, os.getpid()))):
+                if other_node == node and rank != worker.rank:
+                    with contextlib.suppress(psutil.Error):
+                        worker.heartbeat.neighbours[rank] = psutil.Process(pid)
+            worker.heartbeat.monitor_peers()
+
+    def choose_device(self, device: str, backend: str) -> None:
+        """Choose each rank's device and their backend, without creating a CUDA context."""
+        worker = self.worker
+        worker.device = choose_device(device, worker.launch)
+        identities = self.world.all_gather(identify(worker.device))
+        worker.backend = choose_backend(backend, identities)
+        worker.ranks_on_device = identities.count(identities[worker.rank])
+
+    def bind_device(self) -> None:
+        if self.worker.device.type == "cuda":
+            torch.cuda.set_device(self.worker.device)
+
+    def open_device_group(self, *, uses_all_to_all: bool = False) -> None:
+        """Make torch's default group, unless the script has. It lasts, so a user's calls work after the run.
+
+        With `uses_all_to_all`, NCCL gets few channels for it, since each costs device memory for every peer.
+        """
+        worker, world = self.worker, self.world
+        if world.size == 1:
+            return
+        world.barrier()  # A rank that has failed is noticed here, not inside torch's set-up.
+        is_nccl = worker.backend == "nccl"
+        has_nccl = dist.is_initialized() and "nccl" in dist.get_backend()
+        if is_nccl and uses_all_to_all and not has_channel_limit():
+            if not has_nccl:
+                limit_channels()
+            elif world.rank == 0:
+                log.warning("%s", LATE_CHANNELS)
+        settings: dict[str, Any] = {"backend": worker.backend, "timeout": worker.start_timeout}
+        if is_nccl:
+            timeout = worker.start_timeout + _NCCL_GRACE
+            settings.update(timeout=timeout, device_id=worker.device, pg_options=group_options(timeout))
+        if not dist.is_initialized():
+            store = world.store("default")
+            dist.init_process_group(store=store, rank=world.rank, world_size=world.size, **settings)
+            _own_groups.add(dist.group.WORLD)
+            has_nccl = is_nccl
+            atexit.register(_destroy_default_group)
+        self._owns_default_group = dist.group.WORLD in _own_groups
+        if is_nccl:
+            # Each communicator costs device memory, so Paceline shares the default one.
+            world.nccl = dist.group.WORLD if has_nccl else dist.new_group(**settings)
+            worker.heartbeat.nccl_groups.append(world.nccl)
+
+    def close(self) -> None:
+        worker = self.worker
+        worker.heartbeat.close()
+        for group in self._groups:
+            group.close()
+        if worker.error is not None and self._owns_default_group and dist.is_initialized():
+            if worker.backend == "nccl" and dist.group.WORLD is not None:
+                dist.group.WORLD.abort()  # Destroying waits for pending collectives, which may never end.
+            dist.destroy_process_group()
+        elif isinstance(worker.error, PeerError) and worker.may_have_failed_first():
+            worker.heartbeat.abort_nccl()  # What is queued in the script's own group would hold up its exit.
+        worker.error = PacelineError("This run has ended. Use it inside `with paceline.Run(...)`.")
+
+
+def _destroy_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

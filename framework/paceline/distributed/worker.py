@@ -1,0 +1,118 @@
+"""This process as a member of the job."""
+
+import os
+import secrets
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from paceline.distributed.heartbeat import Heartbeat
+from paceline.distributed.launch import Launch, agree_on_attempt, require_agent, store_of_head, tell_torchrun
+from paceline.distributed.signals import end_with_parent
+from paceline.errors import PeerError
+
+# Importing torch from a cold disk can part the ranks by more than a short timeout_s.
+_LEAST_START_S = 60.0
+
+
+class Worker:
+    """Holds what belongs to this process and to no group: its device, its heartbeat and its failure."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.launch = Launch.read()
+        self.rank, self.size, self.timeout_s = self.launch.rank, self.launch.size, timeout_s
+        self.start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
+        self.heartbeat = Heartbeat(self.rank, self.size, timeout_s)
+        # `Topology.choose_device` sets these three.
+        self.device, self.backend, self.ranks_on_device = torch.device("cpu"), "gloo", 1
+        # This differs from the name of any other attempt that may write to the same folder.
+        self.attempt = secrets.token_hex(6)
+        self.error: BaseException | None = None
+        self._failed_first = False
+        self._job_store: dist.Store | None = None
+
+    def connect(self) -> None:
+        """Join the job's rendezvous store, and start the heartbeat if there are other ranks."""
+        launch, start_s = self.launch, self.start_timeout.total_seconds()
+        if launch.has_agent:
+            end_with_parent()
+        if self.size == 1 and launch.agent_address is None and not launch.head:
+            return
+        require_agent(launch)
+        if launch.head:
+            store = store_of_head(launch.head, self.start_timeout)
+        elif dist.group.WORLD is not None:
+            store = dist.group.WORLD.get_group_store()
+        else:
+            store, _, _ = next(rendezvous("env://", timeout=self.start_timeout))
+        self._job_store = store = dist.PrefixStore("paceline", store)
+        if self.size > 1:
+            self.attempt = agree_on_attempt(store, self.rank, self.size, start_s)
+            self.heartbeat.start(dist.PrefixStore(self.attempt, store))
+            if not launch.has_one_agent:
+                self.heartbeat.end_if_store_is_silent(start_s)
+
+    def recall(self, key: str) -> str | None:
+        """Return what an earlier attempt of this job has left under that key."""
+        store = self._job_store
+        return os.fsdecode(store.get(key)) if store is not None and store.check([key]) else None
+
+    def remember(self, key: str, text: str) -> None:
+        """Leave a text for later attempts of this job."""
+        if self._job_store is not None:
+            # A folder's name may hold bytes that are no text in this locale.
+            self._job_store.set(key, os.fsencode(text))  # type: ignore[arg-type]
+
+    def synchronize(self) -> None:
+        """Wait for the work on the GPU's current stream, and raise if an abort may have spoilt it.
+
+        Another rank's abort can spoil it too. Such a rank joins no barrier, so weights are safe to write once
+        every rank has synchronized and then passed one.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+            self.heartbeat.check_aborted()
+
+    def show_progress(self) -> None:
+        """Tell ranks that wait for this one that it is not stuck."""
+        self.heartbeat.progress += 1
+
+    def stay_alive(self) -> None:
+        """Notice failures and show progress, for a rank that is busy outside training."""
+        self.check()
+        self.show_progress()
+
+    def check(self) -> None:
+        """Raise if this rank or another has failed."""
+        if self.error is not None:
+            raise self.error
+        self.heartbeat.check()
+
+    def may_have_failed_first(self) -> bool:
+        """Say whether this rank is the one to report the run's failure."""
+        return not self.heartbeat.another_failed_first() if self.error is None else self._failed_first
+
+    def cause_of(self, error: BaseException) -> BaseException:
+        """Return the failure for which a collective was aborted, if `error` comes of that abort."""
+        if isinstance(error, dist.DistError):
+            try:
+                self.heartbeat.check_aborted()
+            except PeerError as cause:
+                error.add_note(f"Paceline aborted the collective. {cause}")
+                return cause
+        return error
+
+    def fail(self, error: BaseException) -> None:
+        """Tell torchrun and the other ranks of an error, and release any that wait for this one."""
+        if self.error is not None:
+            return
+        self.error, heartbeat = error, self.heartbeat
+        tell_torchrun(error, is_first="failure" not in heartbeat.flags)
+        if heartbeat.is_running:
+            is_first = heartbeat.post_failure(f"{type(error).__name__}: {error}")
+            self._failed_first = is_first or not heartbeat.another_failed_first()
+        else:
+            self._failed_first = self.rank == 0
+        heartbeat.abort_connections()

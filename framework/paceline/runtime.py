@@ -1,0 +1,419 @@
+"""Building the parts of a run, in order: those that need no model in `start`, and the others in `attach`."""
+
+import contextlib
+import gc
+import itertools
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline.autotune.baseline import measure_baseline
+from paceline.autotune.in_trial import CalibrationTrial, TimedTrial, sizes_in
+from paceline.autotune.sizes import BatchSizer
+from paceline.autotune.trial import Trial, own_command
+from paceline.checkpoint.run_folder import open_folder
+from paceline.checkpoint.store import Manifest
+from paceline.config import Config, flatten, for_trial, to_mapping
+from paceline.data.randomness import seed_all, seed_rank
+from paceline.data.sources import Sources
+from paceline.distributed.agreement import require_same
+from paceline.distributed.signals import SignalHandler, Signals
+from paceline.distributed.topology import Topology
+from paceline.memory.monitor import MemoryMonitor
+from paceline.recompute.budget import Budget, Trainee
+from paceline.recompute.plan_cache import PlanCache
+from paceline.records.folder import BEST_FILE, BUDGET_FILE
+from paceline.records.memory import Finding
+from paceline.records.snapshot import Baseline, Snapshot
+from paceline.report.progress import Progress
+from paceline.report.writer import RunWriter
+from paceline.settings import AUTO
+from paceline.sync.borrowing import StagingLender
+from paceline.sync.clock import Clock
+from paceline.sync.collectives import Collectives
+from paceline.sync.coordinator import Coordinator
+from paceline.sync.engine import SyncEngine
+from paceline.sync.footprint import sync_bytes_of
+from paceline.train.accumulation import OomRetry
+from paceline.train.checkpointing import Checkpointer, PreemptionHandler
+from paceline.train.engine import Engine
+from paceline.train.evaluation import Evaluator
+from paceline.train.gradient_sync import GradientSync
+from paceline.train.hooks import TrialHook
+from paceline.train.loop import Loops
+from paceline.train.metrics import Metrics
+from paceline.train.precision import Scaler, autocast_for
+from paceline.train.resume import Resume, RunState
+from paceline.train.schedules import Schedulers, ScheduleScale
+from paceline.train.step import Stepper, StepSettings
+from paceline.train.stopping import EarlyStopping, Stopper
+from paceline.train.throughput import StepState, ThroughputMeter
+from paceline.train.trigger import CheckpointTrigger
+
+log = logging.getLogger(__name__)
+
+_runs_in_process = itertools.count()
+# A run that ends soon has still told of its first steps.
+_STEPS_TO_PUBLISH = (1, 3)
+_TRIAL_EVALUATION_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run came from: the whole config with the user's own keys, and a command that repeats it."""
+
+    mapping: Mapping[str, Any]
+    command: Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """The parts that exist once a model is attached."""
+
+    model: nn.Module
+    engine: Engine
+    loops: Loops
+    stepper: Stepper
+    evaluator: Evaluator
+    checkpoints: Checkpointer
+
+
+class Runtime:
+    """Builds and holds the parts of one run on this rank, and closes them in reverse order."""
+
+    def __init__(self, config: Config, origin: Origin | None) -> None:
+        self.trial = Trial.of_this_process()
+        self.is_calibration = self.trial is not None and self.trial.purpose == "calibration"
+        self.config = for_trial(config, self.trial) if self.trial else replace(config)
+        self.topology = Topology(self.config.timeout_s)
+        self.worker = self.topology.worker
+        self.has_folder = self.has_started = False
+        self.training: Training | None = None
+        self.budget: Budget | None = None
+        # The config as the script gave it, which differs in a trial.
+        self._asked = config
+        self._number = next(_runs_in_process)
+        # A trial ends in its script's first run, so it cannot stand for a later one.
+        self._origin = origin or Origin({}, own_command() if self._number == 0 else None)
+        self._baseline: Baseline | None = None
+        self._findings: list[Finding] = []
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.topology.close)
+
+    def start(self, signal_handler: SignalHandler) -> None:
+        """Connect the ranks, open the run's folder, run any trials, and open the device and the transport."""
+        if self.trial:
+            self.trial.end_with_parent()
+        if self._number and torch.cuda.is_initialized():
+            gc.collect()  # An earlier run's parts refer to each other, and so keep its model on the GPU.
+        self.topology.connect()
+        self.world = self.topology.world
+        signals = Signals(self.worker.heartbeat, signal_handler)
+        if not self.trial:
+            signals.listen()
+            self._cleanup.callback(signals.close)
+        settings = self._open_folder()
+        self._measure(settings)
+        self._connect_devices()
+        self._build_parts_without_model(signals)
+        self.has_started = True
+        self.memory.introduce(self.world.all_gather)
+        self.writer.publish(self.snapshot)
+        self.world.barrier()  # No rank's script starts if another's settings cannot be met.
+        seed_all(self.config.seed)
+
+    def attach(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        objects: Mapping[str, Any],
+        preemption: PreemptionHandler,
+    ) -> None:
+        """Build the engine and what hangs on it for this model, and resume if the folder has a checkpoint."""
+        config, device, memory = self.config, self.worker.device, self.memory
+        schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock)
+        memory.attach(model, optimizers, self.sync.held_bytes, self.metrics.count_on_device)
+        self.budget = self._budget_for(model, optimizers)
+        stepper = self._stepper_for(model, optimizers, schedulers)
+        lender = StagingLender(device, stepper.spent_parameters, memory.budget_bytes)
+        self.sync.attach(model, optimizers, [self.scaler, *schedulers.all], lender)
+        self.sources.attach(model, is_trial=self.trial is not None)
+        hooks = [*self.step.watch(optimizers), *self._gradient_sync.watch(optimizers), *stepper.watch()]
+        if self.budget:
+            hooks += self.budget.watch()
+            self._cleanup.callback(self.budget.end_step, has_failed=True)
+        for hook in hooks:
+            self._cleanup.callback(hook.remove)
+        self.writer.publish(self.snapshot)
+        trial_hook = self._trial_hook(stepper, objects)
+        seed_rank(config.seed, self.worker.rank)
+        checkpoints = self._checkpointer_for(stepper, objects, preemption)
+        engine = Engine(
+            world=self.world,
+            clock=self.clock,
+            coordinator=self.coordinator,
+            sync=self.sync,
+            sources=self.sources,
+            stopper=self.stopper,
+            step=self.step,
+            checkpoints=checkpoints,
+            memory=memory,
+            budget=self.budget,
+            trial=trial_hook,
+            progress=self._progress,
+            report=self,
+        )
+        evaluator = Evaluator(
+            world=self.world,
+            clock=self.clock,
+            coordinator=self.coordinator,
+            sync=self.sync,
+            sources=self.sources,
+            autocast=self.autocast,
+            early_stopping=self.early_stopping,
+            checkpoints=checkpoints,
+            progress=self._progress,
+            best_path=self.writer.dir / BEST_FILE,
+            most_batches=_TRIAL_EVALUATION_BATCHES if self.trial else None,
+        )
+        self.training = Training(model, engine, Loops(engine), stepper, evaluator, checkpoints)
+
+    def after_step(self) -> None:
+        """Renew the live report, as the engine's `ReportHook`. A trial shows its parent that it is alive."""
+        if self.trial:
+            self.trial.show_progress()
+        else:
+            self.writer.publish(self.snapshot, now=self.clock.steps in _STEPS_TO_PUBLISH)
+
+    def snapshot(self) -> Snapshot:
+        """Return all that the report shows of this rank, as it is now."""
+        memory, sync = self.memory, self.sync
+        return Snapshot(
+            device=self.worker.device.type,
+            world_size=self.worker.size,
+            memory=replace(
+                memory.record(),
+                recomputation=self.budget.plans.choices() if self.budget else [],
+                sync_parts={name: size for name, size in sync.held().items() if size},
+            ),
+            parameter_bytes=memory.parameter_bytes,
+            baseline=self._baseline,
+            findings=self._findings + memory.findings(),
+            timeline=memory.timeline(),
+            curves=self.metrics.curves(),
+            pace=self.step.throughput.pace(),
+            steps=self.clock.steps,
+            syncs=sync.counters.syncs,
+            sync_every=None if sync.period.is_probing else sync.period.steps,
+            batch_size=self.sources.batch_size,
+            micro_batch_size=self.sizes.micro_batch_size,
+            trials=self.sizes.trials,
+            best_score=self.early_stopping.score,
+            best_step=self.early_stopping.step,
+        )
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _open_folder(self) -> dict[str, Any]:
+        """Compare the ranks' configs, choose their devices, open the folder, and return the flat config."""
+        config, world = self.config, self.world
+        mapping = _merged(self._origin.mapping, to_mapping(config))
+        # Rank 0's folder counts, so a name with the time in it may differ.
+        settings = dict(sorted(flatten(mapping | {"run_dir": None}).items()))
+        require_same(
+            world.all_gather(settings), "configs", "Start every rank with the same files and overrides."
+        )
+        self.topology.choose_device(config.device, config.backend)
+        self._settings = {key: str(value) for key, value in settings.items()}
+        self._folder = folder = open_folder(
+            world, config.run_dir, self._settings, config.checkpoint.is_on, self._number, self._cleanup
+        )
+        self._saved = folder.checkpoint.manifest if folder.checkpoint else None
+        self.writer = RunWriter(world.rank, world.size, folder.path, self._cleanup)
+        self.has_folder = True
+        self.writer.write_config(mapping)
+        log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
+        for warning in folder.warnings if world.rank == 0 else ():
+            log.warning("%s", warning)
+        return settings
+
+    def _measure(self, settings: Mapping[str, Any]) -> None:
+        """Find the batch sizes and measure the baseline, unless a checkpoint has them."""
+        config, saved, command, run_dir = self.config, self._saved, self._origin.command, self._folder.path
+        batch_size, micro_size = config.data.batch_size, config.data.micro_batch_size
+        if saved:
+            was_found = micro_size == AUTO == saved.settings["data.micro_batch_size"]
+            batch_size, micro_size = saved.batch_size, saved.micro_batch_size if was_found else micro_size
+        if self.trial:
+            self.sizes = sizes_in(self.trial, config.data)
+        else:
+            sizer = BatchSizer(self.world, command, run_dir, config.memory, config.sync)
+            self.sizes = sizer.settle(batch_size, micro_size, settings)
+        if config.memory.baseline and saved and saved.baseline:
+            self._baseline = saved.baseline
+        elif config.memory.baseline:
+            alone = Trial("baseline", self.sizes.batch_size, self.sizes.micro_batch_size)
+            self._baseline, self._findings = measure_baseline(self.world, command, alone, run_dir)
+
+    def _connect_devices(self) -> None:
+        """Create the CUDA context and then the communicator, and measure what each takes."""
+        config, worker = self.config, self.worker
+        self.memory = memory = MemoryMonitor(
+            config.memory, worker.device, worker.rank, worker.ranks_on_device
+        )
+        self._cleanup.callback(memory.close)
+        self.topology.bind_device()
+        memory.bound()
+        self.topology.open_device_group(uses_all_to_all=config.sync.compress != "none")
+        self.metrics = Metrics(self.writer.metrics.write)
+        self.metrics.is_muted = self._saved is not None
+        self.clock = Clock(config.stop.max_steps)
+        self.coordinator = Coordinator(self.world, self.clock)
+        self.sync = SyncEngine(
+            config.sync, self.topology.replicas, self.clock, self.coordinator, memory, self.metrics.log
+        )
+        self._cleanup.callback(self.sync.close)
+        memory.connected()
+
+    def _build_parts_without_model(self, signals: Signals) -> None:
+        config, worker, clock, coordinator = self.config, self.worker, self.clock, self.coordinator
+        saved, is_asynchronous, is_fp16 = self._saved, config.sync.asynchronous, config.precision == "fp16"
+        self._first_world_size = (saved and saved.first_world_size) or worker.size
+        self.schedule_scale = ScheduleScale(
+            saved.steps_per_epoch if saved and self._first_world_size != worker.size else ()
+        )
+        self.collectives = Collectives(self.world, coordinator)
+        self.step = StepState(clock, ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics))
+        self._gradient_sync = GradientSync(self.sync, self.step, is_scaled=is_fp16, warns=worker.rank == 0)
+        self.autocast = autocast_for(config.precision, worker.device)
+        self.scaler = Scaler(worker.device, is_fp16, self._gradient_sync)
+        self.stopper = Stopper(worker.heartbeat, clock, coordinator, config.stop.max_steps, is_asynchronous)
+        self.early_stopping = EarlyStopping(config.stop, self.stopper)
+        self._trigger = CheckpointTrigger(config.checkpoint, worker.heartbeat, clock, coordinator, signals)
+        self._progress = Progress(worker.rank == 0 and not self.trial, self.metrics.latest)
+        self._cleanup.callback(self._progress.close)
+        self.sources = Sources(
+            config.data,
+            self.sizes.batch_size,
+            self.sizes.micro_batch_size,
+            config.seed,
+            self.topology.data_shard,
+            worker,
+            self.sync,
+            is_asynchronous,
+        )
+
+    def _budget_for(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Budget | None:
+        device, memory, held_bytes = self.worker.device, self.memory, self.sync.held_bytes
+        if not (memory.budget_bytes or self.is_calibration):
+            return None
+        ranks = self.trial.ranks if self.trial else self.topology.replicas.size
+        expected_bytes = sync_bytes_of(self._asked.sync, model, ranks, device.type) if ranks else 0
+
+        def uncounted_sync_bytes() -> int:
+            return max(expected_bytes, held_bytes()) - (held_bytes() if device.type == "cuda" else 0)
+
+        size_bytes = sys.maxsize if self.is_calibration else memory.budget_bytes or 0
+        plans = PlanCache(size_bytes, self.world, self.writer.dir / BUDGET_FILE)
+        trainee = Trainee(model, optimizers, uncounted_sync_bytes)
+        budget = Budget(
+            f"memory.budget={self._asked.memory.budget}", size_bytes, device, trainee, memory, plans
+        )
+        budget.is_idle = self.is_calibration
+        return budget
+
+    def _stepper_for(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers
+    ) -> Stepper:
+        config, may_retry = self.config, self.config.data.micro_batch_size == AUTO
+        return Stepper(
+            settings=StepSettings(
+                config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
+            ),
+            model=model,
+            optimizers=optimizers,
+            schedulers=schedulers,
+            autocast=self.autocast,
+            scaler=self.scaler,
+            gradient_sync=self._gradient_sync,
+            retry=OomRetry(model, self.worker.device, retries=self.trial is None) if may_retry else None,
+            budget=self.budget,
+            memory=self.memory,
+            clock=self.clock,
+            step_state=self.step,
+        )
+
+    def _trial_hook(self, stepper: Stepper, objects: Mapping[str, Any]) -> TrialHook | None:
+        if self.trial is None:
+            return None
+        if not (self.is_calibration and self.budget):
+            return TimedTrial(self.trial, self.step, self.worker.device)
+        asked, takes_overrides = (
+            flatten(_merged(self._origin.mapping, to_mapping(self._asked))),
+            bool(self._origin.mapping),
+        )
+        return CalibrationTrial(
+            self.trial,
+            self.worker.device,
+            self.budget,
+            stepper,
+            self.sources,
+            objects,
+            asked,
+            takes_overrides,
+        )
+
+    def _checkpointer_for(
+        self, stepper: Stepper, objects: Mapping[str, Any], preemption: PreemptionHandler
+    ) -> Checkpointer:
+        config = self.config
+        state = RunState(
+            world=self.world,
+            clock=self.clock,
+            coordinator=self.coordinator,
+            model=stepper.model,
+            optimizers=stepper.optimizers,
+            objects=objects,
+            sync=self.sync,
+            step=self.step,
+            stepper=stepper,
+            early_stopping=self.early_stopping,
+            metrics=self.metrics,
+        )
+        manifest = Manifest(
+            0,
+            self.world.size,
+            self.sizes.batch_size,
+            self.sizes.micro_batch_size,
+            self._settings,
+            baseline=self._baseline,
+            steps_per_epoch=self.schedule_scale.answers,
+            first_world_size=self._first_world_size,
+        )
+        checkpoints = Checkpointer(
+            config.checkpoint,
+            self._folder,
+            manifest,
+            state,
+            self.sources,
+            self._trigger,
+            self.stopper,
+            preemption,
+        )
+        self._cleanup.callback(checkpoints.close)
+        if saved := self._folder.checkpoint:
+            checkpoints.resume(
+                Resume(state, saved, self.topology.data_shard, config.seed, config.sync.asynchronous)
+            )
+        return checkpoints
+
+
+def _merged(users: Mapping[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    return {**users, **ours, "data": {**users.get("data", {}), **ours["data"]}}

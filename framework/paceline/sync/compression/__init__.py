@@ -1,0 +1,1 @@
+"""`sync.compress`: sending changes in place of values, with fewer bytes for each."""

@@ -1,0 +1,132 @@
+"""The parts and counters that all sync strategies of a run share."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from paceline.distributed.agreement import require_same
+from paceline.distributed.group import Group
+from paceline.state import State
+from paceline.sync.borrowing import StagingLender
+from paceline.sync.clock import Clock
+from paceline.sync.compression.compressor import Compressor
+from paceline.sync.coordinator import CheckIn, Coordinator, Joiner, Op
+from paceline.sync.executor import CommExecutor
+from paceline.sync.finite import FiniteCheck, GradientCheck
+from paceline.sync.metrics import SyncMetrics
+from paceline.sync.period import Period
+from paceline.sync.replica import Changes, Replica
+from paceline.sync.rules import SyncRule
+from paceline.sync.transports.base import Transport
+from paceline.sync.weights import WeightSync
+
+_SYNCS = (Op.PERIODIC_SYNC, Op.ASKED_SYNC)
+
+
+class SyncPhase(Protocol):
+    """Attributes the memory that is used in a context to syncing."""
+
+    def syncing(self) -> AbstractContextManager[None]: ...
+
+
+@dataclass
+class SyncCounters:
+    """How far this rank's replica is from the others."""
+
+    syncs: int = 0
+    # The steps since the last sync, which are this rank's weight in the next.
+    work: int = 0
+    # Whether every rank holds the consensus model, as before and after a training loop.
+    holds_consensus: bool = True
+    # Whether a frozen parameter has been found to change since the buffers were last averaged.
+    owes_buffers: bool = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "syncs": self.syncs,
+            "work": self.work,
+            "is_settled": self.holds_consensus,
+            "owes_buffers": self.owes_buffers,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.syncs, self.work, self.holds_consensus = state["syncs"], state["work"], state["is_settled"]
+        self.owes_buffers = state.get("owes_buffers", False)  # The first release did not save it.
+
+
+class ReplicaStatus(NamedTuple):
+    """What a rank says of its model when it checks in for a sync."""
+
+    work: int
+    digest: bytes
+    changes: Changes
+    has_fault: bool
+
+
+@dataclass(kw_only=True)
+class SyncContext:
+    """Gives a strategy the replica, the group in which it is synced, and the means to do that."""
+
+    rule: SyncRule
+    group: Group
+    clock: Clock
+    coordinator: Coordinator
+    period: Period
+    counters: SyncCounters
+    replica: Replica
+    weights: WeightSync
+    transport: Transport
+    compressor: Compressor | None
+    executor: CommExecutor
+    lender: StagingLender
+    finite_check: FiniteCheck
+    gradient_check: GradientCheck
+    metrics: SyncMetrics
+    memory: SyncPhase
+
+    def check_in(
+        self, op: str, left_early: bool = False, is_thorough: bool = False, joiner: Joiner | None = None
+    ) -> CheckIn:
+        """Check in, and bring the ranks to agree on which tensors they sync.
+
+        With `is_thorough`, frozen parameters are read whole. They are anyway, except at routine syncs.
+        """
+        replica, clock = self.replica, self.clock
+        is_first_sync = op in _SYNCS and clock.in_epoch and clock.global_step <= self.period.steps
+        is_thorough |= is_first_sync or op not in (*_SYNCS, Op.IDLE)
+        changes = replica.local_changes(is_thorough, may_wait=not clock.in_epoch)
+        own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault())
+        check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
+        if check_in.op in (Op.GRADIENTS, Op.SAVE):
+            return check_in
+        self.finite_check.check_ins += 1
+        statuses = list(map(ReplicaStatus._make, check_in.values))
+        if any(status.has_fault for status in statuses):
+            self.require_finite()
+        if any(status.digest != replica.digest for status in statuses):
+            fix = "Whatever changes the model after run.attach must run on every rank."
+            require_same(self.group.all_gather(replica.describe()), "models", fix)
+        replica.apply_changes(status.changes for status in statuses)
+        self.counters.owes_buffers |= any(status.changes[1] for status in statuses)
+        return check_in
+
+    def has_fault(self, wait: bool = False) -> bool:
+        """Say whether a check that was queued on this rank's GPU has found NaN or infinity."""
+        self.gradient_check.flush()
+        return self.finite_check.has_fault(wait)
+
+    def require_finite(self) -> None:
+        """Wait for the checks that are queued on the GPU, and raise the first fault. All ranks call it."""
+        self.gradient_check.flush()
+        self.finite_check.require()
+
+
+def work_of(check_in: CheckIn) -> list[float]:
+    """Return each rank's steps since the last sync."""
+    return [ReplicaStatus._make(value).work for value in check_in.values]
+
+
+def weights_of(check_in: CheckIn) -> list[float]:
+    """Return each rank's weight in a mean: its work, or the same for all if none has done any."""
+    work = work_of(check_in)
+    return work if any(work) else [1.0] * len(work)

@@ -1,0 +1,276 @@
+"""The sync engine: the one object through which training keeps its replicas together."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline.distributed.agreement import require_same
+from paceline.distributed.group import Group
+from paceline.state import State
+from paceline.sync.borrowing import StagingLender
+from paceline.sync.clock import Clock
+from paceline.sync.compression.compressor import open_compressor
+from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
+from paceline.sync.coordinator import CheckIn, Coordinator, Op
+from paceline.sync.executor import open_executor, transferring
+from paceline.sync.finite import FiniteCheck, GradientCheck
+from paceline.sync.metrics import LogFn, SyncMetrics
+from paceline.sync.period import Period
+from paceline.sync.replica import Replica, describe
+from paceline.sync.rules import SyncRule, check_shares
+from paceline.sync.strategies import Strategies, choose_strategies
+from paceline.sync.strategies.base import SavedReplicas, Strategy
+from paceline.sync.strategies.gradient import GradientStrategy
+from paceline.sync.transports import open_transport
+from paceline.sync.weights import WeightSync
+
+log = logging.getLogger(__name__)
+
+# Checkpoints of format 1 have these keys, whichever strategy is in use.
+_UNUSED_STATE = {"shards": [], "buckets": [], "has_synced_gradients": False}
+
+
+class SyncEngine:
+    """Opens the transport, and passes each event of training to the strategy that is in charge at that step.
+
+    It is made before the model is known, so that the communicator's memory can be measured. Everything from
+    `begin_epoch` on needs `attach` first.
+    """
+
+    _context: SyncContext
+
+    def __init__(
+        self,
+        rule: SyncRule,
+        group: Group,
+        clock: Clock,
+        coordinator: Coordinator,
+        memory: SyncPhase,
+        log_values: LogFn,
+    ) -> None:
+        check_shares(rule, group.size)
+        self._rule, self._group, self._clock, self._coordinator = rule, group, clock, coordinator
+        self._memory = memory
+        self.period, self.counters = Period(rule, group), SyncCounters()
+        self.metrics = SyncMetrics(group.device, log_values)
+        self.transport = open_transport(rule.transport, group)
+        compresses = rule.compress != "none" and not self.transport.is_local
+        self._compressor = open_compressor(rule.compress, self.transport) if compresses else None
+        self._executor = open_executor(group.worker, self.transport.device)
+        self._strategies = Strategies(None, None, 0)
+        log.info("sync=%s, transport: %s", rule.name, self.transport.name)
+
+    def attach(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        lender: StagingLender,
+    ) -> None:
+        """Give every rank rank 0's parameters and buffers, and start the strategies from them.
+
+        `schedulers` are the gradient scaler and the learning-rate schedulers.
+        """
+        group, rule = self._group, self._rule
+        self.replica = replica = Replica(model, optimizers, group.device)
+        trainable = {f"{name}.requires_grad": p.requires_grad for name, p in replica.parameters.items()}
+        caches = {name: describe(tensor) for name, tensor in replica.caches.items()}
+        counts = {
+            "the number of optimizers": len(optimizers),
+            "the number of schedulers": len(schedulers) - 1,
+        }
+        descriptions = self._coordinator.all_gather(
+            Op.ATTACH, replica.describe() | caches | trainable | counts
+        )
+        require_same(descriptions, "models", "Build the same model on every rank.")
+        finite_check = FiniteCheck(group)
+        weights = WeightSync(group, replica, self.transport, lender, finite_check, rule.check_finite)
+        self._context = SyncContext(
+            rule=rule,
+            group=group,
+            clock=self._clock,
+            coordinator=self._coordinator,
+            period=self.period,
+            counters=self.counters,
+            replica=replica,
+            weights=weights,
+            transport=self.transport,
+            compressor=self._compressor,
+            executor=self._executor,
+            lender=lender,
+            finite_check=finite_check,
+            gradient_check=GradientCheck(finite_check, group.rank, group.device),
+            metrics=self.metrics,
+            memory=self._memory,
+        )
+        dense_caches = {name: t for name, t in replica.caches.items() if t.layout is torch.strided}
+        with transferring(group.worker):
+            self._strategies = choose_strategies(self._context, schedulers)
+            weights.broadcast(
+                0, [*(replica.parameters | replica.averaged | replica.copied | dense_caches).values()]
+            )
+            replica.remember_frozen()
+            weights.remember_buffers()
+            for strategy in self._strategies.each():
+                strategy.start()
+
+    @property
+    def gradients(self) -> GradientStrategy | None:
+        """The strategy that has to average this step's gradients, if any does."""
+        return self._strategies.gradient if self._clock.global_step < self._strategies.handover else None
+
+    def begin_epoch(self) -> None:
+        self.replica.refresh()
+        for strategy in self._strategies.each():
+            strategy.begin_epoch()
+        self.counters.holds_consensus = False
+
+    def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
+        return self._active.open_queue(batches, prefetched)
+
+    def expect_steps(self, steps: int | None) -> None:
+        """Note how many batches this epoch gives this rank, if that is known."""
+        if self._strategies.gradient:
+            self._strategies.gradient.epoch_steps = steps
+
+    def end_step(self, finished: bool, trained: bool) -> None:
+        self.counters.work += finished
+        for strategy in self._strategies.each():
+            strategy.end_step()
+        if finished:
+            self._context.lender.end_step(trained)
+
+    def after_step(self) -> bool:
+        """Do what needs no other rank after a finished step, and say whether all ranks are due to sync."""
+        return self._strategies.at(self._clock.global_step - 1).after_step()
+
+    def check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:
+        """Check in for a periodic sync, or as an idle rank. See `SyncContext.check_in`."""
+        return self._context.check_in(op, left_early, is_thorough, self._strategies.gradient)
+
+    def sync(self, check_in: CheckIn) -> None:
+        """Take part in the sync or the exchange of gradients for which the ranks have checked in."""
+        if check_in.op == Op.GRADIENTS and self._strategies.gradient:
+            self._strategies.gradient.join(check_in)
+        else:
+            # A periodic sync belongs to the step that it follows.
+            self._strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
+
+    def sync_now(self) -> None:
+        self._active.sync_now()
+
+    def end_epoch(self) -> None:
+        for strategy in self._strategies.each():
+            strategy.end_epoch()
+
+    def finish(self) -> None:
+        """Leave every rank with the consensus model."""
+        self._active.finish(self._context.check_in(Op.FINISH))
+        self.counters.holds_consensus = True
+
+    def consensus(self) -> AbstractContextManager[None]:
+        """Return a context in which the consensus model takes the place of this rank's."""
+        return self._active.consensus(self._context.check_in(Op.EVALUATE))
+
+    def require_finite_weights(self) -> None:
+        self._active.require_finite_weights()
+
+    def shut_down(self) -> None:
+        """Wait for every transfer and check, at the end of a run that has not failed. All ranks call it."""
+        strategies = self._strategies.each()
+        for strategy in strategies:
+            strategy.wait()
+        self.metrics.flush(wait=True)
+        if any(
+            self._coordinator.all_gather(Op.END_RUN, bool(strategies) and self._context.has_fault(wait=True))
+        ):
+            self._context.require_finite()
+        for strategy in strategies:
+            strategy.shut_down()
+
+    def close(self) -> None:
+        """End the executor and remove all hooks, however the run has ended."""
+        self._executor.close()
+        for strategy in self._strategies.each():
+            strategy.close()
+
+    def held(self) -> dict[str, int]:
+        """Return the bytes that syncing holds on this rank's device, by purpose."""
+        device, compressor = self._group.device, self._compressor
+        held = Counter(
+            staging=self.transport.bytes_on(device) + (compressor.bytes_on(device) if compressor else 0)
+        )
+        for strategy in self._strategies.each():
+            held.update(strategy.held())
+        return dict(held)
+
+    def held_bytes(self) -> int:
+        return sum(self.held().values())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's state. All ranks call it together.
+
+        NaN ends the run here, so that it never displaces a good checkpoint.
+        """
+        steady = self._coordinator.steady
+        self.metrics.flush(wait=True)
+        with self._active.transferring():
+            self.replica.refresh()
+            self._context.require_finite()
+            self.require_finite_weights()
+            state = {
+                "clock": self._clock.state_dict(),
+                "replica": self.replica.state_dict(),
+                "period": self.period.state_dict(),
+                "turns": self._compressor.turns if self._compressor else 0,
+                "sync_seconds": self.metrics.seconds,
+                "behind": steady.joined,
+                "steady": steady.state_dict(),
+                "lender": self._context.lender.state_dict(),
+                **self.counters.state_dict(),
+                **_UNUSED_STATE,
+            }
+            for strategy in self._strategies.each():
+                state |= strategy.state_dict()
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore one rank's state, after the model's. `state["ranks"]` has every saved rank's."""
+        steady = self._coordinator.steady
+        with self._active.transferring():
+            self._clock.load_state_dict(state["clock"])
+            self.replica.load_state_dict(state["replica"])
+            self.counters.load_state_dict(state)
+            self.metrics.seconds, steady.joined = state["sync_seconds"], set(state["behind"])
+            steady.forget()
+            # The first release saved neither of these, and its earliest checkpoints have no period.
+            if "steady" in state and len(state["ranks"]) == self._group.size:
+                steady.load_state_dict(state["steady"])
+                self._context.lender.load_state_dict(state["lender"])
+            self.period.load_state_dict(state.get("period", self.period.state_dict()))
+            if self._compressor:
+                self._compressor.turns = state["turns"]
+            for strategy in self._strategies.each():
+                strategy.load_state_dict(state)
+
+    def reshard(self, saved: SavedReplicas) -> None:
+        """Go on from the consensus of the saved ranks, after `load_state_dict`.
+
+        All ranks call it together.
+        """
+        # Until the sync that ends a warm-up has run, the gradient strategy is still in charge.
+        strategy = self._strategies.at(self._clock.global_step - any(saved.work))
+        with strategy.transferring():
+            strategy.reshard(saved)
+        self.counters.work = 0
+        self._coordinator.steady.joined.clear()
+
+    @property
+    def _active(self) -> Strategy:
+        return self._strategies.at(self._clock.global_step)

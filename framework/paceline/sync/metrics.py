@@ -1,0 +1,74 @@
+"""Logging each sync's time, its bytes, and how far the replicas had drifted apart."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.distributed.timing import Stamp, has_passed, seconds_between, stamp
+from paceline.sync.layout import Chunk, windows
+from paceline.sync.replica import Replica
+from paceline.tensors import in_memory_order
+
+# Logs values at a step.
+LogFn = Callable[[int, dict[str, Any]], None]
+
+_WINDOWS, _WINDOW_NUMEL = 64, 64
+
+
+class SyncMetrics:
+    """Logs `sync_seconds`, `sync_bytes` and `sync_drift`. A GPU's sync is logged once its events are done."""
+
+    def __init__(self, device: torch.device, log: LogFn) -> None:
+        self.seconds = 0.0
+        # What the next line has to count beside its own sync.
+        self.carried_bytes = 0
+        self._device, self._log = device, log
+        self._spans: list[tuple[Stamp, Stamp]] = []
+        self._pending: deque[tuple[int, dict[str, Any], list[tuple[Stamp, Stamp]]]] = deque()
+        self._sampled: tuple[int, Chunk] | None = None
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Time a span for which training is held up. The next line counts it."""
+        start = stamp(self._device)
+        yield
+        self._spans.append((start, stamp(self._device)))
+
+    def write(self, step: int, sent_bytes: int, drift: Tensor | float | None = None) -> None:
+        values = {"sync_bytes": sent_bytes + self.carried_bytes, "sync_drift": drift}
+        self._pending.append((step, values, self._spans))
+        self._spans, self.carried_bytes = [], 0
+        self.flush()
+
+    def flush(self, wait: bool = False) -> None:
+        while self._pending:
+            step, values, spans = self._pending[0]
+            if not (wait or all(has_passed(end) for _, end in spans)):
+                return
+            seconds = sum(seconds_between(*span) for span in spans)
+            self.seconds += seconds
+            self._log(step, {"sync_seconds": seconds, **values})
+            self._pending.popleft()
+
+    def sample(self, replica: Replica) -> Tensor:
+        """Return up to 4,096 of the weights, from the same places on every rank."""
+        if self._sampled is None or self._sampled[0] != replica.version:
+            views = [in_memory_order(tensor) for tensor in replica.trained.values()]
+            pieces = windows(views, _WINDOWS, _WINDOW_NUMEL)
+            numel = sum(piece.numel() for piece in pieces)
+            chunk = Chunk(torch.float32, torch.float32, 1, pieces, numel, numel)
+            self._sampled = (replica.version, chunk)
+        chunk = self._sampled[1]
+        sample = torch.empty(chunk.numel, dtype=torch.float32, device=self._device)
+        chunk.pack_once(sample)
+        return sample
+
+
+def drift(sample: Tensor, reference: Tensor) -> Tensor:
+    """Return the distance between two samples, as a share of the reference's size."""
+    distance: Tensor = torch.dist(sample, reference) / torch.linalg.vector_norm(reference)
+    return distance

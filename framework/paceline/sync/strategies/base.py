@@ -1,0 +1,259 @@
+"""What every sync strategy does, and what those that apply a rule to sharded state have in common."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from paceline.state import SavedTensor, State
+from paceline.sync.backup import backed_up
+from paceline.sync.context import SyncContext, weights_of, work_of
+from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.executor import transferring
+from paceline.sync.outer_state import OuterState
+from paceline.sync.resharding import load_mean
+
+
+class SavedReplicas(NamedTuple):
+    """What all ranks of an earlier attempt have saved."""
+
+    # Each rank's `SyncEngine.state_dict`.
+    states: Sequence[State]
+    # From a tensor's name to each rank's copy of it, or to none if they cannot be averaged.
+    copies_of: Callable[[str], Sequence[SavedTensor]]
+
+    @property
+    def work(self) -> list[int]:
+        return [state["work"] for state in self.states]
+
+
+class Strategy:
+    """Decides when replicas are synced and what a sync does, and owns the state that this takes.
+
+    `SyncEngine` calls these methods on all ranks in the same order. By default a sync is due at the end of
+    each period, and the consensus model is the mean of the replicas.
+    """
+
+    def __init__(self, context: SyncContext) -> None:
+        self._context, self._rule, self._group = context, context.rule, context.group
+        self._clock, self._counters = context.clock, context.counters
+        self._replica, self._weights = context.replica, context.weights
+
+    def start(self) -> None:
+        """Start from the present weights, on which the ranks agree."""
+
+    def begin_epoch(self) -> None:
+        """Prepare for a `run.batches` loop."""
+
+    def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
+        """Return the numbers of this rank's batches, if ranks draw them from a queue and not in turn."""
+        return None
+
+    def end_step(self) -> None:
+        """Note the end of a step, even of one that `break` has cut short."""
+
+    def after_step(self) -> bool:
+        """Do what needs no other rank after a finished step, and say whether all ranks are due to `sync`."""
+        return self._context.period.phase(self._clock.global_step) == 0
+
+    def sync(self, check_in: CheckIn) -> None:
+        """Sync the replicas, whose ranks have checked in for that."""
+
+    def sync_now(self) -> None:
+        """Serve `run.sync`."""
+        self.sync(self._context.check_in(Op.ASKED_SYNC))
+
+    def end_epoch(self) -> None:
+        """Finish a `run.batches` loop, once every rank's batches have run out."""
+
+    def finish(self, check_in: CheckIn) -> None:
+        """Leave every rank with the consensus model."""
+        if self._needs_closing_sync(check_in):
+            self.sync(check_in)
+        with self.transferring():
+            if self._counters.owes_buffers:
+                self._average_buffers(check_in)
+            self._adopt_consensus()
+            self._context.require_finite()
+
+    @contextlib.contextmanager
+    def consensus(self, check_in: CheckIn) -> Iterator[None]:
+        """Put the consensus model in place of this rank's, for an evaluation."""
+        with self.transferring():
+            is_in_place = self._holds_consensus()
+        with backed_up(self._replaced_by_consensus(is_in_place), self._group.device):
+            with self.transferring():
+                self._load_consensus(check_in, is_in_place)
+                self._context.require_finite()  # The best model may be saved next.
+            yield
+
+    def require_finite_weights(self) -> None:
+        """Raise if this rank's weights hold NaN or infinity, before they are written to a file."""
+        self._weights.require_finite(self._clock.steps)
+
+    def wait(self) -> None:
+        """Wait until no transfer runs beside training."""
+
+    def shut_down(self) -> None:
+        """Stop serving the other ranks, at the end of a run that has not failed. All ranks call it."""
+
+    def close(self) -> None:
+        """Remove any hooks from the model, however the run has ended."""
+
+    def held(self) -> dict[str, int]:
+        """Return the bytes that the strategy holds on this rank's device, by purpose."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Take this strategy's keys from the sync's whole state."""
+
+    def reshard(self, saved: SavedReplicas) -> None:
+        """Go on from the model that a closing sync of the saved ranks would have left."""
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        """Enter the context for any use of the transport, once that is free."""
+        self.wait()
+        with transferring(self._group.worker):
+            yield
+
+    @contextlib.contextmanager
+    def _blocking(self) -> Iterator[None]:
+        """Enter the context for a transfer that training waits for, which counts as `sync_seconds`."""
+        with self._context.memory.syncing(), self.transferring(), self._context.metrics.timing():
+            yield
+
+    def _end_period(self, check_in: CheckIn) -> None:
+        self._counters.work = 0
+        if check_in.op == Op.PERIODIC_SYNC:
+            self._context.period.end(check_in.global_step)
+
+    def _average_buffers(self, check_in: CheckIn) -> None:
+        self._weights.average_buffers(weights_of(check_in), check_in.steps)
+        self._counters.owes_buffers = False
+
+    def _needs_closing_sync(self, check_in: CheckIn) -> bool:
+        # With no optimizer attached, nothing shows whether a step that was cut short changed weights.
+        may_have_trained = not self._replica.optimizers and self._context.coordinator.has_seen_break()
+        return any(work_of(check_in)) or may_have_trained
+
+    def _adopt_consensus(self) -> None:
+        """Set the weights to the consensus for good, if a sync leaves anything else."""
+
+    def _holds_consensus(self) -> bool:
+        """Say whether every rank's trained weights are the consensus already, as under sync=gradient."""
+        return self._group.size == 1 or self._have_equal_weights()
+
+    def _have_equal_weights(self, is_portable: bool = False) -> bool:
+        return len(set(self._group.all_gather(self._replica.fingerprint(is_portable)))) == 1
+
+    def _replaced_by_consensus(self, is_in_place: bool) -> list[Tensor]:
+        buffers = self._replica.averaged | self._replica.copied
+        return list((buffers if is_in_place else self._replica.trained | buffers).values())
+
+    def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
+        if self._group.size > 1:
+            if is_in_place:
+                self._weights.check_weights(check_in.steps)
+            else:
+                self._weights.average(weights_of(check_in), check_in.steps)
+            self._weights.average_buffers(weights_of(check_in), check_in.steps)
+
+    def _load_saved_mean(self, saved: SavedReplicas, weighs_work: bool) -> list[float]:
+        """Set the model to the mean of the saved replicas, and return their weights in it."""
+        joined, is_weighted = self._context.coordinator.steady.joined, weighs_work and any(saved.work)
+        weights = [float(own) if is_weighted else 1.0 for own in saved.work]
+        weights = [0.0 if rank in joined else weight for rank, weight in enumerate(weights)]
+        weights = weights if any(weights) else [1.0] * len(weights)
+        for name, tensor in (self._replica.trained | self._replica.averaged).items():
+            if copies := saved.copies_of(name):
+                load_mean(tensor, copies, weights)
+        return weights
+
+
+class NoSyncStrategy(Strategy):
+    """Leaves each rank its own model. Rank 0's stands for the consensus."""
+
+    def after_step(self) -> bool:
+        return False
+
+    def sync_now(self) -> None:
+        """Do nothing, and wait for no other rank."""
+
+    def finish(self, check_in: CheckIn) -> None:
+        """Leave each rank's model as it is."""
+
+    def require_finite_weights(self) -> None:
+        """Check nothing, as a plain loop would."""
+
+    def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
+        self._weights.broadcast(0, self._replaced_by_consensus(is_in_place))
+
+
+class RuleStrategy(Strategy, ABC):
+    """Owns the sharded state of a rule. If that has a centre, the centre is the consensus model."""
+
+    def __init__(self, context: SyncContext, outer_state: OuterState) -> None:
+        super().__init__(context)
+        self._outer_state = outer_state
+
+    def start(self) -> None:
+        if self._outer_state.is_needed:
+            self._outer_state.reset_centre()
+
+    def begin_epoch(self) -> None:
+        if self._counters.holds_consensus and self._outer_state.is_needed:
+            # Weights that the script has loaded since attach become the centre, if every rank has them.
+            self._context.check_in(Op.BEGIN_EPOCH)
+            with self.transferring():
+                if self._have_equal_weights(is_portable=True):
+                    self.start()
+
+    def held(self) -> dict[str, int]:
+        state, device = self._outer_state, self._group.device
+        return {"rule state": state.bytes_on(device), "compression base": state.base_bytes_on(device)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._outer_state.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._outer_state.load_state_dict(state)
+
+    def _centre_is_consensus(self) -> bool:
+        return "centre" in self._rule.state and not self._counters.holds_consensus
+
+    @abstractmethod
+    def _holds_centre(self) -> bool:
+        """Say whether every rank's weights equal the centre."""
+
+    @abstractmethod
+    def _adopt_centre(self) -> None:
+        """Set every rank's weights to the centre."""
+
+    def _adopt_consensus(self) -> None:
+        if self._centre_is_consensus():
+            self._adopt_centre()
+
+    def _holds_consensus(self) -> bool:
+        return self._holds_centre() if self._centre_is_consensus() else super()._holds_consensus()
+
+    def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
+        if not self._centre_is_consensus():
+            super()._load_consensus(check_in, is_in_place)
+            return
+        if is_in_place:
+            self._weights.check_weights(check_in.steps)
+        else:
+            self._average_stateless(check_in)
+            self._adopt_centre()
+        self._weights.average_buffers(weights_of(check_in), check_in.steps)
+
+    def _average_stateless(self, check_in: CheckIn) -> None:
+        """Average the parameters that were unfrozen since the last sync, and so have no centre yet."""
+        transport = self._context.transport
+        transport.reduce_update_gather(transport.plan(self._outer_state.follow()), weights_of(check_in))

@@ -1,0 +1,252 @@
+"""The gradient strategy: gradients are averaged at every step, under sync=gradient and in a warm-up."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from paceline.state import State
+from paceline.sync.context import SyncContext, weights_of
+from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.executor import transferring
+from paceline.sync.gradients.all_reduce import open_all_reduce
+from paceline.sync.gradients.buckets import ParameterList
+from paceline.sync.gradients.reducer import Exchange, GradientReducer
+from paceline.sync.optimizer_state import OptimizerStateSync
+from paceline.sync.steady import ExchangeSignature, require_same_rates, require_same_signature
+from paceline.sync.strategies.base import SavedReplicas, Strategy
+from paceline.sync.strategies.periodic import PeriodicStrategy
+
+_CUT_SHORT = (
+    "A backward pass failed while its gradients were being synced, so training cannot go on from it. To "
+    "recover from a failed pass, set data.micro_batch_size=auto, or use run.sync_gradients in an own loop."
+)
+
+
+class GradientWeight(NamedTuple):
+    """How much this rank's gradients count in the mean."""
+
+    # The script's own figure, such as a token count, if it has given one.
+    given: float | Tensor | None
+    examples: int
+    # An overflow of scaled gradients is no fault: it spreads, and every rank skips the optimizer's step.
+    is_scaled: bool
+
+
+class GradientStatus(NamedTuple):
+    """What a rank says when it checks in for an exchange of gradients."""
+
+    signature: tuple[Any, ...]
+    rates: int  # A hash of the learning rates.
+    used: int  # The mask of parameters with gradients, if backward is over.
+    weight: float
+    epoch_steps: int | None
+
+
+class GradientStrategy(Strategy):
+    """Keeps the replicas equal, as DistributedDataParallel does. Its periodic syncs only average buffers.
+
+    Ranks check in before each exchange, until they are steady: they have had a regular step in an epoch that
+    gives all of them equally many batches. In a warm-up, it hands over to `successor` at the last sync.
+    """
+
+    def __init__(
+        self,
+        context: SyncContext,
+        schedulers: Sequence[Any],
+        sums: bool = False,
+        successor: PeriodicStrategy | None = None,
+    ) -> None:
+        """`schedulers` are whatever steps with the optimizers, the gradient scaler included."""
+        super().__init__(context)
+        group, replica, transport = context.group, context.replica, context.transport
+        all_reduce = open_all_reduce(transport, context.compressor, context.executor)
+        self.reducer = GradientReducer(
+            group, replica, transport, all_reduce, context.gradient_check, self._rule.check_finite, sums
+        )
+        # How many batches the present epoch gives this rank, if that is known.
+        self.epoch_steps: int | None = None
+        self._coordinator, self._steady = context.coordinator, context.coordinator.steady
+        self._optimizer_state = OptimizerStateSync(group, transport, replica.optimizers)
+        self._schedulers, self._successor = schedulers, successor
+        self._has_exchanged = False
+
+    @contextlib.contextmanager
+    def syncing(self, optimizer: Optimizer, weight: GradientWeight, loss: Tensor | None) -> Iterator[None]:
+        """Average the gradients of the backward pass in this context, during it wherever that saves time."""
+        parameters = self.reducer.follow(which := self._replica.optimizers.index(optimizer))
+        if not self.reducer.can_overlap(which):
+            yield
+            self._exchange_after_backward(which, parameters, weight)
+        else:
+            exchange = self._agree_on_exchange(which, parameters, weight, overlaps=True, loss=loss)
+            with self._exchanging(exchange), self.reducer.sending(exchange):
+                yield
+
+    def sync_gradients(self, optimizer: Optimizer, weight: GradientWeight) -> None:
+        """Average the gradients that backward has left."""
+        parameters = self.reducer.follow(which := self._replica.optimizers.index(optimizer))
+        self._exchange_after_backward(which, parameters, weight)
+
+    def join(self, check_in: CheckIn) -> None:
+        """Send zeros in an exchange for which others have checked in, since this rank has no batch left."""
+        exchange = self._exchange_of(check_in, weight=None, loss=None)
+        self.reducer.follow(exchange.signature.optimizer)
+        self._exchange_at_once(exchange)
+
+    def join_exchange(self) -> None:
+        """Send zeros in a steady exchange that others have begun, since this rank has no batch left."""
+        signature = self._steady.expected
+        assert signature is not None
+        self._steady.begin(rates=None)
+        self._exchange_at_once(self._steady_exchange(signature, None, loss=None))
+
+    def end_step(self) -> None:
+        self._counters.syncs += self._has_exchanged
+        self._has_exchanged = False
+
+    def sync(self, check_in: CheckIn) -> None:
+        is_periodic = check_in.op == Op.PERIODIC_SYNC
+        hands_over = self._successor and is_periodic and check_in.global_step == self._rule.warmup_steps
+        with self._context.memory.syncing(), self.transferring():
+            if is_periodic and not hands_over:
+                self._weights.check_weights(check_in.steps)
+                self._average_buffers(check_in)
+            else:
+                self._catch_up()
+                self._weights.average(weights_of(check_in), check_in.steps)
+                self._average_buffers(check_in)
+                if self._successor:
+                    self._successor.take_over(check_in.steps)
+                self._counters.syncs += check_in.op == Op.ASKED_SYNC
+        if hands_over:
+            self.close()
+            self._steady.forget()
+        self._end_period(check_in)
+
+    def end_epoch(self) -> None:
+        self._steady.forget()
+        self.epoch_steps = None
+        with self.transferring():
+            self._catch_up()
+
+    def close(self) -> None:
+        self.reducer.unhook()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.reducer.state_dict() | {"has_synced_gradients": self._has_exchanged}
+
+    def load_state_dict(self, state: State) -> None:
+        self.reducer.load_state_dict(state)
+        self._has_exchanged = state["has_synced_gradients"]
+
+    def reshard(self, saved: SavedReplicas) -> None:
+        self._load_saved_mean(saved, weighs_work=True)
+        self._has_exchanged = False
+        if self._successor:
+            self._successor.take_over([self._clock.steps] * self._group.size)
+
+    def _catch_up(self) -> None:
+        """Give the ranks that have missed steps the weights and optimizer state of one that has not."""
+        if joined := self._steady.joined:
+            leader = min(set(range(self._group.size)) - joined)
+            self._weights.broadcast(leader, list(self._replica.trained.values()))
+            self._optimizer_state.copy_from(leader, self._schedulers)
+            joined.clear()
+
+    def _exchange_after_backward(self, which: int, parameters: ParameterList, weight: GradientWeight) -> None:
+        if self.reducer.is_local:
+            self._has_exchanged = True
+        else:
+            self._exchange_at_once(
+                self._agree_on_exchange(which, parameters, weight, overlaps=False, loss=None)
+            )
+
+    def _agree_on_exchange(
+        self,
+        which: int,
+        parameters: ParameterList,
+        weight: GradientWeight,
+        overlaps: bool,
+        loss: Tensor | None,
+    ) -> Exchange:
+        """Return the exchange to make, after a check-in unless it is the expected one."""
+        reducer, self._has_exchanged = self.reducer, True
+        if (own := weight.given) is None:
+            own = 1.0 if reducer.sums else float(weight.examples)
+        elif reducer.is_on_host:
+            own = float(own)  # A transport on the host waits for the GPU anyway.
+        if self.epoch_steps is None:
+            loss = None  # Only steady steps need to know their graphs.
+        in_buckets = overlaps or reducer.noted == which
+        signature = ExchangeSignature(
+            which, parameters.nbytes, in_buckets, parameters.trainable_digest, weight.is_scaled
+        )
+        groups = self._replica.optimizers[which].param_groups
+        rates = hash(tuple(group["lr"] for group in groups if isinstance(group.get("lr"), int | float)))
+        if signature == self._steady.expected and not parameters.has_frozen_gradients():
+            self._coordinator.check()
+            self._steady.begin(rates)
+            return self._steady_exchange(signature, own, loss)
+        used = 0 if in_buckets else parameters.with_gradients()
+        # A weight that is on the GPU travels there.
+        status = GradientStatus(
+            tuple(signature), rates, used, 1.0 if isinstance(own, Tensor) else own, self.epoch_steps
+        )
+        return self._exchange_of(self._coordinator.check_in(Op.GRADIENTS, tuple(status)), own, loss)
+
+    def _steady_exchange(
+        self, signature: ExchangeSignature, weight: float | Tensor | None, loss: Tensor | None
+    ) -> Exchange:
+        steps = [self._clock.steps] * self._group.size
+        return Exchange(signature, weight, loss, steps, self._clock.global_step)
+
+    def _exchange_of(self, check_in: CheckIn, weight: float | Tensor | None, loss: Tensor | None) -> Exchange:
+        """Compare what the ranks have checked in with, and return the exchange that they agree on."""
+        ranks = range(self._group.size)
+        active = {
+            r: GradientStatus(*s.value) for r, s in enumerate(check_in.statuses) if s.op == Op.GRADIENTS
+        }
+        self._steady.joined.update(rank for rank in ranks if rank not in active)
+        with transferring(self._group.worker):
+            signature = require_same_signature(
+                {r: ExchangeSignature(*s.signature) for r, s in active.items()}
+            )
+            require_same_rates({rank: status.rates for rank, status in active.items()})
+        weights = [active[rank].weight if rank in active else None for rank in ranks]
+        used = functools.reduce(operator.or_, (status.used for status in active.values()))
+        kinds = {(status.signature, status.used, status.epoch_steps) for status in active.values()}
+        is_even = len(active) == len(ranks) and len(kinds) == 1 and kinds.pop()[2] is not None
+        return Exchange(
+            signature, weight, loss, check_in.steps, self._clock.global_step, weights, used, is_even
+        )
+
+    def _exchange_at_once(self, exchange: Exchange) -> None:
+        with self._exchanging(exchange):
+            pass
+
+    @contextlib.contextmanager
+    def _exchanging(self, exchange: Exchange) -> Iterator[None]:
+        """Begin the exchange, and finish it after the context, in which backward may send buckets."""
+        sent_before = self._context.transport.sent_bytes
+        try:
+            self.reducer.begin(exchange)
+            yield
+            with self._blocking():
+                is_regular = self.reducer.finish(exchange)
+            self._context.metrics.write(self._clock.steps, self._context.transport.sent_bytes - sent_before)
+        except dist.DistBackendError:
+            with transferring(self._group.worker):
+                raise
+        except BaseException:
+            self._coordinator.stranded_by = _CUT_SHORT
+            raise
+        if exchange.weights is None:
+            self._steady.is_irregular |= not is_regular and exchange.weight is not None
+        else:
+            self._steady.learn(exchange.signature, is_regular and exchange.is_even)

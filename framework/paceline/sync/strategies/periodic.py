@@ -1,0 +1,198 @@
+"""The periodic strategy: ranks train alone, and every `sync.every` steps they stop to apply the rule."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from paceline.sync.context import SyncContext, weights_of, work_of
+from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.layout import Chunk
+from paceline.sync.metrics import drift
+from paceline.sync.optimizer_state import OptimizerStateSync
+from paceline.sync.outer_state import FragmentPart, OuterState, Placement, apply
+from paceline.sync.rules import SyncRule, fragments_of
+from paceline.sync.strategies.base import RuleStrategy, SavedReplicas
+from paceline.sync.transports.base import TransferPlan
+
+log = logging.getLogger(__name__)
+
+# For each fragment, the ranks' weights in its mean. With None the rule leaves that fragment out.
+FragmentWeights = Sequence[Sequence[float] | None]
+
+# The temporaries, in slices, that a user's `update` is allowed for. The built-in rules have none.
+_OWN_RULES_SLICES = 4
+
+
+class PeriodicStrategy(RuleStrategy):
+    """Syncs the whole model while training waits: local SGD, EASGD, Downpour, DiLoCo and users' own rules.
+
+    The transport reduce-scatters the weights, calls the rule on each slice's mean at the rank that owns the
+    slice, and all-gathers the results.
+    """
+
+    def __init__(self, context: SyncContext) -> None:
+        rule, self._transport = context.rule, context.transport
+        self._fragments = fragments_of(rule)
+        home = torch.device("cpu") if rule.offload else self._transport.device
+        outer_state = OuterState(
+            rule,
+            context.replica,
+            partial(self._transport.plan, fragments=self._fragments, has_state=True),
+            context.group.rank,
+            Placement(home, in_file=rule.offload and context.group.device.type == "cpu"),
+            has_bases=context.compressor is not None,
+        )
+        super().__init__(context, outer_state)
+        self._optimizer_state = OptimizerStateSync(context.group, self._transport, context.replica.optimizers)
+        self._only_averages = type(rule).update is SyncRule.update
+        self._syncs_at_evaluation: int | None = None
+
+    def take_over(self, steps: list[int]) -> None:
+        """Start from the weights of a warm-up, in which the ranks have taken those steps."""
+        self.start()
+
+    def sync(self, check_in: CheckIn) -> None:
+        metrics, weights, steps = self._context.metrics, weights_of(check_in), check_in.steps
+        # A script may read a step's gradients later in that step, and once the loop has ended.
+        may_drop_gradients = check_in.op != Op.FINISH and not self._clock.in_step
+        with self._context.memory.syncing(), self.transferring():
+            distance, sent_before = self._measure_drift(weights), self._transport.sent_bytes
+            with metrics.timing():
+                self._apply_rule(weights, self._fragment_weights(check_in), steps, may_drop_gradients)
+                self._sync_buffers_and_moments(check_in)
+            metrics.write(self._clock.steps, self._transport.sent_bytes - sent_before, distance)
+        self._counters.holds_consensus = False
+        self._counters.syncs += 1
+        self._end_period(check_in)
+
+    def reshard(self, saved: SavedReplicas) -> None:
+        """Load the mean of the saved replicas, and apply the rule to it if they had trained since a sync."""
+        owed = self._load_saved(saved)
+        if self._outer_state.has_bases:
+            self._outer_state.rebase()
+        if owed:
+            size = self._group.size
+            self._apply_rule([1.0] * size, owed, [self._clock.steps] * size, ranks=len(saved.states))
+        self._adopt_consensus()
+
+    def _apply_rule(
+        self,
+        weights: Sequence[float],
+        by_fragment: FragmentWeights,
+        steps: Sequence[int],
+        may_drop_gradients: bool = False,
+        ranks: int | None = None,
+    ) -> None:
+        """Move the weights as the rule says. With `ranks`, it takes their mean for that of so many ranks."""
+        rule, outer_state, check = self._rule, self._outer_state, self._weights.checks_in_transfer
+        pull = rule.pull(ranks or self._group.size)
+        if self._only_averages and pull == 1.0 and not outer_state.is_needed:
+            self._weights.average(self._counted(weights), steps, may_drop_gradients)
+            return
+        whole = self._weights.trained_plan
+        self._weights.enqueue_check(whole.views, steps)
+        staging = self._weights.borrowing(whole.staged_bytes, self._overhead(whole), may_drop_gradients)
+        with self._weights.naming_faults(steps), staging:
+            if not outer_state.is_needed:
+                update = None if self._only_averages else partial(self._update_without_state, ranks)
+                self._transport.reduce_update_gather(whole, self._counted(weights), update, pull, check)
+                return
+            outer_state.follow()
+            for fragment, own in enumerate(by_fragment):
+                for part in outer_state.parts(fragment, ranks):
+                    if own is not None:
+                        self._sync_part(part, own, pull, check)
+                    elif "centre" not in rule.state:
+                        self._transport.reduce_update_gather(part.plan, weights, check_finite=check)
+        self._give_state_to_unfrozen(weights, steps)
+
+    def _sync_part(
+        self, part: FragmentPart, weights: Sequence[float], pull: float = 1.0, check_finite: bool = False
+    ) -> None:
+        weights = self._counted(weights)
+        if compressor := self._context.compressor:
+            update = None if self._only_averages else part.update
+            compressor.reduce_update_gather(part.plan, weights, update, pull, check_finite, part.bases)
+        else:
+            self._transport.reduce_update_gather(part.plan, weights, part.update, pull, check_finite)
+
+    def _update_without_state(self, ranks: int | None, chunk: Chunk, mean: Tensor) -> Tensor:
+        return apply(self._rule, mean, {}, ranks or self._group.size)
+
+    def _counted(self, weights: Sequence[float]) -> Sequence[float]:
+        return weights if self._rule.weighs_work() else [1.0] * len(weights)
+
+    def _fragment_weights(self, check_in: CheckIn) -> FragmentWeights:
+        return [weights_of(check_in)]
+
+    def _give_state_to_unfrozen(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+        """Average the parameters that were unfrozen since the last sync, and start their state from that."""
+        if stateless := self._outer_state.follow():
+            self._weights.enqueue_check((plan := self._transport.plan(stateless)).views, steps)
+            with self._weights.naming_faults(steps):
+                self._transport.reduce_update_gather(
+                    plan, weights, check_finite=self._weights.checks_in_transfer
+                )
+            self._outer_state.add_state()
+
+    def _sync_buffers_and_moments(self, check_in: CheckIn) -> None:
+        self._average_buffers(check_in)
+        if self._rule.optimizer_state == "average":
+            self._optimizer_state.average(weights_of(check_in))
+
+    def _measure_drift(self, weights: list[float]) -> Tensor:
+        """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
+        transport = self._transport
+        sample, sent_bytes = self._context.metrics.sample(self._replica), transport.sent_bytes
+        transport.reduce_update_gather(transport.plan([mean := sample.clone()]), weights)
+        transport.sent_bytes = sent_bytes
+        return drift(sample, mean)
+
+    def _overhead(self, plan: TransferPlan) -> float:
+        """Return what the rule and the codec allocate for a chunk, as a multiple of the staging."""
+        rule, compressor = self._rule, self._context.compressor
+        slices: float = 0 if type(rule).update.__module__ == SyncRule.__module__ else _OWN_RULES_SLICES
+        if any(partition.dtype != partition.summed_as for partition in plan.partitions):
+            # State is widened. A chunk that is staged twice fills only two thirds of the staging.
+            slices += len(rule.state) * (1 if compressor else 2 / 3)
+        overhead = (slices + rule.offload) / self._group.size
+        if compressor:
+            # Two coded chunks stay. Scales, or an offloaded base, take turns with the temporaries above.
+            overhead = max(overhead, 1 if rule.offload else 0.1) + 2 * compressor.wire_share()
+        return overhead
+
+    def _holds_centre(self) -> bool:
+        is_own_centre = not self._outer_state.follow() and self._outer_state.holds_centre()
+        own = self._replica.fingerprint(is_portable=False) if is_own_centre else None
+        return len(found := set(self._group.all_gather(own))) == 1 and None not in found
+
+    def _adopt_centre(self) -> None:
+        with self._weights.borrowing(self._weights.trained_plan.staged_bytes, 0.0, may_drop_gradients=False):
+            for part in self._outer_state.all_parts():
+                look_up = partial(_slice_of_centre, part.centre)
+                self._transport.reduce_update_gather(part.plan, self._transport.only(0), look_up)
+
+    def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
+        if self._centre_is_consensus():
+            is_old = self._syncs_at_evaluation == self._counters.syncs and any(work_of(check_in))
+            if is_old and self._group.rank == 0:
+                log.warning(
+                    "run.evaluate scores the centre of sync=%s, which has not moved since the last "
+                    "evaluation. Evaluate at most every sync.every=%d steps.",
+                    self._rule.name,
+                    self._context.period.steps,
+                )
+            self._syncs_at_evaluation = self._counters.syncs
+        super()._load_consensus(check_in, is_in_place)
+
+    def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:
+        """Load the mean of the saved replicas, and return the weights of the sync that it is owed, if any."""
+        self._load_saved_mean(saved, self._rule.weighs_work())
+        return [[1.0] * self._group.size] if any(saved.work) else None
+
+
+def _slice_of_centre(centre: list[Tensor], chunk: Chunk, mean: Tensor) -> Tensor:
+    return centre[chunk.partition][chunk.start : chunk.start + len(mean)]

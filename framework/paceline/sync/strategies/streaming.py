@@ -1,0 +1,232 @@
+"""The streaming strategy of `sync.overlap_steps`: one fragment at a time is synced while training goes on."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from paceline.state import State
+from paceline.sync.context import SyncContext, weights_of
+from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.executor import transferring
+from paceline.sync.fragment import PendingFragment
+from paceline.sync.layout import Chunk
+from paceline.sync.resharding import load_mean, ranges_of, read_ranges
+from paceline.sync.strategies.base import SavedReplicas
+from paceline.sync.strategies.periodic import FragmentWeights, PeriodicStrategy
+
+log = logging.getLogger(__name__)
+
+
+class _InFlight(NamedTuple):
+    fragment: int
+    merge_step: int
+
+
+class StreamingStrategy(PeriodicStrategy):
+    """Starts the fragments' syncs at even distances within a period, and merges each `overlap_steps` later.
+
+    Both happen at fixed steps, however long a transfer takes. Whatever else needs the transport or the rule's
+    state waits for the transfer, but does not merge it. `run.sync` and the closing sync merge it early, and
+    then sync the whole model.
+    """
+
+    _in_flight: _InFlight | None
+    _drift: Tensor | float | None
+
+    def __init__(self, context: SyncContext) -> None:
+        super().__init__(context)
+        rule, group, device = self._rule, self._group, self._transport.device
+        self._pending = PendingFragment(device, group.rank, context.executor, rule.merge_share())
+        self._restart([0] * group.size)
+        self._is_transferring, self._sent_before = False, 0
+        if rule.offload and device.type == "cuda" and group.rank == 0:
+            log.warning(
+                "sync.offload=true makes the host wait for each transfer, which undoes sync.overlap_steps."
+            )
+
+    def start(self) -> None:
+        super().start()
+        self._reserve()
+
+    def take_over(self, steps: list[int]) -> None:
+        super().take_over(steps)
+        self._restart(steps)
+
+    def after_step(self) -> bool:
+        self._merge_if_due()
+        return self._fragment_at(self._clock.global_step) is not None
+
+    def sync(self, check_in: CheckIn) -> None:
+        self._merge()
+        if check_in.op == Op.PERIODIC_SYNC:
+            self._launch(check_in)
+        else:
+            self._context.metrics.carried_bytes += self._sent
+            super().sync(check_in)
+            self._restart(check_in.steps)
+
+    def end_epoch(self) -> None:
+        self.wait()
+        self._merge_if_due()
+
+    def wait(self) -> None:
+        if self._is_transferring:
+            with transferring(self._group.worker), self._context.metrics.timing():
+                self._pending.wait()
+            self._sent += self._transport.sent_bytes - self._sent_before
+            self._is_transferring = False
+
+    def held(self) -> dict[str, int]:
+        return super().held() | {"in flight": self._pending.bytes_on(self._group.device)}
+
+    def state_dict(self) -> dict[str, Any]:
+        state, contents = super().state_dict(), None
+        if self._in_flight:
+            chunks, flats = self._contents(self._in_flight.fragment)
+            contents = {"runs": ranges_of(chunks, self._replica), "state": {"flight": flats}}
+        state["overlap"] = {
+            "away": self._in_flight and tuple(self._in_flight),
+            "contents": contents,
+            "marks": self._steps_at_launch,
+            "is_apart": self._has_diverged,
+            "sent": self._sent,
+            "drift": None if self._drift is None else float(self._drift),
+        }
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        own = state["overlap"]
+        self._in_flight = own["away"] and _InFlight(*own["away"])
+        self._steps_at_launch, self._has_diverged = own["marks"], own["is_apart"]
+        self._sent, self._drift = own["sent"], own["drift"]
+        self._reserve()
+        if self._in_flight:
+            self._read_contents(self._in_flight.fragment, own["contents"])
+
+    def _restart(self, steps: list[int]) -> None:
+        # For each fragment, the ranks' steps when its sync last began.
+        self._steps_at_launch = [steps] * self._fragments
+        self._in_flight = None
+        # Whether a fragment has been synced alone since the whole model last was.
+        self._has_diverged = False
+        # The figures of this period's line in the metrics.
+        self._sent = 0
+        self._drift = None
+
+    def _fragment_at(self, global_step: int) -> int | None:
+        """Return the fragment that is due. Number f is, (f + 1) * steps // count steps into a period."""
+        steps, count = self._context.period.steps, self._fragments
+        phase = self._context.period.phase(global_step) or steps
+        fragment = -(-phase * count // steps) - 1
+        return fragment if (fragment + 1) * steps // count == phase else None
+
+    def _work_on(self, fragment: int, steps: list[int]) -> list[float]:
+        return [float(now - then) for now, then in zip(steps, self._steps_at_launch[fragment], strict=True)]
+
+    def _launch(self, check_in: CheckIn) -> None:
+        weights, steps = weights_of(check_in), check_in.steps
+        fragment = self._fragment_at(check_in.global_step)
+        assert fragment is not None
+        work, is_last = self._work_on(fragment, steps), fragment == self._fragments - 1
+        with self._blocking():
+            self._sent_before = self._transport.sent_bytes
+            self._give_state_to_unfrozen(weights, steps)
+            self._reserve()
+            if is_last:
+                self._drift = self._measure_drift(weights)
+                self._sync_buffers_and_moments(check_in)
+            self._pending.launch(
+                fragment,
+                self._outer_state.parts(fragment),
+                partial(self._sync_part, weights=work if any(work) else weights),
+                partial(self._weights.check_snapshot, steps) if self._rule.check_finite else None,
+            )
+            self._is_transferring = True
+        self._steps_at_launch = [
+            steps if each == fragment else then for each, then in enumerate(self._steps_at_launch)
+        ]
+        self._in_flight = _InFlight(fragment, check_in.global_step + self._rule.overlap_steps)
+        self._has_diverged = True
+        if is_last:
+            self._end_period(check_in)
+
+    def _merge_if_due(self) -> None:
+        if self._in_flight and self._clock.global_step >= self._in_flight.merge_step:
+            self._merge()
+
+    def _merge(self) -> None:
+        if self._in_flight is None:
+            return
+        fragment = self._in_flight.fragment
+        with self._blocking():
+            self._replica.refresh()
+            self._outer_state.follow()
+            self._pending.merge(
+                fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
+            )
+        self._in_flight = None
+        if fragment == self._fragments - 1:
+            self._context.metrics.write(self._clock.steps, self._sent, self._drift)
+            self._sent, self._drift = 0, None
+            self._counters.syncs += 1
+
+    def _needs_closing_sync(self, check_in: CheckIn) -> bool:
+        return self._has_diverged or super()._needs_closing_sync(check_in)
+
+    def _fragment_weights(self, check_in: CheckIn) -> FragmentWeights:
+        """Weigh each fragment by its own work.
+
+        The closing sync leaves out one that has only just been synced.
+        """
+        fallback = None if check_in.op == Op.FINISH and self._has_diverged else weights_of(check_in)
+        work = [self._work_on(fragment, check_in.steps) for fragment in range(self._fragments)]
+        return [own if any(own) else fallback for own in work]
+
+    def _reserve(self) -> None:
+        self._pending.reserve([self._outer_state.parts(each) for each in range(self._fragments)])
+
+    def _contents(self, fragment: int) -> tuple[list[Chunk], list[Tensor]]:
+        return self._pending.contents(fragment, self._outer_state.parts(fragment))
+
+    def _read_contents(self, fragment: int, saved: State) -> None:
+        chunks, flats = self._contents(fragment)
+        read_ranges({"flight": flats}, ranges_of(chunks, self._replica), [lambda: saved])
+
+    def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:
+        """Load each fragment's own mean, since each has had other work since its last sync."""
+        weights, size, owed = self._load_saved_mean(saved, self._rule.weighs_work()), self._group.size, []
+        for fragment in range(self._fragments):
+            work = self._work_on(fragment, [state["clock"]["steps"] for state in saved.states])
+            owed.append([1.0] * size if any(work) else None)
+            # Until a fragment has been synced alone, the mean of the whole model holds for each.
+            if self._has_diverged:
+                self._load_fragment(
+                    fragment, saved, work if any(work) and self._rule.weighs_work() else weights
+                )
+        self._restart([self._clock.steps] * size)
+        return owed if any(owed) else None
+
+    def _load_fragment(self, fragment: int, saved: SavedReplicas, weights: Sequence[float]) -> None:
+        """Load the mean of what the saved ranks would hold after their merges.
+
+        Some may have merged already.
+        """
+        states, pending = [state["overlap"] for state in saved.states], self._pending
+        parts, pull = self._outer_state.parts(fragment), self._rule.pull(len(states))
+        waiting = [rank for rank, own in enumerate(states) if own["away"] and own["away"][0] == fragment]
+        kept = [
+            own * (pending.kept_share(pull) if rank in waiting else 1) for rank, own in enumerate(weights)
+        ]
+        for ranges in ranges_of(self._contents(fragment)[0], self._replica) if any(kept) else ():
+            for name, first, count in ranges:
+                if copies := saved.copies_of(name):
+                    load_mean(self._replica.trained[name], copies, kept, range(first, first + count))
+        # Each rank has a change of its own to merge, but all hold the same goal.
+        for ranks in [[rank] for rank in waiting] if self._rule.merge_share() is None else [waiting]:
+            if ranks:
+                self._read_contents(fragment, states[ranks[0]]["contents"])
+                pending.merge(fragment, parts, pull * sum(weights[rank] for rank in ranks) / sum(weights))

@@ -1,0 +1,145 @@
+"""The collectives on a replica's weights and buffers, which every strategy is made of."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from paceline.distributed.group import Group
+from paceline.sync.borrowing import StagingLender
+from paceline.sync.finite import FiniteCheck, name_holding, named_error, non_finite_level, not_finite
+from paceline.sync.layout import largest_magnitudes
+from paceline.sync.replica import Replica
+from paceline.sync.transports.base import NotFinite, TransferPlan, Transport
+from paceline.tensors import in_memory_order
+
+
+class WeightSync:
+    """Broadcasts, averages and checks the tensors of one replica, through a transport.
+
+    `weights` are the ranks' shares of a mean, and `steps` their steps, for error messages.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        replica: Replica,
+        transport: Transport,
+        lender: StagingLender,
+        check: FiniteCheck,
+        check_finite: bool,
+    ) -> None:
+        self._group, self._replica, self._transport = group, replica, transport
+        self._lender, self._check, self._check_finite = lender, check, check_finite
+        # A transport on the host checks values as it sums them. On a GPU, `enqueue_check` comes first.
+        self.checks_in_transfer = check_finite and transport.device.type == "cpu"
+        self._plans: dict[str, TransferPlan] = {}
+        self._planned_version = -1
+        self._levels_at_attach: dict[str, int] = {}
+
+    @property
+    def trained_plan(self) -> TransferPlan:
+        return self._plan("trained")
+
+    def broadcast(self, source: int, tensors: Sequence[Tensor]) -> None:
+        self._transport.broadcast(self._transport.plan(tensors), source)
+
+    def average(
+        self, weights: Sequence[float], steps: Sequence[int], may_drop_gradients: bool = False
+    ) -> None:
+        """Set the trained parameters to their weighted mean over the ranks."""
+        plan = self.trained_plan
+        self.enqueue_check(plan.views, steps)
+        staged_bytes = 0 if self._transport.is_local else plan.dense_and_rest[1].staged_bytes
+        with self.naming_faults(steps), self.borrowing(staged_bytes, 0.0, may_drop_gradients):
+            self._transport.reduce_update_gather(plan, weights, check_finite=self.checks_in_transfer)
+
+    def average_buffers(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+        """Average the buffers.
+
+        Integers, such as BatchNorm's counter, come from the rank that did the most.
+        """
+        for views in _by_device(self._replica.averaged) if self._check_finite else ():
+            self._check_buffers(views, steps[self._group.rank])
+        self._transport.reduce_update_gather(self._plan("averaged"), weights)
+        self._transport.broadcast(self._plan("copied"), source=list(weights).index(max(weights)))
+
+    @contextlib.contextmanager
+    def borrowing(self, staged_bytes: int, overhead: float, may_drop_gradients: bool) -> Iterator[None]:
+        """Give a GPU's transport the largest staging that every rank can spare. See `StagingLender.lend`."""
+        if self._transport.device.type != "cuda":
+            yield
+            return
+        buffer = self._lender.lend(staged_bytes, overhead, may_drop_gradients)
+        own = (0 if buffer is None else len(buffer), self._check.has_fault())
+        sizes, faults = zip(*self._group.all_gather(own), strict=True)
+        if any(faults):
+            self._check.require()
+        with self._transport.staging_in(buffer[: min(sizes)] if buffer is not None and min(sizes) else None):
+            yield
+
+    def remember_buffers(self) -> None:
+        """Note which buffers hold infinity or NaN from the start, as an attention mask does."""
+        for views in _by_device(self._replica.averaged) if self._check_finite else ():
+            magnitudes = largest_magnitudes(list(views.values())).tolist()
+            self._levels_at_attach.update(zip(views, map(non_finite_level, magnitudes), strict=True))
+
+    def require_finite(self, step: int) -> None:
+        """Check this rank's own weights now, which waits for a GPU."""
+        if self._check_finite:
+            with self.naming_faults([step] * self._group.size):
+                self._transport.require_finite(self.trained_plan.views)
+
+    def check_weights(self, steps: Sequence[int]) -> None:
+        """Check this rank's own weights without waiting for a GPU."""
+        if self.checks_in_transfer:
+            self.require_finite(steps[self._group.rank])
+        self.enqueue_check(self.trained_plan.views, steps)
+
+    def check_snapshot(self, steps: Sequence[int], pieces: list[Tensor], copies: list[Tensor]) -> None:
+        """Check the copies of these parts of the weights, without waiting for a GPU."""
+        trained, rank = self._replica.trained, self._group.rank
+        if not self.checks_in_transfer:
+            self._check.enqueue(copies, lambda index: name_holding(trained, pieces[index]), steps[rank])
+        elif not all(are_finite := largest_magnitudes(copies).isfinite().tolist()):
+            raise named_error(trained, steps, NotFinite(rank, pieces[are_finite.index(False)]))
+
+    def enqueue_check(self, views: list[Tensor], steps: Sequence[int]) -> None:
+        """Queue the check of these parts of the weights, unless the transport checks them as it sums."""
+        if self._check_finite and not self.checks_in_transfer:
+            trained, step = self._replica.trained, steps[self._group.rank]
+            self._check.enqueue(views, lambda index: name_holding(trained, views[index]), step)
+
+    @contextlib.contextmanager
+    def naming_faults(self, steps: Sequence[int]) -> Iterator[None]:
+        """Turn a transport's `NotFinite` into an error that names the parameter, the rank and the step."""
+        try:
+            yield
+        except NotFinite as fault:
+            raise named_error(self._replica.trained, steps, fault) from None
+
+    def _check_buffers(self, views: dict[str, Tensor], step: int) -> None:
+        names, tensors = list(views), list(views.values())
+        allowed = [self._levels_at_attach.get(name, 1) for name in names]
+        if tensors[0].is_cuda and not self.checks_in_transfer:
+            self._check.enqueue(tensors, names.__getitem__, step, allowed)
+            return
+        for name, magnitude, most in zip(names, largest_magnitudes(tensors).tolist(), allowed, strict=True):
+            if non_finite_level(magnitude) > most:
+                raise not_finite(name, self._group.rank, step)
+
+    def _plan(self, kind: str) -> TransferPlan:
+        if self._planned_version != self._replica.version:
+            self._plans, self._planned_version = {}, self._replica.version
+        if kind not in self._plans:
+            tensors = list(getattr(self._replica, kind).values())
+            self._plans[kind] = self._transport.plan(tensors, exact=kind == "averaged")
+        return self._plans[kind]
+
+
+def _by_device(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Sort flat views by their device. Buffers may stay on the host when the model is on a GPU."""
+    views: dict[object, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        views.setdefault(tensor.device, {})[name] = in_memory_order(tensor)
+    return list(views.values())

@@ -1,0 +1,161 @@
+"""The three ways in which a run ends: it finishes, is preempted, or fails."""
+
+import contextlib
+import logging
+import os
+
+from paceline.autotune.in_trial import failure_of
+from paceline.checkpoint.weights import save_weights
+from paceline.distributed.launch import tell_job_script
+from paceline.errors import PacelineError, Preempted
+from paceline.memory.oom import FailedStep
+from paceline.records.folder import MODEL_FILE
+from paceline.records.snapshot import Baseline, Snapshot
+from paceline.report.writer import status_after
+from paceline.runtime import Runtime
+from paceline.sync.coordinator import Op
+
+log = logging.getLogger(__name__)
+
+_NO_BATCHES = (
+    "This run was resumed, and has had no batch since: an epoch that had finished gives none, and local "
+    "variables start afresh. Loop with run.epochs, and keep running totals in a dict given to run.attach."
+)
+
+
+class Teardown:
+    """Writes a run's last files and tells the other ranks, whichever way the run ends."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._worker = runtime, runtime.worker
+        # From when the run has begun to write its results, a signal changes nothing.
+        self._is_ending = self._was_preempted = self._has_told_of_ctrl_c = False
+
+    def finish(self) -> None:
+        """End any loops that are still open, and write the model and the report."""
+        runtime = self._runtime
+        if runtime.trial:
+            if not runtime.is_calibration:
+                runtime.trial.report(
+                    Baseline(runtime.memory.record(), runtime.step.throughput.steady_speed())
+                )
+            return
+        if training := runtime.training:
+            training.loops.end_all()
+            if training.checkpoints.is_replaying:
+                training.checkpoints.cursor.give_up()
+                runtime.sync.finish()
+        if runtime.budget is not None:
+            runtime.budget.end_step()
+            runtime.budget.plans.plan_the_rest()
+        runtime.memory.check_limit()
+        snapshots = self._last_snapshots()
+        self._save_model()
+        if self._worker.rank == 0:
+            runtime.early_stopping.require_seen()
+        self._write_results("stopped" if runtime.coordinator.stop_is_agreed else "finished", snapshots)
+
+    def on_signal(self, name: str, is_last_call: bool) -> None:
+        """End the run at once if it has no work to lose, or no time left. Otherwise training saves it."""
+        if self._is_ending:
+            return
+        self._worker.check()  # torchrun is ending the job, because a rank has failed.
+        training = self._runtime.training
+        if training is None or training.checkpoints.is_replaying or not training.checkpoints.cursor.epochs:
+            raise Preempted(name)
+        loops = training.loops
+        if is_last_call and (
+            not loops.is_open or (training.checkpoints.is_lingering and not loops.is_in_epoch)
+        ):
+            raise Preempted(name)
+        if name == "SIGINT" and self._worker.rank == 0 and not self._has_told_of_ctrl_c:
+            self._has_told_of_ctrl_c = True
+            doing = b"Saving a checkpoint" if loops.is_open else b"Training is over, and the script goes on"
+            with contextlib.suppress(OSError):
+                os.write(2, b"\n%b. Press Ctrl-C again to end at once.\n" % doing)
+
+    def preempt(self, signal_name: str) -> None:
+        """Write the report and raise `Preempted`. All ranks call it together, once they have saved."""
+        log.info("%s has preempted the run.", signal_name)
+        self._write_results("preempted", self._last_snapshots())
+        self._worker.fail(error := Preempted(signal_name))
+        raise error
+
+    def fail(self, error: BaseException) -> None:
+        """Write the report, and only then tell the other ranks, since torchrun ends all once one exits."""
+        runtime, worker, training = self._runtime, self._worker, self._runtime.training
+        self._is_ending = True
+        error = worker.cause_of(error)
+        is_users = isinstance(error, NameError | ArithmeticError | LookupError | ValueError)
+        if (
+            is_users
+            and not isinstance(error, PacelineError)
+            and training
+            and training.checkpoints.gave_empty_epoch
+        ):
+            error.add_note(_NO_BATCHES)
+        if not self._was_preempted and worker.may_have_failed_first():
+            tell_job_script(status_after(error))
+        try:
+            if runtime.has_folder and not self._was_preempted:
+                self._report_failure(error)
+        finally:
+            worker.fail(error)
+        if training and training.engine.is_finished and not self._was_preempted:
+            with contextlib.suppress(Exception):
+                runtime.sync.require_finite_weights()
+                self._save_model()
+
+    def _save_model(self) -> None:
+        if self._runtime.training and self._worker.rank == 0:
+            save_weights(self._runtime.training.model, self._runtime.writer.dir / MODEL_FILE)
+
+    def _last_snapshots(self) -> list[Snapshot]:
+        runtime, self._is_ending = self._runtime, True
+        runtime.sync.shut_down()
+        runtime.metrics.flush(wait=True)
+        self._worker.synchronize()
+        return runtime.coordinator.all_gather(Op.END_RUN, runtime.snapshot())
+
+    def _write_results(self, status: str, snapshots: list[Snapshot]) -> None:
+        runtime = self._runtime
+        if self._worker.rank == 0:
+            runtime.writer.write(status, snapshots)
+            tell_job_script(status)
+        self._was_preempted = status == "preempted"
+        runtime.world.barrier()  # The files exist by the time any rank goes on.
+        runtime.writer.withdraw()
+
+    def _report_failure(self, error: BaseException) -> None:
+        runtime, diagnosis = self._runtime, None
+        if runtime.has_started:
+            # The device may be broken too, and nothing here may hide the first error.
+            with contextlib.suppress(Exception):
+                if diagnosis := runtime.memory.explain_if_oom(error, self._failed_step()):
+                    error.add_note(diagnosis)
+                runtime.metrics.flush(wait=self._worker.size == 1)
+            runtime.writer.publish(runtime.snapshot)
+        log.error(
+            "The run has %s: %s",
+            "been preempted" if isinstance(error, Preempted) else "failed",
+            error,
+            exc_info=None if isinstance(error, PacelineError | Preempted) else error,
+        )
+        if runtime.trial:
+            runtime.trial.report(failure_of(error, diagnosis))
+        elif self._worker.may_have_failed_first():
+            runtime.writer.write_failure(error, aloud=diagnosis is not None)
+
+    def _failed_step(self) -> FailedStep:
+        runtime = self._runtime
+        stepper = runtime.training.stepper if runtime.training else None
+        examples = stepper.examples_in_failed_step if stepper else None
+        retried_size = stepper.retry.last_size if stepper and stepper.retry else None
+        return FailedStep(
+            examples or runtime.step.examples_now or runtime.sources.batch_size,
+            retried_size or runtime.sizes.micro_batch_size,
+            runtime.config.precision,
+            splits_batches=stepper is not None and stepper.has_run_a_step,
+            deals_batches=runtime.sources.makes_batches,
+            budget_bytes=runtime.memory.budget_bytes,
+        )

@@ -1,0 +1,320 @@
+"""Taking checkpoints at the places in a script's loops where that is possible, and resuming there."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from paceline.checkpoint.config import CheckpointConfig
+from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.store import CheckpointStore, Manifest
+from paceline.checkpoint.tree import TreePacker
+from paceline.data.iterators import EpochIterator
+from paceline.data.resuming import RemainingBatches, SourceStates, load_states
+from paceline.data.sources import Sources
+from paceline.errors import ConfigError
+from paceline.records.folder import metrics_bytes_in
+from paceline.state import State
+from paceline.sync.coordinator import Op
+from paceline.train.cursor import EPOCH, EVALUATION, SAVE, STEP, ResumeCursor, RngSnapshots, is_in_epoch
+from paceline.train.resume import Resume, RunState
+from paceline.train.stopping import Stopper
+from paceline.train.trigger import CheckpointTrigger
+
+log = logging.getLogger(__name__)
+
+
+class PreemptionHandler(Protocol):
+    """Ends a preempted run by raising, once it is saved. All ranks call it together."""
+
+    def preempt(self, signal_name: str) -> None: ...
+
+
+@dataclass
+class _StopPoint:
+    """Where training stopped. What follows, such as the closing sync, is no part of a longer run."""
+
+    place: dict[str, Any]
+    batches: EpochIterator | None
+    is_saved: bool = False
+
+
+class Checkpointer:
+    """The engine's `CheckpointHook`. The trigger says when to save, the cursor where, and `RunState` what.
+
+    `manifest` has what stays the same in all of the run's checkpoints.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        folder: RunFolder,
+        manifest: Manifest,
+        run: RunState,
+        sources: Sources,
+        trigger: CheckpointTrigger,
+        stopper: Stopper,
+        preemption: PreemptionHandler,
+    ) -> None:
+        self._folder, self._manifest, self._run, self._sources = folder, manifest, run, sources
+        self._trigger, self._stopper, self._preemption = trigger, stopper, preemption
+        self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
+        self._saves_at_end = config.is_on or folder.checkpoint is not None
+        self._store = CheckpointStore(run.world, folder.path, config.keep)
+        self.cursor = ResumeCursor(self)
+        self._rng, self._source_states = RngSnapshots(run.world.device, run.clock), SourceStates()
+        self._resume: Resume | None = None
+        self._batches: EpochIterator | None = None
+        self._stop_point: _StopPoint | None = None
+        self._stop_was_called = False
+        # Where the latest checkpoint was taken: in the script, and on the clock.
+        self._last_place: State | None = None
+        self._last_step: int | None = None
+        # Whether to save again when run.epochs next turns, and the checkpoint that this will replace.
+        self._saves_again = False
+        self._provisional: Path | None = None
+        # Whether a preempted run has been saved, and goes on only to the end of its epoch.
+        self.is_lingering = False
+        # Whether a resume has left the script with an epoch of no batches, and none has come since.
+        self.gave_empty_epoch = False
+        run.check_objects(is_required=config.is_on)
+
+    # ---- Resuming
+
+    def resume(self, resume: Resume) -> None:
+        """Restore the run for the script's code before its loops, and set out for the saved place."""
+        self._resume, self.gave_empty_epoch = resume, True
+        resume.restore()
+        self._rng.load_state_dict(resume.position)
+        self.cursor.set_target(resume.position["place"])
+        resume.announce()
+
+    def on_resumed(self) -> None:
+        """Restore the run again, now with the random generators, since the script has come to the place."""
+        assert self._resume is not None
+        self._resume.restore()
+        self._resume.restore_generators()
+        self._run.metrics.is_muted = False
+        self._trigger.start_from(self._resume.checkpoint.manifest.step)
+        self._run.early_stopping.stop_if_out_of_patience()
+        # A run that has come to its end with that call, and is started again, is meant to go on.
+        if self._resume.stop_was_called and not self._folder.had_stopped:
+            self.stop()
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.cursor.is_replaying
+
+    @property
+    def remaining_batches(self) -> RemainingBatches | None:
+        return self._resume.remaining_batches if self._resume and self.is_replaying else None
+
+    # ---- run.epochs
+
+    def begin_count(self) -> tuple[int, int | None]:
+        return self.cursor.begin_count()
+
+    def count_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
+        was_replaying = self.is_replaying
+        self.cursor.count_epoch(number, epoch, is_past_end)
+        self._rng.at_boundary(number, epoch, self.is_replaying)
+        if was_replaying and not self.is_replaying:
+            self._last_place = self._place(EPOCH)
+        if self._saves_again:
+            self._saves_again = False
+            self._coordinator.check_in(Op.ASKED_SAVE)
+            self._save(EPOCH, replaces=self._provisional)
+        if is_past_end:
+            return
+        # A source that keeps state is better saved in its next epoch, which then needs none replayed.
+        is_wanted = not self.is_replaying and self._trigger.is_wanted() and not self._source_states.epochs()
+        is_wanted = any(self._coordinator.all_gather(Op.COUNT_EPOCH, is_wanted))
+        if self._coordinator.stop_is_agreed:
+            self._stop_here(EPOCH, is_wanted)
+        elif is_wanted:
+            self._save(EPOCH)
+
+    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None:
+        self._saves_again = False
+        if is_outermost and not self.is_replaying:
+            own = not (left_early or self._place(EPOCH) == self._last_place), self._trigger.signal
+            is_new, signals = zip(*self._coordinator.all_gather(Op.FINISH, own), strict=True)
+            if all(is_new) and (self._saves_at_end or any(signals)):
+                self._save(EPOCH)
+            elif self.is_lingering:
+                self.is_lingering = False
+                self._write(None)
+        self.cursor.end_count(number, left_early)
+
+    # ---- run.batches
+
+    def skips_epoch(self, source: Any) -> bool:
+        cursor, parts, self._saves_again = self.cursor, self._sources.stateful_parts(source), False
+        had_finished = cursor.begin_epoch()
+        self._source_states.begin_epoch(parts)
+        if had_finished and self._resume:
+            if (states := self._resume.position["carried"].get(cursor.epochs)) is not None:
+                self._sources.warm_up(source)
+                load_states(parts, states)
+                self._source_states.end_epoch(cursor.epochs, parts)
+            self._leave_epoch()
+            self.gave_empty_epoch = True
+        elif cursor.is_replaying:
+            self._clock.epochs = cursor.epochs - 1
+        return had_finished
+
+    def begin_epoch(self, batches: EpochIterator) -> bool:
+        owes_sync = bool(self._resume and self.is_replaying and self._resume.position["owes_sync"])
+        self._batches = batches
+        self.cursor.between_steps()
+        return owes_sync
+
+    def before_batch(self) -> None:
+        """Save if that is due. A checkpoint that falls due after an epoch's last batch waits for the next."""
+        assert self._batches is not None
+        if self.is_replaying:
+            self._rng.repeat_batch()
+        elif not self._batches.is_over() and self._trigger.is_due() and self._coordinator.agree_to_save():
+            self._save(STEP)
+        self._rng.before_batch(may_evaluate=self._clock.may_be_due() or self.is_replaying)
+
+    def begin_step(self) -> None:
+        self.cursor.begin_step()
+        self.gave_empty_epoch = False
+        if self.is_replaying:
+            self._clock.stride = 0  # A schedule may have no step left for one that is replayed.
+
+    def end_step(self) -> None:
+        self.cursor.between_steps()
+
+    def save_between_steps(self, owes_sync: bool) -> None:
+        self._save(STEP, owes_sync=owes_sync)
+
+    def end_batches(self, was_left: bool, is_outermost: bool) -> None:
+        """Save if that is wanted. An epoch left by `break` is finished, unless a save or a stop came too."""
+        trigger, batches, is_stopped = self._trigger, self._batches, self._coordinator.stop_is_agreed
+        assert batches is not None
+        self.cursor.give_up()
+        is_wanted = bool(trigger.signal) or (is_outermost and trigger.is_wanted())
+        own = (
+            trigger.signal,
+            was_left,
+            is_outermost or not batches.is_over(),
+            trigger.is_requested,
+            is_wanted,
+        )
+        global_steps, *votes = zip(*self._world.all_gather((self._clock.global_step, *own)), strict=True)
+        is_signalled, was_left, is_cut, is_requested, is_wanted = map(any, votes)
+        if is_stopped and is_cut:
+            self._stop_here(STEP, is_requested or is_wanted)
+        elif is_requested or (is_wanted and not was_left):
+            self._save(STEP, lingers=is_signalled and not is_outermost)
+        # A run that resumed from the end of these batches would give the rest of the epoch's code none.
+        if not (is_outermost or is_stopped) and self._last_step == max(global_steps):
+            trigger.want()
+
+    def end_epoch(self) -> None:
+        if batches := self._batches:
+            self._source_states.end_epoch(self.cursor.epochs, self._sources.stateful_parts(batches.source))
+            batches.close()
+        self._batches = None
+        self._leave_epoch()
+
+    # ---- The script's own calls
+
+    def request(self) -> None:
+        """Serve `run.save()`: at the end of this step, or between epochs at once.
+
+        A resume from there would replay the epoch's code with no batches. So if `run.epochs` turns before
+        another step is taken, the run is saved again there, in this checkpoint's place.
+        """
+        if self._folder.refusal:
+            raise ConfigError(self._folder.refusal)
+        was_replaying = self.is_replaying
+        if self._batches is None:
+            self.cursor.call(SAVE)
+        if was_replaying:
+            return
+        if self._batches is not None:
+            self._trigger.request()
+            return
+        is_signalled = any(self._coordinator.all_gather(Op.ASKED_SAVE, self._trigger.signal))
+        self._saves_again = self.cursor.is_counting
+        self._provisional = self._save(SAVE, lingers=is_signalled and self._saves_again)
+
+    def stop(self) -> None:
+        """Serve `run.stop()`, and remember it for a resume."""
+        if not self.is_replaying:
+            self._stop_was_called = True
+            self._stopper.request()
+
+    def begin_evaluation(self) -> None:
+        if self._clock.in_step:
+            self._rng.note_evaluation_in_step()
+        self.cursor.call(EVALUATION)
+
+    def cuts_evaluation_short(self) -> bool:
+        return not self.is_replaying and self._trigger.cuts_evaluation_short()
+
+    def save_before_evaluation(self) -> None:
+        self._save(EVALUATION)
+
+    def close(self) -> None:
+        # Left to the garbage collector, a loader takes 5 s to end each persistent worker.
+        self._stop_point = self._batches = None
+        self._store.close()
+
+    # ---- Saving
+
+    def _stop_here(self, kind: str, is_wanted: bool) -> None:
+        if self._stop_point is None:
+            self._stop_point = _StopPoint(self._place(kind), self._batches)
+            if is_wanted or self._saves_at_end:
+                self._save(kind)
+
+    def _leave_epoch(self) -> None:
+        self.cursor.end_epoch()
+        self._rng.at_boundary(0, self.cursor.epochs, self.is_replaying)
+
+    def _place(self, kind: str) -> dict[str, Any]:
+        return self.cursor.place(kind, self._source_states.epochs())
+
+    def _save(
+        self, kind: str, owes_sync: bool = False, lingers: bool = False, replaces: Path | None = None
+    ) -> Path | None:
+        """Save at the latest call of that kind, or where training stopped. All ranks call it together."""
+        point = self._stop_point or _StopPoint(self._place(kind), self._batches)
+        self.is_lingering, self._last_step = lingers, self._clock.global_step
+        if point.is_saved:
+            return self._write(None)
+        point.is_saved, self._last_place = True, point.place
+        batches = point.batches if is_in_epoch(point.place) else None
+        position = {
+            "place": point.place,
+            "feed": batches and batches.state_dict(repeats_last=point.place["stretch"]["in_iteration"]),
+            "carried": self._source_states.state_dict(),
+            "owes_sync": owes_sync,
+            **self._rng.state_dict(),
+        }
+        return self._write(position, replaces)
+
+    def _write(self, position: State | None, replaces: Path | None = None) -> Path | None:
+        """Write a checkpoint, unless there is no `position`, and then end the run if it is preempted."""
+        started_s, packer, state, path = time.perf_counter(), TreePacker(), None, None
+        if position is not None and not self._folder.refusal:
+            state = packer.pack(self._run.collect(position, self._stop_was_called))
+        # Once all have come, every rank's metrics are in the file.
+        own = (self._clock.global_step, self._trigger.signal)
+        steps, signals = zip(*self._world.all_gather(own), strict=True)
+        if state is not None:
+            self._run.warn_of_left_out(packer)
+            lengths = metrics_bytes_in(self._folder.path) if self._world.rank == 0 else {}
+            manifest = replace(self._manifest, step=max(steps), metrics_bytes=lengths, files={})
+            has_best = self._run.early_stopping.score is not None
+            if path := self._store.add(packer, state, manifest, has_best, replaces):
+                log.info("Saved %s in %.3f s.", path.name, time.perf_counter() - started_s)
+        if (name := next(filter(None, signals), None)) and not self.is_lingering:
+            self._preemption.preempt(name)
+        self._trigger.start_from(max(steps))
+        return path

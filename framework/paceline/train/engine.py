@@ -1,0 +1,225 @@
+"""The engine: the whole order of events in training, on one page.
+
+A driver, such as the loops in loop.py, calls
+
+    open_epoch, begin_epoch,  then for each batch: next_batch, begin_step, (the script's code), end_step
+    end_epoch
+    finish,                   when the outermost loop has ended
+"""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from paceline.data.batch import BatchCopier, tensors_of
+from paceline.data.inspection import Collate
+from paceline.data.iterators import EpochIterator
+from paceline.data.loading import Counted
+from paceline.data.sources import Sources
+from paceline.distributed.group import Group
+from paceline.errors import PacelineError
+from paceline.sync.clock import Clock
+from paceline.sync.coordinator import CheckIn, Coordinator, Op
+from paceline.sync.engine import SyncEngine
+from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
+from paceline.train.stopping import Stopper
+from paceline.train.throughput import StepState
+
+log = logging.getLogger(__name__)
+
+_MOST_EPOCHS_AFTER_STOP = 2000
+
+
+@dataclass
+class Epoch:
+    """One `run.batches` loop."""
+
+    batches: EpochIterator
+    copier: BatchCopier
+    first_step: int
+    is_resumed: bool
+    has_run_out: bool = False
+
+
+@dataclass(kw_only=True)
+class Engine:
+    """Tells each part of a run, in a fixed order, that a step or an epoch has begun or ended."""
+
+    world: Group
+    clock: Clock
+    coordinator: Coordinator
+    sync: SyncEngine
+    sources: Sources
+    stopper: Stopper
+    step: StepState
+    checkpoints: CheckpointHook
+    memory: MemoryHook
+    budget: BudgetHook | None
+    trial: TrialHook | None
+    progress: ProgressHook
+    report: ReportHook
+    # Whether the loops have ended, so that every rank holds the consensus model with nothing pending.
+    is_finished: bool = field(default=False, init=False)
+    _epochs_after_stop: int = field(default=0, init=False)
+
+    def open_epoch(self, source: Any, collate: Collate) -> Epoch | None:
+        """Shard a source for one epoch. Return None if a resumed run has that epoch behind it."""
+        if self.checkpoints.skips_epoch(source):
+            return None
+        self.sync.begin_epoch()
+        self.clock.begin_epoch()
+        remaining = self.checkpoints.remaining_batches
+        all_gather = partial(self.coordinator.all_gather, Op.BEGIN_EPOCH)
+        batches = self.sources.for_training(source, collate, self.clock.epochs - 1, all_gather, remaining)
+        if self.trial:
+            batches.batches = self.trial.replace_batches(batches.batches, source)
+        self._refuse_endless_epochs()
+        return Epoch(batches, BatchCopier(self.world.device, source), self.clock.global_step, bool(remaining))
+
+    def begin_epoch(self, epoch: Epoch) -> None:
+        self.is_finished = False
+        steps = self.sources.steps(epoch.batches.source)
+        self.sync.expect_steps(steps)
+        self.progress.begin_epoch(steps, epoch.batches.taken)
+        self.step.throughput.begin_epoch()
+        if self.checkpoints.begin_epoch(epoch.batches):
+            self._sync_if_due()
+
+    def next_batch(self, epoch: Epoch) -> Counted | None:
+        """Return the next batch and its examples, after any checkpoint that is due, or None at the end."""
+        self.world.worker.check()
+        if self.stopper.is_reached() or self.coordinator.is_past_a_break():
+            return None
+        self.checkpoints.before_batch()
+        epoch.has_run_out = (counted := epoch.batches.take()) is None
+        return counted
+
+    def begin_step(self, batch: Any, examples: int) -> None:
+        self.step.begin(examples, is_warm=not self.memory.is_early)
+        self.clock.begin_step(self.stopper.closes_queue())
+        self.checkpoints.begin_step()
+        self.memory.begin_step(self.clock.steps, tensors_of(batch))
+        if self.budget:
+            self.budget.begin_step(tensors_of(batch), examples)
+
+    def end_step(self) -> None:
+        """Count the step, and sync if that is due."""
+        self._end_step(finished=True)
+        if self.trial:
+            self.trial.after_step()
+
+    def end_epoch(self, left_early: bool, is_outermost: bool) -> None:
+        """Take part in the other ranks' syncs until their batches have run out too."""
+        if was_in_step := self.clock.in_step:
+            # A step that `break` has cut short counts if an optimizer stepped in it.
+            self._end_step(finished=self.step.has_optimized)
+        if left_early:
+            self.coordinator.announce_break()
+        check_in = self._check_in(Op.IDLE, left_early, is_thorough=True)
+        while check_in.op != Op.IDLE:
+            self.sync.sync(check_in)
+            check_in = self._check_in(Op.IDLE, left_early)
+        self.checkpoints.end_batches(was_in_step, is_outermost)
+        self.clock.end_epoch(check_in.global_step)
+        self.sync.end_epoch()
+        self.checkpoints.end_epoch()
+        self.step.throughput.end_epoch()
+        self.memory.end_epoch(self.clock.steps)
+
+    def abandon_step(self) -> None:
+        """Stop measuring a step that the script has left. This waits for no other rank, and never raises."""
+        self.memory.end_step()
+
+    def begin_count(self) -> tuple[int, int | None]:
+        """Begin a `run.epochs`. Return its number, and its first epoch or None if it had been left."""
+        self.is_finished = False
+        return self.checkpoints.begin_count()
+
+    def count_epoch(self, number: int, epoch: int, count: int) -> bool:
+        """Take a checkpoint if one is due before this epoch, and say whether the epoch is to run."""
+        self.checkpoints.count_epoch(number, epoch, is_past_end=epoch >= count)
+        if goes_on := epoch < count and not self.coordinator.stop_is_agreed:
+            self.progress.show_epoch(epoch, count)
+        return goes_on
+
+    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None:
+        self.checkpoints.end_count(number, left_early, is_outermost)
+
+    def finish(self) -> None:
+        """Leave every rank with the consensus model, unless a resumed script has yet to reach its place."""
+        if not self.checkpoints.is_replaying:
+            self.sync.finish()
+            # From here on, the model is written even if the run fails, so no collective may be pending.
+            self.world.worker.synchronize()
+            self.world.barrier()
+            self.progress.close()
+            self.is_finished = True
+
+    def after_loop(self, epoch: Epoch | None, is_outermost: bool) -> None:
+        """Report an epoch that had no batch, and end a trial, after a loop that has run to its end."""
+        if (
+            epoch
+            and epoch.has_run_out
+            and not epoch.is_resumed
+            and self.clock.global_step == epoch.first_step
+        ):
+            self._report_empty_epoch()
+        if self.trial and is_outermost:
+            self.trial.after_training()
+
+    def sync_now(self) -> None:
+        was_finished, self.is_finished = self.is_finished, False
+        self.sync.sync_now()
+        if was_finished:
+            self.world.worker.synchronize()
+            self.is_finished = True
+
+    def _end_step(self, finished: bool) -> None:
+        self.checkpoints.end_step()
+        stride, period, trained = self.clock.stride, self.sync.period, self.step.has_trained
+        try:
+            if self.budget:
+                self.budget.end_step()
+            self.clock.end_step(finished)
+            self.step.end(finished)
+            self.world.worker.show_progress()
+            self.sync.end_step(finished, trained)
+            if finished:
+                with period.timing(self.clock.global_step, trained) if period.is_probing else nullcontext():
+                    self._sync_if_due()
+        finally:
+            self.memory.end_step(self.step.has_optimized)
+        if finished:
+            self.step.throughput.end_step(self.step.examples, self.step.is_steady)
+            self.progress.advance(stride)
+            self.report.after_step()
+
+    def _sync_if_due(self) -> None:
+        if self.sync.after_step():
+            self.sync.sync(self._check_in(Op.PERIODIC_SYNC))
+
+    def _check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:
+        """Check in, and first take any checkpoint for which another rank has come."""
+        while (check_in := self.sync.check_in(op, left_early, is_thorough)).op == Op.SAVE:
+            self.checkpoints.save_between_steps(owes_sync=op == Op.PERIODIC_SYNC)
+        return check_in
+
+    def _refuse_endless_epochs(self) -> None:
+        self._epochs_after_stop += self.coordinator.stop_is_agreed
+        if self._epochs_after_stop > _MOST_EPOCHS_AFTER_STOP:
+            raise PacelineError(
+                "Training has stopped, but the script keeps starting epochs, which give no batches. "
+                "Loop with run.epochs, or leave your own loop when run.stopped is true."
+            )
+
+    def _report_empty_epoch(self) -> None:
+        if self.clock.global_step == 0:
+            raise PacelineError(
+                "The source is empty: it gave no rank a batch. Check its path and any filter."
+            )
+        if self.world.rank == 0:
+            log.warning(
+                "This epoch gave no rank a batch. A generator runs out, so make a new one for each epoch."
+            )

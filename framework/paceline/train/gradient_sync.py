@@ -1,0 +1,145 @@
+"""Making sure that each optimizer's gradients are synced exactly once before it steps."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from paceline._torch import has_compiled
+from paceline.errors import PacelineError
+from paceline.state import State
+from paceline.sync.engine import SyncEngine
+from paceline.sync.gradients.hooks import nodes_of
+from paceline.sync.strategies.gradient import GradientWeight
+from paceline.train.accumulation import Weight
+from paceline.train.throughput import StepState
+
+log = logging.getLogger(__name__)
+
+_MOST_IN_ONE_NODE = 0.75
+
+
+class GradientSync:
+    """Passes gradients to the sync engine wherever the rule needs them, for `run.step` and for own loops.
+
+    An own loop may sync by `run.backward`, by `run.sync_gradients`, or unknowingly by `scaler.unscale_`.
+    """
+
+    def __init__(self, sync: SyncEngine, step: StepState, is_scaled: bool, warns: bool) -> None:
+        self._sync, self._step, self._is_scaled, self._warns = sync, step, is_scaled, warns
+        self._optimizers: Sequence[Optimizer] = ()
+        self._overlapped: set[Optimizer] = set()
+        # The optimizers whose gradients are synced: by the script's call, or early by the scaler.
+        self._synced: set[Optimizer] = set()
+        self._synced_early: set[Optimizer] = set()
+        self._samples_at_sync: dict[Optimizer, int] = {}
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
+        self._optimizers, self._samples_at_sync = optimizers, dict.fromkeys(optimizers, 0)
+        return [optimizer.register_step_post_hook(self._require_synced) for optimizer in optimizers]
+
+    @property
+    def is_needed(self) -> bool:
+        return self._sync.gradients is not None
+
+    @contextlib.contextmanager
+    def during_backward(
+        self, optimizer: Optimizer, weight: Weight, examples: int | None, loss: Tensor | None
+    ) -> Iterator[None]:
+        """Sync the gradients of the backward pass in this context, during it where that saves time."""
+        strategy = self._sync.gradients
+        assert strategy is not None
+        if optimizer not in self._overlapped and loss is not None and self._warns:
+            self._overlapped.add(optimizer)
+            if strategy.reducer.can_overlap(self._optimizers.index(optimizer)):
+                _warn_if_backward_is_one_node(loss)
+        with strategy.syncing(optimizer, GradientWeight(weight, examples or 1, self._is_scaled), loss):
+            yield
+        self._synced.add(optimizer)
+
+    def before_later_sync(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Return the context for a backward pass whose gradients `after_backward` will sync."""
+        return (
+            strategy.reducer.noting_order(optimizer) if (strategy := self._sync.gradients) else nullcontext()
+        )
+
+    def after_backward(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> None:
+        if strategy := self._sync.gradients:
+            strategy.sync_gradients(optimizer, GradientWeight(weight, examples or 1, self._is_scaled))
+            self._synced.add(optimizer)
+
+    def on_request(self, optimizer: Optimizer, weight: Weight) -> None:
+        """Serve `run.sync_gradients`."""
+        if optimizer in self._synced_early:
+            if weight is not None:
+                raise PacelineError("Call run.sync_gradients before scaler.unscale_ to give it a weight.")
+            self._synced_early.remove(optimizer)
+            self._synced.add(optimizer)
+        elif self.is_needed:
+            self.after_backward(optimizer, weight, self.take_examples(optimizer))
+
+    def take_examples(self, optimizer: Optimizer) -> int:
+        """Return the examples since the optimizer's last sync, since an own loop may accumulate."""
+        examples, before = self._step.examples_now or 0, self._samples_at_sync[optimizer]
+        self._samples_at_sync[optimizer] = now = self._step.throughput.samples + examples
+        return now - before or examples or 1
+
+    def before_unscaling(self, optimizer: Optimizer) -> None:
+        is_unsynced = optimizer in self._samples_at_sync and optimizer not in self._synced
+        if is_unsynced and (strategy := self._sync.gradients):
+            strategy.sync_gradients(
+                optimizer, GradientWeight(None, self.take_examples(optimizer), is_scaled=True)
+            )
+            self._synced_early.add(optimizer)
+
+    def after_update(self) -> None:
+        # A step that the scaler has skipped reaches no hook.
+        self._synced.clear()
+        self._synced_early.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        samples = self._step.throughput.samples
+        return {"samples_since_sync": [samples - self._samples_at_sync[each] for each in self._optimizers]}
+
+    def load_state_dict(self, state: State) -> None:
+        for optimizer, since in zip(self._optimizers, state["samples_since_sync"], strict=True):
+            self._samples_at_sync[optimizer] = self._step.throughput.samples - since
+
+    def _require_synced(self, optimizer: Optimizer, *_: object) -> None:
+        """Raise if an optimizer has stepped unsynced.
+
+        It runs after the step, since a closure syncs inside.
+        """
+        if self.is_needed and optimizer not in self._synced:
+            raise PacelineError(
+                "optimizer.step() ran on gradients that were not synced, which sync=gradient and "
+                "sync.warmup_steps need. Call run.sync_gradients(optimizer) after backward, or use run.step."
+            )
+        self._synced.discard(optimizer)
+
+
+def _warn_if_backward_is_one_node(loss: Tensor) -> None:
+    """Say how to overlap, if nearly all gradients come out of one compiled graph, and so only at its end."""
+    if not has_compiled():
+        return
+    all_bytes = most_bytes = 0
+    for node in nodes_of(loss):
+        all_bytes += _bytes_of(node)
+        if node.name() == "CompiledFunctionBackward":
+            most_bytes = max(most_bytes, sum(map(_bytes_of, {each for each, _ in node.next_functions})))
+    if most_bytes > _MOST_IN_ONE_NODE * all_bytes:
+        log.warning(
+            "The model is compiled as one graph, so its gradients are synced only after backward has ended. "
+            "To overlap the two, compile it block by block: for block in model.blocks: block.compile()."
+        )
+
+
+def _bytes_of(node: object) -> int:
+    """Return the size of the parameter whose gradient a node accumulates, if it does."""
+    variable = getattr(node, "variable", None)
+    return variable.nbytes if isinstance(variable, Tensor) else 0

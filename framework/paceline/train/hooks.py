@@ -1,0 +1,103 @@
+"""What the engine asks of the things that hang on it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from paceline.data.iterators import EpochIterator
+from paceline.data.loading import Counted
+from paceline.data.resuming import RemainingBatches
+
+
+class CheckpointHook(Protocol):
+    """Takes checkpoints where the engine allows one, and steers a resumed script back to the saved place."""
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether a resumed script is still on its way to the saved place."""
+
+    @property
+    def remaining_batches(self) -> RemainingBatches | None:
+        """What is left of the interrupted epoch, while the script is on its way there."""
+
+    def begin_count(self) -> tuple[int, int | None]:
+        """Begin a `run.epochs`. Return its number, and its first epoch or None if it had been left."""
+
+    def count_epoch(self, number: int, epoch: int, is_past_end: bool) -> None: ...
+
+    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None: ...
+
+    def skips_epoch(self, source: Any) -> bool:
+        """Say whether this `run.batches` had finished before the checkpoint that is being resumed."""
+
+    def begin_epoch(self, batches: EpochIterator) -> bool:
+        """Begin the loop, and say whether it resumes a step whose sync had yet to run."""
+
+    def before_batch(self) -> None:
+        """Save, if a checkpoint is due between two steps."""
+
+    def begin_step(self) -> None: ...
+
+    def end_step(self) -> None: ...
+
+    def save_between_steps(self, owes_sync: bool) -> None:
+        """Save now, as the ranks have agreed."""
+
+    def end_batches(self, was_left: bool, is_outermost: bool) -> None:
+        """Save, if one is wanted now that no rank has a batch left."""
+
+    def end_epoch(self) -> None: ...
+
+
+class MemoryHook(Protocol):
+    """Measures memory, by step and by phase."""
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the next step is one of the first, which are measured closely and so are slow."""
+
+    def begin_step(self, step: int, batch: Iterable[Tensor]) -> None: ...
+
+    def end_step(self, stepped: bool = False) -> None:
+        """End the step, if one is open. It never raises."""
+
+    def end_epoch(self, steps: int) -> None: ...
+
+
+class BudgetHook(Protocol):
+    """Keeps a step under `memory.budget`."""
+
+    def begin_step(self, batch: Iterable[Tensor], examples: int) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+class TrialHook(Protocol):
+    """Turns a run into a short measurement. Each method may end the process with `SystemExit`."""
+
+    def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]: ...
+
+    def after_step(self) -> None: ...
+
+    def after_training(self) -> None: ...
+
+
+class ProgressHook(Protocol):
+    """Shows people how far training has come."""
+
+    def show_epoch(self, epoch: int, count: int) -> None: ...
+
+    def begin_epoch(self, total: int | None, done: int) -> None: ...
+
+    def advance(self, steps: int) -> None: ...
+
+    def show_scores(self, step: int, scores: Mapping[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ReportHook(Protocol):
+    """Keeps the run's live report up to date."""
+
+    def after_step(self) -> None: ...
