@@ -1,10 +1,12 @@
 """The search on made-up devices, and the life of a trial."""
 
+import os
 import random
-import subprocess
+import signal
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -12,9 +14,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.autotune import trial
-from paceline.autotune.calibration import LARGEST_BATCH, Curve
-from paceline.autotune.finder import Search
+from paceline.autotune.calibration import LARGEST_BATCH, MemoryCurve
+from paceline.autotune.finder import BatchSearch
 from paceline.autotune.in_trial import failure_of
 from paceline.autotune.trial import Failure, Trial, TrialFailed, run_trial
 from paceline.data.kinds import count_source
@@ -39,7 +40,7 @@ def search(calibration, need, capacity=8 * GiB, added=0, batch_size=None, most=L
         record = SimpleNamespace(peak_allocated_bytes=need(size), process_bytes=held)
         return Baseline(record, None), None
 
-    return Search(calibration, capacity, added, batch_size, confirm).run(batch_size or most, 32), tried
+    return BatchSearch(calibration, capacity, added, batch_size, confirm).run(batch_size or most, 32), tried
 
 
 @pytest.mark.parametrize(("device", "worst"), [("cuda", 1.07), ("cpu", 1.4)])
@@ -47,7 +48,7 @@ def test_a_prediction_that_is_off_is_corrected_by_the_second_confirmation(device
     chance = random.Random(0)
     for _ in range(200):
         slope, error = 2 ** chance.uniform(15, 27), chance.uniform(0.7, worst)
-        calibration = replace(CALIBRATION, device=device, curves=[Curve(400 * MiB, slope, 0)])
+        calibration = replace(CALIBRATION, device=device, curves=[MemoryCurve(400 * MiB, slope, 0)])
 
         def need(size, slope=slope, error=error):
             return int(error * (400 * MiB + slope * size))
@@ -58,7 +59,7 @@ def test_a_prediction_that_is_off_is_corrected_by_the_second_confirmation(device
         assert need(size) <= room < need(int(1.1 * size) + 1)
 
 
-@pytest.mark.parametrize("curves", [[], [Curve(0, MiB, 0)]], ids=["no prediction", "a wrong one"])
+@pytest.mark.parametrize("curves", [[], [MemoryCurve(0, MiB, 0)]], ids=["no prediction", "a wrong one"])
 @pytest.mark.parametrize("largest", [1, 2, 7, 33, 500, 70_000])
 def test_bisection_takes_over_where_prediction_fails(curves, largest):
     size, tried = search(replace(ON_GPU, curves=curves), lambda size: GiB + size + (size > largest) * 8 * GiB)
@@ -81,7 +82,7 @@ def test_micro_batches_are_as_few_and_as_even_as_they_can_be(batch_size, expecte
     ("capacity", "advice"), [(600 * MiB, "more GPUs would not help"), (5 * GiB, "precision=bf16")]
 )
 def test_if_nothing_fits_the_smallest_case_and_the_remedies_are_named(capacity, advice):
-    calibration = replace(ON_GPU, curves=[Curve(GiB, 5 * GiB, 0)])
+    calibration = replace(ON_GPU, curves=[MemoryCurve(GiB, 5 * GiB, 0)])
     with pytest.raises(ConfigError, match=rf"Nothing fits: one example at a time needs 6.0 GiB.*{advice}"):
         search(calibration, calibration.peak_bytes, capacity)
 
@@ -105,7 +106,7 @@ def test_only_exhaustion_is_searched_past(words, ran_out):
     with pytest.raises(
         PacelineError, match="Nothing fits" if ran_out else f"not for lack of memory.*{words}"
     ):
-        Search(ON_GPU, 8 * GiB, 0, None, lambda *_: (None, failure)).run(64, 32)
+        BatchSearch(ON_GPU, 8 * GiB, 0, None, lambda *_: (None, failure)).run(64, 32)
 
 
 LINGERING = """
@@ -132,24 +133,31 @@ def _survivors(pids_file):
     return alive
 
 
+@pytest.mark.process
 def test_a_trial_that_hangs_is_ended_with_its_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_LEAST_TIMEOUT_S", 0)
-    command = [sys.executable, "-c", LINGERING, str(tmp_path / "pids")]
-    result, failure = run_trial(command, Trial("confirmation"), Baseline, tmp_path / "log", 2)
-    assert result is None and not failure.ran_out and "no progress for 2 s" in str(failure)
+    def skip_a_minute_once_it_hangs():
+        if (tmp_path / "pids").exists():
+            monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + 60)
+
+    command, log = [sys.executable, "-c", LINGERING, str(tmp_path / "pids")], tmp_path / "log"
+    result, failure = run_trial(
+        command, Trial("confirmation"), Baseline, log, 50, skip_a_minute_once_it_hangs
+    )
+    assert result is None and not failure.ran_out and "no progress for 50 s" in str(failure)
     assert not _survivors(tmp_path / "pids")
 
 
-def test_no_trial_outlives_a_parent_that_is_killed(tmp_path):
+def _be_killed_during_a_trial():
+    def die_once_it_runs():
+        if Path("pids").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
     child = "from paceline.autotune.trial import Trial\nTrial.of_this_process().end_with_parent()" + LINGERING
-    code = (
-        "import sys, pathlib\nfrom paceline.autotune.trial import Trial, run_trial\n"
-        f"run_trial([sys.executable, '-c', {child!r}, 'pids'], Trial('x'), dict, pathlib.Path('log'), 90)"
-    )
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as parent:
-        while not (tmp_path / "pids").exists() and parent.poll() is None:
-            time.sleep(0.05)
-        parent.kill()
+    run_trial([sys.executable, "-c", child, "pids"], Trial("x"), dict, Path("log"), 90, die_once_it_runs)
+
+
+def test_no_trial_outlives_a_parent_that_is_killed(cpu, tmp_path):
+    assert cpu.outcomes(_be_killed_during_a_trial)[0].exit_code == -signal.SIGKILL
     assert not _survivors(tmp_path / "pids")
 
 

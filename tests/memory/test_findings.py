@@ -278,11 +278,11 @@ def test_what_nvml_cannot_give_is_named_with_the_method_used(sim, tmp_path, env,
 def test_the_lstms_fourfold_memory_is_put_down_to_preallocation(sim, tmp_path):
     overrides = ["run_dir=run", "memory.preallocate=0.95", "sync.check_finite=false", "epochs=1"]
     overrides += ["data.examples=2000", "data.length=8"]
-    ended = sim.script(ROOT / "examples/train_lstm.py", *overrides, ranks=2, values=False)
-    assert ended.returncode == 0, ended.stdout
+    ended = sim.outcomes(toy.run_as_main, 2, ROOT / "examples/train_lstm.py", *overrides, values=False)
+    assert [each.exit_code for each in ended] == [0, 0], ended
     report, found = toy.read(tmp_path, "memory.json"), findings(tmp_path)
     assert set(found) == {("preallocation", 0), ("preallocation", 1)}
-    assert "times the baseline's" in found["preallocation", 0] and "memory.preallocate" in ended.stdout
+    assert "times the baseline's" in found["preallocation", 0] and "memory.preallocate" in ended[0].output
     for record in report["ranks"]:
         assert record["process_bytes"] > 4 * report["baseline"]["process_bytes"]
         assert record["items"]["cache"] > 0.95 * record["overhead_process_bytes"]

@@ -4,7 +4,7 @@ import pytest
 
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
-from paceline.memory.items import Usage, itemise
+from paceline.memory.meter import Usage
 
 TENSORS = {"parameters": 10, "gradients": 10, "optimizer": 20, "sync": 5}
 
@@ -35,7 +35,7 @@ def test_bad_settings_name_the_key_and_the_value(settings, start):
 
 
 def test_other_is_the_remainder():
-    items = itemise(Usage(100, 150, 500, "nvml", 300, 40), TENSORS)
+    items = Usage(100, 150, 500, "nvml", 300, 40).itemise(TENSORS)
     assert items == TENSORS | {
         "activations": 55,
         "cache": 50,
@@ -47,12 +47,12 @@ def test_other_is_the_remainder():
 
 @pytest.mark.parametrize("process_bytes", [0, 30, 99, 400])
 def test_items_sum_to_the_process_even_where_the_parts_exceed_it(process_bytes):
-    items = itemise(Usage(100, None, process_bytes, "resident", 300, 40), TENSORS)
+    items = Usage(100, None, process_bytes, "resident", 300, 40).itemise(TENSORS)
     assert sum(items.values()) == process_bytes
     assert min(items.values()) == 0
     assert items["parameters"] == min(10, process_bytes)
 
 
 def test_items_that_depend_on_an_unknown_process_are_unknown():
-    items = itemise(Usage(100, 150), TENSORS)
+    items = Usage(100, 150).itemise(TENSORS)
     assert [name for name, size in items.items() if size is None] == ["context", "communicator", "other"]

@@ -13,8 +13,8 @@ import gpusim
 from paceline.errors import ConfigError
 from paceline.memory import allocator
 from paceline.memory.config import MemoryConfig
-from paceline.memory.gauge import has_context
 from paceline.memory.monitor import MemoryMonitor
+from paceline.memory.nvml import has_cuda_context
 from paceline.settings import GiB, MiB
 
 GPU = torch.device("cuda", 0)
@@ -285,7 +285,7 @@ def merge_options():
     assert memory.record().peak_allocated_bytes == len(blocks) * 50 * MiB
     assert own_kinds(memory) == ["max_split_size"]
     memory.close()
-    assert allocator.read_options() == allocator.Options(
+    assert allocator.read_options() == allocator.AllocatorOptions(
         "max_split_size_mb:128,expandable_segments:True", True, 128 * MiB, collects_garbage=False
     )
     assert torch.cuda.get_per_process_memory_fraction() == 1.0
@@ -355,7 +355,7 @@ def train():
     assert record.process_bytes == sum(record.items.values())
     assert 0 <= record.process_bytes - held_bytes() < drivers_slack_bytes()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    assert list(filter(has_context, gpus)) == [device]
+    assert list(filter(has_cuda_context, gpus)) == [device]
     assert own_kinds(memory) == []
     dist.destroy_process_group()
     return record
@@ -388,9 +388,9 @@ def make_no_context():
     memory = MemoryMonitor(MemoryConfig(preallocate=0.5), GPU, rank=0, ranks_on_device=1)
     assert memory.record().process_bytes is None
     memory.close()
-    assert not has_context(GPU)
+    assert not has_cuda_context(GPU)
     start()
-    assert has_context(GPU)
+    assert has_cuda_context(GPU)
 
 
 def test_no_context_is_made_before_binding(cuda):

@@ -15,7 +15,7 @@ import paceline
 import toy
 from paceline.memory.cpu import CpuMeter
 from paceline.memory.gpu import GpuMeter
-from paceline.memory.timeline import Look, Timeline
+from paceline.memory.timeline import MemoryTimeline, Sample
 from paceline.records.history import PHASES
 from paceline.report.assembly import load_run
 from test_findings import MiB, block, findings
@@ -86,10 +86,10 @@ def test_a_peak_on_cpu_is_placed(cpu, tmp_path, phase, step, size):
 
 
 def test_a_million_steps_keep_the_timeline_small_and_its_peak():
-    timeline = Timeline()
+    timeline = MemoryTimeline()
     for step in range(0, 10**6, 37):
         for phase in PHASES:
-            timeline.note(step, phase, Look(900 if (step, phase) == (370_000, "sync") else 5, 1000, None))
+            timeline.add(step, phase, Sample(900 if (step, phase) == (370_000, "sync") else 5, 1000, None))
     readings = timeline.readings()
     assert len(readings) <= 64 * len(PHASES) and readings[-1].step > 950_000
     assert [reading.phase for reading in readings if reading.allocated_bytes == 900] == ["sync"]
@@ -174,7 +174,7 @@ def _train_with_broken(part):
         return run.steps
 
 
-@pytest.mark.parametrize("part", ["look", "allocated_bytes", "warnings", "poll"])
+@pytest.mark.parametrize("part", ["sample", "tensor_bytes", "warnings", "poll"])
 def test_a_failure_in_monitoring_does_not_end_training(cpu, tmp_path, part):
     assert cpu(_train_with_broken, 1, part) == [5]
     assert "the meter broke" in findings(tmp_path)["measurement", 0]

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import paceline
-from paceline.memory.gauge import has_context
+from paceline.memory.nvml import has_cuda_context
 from paceline.memory.tensor_meter import TensorMeter
 
 MiB = 2**20
@@ -105,7 +105,7 @@ def choices_of_device():
     with paceline.track_memory() as freeing, paceline.track_memory("cpu") as host_only:
         del older
     seen["later"] = figures(on_host), figures(freeing), figures(host_only)
-    return seen, has_context(torch.device("cuda", 0))
+    return seen, has_cuda_context(torch.device("cuda", 0))
 
 
 def test_reports_the_device_that_the_block_used_and_makes_no_context(sim):

@@ -1,1 +1,1 @@
-"""Measuring the user's script in fresh processes."""
+"""Finds `auto` batch sizes and the memory baseline, by running the user's script in trial processes."""

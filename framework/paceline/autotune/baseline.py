@@ -1,4 +1,4 @@
-"""The single-device baseline that each rank's memory is compared with."""
+"""Measures the single-device baseline that each rank's memory is compared with."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ NO_COMMAND = "only the first run of a script can be run again, and not a noteboo
 def measure_baseline(
     world: World, command: Sequence[str] | None, trial: Trial, run_dir: Path
 ) -> tuple[Baseline | None, list[Finding]]:
-    """Rank 0 runs the trial, and the others wait on the host, so that it has the device to itself.
+    """Run the trial on rank 0. The others wait on the host, so that it has the device to itself.
 
     A baseline that fails costs a column of the report, and never the training.
     """

@@ -1,19 +1,37 @@
-"""What one trial learns of a script: its peak memory as a function of the batch, and its speed."""
+"""What a calibration trial learns of a script, and how its peak memory is fitted to recorded steps.
 
+Each op of a step gets a curve of memory against batch size, and the peak is the highest of them. A line
+through two steps' peaks would be far too low: small batches peak in the optimizer, and large ones early in
+backward.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.autotune.packing import Request, packs
+import numpy as np
+
+from paceline.autotune.allocator_model import AllocationRequest, fits_under_cap
+from paceline.autotune.recorder import SCRATCH, Allocation, OpMemory, StepTrace
 from paceline.recompute.trace import PassTrace
 
 LARGEST_BATCH = 2**20
 # Sizes are 1.6% to 3% apart, so that a few pages more or less of resident memory seldom change an answer.
 _SIGNIFICANT_BITS = 6
-# Packing is erratic, and a run has a little more room than its trial, so it has to work under all of these.
-_CAPS = (0.99, 1.0, 1.02)
+# Fragmentation is erratic, and a run has a little more room than its trial, so all these caps have to work.
+_CAP_SHARES = (0.99, 1.0, 1.02)
+
+# cuDNN chooses its algorithm by the batch and by what is free, so its scratch space follows no line.
+_CONVOLUTION = "convolution"
+_SAMPLES_OF_A_CHANGED_PHASE = 32
+# Growth that is less than this far above a line is only padding.
+_MIN_BEND = 0.01
 
 
-class Curve(NamedTuple):
+class MemoryCurve(NamedTuple):
     """The bytes that are live at one op, as a function of the examples in a pass."""
 
     constant: float
@@ -24,9 +42,15 @@ class Curve(NamedTuple):
         return self.constant + examples * (self.linear + examples * self.quadratic)
 
 
+Curve = MemoryCurve
+
+
 @dataclass(frozen=True)
 class Calibration:
-    """All of it is for one device with no sync. `sync.footprint.sync_bytes` gives what a rule adds."""
+    """A script's memory and speed as functions of the batch size, on one device with no sync.
+
+    `sync.footprint.sync_bytes` gives what a rule adds.
+    """
 
     device: str
     device_name: str
@@ -34,8 +58,8 @@ class Calibration:
     # whose ops differed, so less certain.
     method: str
     # Only the ops that are the highest at some batch size. `split_curves` are of a step in micro-batches.
-    curves: list[Curve]
-    split_curves: list[Curve]
+    curves: list[MemoryCurve]
+    split_curves: list[MemoryCurve]
     # What the process holds beside its tensors, and the most that it could have had.
     outside_bytes: int
     capacity_bytes: int
@@ -56,12 +80,12 @@ class Calibration:
     # The standard deviation of a step's time, as a share of it.
     step_spread: float = 0.0
     # On a GPU, the allocations of the first steps, where they are regular and the allocator is the usual one.
-    requests: list[Request] = field(default_factory=list)
+    requests: list[AllocationRequest] = field(default_factory=list)
     # Under a budget, and for a plan: each pass of a step at two batch sizes, where its ops were the same.
     passes: list[tuple[PassTrace, PassTrace]] = field(default_factory=list)
 
     def peak_bytes(self, batch_size: int, micro_batch_size: int | None = None) -> int:
-        """The predicted peak of allocated bytes."""
+        """Predict the peak of allocated bytes."""
         if micro_batch_size is None or micro_batch_size >= batch_size or not self.split_curves:
             return round(max(curve.at(batch_size) for curve in self.curves))
         # Those curves were drawn with two parts, and the other parts' examples wait on the device.
@@ -73,30 +97,154 @@ class Calibration:
 
     @property
     def grows(self) -> bool:
-        """False where the batch that the script uses is not the one that it was fed."""
+        """Whether memory grows with the batch. It does not if the script ignores the batch that it is fed."""
         return bool(self.curves) and self.peak_bytes(LARGEST_BATCH) - self.peak_bytes(1) >= 2**20
 
     def most_batch(self, ranks: int) -> int:
-        """A batch need not be larger than a rank's share of the data."""
+        """Return the largest batch worth trying, which is a rank's share of the data."""
         return min(max(1, self.examples // ranks), LARGEST_BATCH) if self.examples else LARGEST_BATCH
 
     def fits(self, room_bytes: float, batch_size: int, micro_batch_size: int | None = None) -> bool:
+        """Predict whether a step fits in `room_bytes`, with the allocator's fragmentation if it is close."""
         peak_bytes = self.peak_bytes(batch_size, micro_batch_size)
         if not room_bytes / 2 < peak_bytes <= room_bytes:
             return peak_bytes <= room_bytes
-        # A step in parts is taken to pack as one part does, beside the gradients and examples that wait.
+        # A step in parts is taken to fragment as one part does, beside the gradients and examples that wait.
         size = min(micro_batch_size or batch_size, batch_size)
         waiting_bytes = peak_bytes - self.peak_bytes(size)
-        return all(packs(self.requests, size, share * room_bytes - waiting_bytes) for share in _CAPS)
+        return all(
+            fits_under_cap(self.requests, size, share * room_bytes - waiting_bytes) for share in _CAP_SHARES
+        )
 
     def largest(self, room_bytes: float, batch_size: int | None = None, most: int = LARGEST_BATCH) -> int:
-        """The largest batch that fits, or micro-batch of `batch_size`. It may be 0."""
+        """Return the largest batch that fits, or micro-batch of `batch_size`. That may be 0."""
         sizes = reversed(candidates(batch_size or most, are_parts=batch_size is not None))
         return next((size for size in sizes if self.fits(room_bytes, batch_size or size, size)), 0)
 
 
 def candidates(most: int, are_parts: bool) -> list[int]:
-    """The sizes worth trying, in order. Parts split a batch of `most` as evenly as their number allows."""
+    """Return the sizes worth trying, in order. Parts split a batch of `most` as evenly as they can."""
     mantissas = range(1, 2**_SIGNIFICANT_BITS)
     sizes = {size for shift in range(most.bit_length()) for m in mantissas if (size := m << shift) < most}
     return sorted({-(-most // -(-most // size)) if are_parts else size for size in sizes | {most}})
+
+
+class StepTraces(NamedTuple):
+    """Two real steps of different sizes, and later ones that ran the same ops."""
+
+    small: StepTrace
+    large: StepTrace
+    # The larger step and a far larger one on fake tensors, if those are sound.
+    fakes: Sequence[StepTrace] = ()
+    # A real step that fills much of a GPU. Many kernels take scratch space only at such a size.
+    full: StepTrace | None = None
+
+    def curve(self, small_bytes: int, large_bytes: int, fake_bytes: Sequence[int] = ()) -> MemoryCurve:
+        """Return the line through the real steps, bent by as much as the fake ones outgrow it."""
+        low, high = self.small.examples, self.large.examples
+        slope, bend = max(0.0, (large_bytes - small_bytes) / (high - low)), 0.0
+        if fake_bytes:
+            far = self.fakes[1].examples
+            on_line = slope * (far - high)
+            if (excess := fake_bytes[1] - fake_bytes[0] - on_line) > _MIN_BEND * on_line:
+                bend = excess / ((far - high) * (far - low))
+        return MemoryCurve(large_bytes - slope * high + bend * low * high, slope - bend * (low + high), bend)
+
+    def scratch_curve(self, op: str, small_bytes: int, large_bytes: int, full_bytes: int) -> MemoryCurve:
+        """Return the curve of the scratch space inside an op."""
+        if _CONVOLUTION in op:
+            return MemoryCurve(max(large_bytes, full_bytes), 0, 0)
+        if self.full is None:
+            return self.curve(small_bytes, large_bytes)
+        return StepTraces(self.large, self.full).curve(large_bytes, full_bytes)
+
+
+def fit_curves(traces: StepTraces) -> list[MemoryCurve]:
+    """Return the curves of the ops that are the highest at some batch size."""
+    curves = []
+    for index, (one, other) in enumerate(_paired(traces.small.ops, traces.large.ops)):
+        fake_bytes = [fake.ops[index].tensor_bytes for fake in traces.fakes]
+        full_bytes = traces.full.ops[index].scratch_bytes if traces.full else 0
+        parts = (
+            traces.curve(one.tensor_bytes, other.tensor_bytes, fake_bytes),
+            traces.curve(one.workspace_bytes, other.workspace_bytes),
+            traces.scratch_curve(other.op, one.scratch_bytes, other.scratch_bytes, full_bytes),
+        )
+        curves.append(MemoryCurve(*map(sum, zip(*parts, strict=True))))
+    sizes = np.unique(np.geomspace(1, LARGEST_BATCH, 200).round())
+    highest = (np.array(curves) @ np.stack([sizes**0, sizes, sizes**2])).argmax(axis=0)
+    return [curves[index] for index in np.unique(highest)]
+
+
+def fit_requests(first_steps: Sequence[StepTrace], traces: StepTraces) -> list[AllocationRequest]:
+    """Return the allocations of a run's first steps as functions of the batch, or none if they vary.
+
+    An allocation that a later step does not repeat, such as the optimizer's state, keeps its size.
+    """
+    if not _allocate_alike(traces.small, traces.large):
+        return []
+    fakes = traces.fakes if all(_allocate_alike(traces.large, fake) for fake in traces.fakes) else ()
+    full_scratch = iter([each.scratch_bytes for each in traces.full.ops] if traces.full else ())
+    curves = {}
+    for index, (key, one) in enumerate(_keyed(traces.small.allocations)):
+        size = traces.large.allocations[index].size
+        if one.op.startswith(SCRATCH):
+            curves[key] = traces.scratch_curve(one.op, one.size, size, next(full_scratch, 0))
+        else:
+            curves[key] = traces.curve(one.size, size, [fake.allocations[index].size for fake in fakes])
+    sized = [
+        (each, curve)
+        for step in first_steps
+        for key, each in _keyed(step.allocations)
+        if any(curve := curves.get(key, MemoryCurve(each.size, 0, 0)))
+    ]
+    numbers = [each.number for each, _ in sized]
+    return [
+        AllocationRequest(
+            len(sized) if each.until is None else bisect.bisect_left(numbers, each.until), *curve
+        )
+        for each, curve in sized
+    ]
+
+
+def have_same_ops(one: StepTrace, other: StepTrace) -> bool:
+    return [each.op for each in one.ops] == [each.op for each in other.ops]
+
+
+def fakes_match(real: StepTrace, fake: StepTrace) -> bool:
+    """Return whether fake tensors reproduce a step. An RNN's fused kernel, for one, hides its workspace."""
+    slack = 0.002 * max(each.tensor_bytes for each in real.ops)
+    pairs = zip(real.ops, fake.ops, strict=False)
+    return have_same_ops(real, fake) and all(abs(a.tensor_bytes - b.tensor_bytes) <= slack for a, b in pairs)
+
+
+def _allocate_alike(one: StepTrace, other: StepTrace) -> bool:
+    return [each.op for each in one.allocations] == [each.op for each in other.allocations]
+
+
+def _keyed(allocations: list[Allocation]) -> Iterator[tuple[tuple[str, int, int], Allocation]]:
+    """Yield each allocation with a key that finds it again in another step of the same size."""
+    seen = Counter[tuple[str, int]]()
+    for each in allocations:
+        seen[each.op, each.size] += 1
+        yield (each.op, each.size, seen[each.op, each.size]), each
+
+
+def _paired(small: list[OpMemory], large: list[OpMemory]) -> Iterator[tuple[OpMemory, OpMemory]]:
+    """Pair the ops of two steps. Where control flow made a phase differ, pair its peaks and even samples."""
+    for one, other in zip(_phases(small), _phases(large), strict=False):
+        if [each.op for each in one] == [each.op for each in other]:
+            yield from zip(one, other, strict=True)
+            continue
+        yield max(one, key=_total), max(other, key=_total)
+        for share in np.linspace(0, 1, _SAMPLES_OF_A_CHANGED_PHASE):
+            yield one[round(share * (len(one) - 1))], other[round(share * (len(other) - 1))]
+
+
+def _total(each: OpMemory) -> int:
+    return each.tensor_bytes + each.workspace_bytes + each.scratch_bytes
+
+
+def _phases(ops: list[OpMemory]) -> list[list[OpMemory]]:
+    """Split a step's ops into its forward and backward stretches."""
+    return [list(run) for _, run in itertools.groupby(ops, key=lambda each: each.in_backward)]

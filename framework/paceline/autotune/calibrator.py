@@ -1,4 +1,4 @@
-"""Inside a calibration trial: feeding the user's loop batches of chosen sizes, and recording its steps."""
+"""Feeds a script batches of chosen sizes inside a calibration trial, and records its steps."""
 
 import itertools
 import statistics
@@ -12,11 +12,17 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from paceline.autotune.calibration import Calibration
-from paceline.autotune.predictor import Traces, agree, fit, have_same_ops, requests_of
-from paceline.autotune.recorder import Recorder, Trace
+from paceline.autotune.calibration import (
+    Calibration,
+    StepTraces,
+    fakes_match,
+    fit_curves,
+    fit_requests,
+    have_same_ops,
+)
+from paceline.autotune.recorder import FakeStepMode, Recorder, StepTrace, drop_fake_gradients
 from paceline.autotune.trial import Trial
-from paceline.memory.allocator import has_default_packing
+from paceline.memory.allocator import has_default_segments
 from paceline.memory.monitor import MemoryMonitor
 from paceline.recompute.trace import PassTrace
 
@@ -28,10 +34,10 @@ Feeding = Generator[Counted, None, T]
 SMALL, LARGE, _FAKE = 2, 4, 64
 # The last step on a GPU takes this share of the room for activations.
 _FULL_SHARE = 0.6
-_FIRST_STEPS, _MOST_ITERATIONS_IN_A_STEP = 3, 130
-# Of a step that accumulates gradients, the last passes hold the most.
-_MOST_PASSES = 3
-_TIMED_S, _LEAST_TIMED, _MOST_TIMED = 3.0, 3, 100
+_FIRST_STEPS, _MAX_ACCUMULATION_STEPS = 3, 130
+# Where a loop accumulates gradients, the last passes before an optimizer step hold the most.
+_MAX_PASSES = 3
+_TIMED_S, _MIN_TIMED, _MAX_TIMED = 3.0, 3, 100
 # Of a normal distribution, in standard deviations.
 _INTERQUARTILE_RANGE = 1.349
 
@@ -52,38 +58,44 @@ class Handles:
 
 
 class Calibrator:
-    """Each stage reports as it ends, since the next may run out of memory, or fail on fake tensors."""
+    """Measures a script in stages: small real steps, steps on fake tensors, and a large step on a GPU.
+
+    Each stage reports its result as it ends, since the next may run out of memory, or fail on fake tensors.
+    """
 
     def __init__(self, trial: Trial, device: torch.device, memory: MemoryMonitor, handles: Handles) -> None:
-        self._trial, self._device, self._memory, self._handles = trial, device, memory, handles
+        self._trial, self._device, self._memory, self._loop = trial, device, memory, handles
 
     def feed(self, source: Iterator[Counted], examples: int | None, micro: int | None) -> Iterator[Counted]:
+        """Yield batches in place of `source`, and end the process once the calibration is done."""
         if (first := next(source, None)) is None:
             return
-        self._batch, self._examples = first[0], self._handles.count(*first)
+        self._batch, self._examples = first[0], self._loop.count(*first)
         self._recorder = recorder = Recorder(self._device)
-        self._report(self._facts(examples))
+        self._report(self._describe_run(examples))
         recorder.include(self._memory.existing_tensors())
         recorder.start()
         first_steps = [recorder.take(0)]
         for _ in range(_FIRST_STEPS):
             first_steps.append((yield from self._step(SMALL)))
-            if not self._handles.has_stepped():
-                # This pass does not train, as when it gathers statistics. A later one may.
+            if not self._loop.has_stepped():
+                # This epoch does not train, as when it gathers statistics. A later one may.
                 recorder.stop()
                 return
-        traces = Traces(first_steps[-1], (yield from self._trace(LARGE)))
-        self._first_steps = first_steps if self._device.type == "cuda" and has_default_packing() else []
+        traces = StepTraces(first_steps[-1], (yield from self._trace(LARGE)))
+        self._first_steps = first_steps if self._device.type == "cuda" and has_default_segments() else []
         is_regular = have_same_ops(traces.small, traces.large)
-        result = self._refit(self._facts(examples), traces, "lines" if is_regular else "aligned")
-        if micro is not None and self._handles.splits_batches():
+        result = self._refit(self._describe_run(examples), traces, "lines" if is_regular else "aligned")
+        if micro is not None and self._loop.splits_batches():
             # Should two parts not fit, this guess stands: the gradients stay from one part to the next.
             guess = [
                 curve._replace(constant=curve.constant + result.trained_bytes) for curve in result.curves
             ]
             self._report(replace(result, split_curves=guess))
-            split = Traces((yield from self._trace(SMALL, parts=2)), (yield from self._trace(LARGE, parts=2)))
-            result = self._report(replace(result, split_curves=fit(split)))
+            split = StepTraces(
+                (yield from self._trace(SMALL, parts=2)), (yield from self._trace(LARGE, parts=2))
+            )
+            result = self._report(replace(result, split_curves=fit_curves(split)))
         if self._trial.timed_sizes is not None or self._memory.budget_bytes:
             recorder.stop()
             if self._trial.timed_sizes is not None:
@@ -95,14 +107,13 @@ class Calibrator:
             yield from self._refine(result, traces)
         raise SystemExit(0)
 
-    def _refine(self, result: Calibration, traces: Traces) -> Feeding[None]:
-        from paceline.autotune.faking import Faking, drop_fake_gradients
-
+    def _refine(self, result: Calibration, traces: StepTraces) -> Feeding[None]:
+        """Extend the fit with steps on fake tensors, and on a GPU with one step that fills much of it."""
         self._batch, self._examples = self._batch_of(LARGE), LARGE
         self._recorder.is_fake = True
-        with (faking := Faking()), warnings.catch_warnings(action="ignore"):
+        with (fake_mode := FakeStepMode()), warnings.catch_warnings(action="ignore"):
             near = yield from self._trace(LARGE)
-            is_sound = agree(traces.large, near) and not faking.has_invented_a_value
+            is_sound = fakes_match(traces.large, near) and not fake_mode.has_invented_a_value
             if is_sound and have_same_ops(near, far := (yield from self._trace(_FAKE))):
                 result = self._refit(result, traces := traces._replace(fakes=[near, far]), "fake")
         self._recorder.is_fake = False
@@ -116,29 +127,32 @@ class Calibrator:
             self._refit(result, traces._replace(full=full), result.method)
 
     def _passes(self) -> Feeding[list[tuple[PassTrace, PassTrace]]]:
+        """Trace each pass at two batch sizes, for the recomputation planner."""
         taken = []
         for size in (SMALL, LARGE):
-            with self._handles.tracing() as traces:
+            with self._loop.tracing() as traces:
                 yield from self._step(size)
                 traces.clear()
                 yield from self._step(size)
-            taken.append(traces[-_MOST_PASSES:])
+            taken.append(traces[-_MAX_PASSES:])
         pairs = list(zip(*taken, strict=False))
         is_sound = all(small.is_like(large) and small.examples < large.examples for small, large in pairs)
         return pairs if is_sound else []
 
-    def _refit(self, result: Calibration, traces: Traces, method: str) -> Calibration:
-        requests = requests_of(self._first_steps, traces)
-        return self._report(replace(result, method=method, curves=fit(traces), requests=requests))
+    def _refit(self, result: Calibration, traces: StepTraces, method: str) -> Calibration:
+        requests = fit_requests(self._first_steps, traces)
+        return self._report(replace(result, method=method, curves=fit_curves(traces), requests=requests))
 
     def _report(self, result: Calibration) -> Calibration:
         self._trial.report(result)
         return result
 
-    def _facts(self, examples: int | None) -> Calibration:
-        room, sizes, on_cpu = self._memory.room(), self._memory.expected_sizes(), self._device.type == "cpu"
+    def _describe_run(self, examples: int | None) -> Calibration:
+        """Return a calibration that has the sizes of the model and the device, and no curves yet."""
+        headroom, sizes = self._memory.headroom(), self._memory.expected_sizes()
+        on_cpu = self._device.type == "cpu"
         resident_bytes = psutil.Process().memory_info().rss - self._recorder.live_bytes
-        tensors_of = self._handles.tensors_of
+        tensors_of = self._loop.tensors_of
         one, two = (sum(tensor.nbytes for tensor in tensors_of(self._batch_of(size))) for size in (1, 2))
         return Calibration(
             device=self._device.type,
@@ -146,8 +160,8 @@ class Calibrator:
             method="none",
             curves=[],
             split_curves=[],
-            outside_bytes=resident_bytes if on_cpu else room.outside_bytes,
-            capacity_bytes=room.capacity_bytes,
+            outside_bytes=resident_bytes if on_cpu else headroom.outside_bytes,
+            capacity_bytes=headroom.capacity_bytes,
             parameter_bytes=sizes["parameters"],
             trained_bytes=sizes["gradients"],
             trained_tensors=sum(tensor.requires_grad for tensor in self._memory.existing_tensors()),
@@ -155,33 +169,34 @@ class Calibrator:
             example_bytes=two - one,
             examples=examples,
             first_batch=self._examples,
-            settings=self._handles.settings,
-            takes_overrides=self._handles.takes_overrides,
+            settings=self._loop.settings,
+            takes_overrides=self._loop.takes_overrides,
         )
 
     def _batch_of(self, size: int) -> Any:
         with self._recorder.paused():
-            return self._handles.resized(self._batch, self._examples, size)
+            return self._loop.resized(self._batch, self._examples, size)
 
-    def _step(self, size: int, parts: int = 1) -> Feeding[Trace]:
-        """As many iterations as one step of the optimizer takes."""
-        self._handles.set_sizes(size * parts, size if parts > 1 else None)
-        for _ in range(_MOST_ITERATIONS_IN_A_STEP):
+    def _step(self, size: int, parts: int = 1) -> Feeding[StepTrace]:
+        """Feed steps until the optimizer has stepped, and return their trace."""
+        self._loop.set_sizes(size * parts, size if parts > 1 else None)
+        for _ in range(_MAX_ACCUMULATION_STEPS):
             held = [self._batch_of(size * parts)]
-            self._recorder.include(self._handles.tensors_of(held[0]))
+            self._recorder.include(self._loop.tensors_of(held[0]))
             yield held.pop(), size * parts
-            if self._handles.has_stepped():
+            if self._loop.has_stepped():
                 break
         return self._recorder.take(size)
 
-    def _trace(self, size: int, parts: int = 1) -> Feeding[Trace]:
-        """The second step at a size counts, since the loop's variables hold tensors of the one before."""
+    def _trace(self, size: int, parts: int = 1) -> Feeding[StepTrace]:
+        """Return the second trace at a size, since the loop's variables hold tensors of the step before."""
         yield from self._step(size, parts)
         return (yield from self._step(size, parts))
 
     def _timed(
         self, result: Calibration, source: Iterator[Counted], micro: int | None
     ) -> Feeding[Calibration]:
+        """Add the time to load an example, and to take a step at each size that was asked for."""
         started_s = time.perf_counter()
         loaded = sum(examples for _, examples in itertools.islice(source, 8))
         result = replace(result, load_seconds=(time.perf_counter() - started_s) / max(loaded, 1))
@@ -190,11 +205,9 @@ class Calibrator:
         sizes = [size for size in wanted if result.peak_bytes(size, micro) <= room_bytes] or [LARGE]
         spreads = []
         for size in sizes:
-            self._handles.set_sizes(size, micro)
+            self._loop.set_sizes(size, micro)
             batch, ends = self._batch_of(size), [self._now()]
-            while len(ends) <= _LEAST_TIMED + 1 or (
-                ends[-1] - ends[1] < _TIMED_S and len(ends) < _MOST_TIMED
-            ):
+            while len(ends) <= _MIN_TIMED + 1 or (ends[-1] - ends[1] < _TIMED_S and len(ends) < _MAX_TIMED):
                 yield batch, size
                 ends.append(self._now())
             steps_s = [end - start for start, end in itertools.pairwise(ends[1:])]

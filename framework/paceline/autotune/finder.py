@@ -1,4 +1,4 @@
-"""The search for the largest batch, or micro-batch, on one device: predict, then confirm."""
+"""Searches for the largest batch, or micro-batch, on one device: it predicts, and confirms by trials."""
 
 import bisect
 import math
@@ -8,7 +8,7 @@ from paceline.autotune.calibration import LARGEST_BATCH, Calibration, candidates
 from paceline.autotune.tradeoffs import Tradeoffs
 from paceline.autotune.trial import TrialFailed
 from paceline.errors import ConfigError, PacelineError
-from paceline.memory.manager import LIMIT_MARGIN
+from paceline.memory.limits import LIMIT_MARGIN
 from paceline.records.snapshot import Baseline
 from paceline.settings import format_bytes
 
@@ -17,28 +17,31 @@ MARGIN, _WIDE_MARGIN = 0.02, 0.1
 # The search ends once a trial has failed within this factor of the answer, or a prediction has within that.
 _CLOSE_ENOUGH, _CLOSE_BY_PREDICTION = 1.075, 1.032
 # The share of the room that tensors are taken to fill, where there is no model of the allocator.
-_PACKING = 0.99
+_FILL_SHARE = 0.99
 _PREDICTED_TRIALS, _LONGEST_STRIDE = 2, 4.0
 
 Confirm = Callable[[int, int], tuple[Baseline | None, TrialFailed | None]]
 
 
 def trial_limit_bytes(calibration: Calibration, capacity_bytes: int, added_bytes: int) -> int:
-    """What a trial may hold, so that the real process has room for `added_bytes` and the margin."""
+    """Return what a trial may hold, so that the real process has room for `added_bytes` and a margin."""
     state_bytes = calibration.parameter_bytes + calibration.optimizer_bytes + calibration.outside_bytes
     margin = _WIDE_MARGIN if calibration.method == "aligned" else MARGIN
     return int(capacity_bytes - added_bytes - margin * max(0, capacity_bytes - added_bytes - state_bytes))
 
 
 def usable_bytes(calibration: Calibration, capacity_bytes: int, added_bytes: int) -> int:
-    """The room for tensors that the finder aims at."""
+    """Return the room for tensors that the search aims at."""
     limit_bytes = trial_limit_bytes(calibration, capacity_bytes, added_bytes)
     cap_bytes = limit_bytes * (1 - LIMIT_MARGIN if calibration.device == "cuda" else 1)
-    return int((cap_bytes - calibration.outside_bytes) * (1 if calibration.requests else _PACKING))
+    return int((cap_bytes - calibration.outside_bytes) * (1 if calibration.requests else _FILL_SHARE))
 
 
-class Search:
-    """With `batch_size`, it looks for that batch's micro-batch. `confirm(size, limit_bytes)` runs a trial."""
+class BatchSearch:
+    """Finds the largest batch that fits or, given `batch_size`, that batch's largest micro-batch.
+
+    `confirm(size, limit_bytes)` runs a trial. The first trials follow the prediction, and later ones bisect.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Search:
         self._can_predict = calibration.grows
 
     def run(self, most: int, first_guess: int) -> int:
-        """`first_guess` is for where there is no prediction."""
+        """Return the size, which is at most `most`. `first_guess` is for where there is no prediction."""
         sizes = candidates(most, self._batch_size is not None)
         fits, fails, trials = 0, math.inf, 0
         stride = _CLOSE_ENOUGH if self._can_predict else 2.0
@@ -81,7 +84,7 @@ class Search:
         return self._peak(size) + sync_bytes if self._calibration.grows else None
 
     def _try(self, size: int) -> tuple[bool, int | None]:
-        """Whether it fits, and the bytes that it needed, if it ran to its end."""
+        """Run a trial. Return whether it fitted, and the bytes that it needed if it ran to its end."""
         result, failure = self._confirm(size, self._limit_bytes)
         if failure and not failure.ran_out:
             raise PacelineError(
@@ -110,11 +113,13 @@ class Search:
         return self._calibration.peak_bytes(self._batch_size or size, size)
 
     def _predict(self, scale: float, most: int) -> int:
+        """Predict the largest size, with the room multiplied by `scale` to correct the last prediction."""
         # The allocator's rounding is in its model already.
         scale = 1.0 if self._calibration.requests and abs(scale - 1) < MARGIN else scale
         return min(most, self._calibration.largest(scale * self._usable_bytes, self._batch_size, most))
 
     def _require_growth(self, peak_bytes: int | None, size: int) -> None:
+        """Raise ConfigError if two sizes have had the same peak, since the script then ignores the size."""
         expects_more = not self._can_predict or (peak_bytes and self._peak(size) > 1.5 * peak_bytes)
         if peak_bytes in self._peaks and (
             size == LARGEST_BATCH or (self._calibration.curves and expects_more)
@@ -146,8 +151,8 @@ class Search:
         )
 
 
-class BudgetSearch(Search):
-    """Under a budget that the device has room for. A trial that is refused its budget has not fitted."""
+class BudgetSearch(BatchSearch):
+    """Searches under a budget that the device has room for. A trial that misses it has not fitted."""
 
     def __init__(
         self,
@@ -170,7 +175,7 @@ class BudgetSearch(Search):
         return result is None or (result.memory.peak_allocated_bytes or 0) <= self._budget_bytes
 
     def _predict(self, scale: float, most: int) -> int:
-        """A trial fills the budget at any size, so its peak corrects nothing."""
+        """Predict the largest size. A trial fills the budget at any size, so `scale` corrects nothing."""
         return self._tradeoffs.largest(self._budget_bytes, self._batch_size, most)
 
     def _nothing_fits(self, used_bytes: int | None) -> ConfigError:

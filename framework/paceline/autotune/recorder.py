@@ -1,15 +1,18 @@
-"""Recording a step op by op: what is live at each, and every allocation with its lifetime."""
+"""Records a step op by op, on real or fake tensors: the memory at each op, and every allocation."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.profiler import ProfilerActivity, profile
 
 from paceline._torch import is_in_backward
+from paceline.memory.allocator import read_stats
 from paceline.memory.tensor_meter import TensorMeter, allocator_changes
 from paceline.settings import MiB
 from paceline.tensors import tensors_in
@@ -20,7 +23,9 @@ _PROFILED = "mkldnn_rnn"
 _WITHOUT_EFFECT = ("prim.", "profiler.", "aten.detach", "aten.lift_fresh")
 
 
-class Moment(NamedTuple):
+class OpMemory(NamedTuple):
+    """The memory that is in use as one op ends."""
+
     op: str
     in_backward: bool
     tensor_bytes: int
@@ -31,7 +36,7 @@ class Moment(NamedTuple):
 
 @dataclass(slots=True)
 class Allocation:
-    """It was freed just before allocation number `until`, if it has been."""
+    """One allocation. If it has been freed, that was just before allocation number `until`."""
 
     op: str
     size: int
@@ -39,36 +44,39 @@ class Allocation:
     until: int | None = None
 
 
-class Trace(NamedTuple):
+class StepTrace(NamedTuple):
+    """What a step with a batch of `examples` did."""
+
     examples: int
-    moments: list[Moment]
+    ops: list[OpMemory]
     allocations: list[Allocation]
 
 
 class Recorder(TensorMeter):
-    """It works on real and on fake tensors. It resets torch's peak counters."""
+    """Records each op's memory and each allocation. It resets torch's peak counters."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.is_fake = False
         self._device, self._is_paused, self._op = device, False, "given"
-        self._moments: list[Moment] = []
+        self._op_memory: list[OpMemory] = []
         self._allocations: list[Allocation] = []
         self._alive: dict[int, Allocation] = {}
         self._profile: profile | None = None
-        self._allocated = self._workspace_bytes = 0
+        self._allocation_count = self._workspace_bytes = 0
 
     def start(self) -> None:
         self._ops.start(self._count, before=self._before)
 
-    def take(self, examples: int) -> Trace:
-        """What has happened since the last call."""
-        trace = Trace(examples, self._moments, self._allocations)
-        self._moments, self._allocations = [], []
+    def take(self, examples: int) -> StepTrace:
+        """Return what has happened since the last call."""
+        trace = StepTrace(examples, self._op_memory, self._allocations)
+        self._op_memory, self._allocations = [], []
         return trace
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave out the ops that make a batch."""
         self._is_paused, self._op = True, "given"
         try:
             yield
@@ -80,16 +88,15 @@ class Recorder(TensorMeter):
             return
         self._op = name = str(op)
         # A fake view of a real tensor has a storage of its own, which takes no memory.
-        is_view = any(each.alias_info for each in getattr(getattr(op, "_schema", None), "returns", ()))
-        if not (self.is_fake and is_view) or "lift_fresh" in name:
+        if not (self.is_fake and returns_alias(op)) or "lift_fresh" in name:
             super()._count(op, args, kwargs, result)
         if not name.startswith(_WITHOUT_EFFECT):
-            self._moments.append(Moment(name, is_in_backward(), self.live_bytes, *self._note_scratch()))
+            self._op_memory.append(OpMemory(name, is_in_backward(), self.live_bytes, *self._note_scratch()))
 
     def _storages_of(self, value: object) -> Iterator[torch.UntypedStorage]:
         yield from super()._storages_of(value)
         for tensor in tensors_in(value) if self.is_fake else ():
-            if hasattr(tensor, "fake_device") and tensor.fake_device.type == self._device.type:
+            if (device := fake_device_of(tensor)) and device.type == self._device.type:
                 yield tensor.untyped_storage()
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
@@ -98,18 +105,18 @@ class Recorder(TensorMeter):
         super()._follow(storage)
 
     def _forget(self, key: int) -> None:
-        self._alive.pop(key).until = self._allocated
+        self._alive.pop(key).until = self._allocation_count
         super()._forget(key)
 
     def _allocate(self, op: str, size: int) -> Allocation:
-        self._allocations.append(Allocation(op, size, self._allocated))
-        self._allocated += 1
+        self._allocations.append(Allocation(op, size, self._allocation_count))
+        self._allocation_count += 1
         return self._allocations[-1]
 
     def _before(self, op: object) -> None:
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
-        elif _PROFILED in str(op) and not (self.is_fake or _is_profiling()):
+        elif _PROFILED in str(op) and not (self.is_fake or is_profiling()):
             self._profile = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
             self._profile.start()
 
@@ -122,21 +129,70 @@ class Recorder(TensorMeter):
         return max(levels) - levels[-1]
 
     def _note_scratch(self) -> tuple[int, int]:
+        """Return the libraries' workspaces, and the scratch space of the op that has just run."""
         if self._device.type != "cuda":
             return 0, self._profiled_scratch_bytes()
-        kept_bytes = passing_bytes = 0
+        kept_bytes = scratch_bytes = 0
         if not self.is_fake:
-            requested = torch.cuda.memory_stats_as_nested_dict(self._device)["requested_bytes"]["all"]
-            kept_bytes = requested["current"] - self.live_bytes
-            passing_bytes = requested["peak"] - requested["current"]
+            stats = read_stats(self._device)
+            kept_bytes = stats.requested_bytes - self.live_bytes
+            scratch_bytes = stats.peak_requested_bytes - stats.requested_bytes
         if kept_bytes > self._workspace_bytes + MiB:
             self._allocate("workspace", kept_bytes - self._workspace_bytes)
             self._workspace_bytes = kept_bytes
         # Even if it is empty, so that steps of different sizes make the same allocations.
-        scratch = self._allocate(SCRATCH + self._op, passing_bytes)
-        scratch.until = self._allocated
-        return kept_bytes, passing_bytes
+        scratch = self._allocate(SCRATCH + self._op, scratch_bytes)
+        scratch.until = self._allocation_count
+        return kept_bytes, scratch_bytes
 
 
-def _is_profiling() -> bool:
+class FakeStepMode(FakeTensorMode):
+    """Runs a script's own step on fake tensors, which have shapes and take no memory.
+
+    The model stays real, and is only read. It is left with fake gradients, for `drop_fake_gradients`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self.has_invented_a_value = False
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_item_op(func):
+            return super().dispatch(func, types, args, kwargs or {})
+        tensor = args[0]
+        # Optimizers count their steps in real tensors on the host. Any other value is a zero, since an
+        # error would end the user's loop, and the calibration with it.
+        with real_tensors():
+            if fake_device_of(tensor):
+                self.has_invented_a_value, tensor = True, torch.zeros((), dtype=tensor.dtype, device="cpu")
+            return tensor.item()
+
+
+def drop_fake_gradients(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_leaf and fake_device_of(tensor.grad):
+            tensor.grad = None
+
+
+def is_profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
+
+
+def returns_alias(op: object) -> bool:
+    """Return whether an op's schema says that it returns one of its inputs, or a view of one."""
+    return any(each.alias_info for each in getattr(getattr(op, "_schema", None), "returns", ()))
+
+
+def is_item_op(op: object) -> bool:
+    """Return whether this is the op behind `Tensor.item`."""
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+def fake_device_of(tensor: object) -> torch.device | None:
+    """Return the device that a fake tensor stands for, or None for anything else."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else None
+
+
+def real_tensors() -> AbstractContextManager[object]:
+    """Return a context that suspends the fake tensor mode."""
+    return unset_fake_temporarily()

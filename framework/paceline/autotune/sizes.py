@@ -1,4 +1,4 @@
-"""Settling `auto` sizes for a run: who searches, what the ranks agree on, and keeping the answer."""
+"""Settles a run's `auto` sizes: which ranks search, what they agree on, and where the answer is kept."""
 
 import hashlib
 import logging
@@ -13,7 +13,7 @@ import torch
 from paceline.autotune.baseline import NO_COMMAND
 from paceline.autotune.calibration import Calibration
 from paceline.autotune.calibrator import LARGE
-from paceline.autotune.finder import BudgetSearch, Search, usable_bytes
+from paceline.autotune.finder import BatchSearch, BudgetSearch, usable_bytes
 from paceline.autotune.trial import Trial, TrialFailed, run_trial
 from paceline.distributed.device import identify, total_bytes_of
 from paceline.distributed.world import World
@@ -52,7 +52,10 @@ class Sizes:
 
 
 class BatchSizer:
-    """For each kind of device, the rank with the least room searches. The smallest answer wins."""
+    """Turns `auto` sizes into numbers that all ranks share.
+
+    For each kind of device, the rank with the least room searches. The smallest answer wins.
+    """
 
     def __init__(
         self, world: World, command: Sequence[str] | None, run_dir: Path, memory: MemoryConfig, rule: SyncRule
@@ -62,6 +65,7 @@ class BatchSizer:
         self._trials = 0
 
     def settle(self, batch_size: Any, micro_batch_size: Any, settings: Mapping[str, Any]) -> Sizes:
+        """Return the sizes, from sizes.json if the settings are unchanged. Every rank has to call this."""
         if AUTO not in (batch_size, micro_batch_size):
             return Sizes(batch_size, micro_batch_size)
         world, path = self._world, self._dir / SIZES_FILE
@@ -72,13 +76,13 @@ class BatchSizer:
         digest = hashlib.blake2b(repr(related).encode(), digest_size=8).hexdigest()
         saved = world.gather(read_record(Sizes, path) if world.rank == 0 and path.exists() else None)[0]
         if saved is not None and saved.settings == digest:
-            self._say(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
+            self._announce(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
             return replace(saved, trials=0)
         if world.device.type == "cpu" and self._memory.limit is None and self._memory.budget is None:
             raise ConfigError(f"{key}=auto needs a limit on CPU. Set one, such as memory.limit=8GiB.")
         if self._command is None:
             raise ConfigError(f"{key}=auto needs trials, but {NO_COMMAND}. Give a number.")
-        kind, capacity_bytes = self._room()
+        kind, capacity_bytes = self._capacity()
         alike = [
             (room or 0, rank)
             for rank, (other, room) in enumerate(world.gather((kind, capacity_bytes)))
@@ -94,11 +98,11 @@ class BatchSizer:
         if world.rank == 0:
             write_json(path, asdict(sizes))
         found = sizes.batch_size if batch_size == AUTO else sizes.micro_batch_size
-        self._say(f"{key}={found}, found in {sizes.trials} trials.", from_any_rank=False)
+        self._announce(f"{key}={found}, found in {sizes.trials} trials.", from_any_rank=False)
         return sizes
 
-    def _room(self) -> tuple[object, int | None]:
-        """The kind of this rank's device, and what the rank may hold there. It creates no CUDA context."""
+    def _capacity(self) -> tuple[object, int | None]:
+        """Return the kind of this rank's device, and what the rank may hold there, with no CUDA context."""
         world = self._world
         if world.device.type == "cpu":
             return "cpu", self._memory.limit_bytes(total_bytes_of(world.device))
@@ -111,6 +115,7 @@ class BatchSizer:
         return properties.name, min(limit_bytes, free_bytes // world.ranks_on_device)
 
     def _search(self, batch_size: int | None, capacity_bytes: int | None) -> Sizes:
+        """Calibrate, and then search for the batch size or, given one, for its micro-batch size."""
         world, kind = self._world, self._world.device.type
         device_bytes = total_bytes_of(world.device)
         base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device), ranks=world.size)
@@ -135,7 +140,7 @@ class BatchSizer:
             trial = replace(base, purpose="confirmation", batch_size=batch_size or size)
             trial = replace(trial, micro_batch_size=size, limit_bytes=base.limit_bytes or max(limit_bytes, 1))
             if kind == "cuda":
-                # A large tensor cannot lie partly in the reservation, so the trial has one too.
+                # A large tensor cannot lie partly in preallocated memory, so the trial preallocates too.
                 claim_bytes = min(self._memory.preallocate_bytes(device_bytes) or 0, limit_bytes)
                 trial = replace(trial, preallocate_bytes=max(claim_bytes, 0))
             what = "a batch" if batch_size is None else "micro-batches"
@@ -144,14 +149,14 @@ class BatchSizer:
         # A DataLoader's own batch size wins.
         whole = None if batch_size is None else max(batch_size, calibration.first_batch)
         first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
-        search = Search(calibration, capacity_bytes, added_bytes, whole, confirm)
+        search = BatchSearch(calibration, capacity_bytes, added_bytes, whole, confirm)
         budget_bytes = self._memory.budget_bytes(device_bytes)
         if budget_bytes and budget_bytes - state_bytes <= usable_bytes(
             calibration, capacity_bytes, added_bytes
         ):
             search = BudgetSearch(calibration, capacity_bytes, added_bytes, whole, confirm, budget_bytes)
         elif budget_bytes:
-            self._say(
+            self._announce(
                 f"memory.budget={self._memory.budget} is above the room, so nothing is recomputed.", True
             )
         size = search.run(whole or calibration.most_batch(world.size), first_guess)
@@ -162,13 +167,13 @@ class BatchSizer:
 
     def _run(self, trial: Trial, kind: type[T], what: str) -> tuple[T | None, TrialFailed | None]:
         self._trials += 1
-        self._say(f"Trial {self._trials} on {self._world.device}: {what}", from_any_rank=True)
+        self._announce(f"Trial {self._trials} on {self._world.device}: {what}", from_any_rank=True)
         world = self._world
         return run_trial(
             self._command or (), trial, kind, self._dir / TRIALS_LOG, world.timeout_s, world.stay_alive
         )
 
-    def _say(self, line: str, from_any_rank: bool) -> None:
+    def _announce(self, line: str, from_any_rank: bool) -> None:
         log.info("%s", line)
         if from_any_rank or self._world.rank == 0:
             print(line, file=sys.stderr, flush=True)

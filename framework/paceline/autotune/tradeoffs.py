@@ -1,4 +1,4 @@
-"""What recomputation can do for a calibrated script, at any batch size."""
+"""Predicts what recomputation can do for a calibrated script, at any batch size."""
 
 import bisect
 import functools
@@ -15,7 +15,10 @@ _COPIES_OF_THE_BATCH = 3
 
 
 class Tradeoffs:
-    """It needs a calibration that has passes. A micro-batch size of None stands for the whole batch."""
+    """Weighs memory against time, from the `passes` of a calibration.
+
+    A micro-batch size of None stands for the whole batch.
+    """
 
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
@@ -23,7 +26,7 @@ class Tradeoffs:
         self._curve = functools.cache(lambda *sizes: self._largest_pass(*sizes).curve())
 
     def lowest_bytes(self, batch_size: int, micro_batch_size: int | None) -> int:
-        """The lowest budget that can be met."""
+        """Return the lowest budget that can be met."""
         calibration = self._calibration
         flat = [
             each
@@ -34,7 +37,7 @@ class Tradeoffs:
         return round(max(*in_passes, *(curve.at(batch_size) for curve in flat), 0))
 
     def largest(self, budget_bytes: int, batch_size: int | None, most: int) -> int:
-        """The largest batch that meets the budget, or micro-batch of `batch_size`. It may be 0."""
+        """Return the largest batch that meets the budget, or micro-batch of `batch_size`. That may be 0."""
         sizes, target_bytes = (
             candidates(batch_size or most, are_parts=batch_size is not None),
             target_of(budget_bytes),
@@ -53,13 +56,13 @@ class Tradeoffs:
         return sizes[found - 1] if found else 0
 
     def extra_time(self, batch_size: int, micro_batch_size: int | None, budget_bytes: int) -> float:
-        """Read off the curve, which is quicker than a plan for every budget."""
+        """Return the share of time that a budget adds. Reading it off the curve is quicker than planning."""
         curve = self._curve(batch_size, micro_batch_size)[::-1]
         peaks, times = [point.peak_bytes for point in curve], [point.extra_time for point in curve]
         return float(np.interp(target_of(budget_bytes), peaks, times))
 
     def choice(self, batch_size: int, micro_batch_size: int | None, budget_bytes: int | None) -> Choice:
-        """For the script's largest pass. What is chosen is the lowest peak, if the budget is below that."""
+        """Plan the script's largest pass. A budget below its lowest peak gets the plan with that peak."""
         planner = self._largest_pass(batch_size, micro_batch_size)
         return planner.plan(outcome_for(planner, budget_bytes)).choice
 

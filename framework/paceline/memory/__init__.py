@@ -1,1 +1,1 @@
-"""Controls and measures what one rank holds on its device."""
+"""Measures and limits the memory that one rank holds on its device. `monitor.MemoryMonitor` is the way in."""

@@ -8,7 +8,7 @@ from paceline.settings import check_flag, parse_size
 
 @dataclass(kw_only=True)
 class MemoryConfig:
-    """A size is a fraction of the device (`0.9`, `90%`) or has a unit (`20GiB`)."""
+    """The memory settings. A size is a fraction of the device (`0.9`, `90%`) or has a unit (`20GiB`)."""
 
     # The most that the whole process may hold on its device, as nvidia-smi counts it.
     limit: float | str | None = None
@@ -40,6 +40,7 @@ class MemoryConfig:
         return _bytes("memory.budget", self.budget, device_bytes)
 
     def cache_share(self) -> float | None:
+        """Return `cache_fraction` as a number."""
         if self.cache_fraction is None:
             return None
         try:
@@ -54,6 +55,7 @@ class MemoryConfig:
         return size.amount
 
     def above_limit(self) -> ConfigError:
+        """Return the error for a preallocation above the limit."""
         return ConfigError(
             f"memory.preallocate={self.preallocate} is above memory.limit={self.limit}. "
             f"Lower memory.preallocate to {self.limit} or less, or raise the limit."

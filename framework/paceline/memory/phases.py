@@ -1,183 +1,220 @@
-"""Seeing where a user's own loop is: in backward, in an optimizer's step, or in an evaluation.
+"""Follows the phase that a run is in, and samples its memory as each phase ends."""
 
-Nothing is left on the model, which can still be copied, pickled and scripted.
-"""
-
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from paceline._torch import has_compiled
-from paceline.tensors import tensors_in
+from paceline.memory.hooks import BackwardDetector, EvalDetector
+from paceline.memory.meter import ErrorTrap, Meter
+from paceline.memory.oom import OomSite, locate
+from paceline.memory.tensors import ModuleProfiler
+from paceline.memory.timeline import MemoryTimeline
+from paceline.records.memory import ModuleMemory
 
-_MOST_FOLLOWED = 16
+# Sampling takes this share of the time, after a first allowance that covers the whole of a short run.
+_SAMPLING_SHARE, _FIRST_ALLOWANCE_S = 0.005, 0.04
+# Arming the eval hook costs about 10 microseconds, which a step that is longer than this can spare.
+_SLOW_STEP_S = 0.001
 
 
-class Phases:
-    """`ended(phase, is_minor)` is called as each phase ends. Minor spans are those between the main ones."""
+class BackwardHook(Protocol):
+    """Something that has to surround every backward pass, as a memory budget does."""
 
-    def __init__(self, ended: Callable[[str, bool], None], on_error: Callable[[Exception], None]) -> None:
-        self.now = "setup"
-        self.is_probing = self.has_time = False
-        self.before_backward: Callable[[Any], None] = lambda roots: None
-        self.around_backward: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-        self._ended, self._on_error = ended, on_error
+    def around_backward(self) -> AbstractContextManager[Any]: ...
+
+
+class PhaseTracker:
+    """Fills the timeline. `phase` is one of `records.history.PHASES`, and is "forward" between the others.
+
+    Sampling has a small share of the run's time. While that lasts, a step is *sampled*: it takes a sample at
+    the end of each phase. The early steps and all evaluations are sampled in any case.
+    """
+
+    def __init__(self, meter: Meter, errors: ErrorTrap) -> None:
+        self.phase = "setup"
+        self.timeline = MemoryTimeline()
+        self.modules: list[ModuleMemory] = []
+        self.backward_hooks: list[BackwardHook] = []
+        self.backwards = BackwardDetector(self._backward)
+        self.evals = EvalDetector(self._on_forward, errors)
+        self._meter, self._errors = meter, errors
         self._model: nn.Module | None = None
-        self._trained: set[int] = set()
-        self._is_in_evaluate = False
-        self._lookout: Any = None
-        self._follower: Any = None
-        # The evaluations, by their number, that built a graph through which no gradient has flowed.
-        self._evaluations = 0
-        self._idle_graphs: set[int] = set()
-        self._undo = contextlib.ExitStack()
+        self._optimizer_hooks = ExitStack()
+        self._profiler: ModuleProfiler | None = None
+        self._step, self._step_began_s = 0, 0.0
+        self._in_epoch = self._has_trained = self._steps_are_slow = False
+        self._is_sampled = True
+        self._next_sample_s = time.perf_counter() - _FIRST_ALLOWANCE_S / _SAMPLING_SHARE
+        # The id of an error that left a sync or an evaluation, and which of the two it was.
+        self._raised_in: tuple[int, str] | None = None
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.close()
         self._model = model
-        self.note_modes()
-        for optimizer in dict.fromkeys(optimizers):
-            self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
-            self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
-        self._undo.callback(
-            _observe_backward(self._before_backward, lambda: self.around_backward(), self._after_backward)
-        )
+        self.evals.attach(model)
+        self.backwards.attach(optimizers)
+        for each in dict.fromkeys(optimizers):
+            self._optimizer_hooks.enter_context(each.register_step_pre_hook(self._before_optimizer_step))
+            self._optimizer_hooks.enter_context(each.register_step_post_hook(self._after_optimizer_step))
 
-    def enter(self, phase: str, is_minor: bool = True) -> None:
-        if not (self.is_probing or "evaluation" in (self.now, phase)):
-            self.now = phase
-            return
-        self._evaluations += phase == "evaluation"
-        ended, self.now = self.now, phase
-        self._ended(ended, is_minor and ended != "evaluation")
+    def begin_step(self, step: int, is_early: bool) -> None:
+        if not self._in_epoch or self.phase == "evaluation":
+            self._enter("forward", only_if_peak=self._has_trained)
+        if not self._in_epoch:
+            self.evals.note_modes()
+        if self._model is not None:
+            self.backwards.begin_step()
+        now_s = time.perf_counter()
+        self._steps_are_slow, self._step_began_s = now_s - self._step_began_s > _SLOW_STEP_S, now_s
+        self._next_sample_s = max(self._next_sample_s, now_s - _FIRST_ALLOWANCE_S / _SAMPLING_SHARE)
+        is_sampled = is_early or now_s >= self._next_sample_s
+        if is_sampled and not self._is_sampled:
+            self._sample("forward", only_if_peak=True)  # A peak in the steps between is not this one's.
+        self.phase, self._is_sampled = "forward", is_sampled
+        self._step, self._in_epoch = step, True
 
-    def has_evaluated_with_gradients(self) -> bool:
-        return bool(self._idle_graphs)
+    def profile_modules(self, device: torch.device) -> None:
+        """Measure what each module keeps, from now until the next backward pass, and put it in `modules`."""
+        if self._model is not None and not has_compiled():
+            self._profiler = ModuleProfiler(self._model, device, self._meter, self._errors)
 
-    def note_idle_graph(self) -> None:
-        self._idle_graphs.add(self._evaluations)
+    def end_step(self, logged_tensors: int) -> None:
+        """End the step. The phase stays as it is, since an error may be on its way up."""
+        started_s, is_evaluation = time.perf_counter(), self.phase == "evaluation"
+        is_sampled = self._is_sampled or is_evaluation
+        with self._errors:
+            self._finish_profile()
+            if sample := self._meter.end_step(self._step, logged_tensors, is_sampled):
+                self.timeline.add(self._step, self.phase if is_sampled else None, sample, not is_evaluation)
+            if self._model is not None:
+                self.backwards.end_step()
+        if is_sampled:
+            self._next_sample_s += (time.perf_counter() - started_s) / _SAMPLING_SHARE
 
-    def begin_evaluate(self) -> None:
-        self._is_in_evaluate = True
-        self.enter("evaluation")
-        self.look_out()
+    def end_epoch(self, steps: int) -> None:
+        self._enter("setup", only_if_peak=True)
+        if not self._is_sampled:
+            self._sample("setup", only_if_peak=True)
+        self._step, self._in_epoch, self._has_trained, self._is_sampled = steps, False, True, True
+        self._meter.leaks.end_epoch()
+        self.evals.arm()
 
-    def end_evaluate(self, phase: str) -> None:
-        self._is_in_evaluate = False
-        self.enter(phase)
+    def sample_between_epochs(self) -> None:
+        if not self._in_epoch:
+            self._sample(self.phase, only_if_peak=self._has_trained and self.phase == "setup")
 
-    def is_evaluating(self, module: nn.Module) -> bool:
-        """Not a model that is trained in eval mode, nor a frozen part of one that is training."""
-        if module.training or id(module) not in self._trained or self._model is None:
-            return False
-        return not self._model.training or isinstance(self._model, nn.ModuleDict | nn.ModuleList)
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        before = self.phase
+        self._enter("sync", only_if_peak=True)
+        try:
+            yield
+        except BaseException as error:
+            self._raised_in = (id(error), "sync")
+            raise
+        self._enter("forward" if self._in_epoch else before)
 
-    def look_out(self) -> None:
-        """Watch module calls until one in training mode. A hook would make compiled code recompile."""
-        if self._lookout is None and self._model is not None and not has_compiled():
-            self._lookout = register_module_forward_pre_hook(self._before_forward)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.evals.in_run_evaluate = True
+        self._enter("evaluation", only_if_peak=True)
+        self.evals.arm()
+        try:
+            yield
+        except BaseException as error:
+            self._raised_in = (id(error), "evaluation")
+            raise
+        finally:
+            self.evals.in_run_evaluate = False
+            self._enter("forward" if self._in_epoch else "setup", only_if_peak=True)
+
+    def site_of(self, error: BaseException) -> OomSite:
+        """Return where an out-of-memory error was raised."""
+        phase = self._raised_in[1] if self._raised_in and self._raised_in[0] == id(error) else self.phase
+        site = OomSite(self._step, phase, self._in_epoch, self._has_trained)
+        return locate(error, site, self._model, self.evals.is_evaluating)
+
+    def site_of_resident_peak(self) -> OomSite:
+        self.sample_between_epochs()
+        step, phase = self.timeline.resident_peak
+        return OomSite(step, phase, phase != "setup", step > 0, self.evals.has_unused_graph)
+
+    def move_peak_to(self, site: OomSite) -> None:
+        """Record an allocation that failed as the run's peak, whatever was seen before."""
+        self.timeline.peak_phase, self.timeline.peak_step = site.phase, site.step
+        if site.phase == "evaluation" and site.has_graph:
+            self.evals.note_unused_graph()
+        self.phase = site.phase
 
     def close(self) -> None:
-        self._stand_down()
-        self._undo.close()
+        self._finish_profile()
+        self._optimizer_hooks.close()
+        self.backwards.close()
+        self.evals.close()
         self._model = None
 
-    def note_modes(self) -> None:
-        networks = [self._model, *self._model.children()] if self._model is not None else []
-        self._trained = {id(module) for module in networks if module.training}
+    @contextmanager
+    def _backward(self, roots: Any) -> Iterator[None]:
+        self._finish_profile()
+        if self._step in (1, 2):
+            with self._errors:
+                self._meter.leaks.mark_graph(self._step, roots)
+        if not self.evals.in_run_evaluate:
+            self.phase = "forward"
+            self._enter("backward")
+        with ExitStack() as stack:
+            for hook in self.backward_hooks:
+                stack.enter_context(hook.around_backward())
+            yield
+        if not self.evals.in_run_evaluate:
+            self._enter("forward")
 
-    def _stand_down(self) -> None:
-        for hook in filter(None, (self._lookout, self._follower)):
-            hook.remove()
-        self._lookout = self._follower = None
-
-    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
-        if torch.compiler.is_compiling() or id(module) not in self._trained:
+    def _before_optimizer_step(self, *_: object) -> None:
+        if torch.compiler.is_compiling():
             return
-        try:
-            if self.is_evaluating(module):
-                if self.now != "evaluation":
-                    self.enter("evaluation")
-                if self._follower is None and torch.is_grad_enabled():
-                    self._follower = register_module_forward_hook(self._after_forward)
-            elif not self._is_in_evaluate:
-                if self.now == "evaluation":
-                    self.enter("forward")
-                self._stand_down()
-        except Exception as error:
-            self._on_error(error)
+        if self.backwards.check_for_missed_pass():
+            # This once, the pass and its forward pass share a sample.
+            self.phase = "backward"
+            self._enter("optimizer")
+        self.phase = "optimizer"  # With no sample here, clipping counts as part of the optimizer step.
 
-    def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        """A saliency map or an adversarial example needs its graph, and shows that by using it."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not self.is_evaluating(module):  # type: ignore[attr-defined, no-untyped-call]
+    def _after_optimizer_step(self, *_: object) -> None:
+        if torch.compiler.is_compiling():
             return
-        try:
-            number = self._evaluations
-            for tensor in tensors_in(output) if len(self._idle_graphs) < _MOST_FOLLOWED else ():
-                if tensor.grad_fn is not None:
-                    self._idle_graphs.add(number)
-                    tensor.grad_fn.register_prehook(lambda _: self._idle_graphs.discard(number))
-        except Exception as error:
-            self._on_error(error)
+        self.backwards.end_optimizer_step()
+        self.phase = "optimizer"
+        self._enter("forward")
+        if self._is_sampled:
+            self.evals.note_modes()
+        if self._is_sampled or self._steps_are_slow:
+            self.evals.arm()
 
-    def _before_backward(self, roots: Any) -> None:
-        self.before_backward(roots)
-        if not self._is_in_evaluate:
-            self.now = "forward"
-            self.enter("backward", is_minor=False)
+    def _on_forward(self, is_evaluation: bool) -> None:
+        if is_evaluation != (self.phase == "evaluation"):
+            self._enter("evaluation" if is_evaluation else "forward", only_if_peak=True)
 
-    def _after_backward(self) -> None:
-        if not self._is_in_evaluate:
-            self.enter("forward", is_minor=False)
+    def _enter(self, phase: str, only_if_peak: bool = False) -> None:
+        """Change phase, and sample the one that ends. `only_if_peak` is for the gaps between real phases."""
+        ended, self.phase = self.phase, phase
+        if phase == "evaluation":
+            self.evals.begin_evaluation()
+        if self._is_sampled or "evaluation" in (ended, phase):
+            self._sample(ended, only_if_peak and ended != "evaluation")
 
-    def _before_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.now = "optimizer"  # So clipping counts as part of the step.
+    def _sample(self, phase: str, only_if_peak: bool) -> None:
+        """Take a sample. In a step that is not sampled, it spans several phases, and so is given none."""
+        started_s, is_known = time.perf_counter(), self._is_sampled or phase == "evaluation"
+        with self._errors:
+            self.timeline.add(self._step, phase if is_known else None, self._meter.sample(), only_if_peak)
+        self._next_sample_s += (time.perf_counter() - started_s) / _SAMPLING_SHARE
 
-    def _after_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.now = "optimizer"
-            self.enter("forward", is_minor=False)
-            if self.is_probing:
-                self.note_modes()
-            if self.is_probing or self.has_time:
-                self.look_out()
-
-
-def _observe_backward(
-    before: Callable[[Any], None],
-    around: Callable[[], AbstractContextManager[Any]],
-    after: Callable[[], None],
-) -> Callable[[], None]:
-    """torch has no hook for the start of a backward pass, so its entry is wrapped until `undo`."""
-    original, depth, is_active = torch.autograd.backward, 0, True
-
-    @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> None:
-        nonlocal depth
-        # Reentrant checkpointing runs backward inside backward.
-        if torch.compiler.is_compiling() or depth or not is_active:
-            return original(*args, **kwargs)
-        before(args[:1])
-        depth += 1
-        try:
-            with around():
-                original(*args, **kwargs)
-        finally:
-            depth -= 1
-        return after()
-
-    def undo() -> None:
-        nonlocal is_active
-        is_active = False
-        if torch.autograd.backward is backward:
-            torch.autograd.backward = original
-
-    torch.autograd.backward = backward
-    return undo
+    def _finish_profile(self) -> None:
+        if self._profiler is not None:
+            profiler, self._profiler = self._profiler, None
+            self.modules = profiler.finish()

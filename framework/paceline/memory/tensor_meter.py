@@ -15,7 +15,7 @@ OpCallback = Callable[[object, object, dict[str, Any], object], None]
 
 
 def allocator_changes(profile: torch.profiler.profile) -> list[int]:
-    """The bytes of each allocation, and negated of each release, that a memory profile saw, in order."""
+    """Return the bytes of each allocation that a memory profile saw, in order. A release is negative."""
     profiler: Any = profile.profiler
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -25,13 +25,14 @@ class OpWatcher:
     """Calls back after each op of the thread that starts it, and of that thread's backward passes."""
 
     def __init__(self) -> None:
-        self._mode = _Observer()
+        self._mode = _WatcherMode()
 
     @property
     def running(self) -> bool:
         return self._mode.callback is not None
 
     def start(self, callback: OpCallback, before: Callable[[object], None] | None = None) -> None:
+        """Call `callback` after each op, and `before` ahead of it."""
         # At the bottom of the stack, the watcher may start and stop out of step with a user's own modes.
         edit_mode_stack(lambda modes: [self._mode, *(mode for mode in modes if mode is not self._mode)])
         self._mode.callback, self._mode.before = callback, before
@@ -42,11 +43,11 @@ class OpWatcher:
 
 
 class TensorMeter:
-    """Follows each storage that an op creates between `start` and `stop`, until it is freed.
+    """Counts each storage that an op creates between `start` and `stop`, until it is freed.
 
-    It sees the calling thread's ops, backward passes included. It does not see scratch space inside an op,
-    nor the buffers of compiled code that no op writes to. A failure in counting is kept in `error`, and the
-    op's result is returned all the same.
+    The meter sees the calling thread's ops, backward passes included. It does not see scratch space inside an
+    op, nor the buffers of compiled code that no op writes to. A failure in counting is kept in `error`, and
+    the op's result is returned all the same.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -95,8 +96,8 @@ class TensorMeter:
     def _follow(self, storage: torch.UntypedStorage) -> None:
         # torch keeps one Python object for as long as the storage lives, so its id can be the key.
         key, size = id(storage), storage.nbytes()
-        watcher, counted = self._storages.get(key) or (weakref.ref(storage, lambda _: self._forget(key)), 0)
-        self._storages[key] = (watcher, size)
+        reference, counted = self._storages.get(key) or (weakref.ref(storage, lambda _: self._forget(key)), 0)
+        self._storages[key] = (reference, size)
         self.live_bytes += size - counted
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
@@ -104,7 +105,7 @@ class TensorMeter:
         self.live_bytes -= self._storages.pop(key)[1]
 
 
-class _Observer(TorchDispatchMode):
+class _WatcherMode(TorchDispatchMode):
     """Runs each op unchanged, and then shows it to `callback`."""
 
     supports_higher_order_operators = True
@@ -130,4 +131,5 @@ class _Observer(TorchDispatchMode):
 
 
 def is_watcher(mode: object) -> bool:
-    return isinstance(mode, _Observer)
+    """Return whether a dispatch mode belongs to an `OpWatcher`."""
+    return isinstance(mode, _WatcherMode)

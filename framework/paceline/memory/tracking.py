@@ -1,4 +1,4 @@
-"""`track_memory`: what one block of code allocates, with or without a run."""
+"""`track_memory` measures what one block of code allocates, with or without a run."""
 
 import warnings
 from typing import Any, NamedTuple, Self
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from paceline.errors import ConfigError, PacelineError
+from paceline.memory.allocator import read_stats
 from paceline.memory.tensor_meter import OpWatcher, TensorMeter
 from paceline.settings import format_bytes
 from paceline.tensors import tensors_in
@@ -29,15 +30,19 @@ def track_memory(device: torch.device | str | int | None = None) -> "MemoryTrack
 
 
 class _Figures(NamedTuple):
+    """What a block has used on one device."""
+
     device: torch.device
     used_bytes: int
     peak_bytes: int
 
 
 class MemoryTracker:
+    """The context manager that `track_memory` returns."""
+
     def __init__(self, device: torch.device | None) -> None:
         self._asked = device
-        self._block: _Block | None = None
+        self._measurement: _Measurement | None = None
         self._final: _Figures | None = None
 
     @property
@@ -53,50 +58,50 @@ class MemoryTracker:
         return self._figures().peak_bytes
 
     def __enter__(self) -> Self:
-        if self._block is not None:
+        if self._measurement is not None:
             raise PacelineError("This tracker is already in a block. To nest, call track_memory() again.")
-        self._block, self._final = _Block(self._asked), None
+        self._measurement, self._final = _Measurement(self._asked), None
         return self
 
     def __exit__(self, *exception: object) -> None:
-        block, self._block = self._block, None
-        if block is None:
+        measurement, self._measurement = self._measurement, None
+        if measurement is None:
             return
-        block.stop()
-        self._final = block.figures()
-        if block.error is not None:
+        measurement.stop()
+        self._final = measurement.figures()
+        if measurement.error is not None:
             warnings.warn(
-                f"track_memory could not follow an op, so its figures may be low: {block.error!r}",
+                f"track_memory could not follow an op, so its figures may be low: {measurement.error!r}",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
     def __repr__(self) -> str:
-        if self._block is None and self._final is None:
+        if self._measurement is None and self._final is None:
             return "<track_memory: not started; use it in a `with` statement>"
         device, used_bytes, peak_bytes = self._figures()
         sizes = f"used {format_bytes(used_bytes)}, peak {format_bytes(peak_bytes)}"
-        return f"<track_memory on {device}: {sizes}{' so far' if self._block else ''}>"
+        return f"<track_memory on {device}: {sizes}{' so far' if self._measurement else ''}>"
 
     def _figures(self) -> _Figures:
-        if self._block is not None:
-            return self._block.figures()
+        if self._measurement is not None:
+            return self._measurement.figures()
         if self._final is None:
             raise PacelineError("Nothing has been measured. Write `with paceline.track_memory() as memory:`.")
         return self._final
 
 
-class _Block:
-    """Follows every device that may turn out to be the one to report."""
+class _Measurement:
+    """Measures one `with` block on every device that may turn out to be the one to report."""
 
     def __init__(self, device: torch.device | None) -> None:
         self._asked = device
         self._cpu = TensorMeter(CPU)
         self._ops = OpWatcher()
         self._error: Exception | None = None
-        self._gpus: dict[int, _GpuAccount] = {}
+        self._gpus: dict[int, _GpuUsage] = {}
         if device is None or device.type == "cuda":
-            self._gpus = {index: _GpuAccount(index) for index in range(torch.cuda.device_count())}
+            self._gpus = {index: _GpuUsage(index) for index in range(torch.cuda.device_count())}
         if self._gpus:
             self._ops.start(self._after_op)
         if device is None or device.type == "cpu":
@@ -132,42 +137,27 @@ class _Block:
             self._error = error
 
 
-class _Books(NamedTuple):
-    allocated_bytes: int = 0
-    peak_bytes: int = 0
-    ever_freed_bytes: int = 0
-
-
-class _GpuAccount:
-    """One device's allocator since the block's start."""
+class _GpuUsage:
+    """What one GPU's allocator has handed out since the block's start."""
 
     def __init__(self, index: int) -> None:
         self.used_bytes = self.peak_bytes = 0
         self.was_used = False
         self._index = index
-        self._first = self._last = _read_books(index)
+        self._first = self._last = read_stats(index)
 
     def update(self) -> None:
-        books = _read_books(self._index)
-        # Whether torch's peak rose or was reset, it was reached since the last reading, maybe inside an op.
-        reached_bytes = (
-            books.allocated_bytes if books.peak_bytes == self._last.peak_bytes else books.peak_bytes
-        )
-        self.used_bytes = books.allocated_bytes - self._first.allocated_bytes
+        stats = read_stats(self._index)
+        reached_bytes = stats.most_allocated_since(self._last)
+        self.used_bytes = stats.allocated_bytes - self._first.allocated_bytes
         self.peak_bytes = max(self.peak_bytes, reached_bytes - self._first.allocated_bytes)
-        if self.used_bytes or self.peak_bytes or books.ever_freed_bytes > self._last.ever_freed_bytes:
+        if self.used_bytes or self.peak_bytes or stats.ever_freed_bytes > self._last.ever_freed_bytes:
             self.was_used = True
-        self._last = books
-
-
-def _read_books(index: int) -> _Books:
-    if not torch.cuda.is_initialized():
-        return _Books()
-    counts = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
-    return _Books(counts["current"], counts["peak"], counts["freed"])
+        self._last = stats
 
 
 def _checked(device: torch.device | str | int | None) -> torch.device | None:
+    """Parse a device, or raise ConfigError if it cannot be measured."""
     if device is None:
         return None
     call = f"track_memory(device={device!r})"

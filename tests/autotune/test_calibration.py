@@ -14,8 +14,8 @@ from torch import nn
 
 import paceline
 import toy
+from paceline.autotune.allocator_model import AllocatorModel
 from paceline.autotune.calibration import Calibration
-from paceline.autotune.packing import Allocator
 from paceline.memory.tensor_meter import allocator_changes
 from paceline.records.schema import read_record
 
@@ -141,7 +141,7 @@ def _allocate_at_random(seed):
     """After each request: the bytes reserved and whether it was met, by torch and by the model."""
     chance, cap_bytes, held, rows = random.Random(seed), 600 * MiB, [], []
     torch.cuda.set_per_process_memory_fraction((cap_bytes + 1) / torch.cuda.mem_get_info()[1])
-    model = Allocator(cap_bytes)
+    model = AllocatorModel(cap_bytes)
     for _ in range(600):
         if held and chance.random() < 0.45:
             model.free(held.pop(chance.randrange(len(held)))[0])

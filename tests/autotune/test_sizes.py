@@ -1,8 +1,13 @@
 """`auto` sizes in a user's own script, with real trials."""
 
 import math
+import multiprocessing
+import os
+import signal
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import paceline
 import toy
@@ -34,14 +39,22 @@ def train(run, cfg):
 
 train()
 """
-NEIGHBOUR = "import torch; held = torch.empty(2**29, dtype=torch.uint8, device='cuda:1'); print(); input()"
+
+
+def run_forked(launcher, *arguments, ranks=1, main=toy.run_as_main, **options):
+    """Run a script on forked ranks, and return its exit code and all that it printed."""
+    outcomes = launcher.outcomes(main, ranks, *arguments, values=False, timeout_s=240, **options)
+    return SimpleNamespace(
+        returncode=max(abs(each.exit_code) for each in outcomes),
+        stdout="".join(each.output + (each.traceback or "") for each in outcomes),
+    )
 
 
 @pytest.fixture
 def launch(tmp_path):
     def run(launcher, *overrides, **options):
         arguments = ["run_dir=run", "sync.check_finite=false", "stop.max_steps=50", *overrides]
-        return launcher.script("train.py", *arguments, values=False, timeout_s=240, **options)
+        return run_forked(launcher, tmp_path / "train.py", *arguments, **options)
 
     (tmp_path / "train.py").write_text(SCRIPT)
     return run
@@ -68,34 +81,50 @@ def test_a_large_cards_communicator_finds_room_under_a_low_limit(sim, launch, tm
     assert toy.read(tmp_path, "summary.json")["steps"] == 9
 
 
+def _hold_memory_on_gpu_1(ready):
+    _held = torch.empty(2**29, dtype=torch.uint8, device="cuda:1")
+    ready.set()
+    signal.pause()
+
+
+def _run_beside_a_neighbour(*arguments):
+    if os.environ["RANK"] == "1":
+        context = multiprocessing.get_context("fork")
+        context.Process(target=_hold_memory_on_gpu_1, args=[ready := context.Event()], daemon=True).start()
+        ready.wait()
+    toy.run_as_main(*arguments)
+
+
 def test_the_rank_with_a_neighbour_sets_the_batch_and_a_restart_keeps_it(sim, launch, tmp_path):
-    (tmp_path / "beside.py").write_text(
-        "import subprocess, sys\n"
-        f"with subprocess.Popen([sys.executable, '-c', {NEIGHBOUR!r}], stdin=-1, stdout=-1) as neighbour:\n"
-        "    neighbour.stdout.readline()\n"
-        "    sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))\n"
-    )
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    settings = ["run_dir=run", "data.batch_size=auto", "sync.check_finite=false", "stop.max_steps=9"]
-    options = {"values": False, "env": {"GPUSIM_MIB": 2048}, "timeout_s": 240}
-    ended = sim.script("beside.py", *torchrun, "train.py", *settings, "+fault=crash", **options)
+    settings = ["data.batch_size=auto", "stop.max_steps=9", "+fault=crash"]
+    options = {"ranks": 2, "env": {"GPUSIM_MIB": 2048}}
+    ended = launch(sim, *settings, main=_run_beside_a_neighbour, **options)
     assert "Trial 1 on cuda:1" in ended.stdout and "the node went down" in ended.stdout, ended.stdout
     found = toy.read(tmp_path, "sizes.json")
     assert 700 < found["predicted_peak_bytes"] / 2**20 < 2048 - 512 - 2 * 300 - 100
 
-    ended = sim.script("train.py", *settings, "+fault=crash", ranks=2, **options)
+    ended = launch(sim, *settings, **options)
     summary = toy.read(tmp_path, "summary.json")
     assert (summary["steps"], summary["batch_size"], summary["trials"]) == (9, found["batch_size"], 0)
 
 
 def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
     settings = ["run_dir=run", "sync.check_finite=false", "memory.baseline=false", "memory.limit=1GiB"]
-    ended = sim.script(ROOT / "examples/train_lstm.py", *settings, "data.batch_size=auto", values=False)
+    ended = run_forked(sim, ROOT / "examples/train_lstm.py", *settings, "data.batch_size=auto")
     assert ended.returncode == 0 and toy.read(tmp_path, "summary.json")["trials"] <= 3, ended.stdout
 
 
 def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
-    ended = launch(cpu, "data.batch_size=auto", "memory.limit=1100MiB", "stop.max_steps=6")
+    # A forked rank would have another resident size than the trials that measure for it.
+    ended = cpu.script(
+        "train.py",
+        "run_dir=run",
+        "data.batch_size=auto",
+        "memory.limit=1100MiB",
+        "stop.max_steps=6",
+        "sync.check_finite=false",
+        timeout_s=240,
+    )
     assert ended.returncode == 0, ended.stdout
     assert toy.read(tmp_path, "summary.json")["trials"] <= 3
     assert 1020 < toy.read(tmp_path, "memory.json")["ranks"][0]["process_bytes"] / 2**20 <= 1100

@@ -1,6 +1,6 @@
-"""A model of torch's caching allocator, which tells whether a step's tensors can be packed under a cap.
+"""A model of torch's caching allocator, which tells whether a step's tensors fit under a cap.
 
-Their sum is not enough. The optimizer's state lands in the gaps of the first step's activations, and pins
+Their sum is not enough. The optimizer's state lands in the gaps of the first step's activations, and holds
 segments that can then be neither given back nor used for a large tensor. That can waste a quarter of a GPU.
 """
 
@@ -15,8 +15,8 @@ _GRAIN_BYTES, _SMALL_BYTES, _MEDIUM_BYTES = 512, MiB, 10 * MiB
 _SMALL_SEGMENT_BYTES, _MEDIUM_SEGMENT_BYTES = 2 * MiB, 20 * MiB
 
 
-class Request(NamedTuple):
-    """One allocation. It lives until just before request number `until`, and its size is a polynomial."""
+class AllocationRequest(NamedTuple):
+    """One allocation, which lives until just before request number `until`. Its size is a polynomial."""
 
     until: int
     constant: float
@@ -25,26 +25,28 @@ class Request(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
+class _SegmentBlock:
+    """A piece of a segment, linked to its neighbours there."""
+
     size: int
     address: int
     is_small: bool
     is_free: bool = False
-    before: "_Block | None" = None
-    after: "_Block | None" = None
+    before: "_SegmentBlock | None" = None
+    after: "_SegmentBlock | None" = None
 
 
-class Allocator:
-    """The native allocator with its default options, on one stream."""
+class AllocatorModel:
+    """Models the native allocator with its default options, on one stream."""
 
     def __init__(self, cap_bytes: float) -> None:
         self.reserved_bytes = 0
         self._cap_bytes, self._lowest_address = cap_bytes, 0
         # The free blocks of the large pool and of the small one, by size and address.
-        self._pools: tuple[list[tuple[int, int, _Block]], ...] = ([], [])
+        self._pools: tuple[list[tuple[int, int, _SegmentBlock]], ...] = ([], [])
 
-    def allocate(self, size: int) -> _Block | None:
-        """None where torch would raise its out-of-memory error."""
+    def allocate(self, size: int) -> _SegmentBlock | None:
+        """Return a block, or None where torch would raise its out-of-memory error."""
         size = _round_up(size, _GRAIN_BYTES)
         is_small = size <= _SMALL_BYTES
         pool = self._pools[is_small]
@@ -54,14 +56,16 @@ class Allocator:
             return None
         block.is_free = False
         if block.size - size > (0 if is_small else _SMALL_BYTES):
-            rest = _Block(block.size - size, block.address + size, is_small, before=block, after=block.after)
+            rest = _SegmentBlock(
+                block.size - size, block.address + size, is_small, before=block, after=block.after
+            )
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
             self._cache(rest)
         return block
 
-    def free(self, block: _Block) -> None:
+    def free(self, block: _SegmentBlock) -> None:
         pool = self._pools[block.is_small]
         for other in (block.before, block.after):
             if other and other.is_free:
@@ -73,11 +77,11 @@ class Allocator:
                 block = first
         self._cache(block)
 
-    def _cache(self, block: _Block) -> None:
+    def _cache(self, block: _SegmentBlock) -> None:
         block.is_free = True
         bisect.insort(self._pools[block.is_small], (block.size, block.address, block))
 
-    def _new_segment(self, size: int, is_small: bool) -> _Block | None:
+    def _new_segment(self, size: int, is_small: bool) -> _SegmentBlock | None:
         is_medium = not is_small and size < _MEDIUM_BYTES
         size = _MEDIUM_SEGMENT_BYTES if is_medium else _round_up(size, _SMALL_SEGMENT_BYTES)
         if self.reserved_bytes + size > self._cap_bytes:
@@ -88,12 +92,13 @@ class Allocator:
             return None
         self.reserved_bytes += size
         self._lowest_address -= size
-        return _Block(size, self._lowest_address, is_small)
+        return _SegmentBlock(size, self._lowest_address, is_small)
 
 
-def packs(requests: Sequence[Request], examples: int, cap_bytes: float) -> bool:
-    allocator = Allocator(cap_bytes)
-    ending: dict[int, list[_Block]] = {}
+def fits_under_cap(requests: Sequence[AllocationRequest], examples: int, cap_bytes: float) -> bool:
+    """Return whether the allocator could meet all the requests for a batch of `examples`."""
+    allocator = AllocatorModel(cap_bytes)
+    ending: dict[int, list[_SegmentBlock]] = {}
     for number, (until, constant, linear, quadratic) in enumerate(requests):
         for block in ending.pop(number, ()):
             allocator.free(block)
