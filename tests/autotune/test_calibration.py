@@ -114,7 +114,7 @@ def test_the_scratch_space_of_an_lstm_on_cpu_is_predicted(cpu, tmp_path):
 
 @pytest.mark.parametrize("micro", [3, 50])
 def test_the_peak_of_a_step_in_micro_batches_is_predicted(cpu, tmp_path, micro):
-    assert compare(cpu, tmp_path, "mlp", 400, micro=micro)[1] == pytest.approx(1, abs=0.02)
+    assert compare(cpu, tmp_path, "mlp", 160, micro=micro)[1] == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize(

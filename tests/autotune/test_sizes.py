@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import forked_trials
 import paceline
 import toy
 from jobs import ROOT
@@ -41,7 +42,7 @@ train()
 """
 
 
-def run_forked(launcher, *arguments, ranks=1, main=toy.run_as_main, **options):
+def run_forked(launcher, *arguments, ranks=1, main=forked_trials.run_as_main, **options):
     """Run a script on forked ranks, and return its exit code and all that it printed."""
     outcomes = launcher.outcomes(main, ranks, *arguments, values=False, timeout_s=240, **options)
     return SimpleNamespace(
@@ -61,6 +62,8 @@ def launch(tmp_path):
 
 
 def test_the_batch_trains_beside_the_rules_state_and_a_tenth_more_does_not(cuda, launch, tmp_path):
+    if not cuda.has_devices_for(2):
+        pytest.skip("needs a GPU for each rank")
     settings = ["memory.limit=4GiB", "sync=diloco", "+ballast_mib=200"]
     ended = launch(cuda, *settings, "data.batch_size=auto", ranks=2)
     assert ended.returncode == 0 and "Trial 2 on cuda:" in ended.stdout, ended.stdout
@@ -92,7 +95,7 @@ def _run_beside_a_neighbour(*arguments):
         context = multiprocessing.get_context("fork")
         context.Process(target=_hold_memory_on_gpu_1, args=[ready := context.Event()], daemon=True).start()
         ready.wait()
-    toy.run_as_main(*arguments)
+    forked_trials.run_as_main(*arguments)
 
 
 def test_the_rank_with_a_neighbour_sets_the_batch_and_a_restart_keeps_it(sim, launch, tmp_path):
@@ -115,7 +118,7 @@ def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
 
 
 def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
-    # A forked rank would have another resident size than the trials that measure for it.
+    # Here the run and its trials are fresh interpreters, whose resident size is what a user would see.
     ended = cpu.script(
         "train.py",
         "run_dir=run",
