@@ -17,8 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import paceline
-from launching import SIMULATOR, launch
-from measuring import hand_back
+from benchlib.launching import SIMULATOR_WITH_VALUES, launch
+from benchlib.measuring import write_result
 
 EXAMPLES, BATCH_SIZE = 90, 4
 RULES = {
@@ -88,16 +88,15 @@ def train_each(folder: Path, words: str) -> None:
     if "WORLD_SIZE" not in os.environ:
         cases |= {rule: (values, {}, {}) for rule, values in ASYNCHRONOUS.items()}
     chosen = {name: case for name, case in cases.items() if re.search(words, name)}
-    hand_back(
+    write_result(
         {name: train(folder / name, rule, **script, **more) for name, (rule, script, more) in chosen.items()}
     )
 
 
 def main() -> None:
-    simulator = [word for word in SIMULATOR if word != "--no-values"]
     for device, under, words, launches in [
         ("CPU", [], ".", [(1, None), (1, 1), (2, None), (2, 2), (1, 2), (3, 2)]),
-        ("simulated device", simulator, "int8|sum|overlap|bf16|fp16", [(2, None), (2, 2)]),
+        ("simulated device", SIMULATOR_WITH_VALUES, "int8|sum|overlap|bf16|fp16", [(2, None), (2, 2)]),
     ]:
         with tempfile.TemporaryDirectory() as root:
             for ranks, saved_ranks in launches:
@@ -105,7 +104,7 @@ def main() -> None:
                 if saved_ranks:
                     shutil.copytree(Path(root, f"{saved_ranks}-None"), folder, ignore=later_files)
                 resumed = f", resumed from {saved_ranks}" if saved_ranks else ""
-                by_rank = launch("fingerprints.py", folder, words, ranks=ranks, under=under)
+                by_rank = launch(Path(__file__).resolve(), folder, words, ranks=ranks, under=under)
                 for case in by_rank[0]:
                     print(f"{device}, {ranks} ranks{resumed}, {case}:", *(own[case] for own in by_rank))
 

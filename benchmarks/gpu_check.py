@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from launching import HERE, SIMULATOR
+from benchlib.launching import ROOT, SIMULATOR, import_path
 
 NO_GPU_EXIT_CODE = 3
 # Each stage's seconds, in their order. A stage also gets whatever the earlier ones have left.
@@ -38,7 +38,7 @@ _LOG_LINES = 60
 
 @dataclass
 class Stage:
-    """A command that prints Markdown. Its stderr is shown only if it does not pass."""
+    """A command that prints Markdown, and its outcome. Its stderr is shown only if it does not pass."""
 
     name: str
     command: Sequence[str]
@@ -69,6 +69,7 @@ def write_results(path: Path, title: str, stages: Sequence[Stage]) -> None:
 
 
 def run_stage(stage: Stage, deadline_s: float, env: Mapping[str, str], save: Callable[[], None]) -> None:
+    """Run the stage's command until it ends or `deadline_s` has passed, and call `save` every second."""
     started_s = time.monotonic()
     # Files, unlike pipes, can be read while an orphaned rank still holds them open.
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
@@ -153,11 +154,9 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(arguments)
-    import_path = os.pathsep.join(
-        filter(None, [str(HERE.parent / "framework"), os.environ.get("PYTHONPATH")])
-    )
-    env = os.environ | {"PYTHONPATH": import_path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    worker = [sys.executable, str(HERE / "gpu_stages.py")]
+    # Paceline is imported from this tree, so it need not be installed.
+    env = os.environ | import_path(ROOT / "framework") | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    worker = [sys.executable, str(ROOT / "benchmarks" / "gpu" / "stages.py")]
     if options.simulated:
         worker = [*SIMULATOR, *worker]
         env["GPUSIM_DEVICES"] = str(options.simulated)

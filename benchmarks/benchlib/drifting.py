@@ -1,4 +1,4 @@
-"""Moving the ranks' weights apart by a known amount. A quick sync counts only if its result is right."""
+"""Moves the ranks' weights apart by a known amount, so that a timed sync can be checked too."""
 
 import functools
 from collections.abc import Iterable
@@ -17,19 +17,20 @@ EXACT, ROUNDED = 2e-6, 4e-5
 
 @functools.cache
 def _change(width: int) -> Tensor:
-    """It varies, so that compression has something to round."""
+    """Return the change to a row of weights. It varies, so that compression has something to round."""
     return 1e-3 * torch.arange(width).cos()
 
 
 @torch.no_grad()
 def drift(weights: Iterable[Tensor]) -> None:
+    """Add a known change to the weights, scaled by 1, 3, 5 and so on for each rank."""
     for weight in weights:
         weight.add_(_change(weight.shape[-1]), alpha=1 + 2 * dist.get_rank())
 
 
 @torch.no_grad()
 def after_sync(weights: Iterable[Tensor], gain: float = 1.0) -> list[Tensor]:
-    """What one `drift` and the first sync should make of them."""
+    """Return what the weights should be after one `drift` and the first sync."""
     share = gain * dist.get_world_size()  # The mean of 1, 3, 5 and so on.
     return [weight.add(_change(weight.shape[-1]), alpha=share) for weight in weights]
 

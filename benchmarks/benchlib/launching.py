@@ -1,4 +1,4 @@
-"""What the suites share: starting a worker, on CPU or on a GPU, and printing a table."""
+"""Starts a worker on CPU ranks, on GPUs or in network namespaces, and finds out what this machine can run."""
 
 import importlib.util
 import json
@@ -10,8 +10,10 @@ import tempfile
 from pathlib import Path
 
 MiB, GiB = 2**20, 2**30
-HERE = Path(__file__).parent
-SIMULATOR = [sys.executable, str(HERE.parent / "tests" / "gpusim"), "--no-values"]
+ROOT = Path(__file__).resolve().parents[2]
+WORKERS = ROOT / "benchmarks" / "workers"
+SIMULATOR_WITH_VALUES = [sys.executable, str(ROOT / "tests" / "gpusim")]
+SIMULATOR = [*SIMULATOR_WITH_VALUES, "--no-values"]
 
 # Both wrappers give a rank its BENCHMARK_PRIVATE_ADDRESS, which nothing outside their namespaces can reach.
 _ONE_NODE = 'ip link set lo up && BENCHMARK_PRIVATE_ADDRESS=127.0.0.1 exec "$@"'
@@ -48,21 +50,30 @@ wait $!
 SHAPED_LINK = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", _TWO_NODES, "sh"]
 
 
+def import_path(*first: Path) -> dict[str, str]:
+    """Return the PYTHONPATH with which a new process can import the benchmarks' packages and the examples."""
+    folders = [*first, os.environ.get("PYTHONPATH"), ROOT / "benchmarks", ROOT / "examples"]
+    return {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
+
+
 def launch(
-    worker: str,
+    worker: str | Path,
     *arguments: object,
     ranks: int = 2,
     under: list[str] | None = None,
     always_torchrun: bool = False,
 ) -> list:
-    """Each rank's result."""
+    """Run a script from workers/ on `ranks` processes, and return what each passed to `write_result`.
+
+    `under` is a command to run it under, such as SIMULATOR or SHAPED_LINK. If it fails, this process exits.
+    """
     torchrun = ["-m", "paceline.loopback", f"--nproc-per-node={ranks}"] * (ranks > 1 or always_torchrun)
-    command = [*(under or []), sys.executable, *torchrun, HERE / worker, *arguments]
+    command = [*(under or []), sys.executable, *torchrun, WORKERS / worker, *arguments]
     with tempfile.TemporaryDirectory() as results:
         settings = {"BENCHMARK_RESULTS": results, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         settings |= {"NCCL_SOCKET_IFNAME": "lo", "TORCHFT_USE_OTEL": "false"}
         ended = subprocess.run(
-            list(map(str, command)), env=os.environ | settings, capture_output=True, text=True
+            list(map(str, command)), env=os.environ | settings | import_path(), capture_output=True, text=True
         )
         if ended.returncode:
             sys.exit(f"{worker} {arguments} failed:\n{ended.stdout}{ended.stderr}")
@@ -70,6 +81,7 @@ def launch(
 
 
 def can_run(under: list[str], left_out: str) -> bool:
+    """Return whether the namespaces of `under` can be made here. If not, print what is left out."""
     works = shutil.which("unshare") and subprocess.run([*under, "true"]).returncode == 0
     if not works:
         print(f"{left_out} is left out: it needs network namespaces, made with unshare, ip and tc.")
@@ -77,34 +89,19 @@ def can_run(under: list[str], left_out: str) -> bool:
 
 
 def is_installed(package: str, left_out: str) -> bool:
+    """Return whether the package is installed. If not, print what is left out."""
     if not (found := importlib.util.find_spec(package) is not None):
         print(f"\n{left_out} is left out: {package} is not installed.", flush=True)
     return found
 
 
 def backend_for(ranks: int, gpus: int) -> str:
-    """NCCL refuses ranks that share a GPU."""
+    """Return nccl if each rank has its own GPU, and otherwise gloo. NCCL refuses ranks that share one."""
     return "nccl" if ranks <= gpus else "gloo"
 
 
-def print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
-    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
-    for row in dict.fromkeys(row for column in columns.values() for row in column):
-        print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |", flush=True)
-
-
-def print_rows(title: str, rows: dict[str, dict[str, str]]) -> None:
-    headings = dict.fromkeys(heading for cells in rows.values() for heading in cells)
-    print_table(title, {at: {row: cells.get(at, "") for row, cells in rows.items()} for at in headings})
-
-
-def against_first(times: dict[str, float]) -> dict[str, str]:
-    first = next(iter(times.values()))
-    return {name: f"{ms:.1f} ms ({first / ms:.1f}x)" for name, ms in times.items()}
-
-
 def gpu_if_any() -> dict[str, tuple[str, list[str]]]:
-    """By its label: the device's type, and the command to run under."""
+    """Return {label: (device type, command to run under)} for a real GPU, or else the simulated one."""
     import torch
 
     if torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Loss curves as an SVG file that needs no style sheet, laid out as the report's charts are."""
+"""Draws loss curves as an SVG file that needs no style sheet, laid out as the report's charts are."""
 
 from html import escape
 from pathlib import Path
@@ -14,7 +14,7 @@ COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#e69f00", "#cc79a7", "#5
 
 
 def draw(path: Path, panels: dict[str, Panel], x_label: str) -> None:
-    """One chart for each title. A panel's curves take the colours in order."""
+    """Write an SVG file with one chart for each title. A chart's curves take the colours in order."""
     legend_lines = (max(map(len, panels.values())) + 1) // 2
     panel_height = TITLE_HEIGHT + FRAME.height + LEGEND_LINE_HEIGHT * (legend_lines + 1)
     width, height = FRAME.width * min(len(panels), PER_ROW), panel_height * -(-len(panels) // PER_ROW)

@@ -1,4 +1,4 @@
-"""What the workers share: interleaved timing, a quiet Paceline run, and handing results to the suite."""
+"""What the workers share: interleaved timing, temporary runs, memory readings and writing the result."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ def interleaved_ms(
     prepare: Callable[[str], object] | None = None,
     warm_ups: int = 1,
 ) -> dict[str, float]:
-    """Each variant's median time on the slowest rank. The order is shuffled in every round."""
+    """Return each variant's median time on the slowest rank. The order is shuffled in every round."""
     order, seconds = random.Random(0), {name: [] for name in variants}
     for _ in range(warm_ups + repeats):
         for name in order.sample(list(variants), len(variants)):
@@ -47,6 +47,7 @@ def interleaved_ms(
 
 @contextlib.contextmanager
 def scratch_run(**settings: object) -> Iterator[paceline.Run]:
+    """Enter a run whose folder is removed when it ends."""
     with (
         tempfile.TemporaryDirectory() as folder,
         paceline.Run(paceline.Config(run_dir=folder, **settings)) as run,
@@ -55,19 +56,19 @@ def scratch_run(**settings: object) -> Iterator[paceline.Run]:
 
 
 def kept_run(name: str, **settings: object) -> paceline.Run:
-    """Its folder lasts as long as the launch, so that its records can be read after it has ended."""
+    """Return a run whose folder lasts until the launch ends, so that its records can be read afterwards."""
     return paceline.Run(paceline.Config(run_dir=Path(os.environ["BENCHMARK_RESULTS"], name), **settings))
 
 
 def own_gpu() -> torch.device:
-    """Binds this rank to it. Ranks share GPUs where there are too few."""
+    """Bind this rank to its GPU, and return the device. Ranks share GPUs where there are too few."""
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
 
 def private_address() -> str | None:
-    """This rank's address, if it runs in a network namespace that the launcher has made."""
+    """Return this rank's address, if it runs in a network namespace that `launch` has made."""
     return os.environ.get("BENCHMARK_PRIVATE_ADDRESS")
 
 
@@ -76,11 +77,12 @@ def allocation_profile() -> torch.profiler.profile:
 
 
 def shared_memory_bytes() -> int:
-    """What Paceline's transport has touched of it. torch's allocator does not see this."""
+    """Return the shared memory that Paceline's transport has touched, which torch's allocator does not see."""
     return sum(area.rss for area in psutil.Process().memory_maps() if area.path.startswith("/dev/shm/#"))
 
 
 def peak_of(profile: torch.profiler.profile) -> int:
+    """Return the most bytes that were allocated at once during an `allocation_profile`."""
     return max(itertools.accumulate(allocator_changes(profile)))
 
 
@@ -88,6 +90,6 @@ def metrics_in(run_dir: Path) -> list[dict]:
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
-def hand_back(result: object) -> None:
-    """Each rank writes its own file, which `launch` reads."""
+def write_result(result: object) -> None:
+    """Write this rank's result as JSON, for `launch` to return."""
     Path(os.environ["BENCHMARK_RESULTS"], f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))

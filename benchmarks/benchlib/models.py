@@ -1,4 +1,4 @@
-"""The benchmark models: one with few large tensors, two with many small ones, and bare weights."""
+"""The models of the speed and memory suites: one with few large tensors, and others with many small ones."""
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ _TOY = {"vocabulary": 1000, "width": 64, "layers": 2}
 
 
 class Transformer(nn.Module):
+    """A language model with a tied embedding."""
+
     def __init__(self, vocabulary: int, width: int, layers: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
@@ -29,14 +31,14 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, text: Tensor) -> Tensor:
-        """The loss."""
+        """Return the loss."""
         hidden = self.blocks(self.tokens(text) + self.positions[:LENGTH])
         logits = F.linear(self.norm(hidden), self.tokens.weight)
         return F.cross_entropy(logits.flatten(0, 1), text.flatten())
 
 
-class Slabs(nn.Module):
-    """Equal tensors, with next to no computation."""
+class EqualTensors(nn.Module):
+    """A model of equal tensors, with next to no computation."""
 
     def __init__(self, count: int, total_bytes: int) -> None:
         super().__init__()
@@ -44,12 +46,12 @@ class Slabs(nn.Module):
         self.weights = nn.ParameterList(torch.rand(total_bytes // count // 1024, 256) for _ in range(count))
 
     def forward(self, gradient: float) -> Tensor:
-        """A loss that gives every weight that gradient."""
+        """Return a loss that gives every weight that gradient."""
         return gradient * sum(weight.sum() for weight in self.weights)
 
 
 class Tiny(nn.Module):
-    """500 tensors of 32 or 1,024 values, so that a step is nearly all Python and dispatch."""
+    """A model of 500 tensors with 32 or 1,024 values each, whose step is nearly all Python and dispatch."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A text, a GPT-2 and a folder of images that are small enough for the examples to learn in seconds."""
+"""Writes a text, a GPT-2 and a folder of images that are small enough for the examples to learn in seconds."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ WORDS = ["a", "rank", "syncs", "its", "weights", "now", "and", "then"]
 
 
 def write_text(path, paragraphs):
-    """Of 1 to 40 words, so that batches are padded to many lengths."""
+    """Write paragraphs of 1 to 40 words, so that batches are padded to many lengths."""
     lengths = np.random.default_rng(0).integers(1, 41, paragraphs)
     path.write_text("\n\n".join(" ".join((WORDS * 5)[:length]) for length in lengths))
 
@@ -37,7 +37,7 @@ def save_tiny_gpt2(folder):
 
 
 def write_images(folder, count):
-    """Noise, in which one of the three colours is brighter."""
+    """Write images of noise in three classes. In each class, one colour is brighter."""
     generator = np.random.default_rng(0)
     for number in range(count):
         pixels = generator.integers(0, 100, (20, 24, 3), dtype=np.uint8)

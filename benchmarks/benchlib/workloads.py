@@ -1,4 +1,4 @@
-"""Four kinds of model, each with a maker of batches. The size of a batch is the only thing that varies."""
+"""The models of the `predictor` and `finder` suites, each with a function that makes a batch of any size."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Gpt(nn.Module):
-    """The shape of GPT-2 small."""
+    """A language model with the shape of GPT-2 small."""
 
     def __init__(self, length: int, layers: int = 12, width: int = 768, vocabulary: int = 50_257) -> None:
         super().__init__()
@@ -23,6 +23,8 @@ class Gpt(nn.Module):
 
 
 class Block(nn.Module):
+    """A transformer block with causal attention."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.before, self.between = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -37,6 +39,8 @@ class Block(nn.Module):
 
 
 class Lstm(nn.Module):
+    """A two-layer LSTM over bytes."""
+
     def __init__(self, width: int = 512) -> None:
         super().__init__()
         self.tokens, self.head = nn.Embedding(256, width), nn.Linear(width, 256)

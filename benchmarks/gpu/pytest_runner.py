@@ -1,4 +1,4 @@
-"""The `gpu` tests as stages of gpu_check.py, with a line of Markdown for each as soon as it has ended."""
+"""Runs the `gpu` tests as stages of gpu_check.py, and prints a line of Markdown as each one ends."""
 
 import contextlib
 import os
@@ -11,31 +11,42 @@ from typing import TextIO
 import pytest
 import torch
 
-from launching import HERE, GiB, is_installed
+from benchlib.launching import ROOT, GiB, is_installed
 
-# These read NVML or fill a memory.limit. In a container, NVML cannot tell a process from its neighbours.
-ALONE = {f"test_{name}.py" for name in ("memory_gpu", "exhaustion", "retry", "entry", "finder_script")}
-_MOST_RANKS, _MOST_LANES = 3, 8
-_LANE_BYTES = 2.5 * GiB
+# The test files whose `gpu` tests run one at a time, because they read NVML or fill a memory.limit. In a
+# container, NVML cannot tell a process from its neighbours.
+ALONE = {
+    "test_memory_gpu.py",
+    "test_exhaustion.py",
+    "test_retry.py",
+    "test_entry.py",
+    "test_finder_script.py",
+}
+_MOST_RANKS, _MOST_WORKERS = 3, 8
+_WORKER_BYTES = 2.5 * GiB
 _FAILURE_LINES = 40
 
 
 def files(alone: bool) -> list[Path]:
-    """Only those that use the `cuda` fixture, since importing the others takes seconds."""
-    return [
-        path
-        for path in sorted((HERE.parent / "tests").rglob("test_*.py"))
-        if (path.name in ALONE) == alone and re.search(r"def test\w+\([^)]*\bcuda\b", path.read_text("utf-8"))
-    ]
+    """Return the test files of one stage. Only those with `gpu` tests count, since imports take seconds."""
+    uses_gpus = re.compile(r"def \w+\([^)]*\bcuda[,:)]|\bRealGpus\b|\bmark\.gpu\b")
+    paths = sorted((ROOT / "tests").rglob("test_*.py"))
+    paths = [path for path in paths if uses_gpus.search(path.read_text("utf-8"))]
+    if missing := ALONE - {path.name for path in paths}:
+        raise LookupError(
+            f"No file under tests/ with GPU tests is named {' or '.join(sorted(missing))}. "
+            f"Update ALONE in {__file__}."
+        )
+    return [path for path in paths if (path.name in ALONE) == alone]
 
 
-def lanes_for(cores: int, device_bytes: int) -> int:
-    """How many tests run side by side. Most of a test's time goes in starting CUDA, on the host."""
-    return max(1, min(cores // 2, int(device_bytes // _LANE_BYTES), _MOST_LANES))
+def workers_for(cores: int, device_bytes: int) -> int:
+    """Return how many tests run side by side. Most of a test's time goes in starting CUDA, on the host."""
+    return max(1, min(cores // 2, int(device_bytes // _WORKER_BYTES), _MOST_WORKERS))
 
 
-class Lines:
-    """A pytest plugin."""
+class MarkdownReporter:
+    """A pytest plugin that writes a list item for each test, with the cause of a failure."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -62,21 +73,21 @@ class Lines:
 
 
 def run(alone: bool, expression: str) -> bool:
-    """False if a test fails, or if none was chosen by name and none passes."""
-    gpus, lanes = torch.cuda.device_count(), 1
+    """Run one stage's tests. Return False if one fails, or if none passes and `expression` is empty."""
+    gpus, workers = torch.cuda.device_count(), 1
     if not alone and is_installed("xdist", "Running tests side by side"):
-        lanes = lanes_for(len(os.sched_getaffinity(0)), torch.cuda.get_device_properties(0).total_memory)
+        workers = workers_for(len(os.sched_getaffinity(0)), torch.cuda.get_device_properties(0).total_memory)
     # CUDA starts more slowly for each GPU that a process can see.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:_MOST_RANKS])
-    print(f"{lanes} at a time{f', of those that match `{expression}`' * bool(expression)}.\n", flush=True)
+    print(f"{workers} at a time{f', of those that match `{expression}`' * bool(expression)}.\n", flush=True)
 
-    lines = Lines(os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8"))
+    reporter = MarkdownReporter(os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8"))
     arguments = ["-m", "gpu", "-k", expression, "-v", "--tb=short", "--no-summary"]
     arguments += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    arguments += [f"--numprocesses={lanes}"] if lanes > 1 else []
+    arguments += [f"--numprocesses={workers}"] if workers > 1 else []
     with contextlib.redirect_stdout(sys.stderr):
-        exit_code = pytest.main([*arguments, *map(str, files(alone))], [lines])
+        exit_code = pytest.main([*arguments, *map(str, files(alone))], [reporter])
     if expression:
         return exit_code in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-    return exit_code == pytest.ExitCode.OK and lines.passed > 0
+    return exit_code == pytest.ExitCode.OK and reporter.passed > 0

@@ -1,4 +1,4 @@
-"""Worker: one stage of gpu_check.py. It prints Markdown, and exits with 1 if a promise does not hold.
+"""Runs one stage of gpu_check.py. A stage prints Markdown, and exits with 1 if a promise does not hold.
 
 A process costs about 5 s of imports and CUDA's start-up, so each benchmark runs only a few of its variants.
 Every size here fits in 6 GiB.
@@ -12,10 +12,11 @@ from datetime import UTC, datetime
 import pynvml
 import torch
 
-import budgets
-import sizing
+from benchlib.launching import MiB, backend_for, is_installed, launch
+from benchlib.tables import print_table
 from gpu_check import NO_GPU_EXIT_CODE
-from launching import MiB, backend_for, is_installed, launch, print_table
+from suites import autotune
+from suites import budget as budget_suite
 
 MEMORY_VARIANTS = [
     "DistributedDataParallel",
@@ -35,11 +36,12 @@ BUDGETS = {
 
 
 def layout(gpus: int) -> dict[str, int]:
-    """The ranks of each benchmark that can have several."""
+    """Return the number of ranks for each stage that can have several."""
     return {"nccl": gpus, "memory": max(gpus, 2), "budget": min(gpus, 2)}
 
 
 def machine() -> None:
+    """Describe the GPUs and the software, or exit if there is no GPU."""
     if not torch.cuda.is_available():
         print(
             f"There is no GPU: torch {torch.__version__} finds none. Check the driver, CUDA_VISIBLE_DEVICES "
@@ -71,6 +73,7 @@ def machine() -> None:
 
 
 def nccl(ranks: int) -> None:
+    """Check each call of the NCCL transport, and time steps and syncs over it."""
     model, steps, rounds = "large", 10, 5
     if "GPUSIM_DIR" in os.environ:
         # This benchmark reads values, which the simulator is slow to compute.
@@ -88,12 +91,13 @@ def nccl(ranks: int) -> None:
 
 
 def memory(ranks: int) -> None:
-    import peaks  # It imports the peers, which would slow every stage.
+    """Check that `average` and `gradient` allocate at most 8 MiB above one device."""
+    from suites import memory as memory_suite  # It imports the peers, which would slow every stage.
 
-    above = peaks.above_one_device("cuda", [], ["large"], MEMORY_VARIANTS, ranks)["large"]
+    above = memory_suite.above_one_device("cuda", [], ["large"], MEMORY_VARIANTS, ranks)["large"]
     backend = backend_for(ranks, torch.cuda.device_count())
     title = f"Peak allocated above one device, on {ranks} ranks over {backend}"
-    print_table(title, {"large": peaks.cells(above, "large")})
+    print_table(title, {"large": memory_suite.cells(above, "large")})
     if backend == "gloo":
         print("\nOver gloo, Paceline keeps its staging and a rule's state on the host.")
     for name in ("Paceline average", "Paceline gradient"):
@@ -101,22 +105,24 @@ def memory(ranks: int) -> None:
 
 
 def finder() -> None:
+    """Check that the batch that the finder chooses trains."""
     workload = "ResNet-50" if is_installed("torchvision", "ResNet-50") else "MLP"
-    settings = sizing.settings_for(workload, steps=10)
-    column = sizing.found_by_paceline([], settings, runs=1)
-    print_table("The batch finder", {sizing.heading(workload): column})
-    for peer in sizing.installed_peers():
-        print_table(peer, {sizing.heading(workload): sizing.found_by_peer([], settings, workload, peer)})
+    settings = autotune.settings_for(workload, steps=10)
+    column = autotune.found_by_paceline([], settings, runs=1)
+    print_table("The batch finder", {autotune.heading(workload): column})
+    for peer in autotune.installed_peers():
+        print_table(peer, {autotune.heading(workload): autotune.found_by_peer([], settings, workload, peer)})
     require(column["It trains"] == "yes", "The batch that was found does not train.")
 
 
 def budget(ranks: int) -> None:
+    """Check that two models stay within their budgets, and that replays give the same results."""
     faults = []
     for name, (package, examples, size, precision, ops) in BUDGETS.items():
         if is_installed(package, name):
             precision = precision if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
-            record = budgets.record_on_gpus([], name, examples, size, ranks, precision)
-            column = {f"{name}, {precision}, batch {examples}, {size}": budgets.cells(record)}
+            record = budget_suite.record_on_gpus([], name, examples, size, ranks, precision)
+            column = {f"{name}, {precision}, batch {examples}, {size}": budget_suite.cells(record)}
             print_table(f"A budget at world size {ranks}", column)
             if record["peak_allocated_bytes"] > record["budget_bytes"]:
                 faults.append(f"{name}'s peak is above the budget.")
@@ -135,9 +141,9 @@ def require(holds: bool, complaint: str) -> None:
 
 def main(stage: str, expression: str) -> None:
     if stage.startswith("tests"):
-        import gpu_tests  # It needs pytest, which the other stages do not.
+        from gpu import pytest_runner  # It needs pytest, which the other stages do not.
 
-        require(gpu_tests.run(stage == "tests-alone", expression), "Not every test has passed.")
+        require(pytest_runner.run(stage == "tests-alone", expression), "Not every test has passed.")
     elif ranks := layout(max(1, torch.cuda.device_count())).get(stage):
         {"nccl": nccl, "memory": memory, "budget": budget}[stage](ranks)
     else:

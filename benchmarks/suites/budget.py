@@ -1,4 +1,4 @@
-"""The suites of memory.budget."""
+"""The suites on memory.budget, beside torch's own ways of recomputing activations."""
 
 import json
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from launching import GiB, MiB, gpu_if_any, launch, print_table
+from benchlib.launching import GiB, MiB, gpu_if_any, launch
+from benchlib.tables import print_table
 
 # The batch, and budgets as shares of the plain peak.
 FULL_SIZE = {"ResNet-50": (184, 0.335, 0.5), "GPT-2": (8, 0.39, 0.5)}
@@ -18,6 +19,7 @@ _KERNELS = "convolution|batch_norm|attention"
 
 
 def budget() -> None:
+    """Compare peaks and extra FLOPs at full size on fake tensors, and time the host's added work."""
     for name, (examples, *shares) in FULL_SIZE.items():
         (found,) = launch("budget_on_fakes.py", name, examples, *shares, ranks=1)
         plain_bytes, plain_flops = found["rows"].pop("plain")
@@ -43,6 +45,7 @@ def budget() -> None:
 
 
 def budget_time() -> None:
+    """Time real forward and backward passes on one CPU thread."""
     columns = {}
     for name, sizes in ON_CPU.items():
         (found,) = launch("budget_steps.py", "real", name, *sizes, ranks=1)
@@ -60,12 +63,13 @@ def budget_time() -> None:
 def record_on_gpus(
     under: list[str], name: str, examples: int, size: str, ranks: int, precision: str = "fp32"
 ) -> dict:
-    """Of the rank that took the most."""
+    """Train under a budget on GPUs, and return the memory record of the rank that took the most."""
     records = launch("budget_steps.py", "gpu", name, examples, size, precision, ranks=ranks, under=under)
     return max(records, key=lambda each: (each["peak_allocated_bytes"], each["process_bytes"] or 0))
 
 
 def cells(record: dict) -> dict[str, str]:
+    """Format a record from `record_on_gpus` as a table's column."""
     budget_bytes, items, shown = record["budget_bytes"], record["items"], "unknown"
     if record["process_bytes"] is not None:
         shown = f"{(record['process_bytes'] - items['context'] - items['communicator']) / budget_bytes:.3f}"
@@ -82,6 +86,7 @@ def cells(record: dict) -> dict[str, str]:
 
 
 def budget_gpu() -> None:
+    """Compare the allocator's and NVML's peaks with the budget."""
     ranks = 1 if torch.cuda.device_count() == 1 else 2
     for label, (_, under) in gpu_if_any().items():
         columns = {

@@ -1,11 +1,12 @@
-"""The suites on what the GPU path costs the host: launches, waits, meetings and processor time."""
+"""The suites on what the GPU path costs the host: launches, waits, host all-gathers and processor time."""
 
 import os
 import subprocess
 from unittest import mock
 
-import host_time as timing
-from launching import SIMULATOR, MiB, launch, print_rows
+from benchlib.launching import SIMULATOR, MiB, launch
+from benchlib.tables import print_rows
+from workers import host_time as timing
 
 DTYPES = ("fp32", "bf16")
 RULES = ("average", "easgd", "downpour", "diloco", "async_easgd", "async_downpour")
@@ -18,6 +19,7 @@ def has_simulator() -> bool:
 
 
 def launches() -> None:
+    """Count what a blocking sync and a gradient step ask of the simulated device."""
     if not has_simulator():
         return
     rows = {}
@@ -59,6 +61,7 @@ def launches() -> None:
 
 
 def host_time() -> None:
+    """Measure the processor time that syncing gradients adds to a step, beside DistributedDataParallel."""
     if not has_simulator():
         return
     rows = {}
@@ -70,11 +73,3 @@ def host_time() -> None:
             timing.OURS: f"+{ours:.2f} ms ({ours / theirs:.2f}x)",
         }
     print_rows("The host's processor time in a step of 144 tensors, simulated device", rows)
-
-
-def frozen() -> None:
-    rows = {
-        case: {name: f"{ms:.2f} ms ({ms / next(iter(times.values())):.2f}x)" for name, ms in times.items()}
-        for case, times in launch("adapter_sync.py")[0].items()
-    }
-    print_rows("One average of an adapter on 2 CPU ranks", rows)

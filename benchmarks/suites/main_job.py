@@ -13,9 +13,10 @@ from pathlib import Path
 
 import torch
 
-import samples
-from launching import HERE, SIMULATOR, print_rows
-from measuring import metrics_in
+from benchlib import sample_data
+from benchlib.launching import ROOT, SIMULATOR_WITH_VALUES
+from benchlib.measuring import metrics_in
+from benchlib.tables import print_rows
 
 RULES, PRECISIONS = ("average", "gradient", "slow_link"), ("fp32", "bf16")
 JOBS = {
@@ -33,7 +34,7 @@ def losses_of(folder: Path, name: str, job: list[str], under: list[str]) -> tupl
     """Run the job on 2 ranks, and return rank 0's first loss and the mean of its later half."""
     script, *overrides = job
     torchrun = [sys.executable, "-m", "paceline.loopback", "--nproc-per-node=2"]
-    command = [*under, *torchrun, HERE.parent / "examples" / script, *overrides, f"run_dir={name}"]
+    command = [*under, *torchrun, ROOT / "examples" / script, *overrides, f"run_dir={name}"]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     ended = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True)
     if ended.returncode:
@@ -45,12 +46,13 @@ def losses_of(folder: Path, name: str, job: list[str], under: list[str]) -> tupl
 
 
 def main_job() -> None:
+    """Check that each example's loss over NCCL ends near its loss on CPU ranks."""
     is_real = torch.cuda.device_count() > 1
-    under, rows = [] if is_real else [word for word in SIMULATOR if word != "--no-values"], {}
+    under, rows = [] if is_real else SIMULATOR_WITH_VALUES, {}
     with tempfile.TemporaryDirectory() as name:
-        samples.write_text((folder := Path(name)) / "text.txt", 300)
-        samples.save_tiny_gpt2(folder / "tiny")
-        samples.write_images(folder / "photos", 108)
+        sample_data.write_text((folder := Path(name)) / "text.txt", 300)
+        sample_data.save_tiny_gpt2(folder / "tiny")
+        sample_data.write_images(folder / "photos", 108)
         for (example, job), rule in itertools.product(JOBS.items(), RULES):
             job, row = [*job, f"sync={rule}", "memory.baseline=false"], f"{example}, {rule}"
             first, expected = losses_of(folder, f"{example}-{rule}", [*job, "device=cpu"], [])

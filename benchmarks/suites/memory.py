@@ -1,22 +1,24 @@
-"""The suite on peak memory, of which a part can be chosen."""
+"""The suite on peak memory above training on one device, beside the peers."""
 
 import torch
 
-import models
-import peak_memory
-from launching import LOOPBACK_ONLY, MiB, can_run, gpu_if_any, launch, print_table
+from benchlib import models
+from benchlib.launching import LOOPBACK_ONLY, MiB, can_run, gpu_if_any, launch
+from benchlib.tables import print_table
+from workers import peak_memory
 
 ALONE, *VARIANTS = peak_memory.VARIANTS
 
 
 def matching(names: list[str], words: tuple[str, ...]) -> list[str]:
+    """Return the names that contain any of the words, or all of them if none does."""
     return [name for name in names if any(word in name for word in words)] or names
 
 
 def above_one_device(
     device: str, under: list[str], model_names: list[str], variants: list[str], ranks: int = 2
 ) -> dict[str, dict[str, int]]:
-    """Bytes by model and variant, on the rank that took the most."""
+    """Return the peak bytes above one device's, by model and variant, on the rank that took the most."""
     # Peers leave state behind in a process, so each gets its own.
     launches, shared = [], [ALONE]
     for name in variants:
@@ -40,12 +42,13 @@ def above_one_device(
 
 
 def cells(above: dict[str, int], model: str) -> dict[str, str]:
+    """Format each variant's bytes, in MiB and as a multiple of the parameters' size."""
     size = models.size_bytes(models.build(model))
     return {name: f"{extra / MiB:.1f} MiB ({extra / size:.2f} P)" for name, extra in above.items()}
 
 
 def memory(*words: str) -> None:
-    """Words choose among the variants, the models and the devices. Where none matches, all are run."""
+    """Print the peaks. Words choose among the variants, models and devices. Where none matches, all run."""
     model_names, variants = matching(list(models.SHAPES), words), matching(VARIANTS, words)
     columns = {}
     for label, (device, under) in ({"CPU": ("cpu", [])} | gpu_if_any()).items():

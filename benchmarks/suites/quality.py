@@ -1,23 +1,25 @@
-"""Suites on how well each rule trains the example's byte model: at equal samples, and against the clock."""
+"""The suites on how well each rule trains the example's byte model: at equal samples, and in equal time."""
 
 import json
 import math
 import statistics
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import loss_curves
-from launching import LOOPBACK_ONLY, SHAPED_LINK, can_run, launch, print_rows
+from benchlib import loss_curves
+from benchlib.launching import LOOPBACK_ONLY, ROOT, SHAPED_LINK, can_run, launch
+from benchlib.tables import print_rows
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 DDP, COMPRESSED, SLOW_LINK = "DistributedDataParallel", "compressed_gradient", "slow_link"
 # The learning rates and the presets were tuned on seeds from 100 up.
 SEEDS, RANKS = (0, 1, 2), (2, 4)
 SMALL_MODEL = {"width": 64, "length": 32, "batch": 16}
-SHORT_STEPS, LONG_STEPS, TWIN_STEPS, SCORES = 400, 1000, 40, 10
+SHORT_STEPS, LONG_STEPS, EQUIVALENCE_STEPS, SCORES = 400, 1000, 40, 10
 
 
 class Method(NamedTuple):
+    """A way to train: Paceline's `sync` settings or a peer's arguments, with a learning rate."""
+
     lr: float
     sync: dict[str, Any]
     peer: str | None = None
@@ -26,6 +28,8 @@ class Method(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The loss curve of one training run, and the bytes that a rank sent."""
+
     # Each score's step, seconds of training and held-out loss.
     curve: list[tuple[int, float, float]]
     sent_bytes: float
@@ -59,17 +63,20 @@ VARIANTS = {
 }
 PRESETS = (SLOW_LINK, COMPRESSED)
 ON_EVERY_SEED = {name: RULES[name] for name in (DDP, *PRESETS)}
-TWINS = {"average": "accelerate_local_sgd", "diloco": "torchft_diloco"}
+EQUIVALENT_PEERS = {"average": "accelerate_local_sgd", "diloco": "torchft_diloco"}
 
 
 def train(trials: list[dict[str, Any]], ranks: int, under: list[str] | None = None) -> list[Outcome]:
-    """One launch takes them all, since starting ranks costs as much as a short run."""
+    """Run all the trials in one launch, since starting ranks costs as much as a short run."""
     results = launch("byte_training.py", *map(json.dumps, trials), ranks=ranks, under=under)[0]
     return [Outcome(**result) for result in results]
 
 
 def at_equal_samples(methods: dict[str, Method], steps: int, ranks: int) -> Outcomes:
-    """The presets and their peer get every seed, and the others the first. Only that one leaves a curve."""
+    """Train with each method. The presets and their peer get every seed, and the others only the first.
+
+    Only the first seed is scored along the way.
+    """
     runs = [(name, seed) for name in methods for seed in (SEEDS if name in ON_EVERY_SEED else SEEDS[:1])]
     trials = []
     for name, seed in runs:
@@ -117,22 +124,31 @@ def draw_losses(short: dict[int, Outcomes], long: dict[int, Outcomes]) -> None:
     loss_curves.draw(DOCS / "loss-by-step.svg", panels, "step")
 
 
-def check_twins() -> None:
-    """Peers that do a rule's arithmetic, and so need no rows of their own."""
+def compare_equivalent_peers() -> None:
+    """Compare losses with peers that do the same arithmetic as a rule, and so need no rows of their own."""
     if not can_run(LOOPBACK_ONLY, "The comparison with Accelerate and torchft"):
         return
-    shared = SMALL_MODEL | {"lr": DDP_LR, "seed": SEEDS[0], "steps": TWIN_STEPS, "score_every": TWIN_STEPS}
-    trials = [shared | {"sync": {"name": rule}} for rule in TWINS]
-    trials += [shared | {"peer": peer, "sync": {"every": 10}} for peer in TWINS.values()]
+    shared = SMALL_MODEL | {
+        "lr": DDP_LR,
+        "seed": SEEDS[0],
+        "steps": EQUIVALENCE_STEPS,
+        "score_every": EQUIVALENCE_STEPS,
+    }
+    trials = [shared | {"sync": {"name": rule}} for rule in EQUIVALENT_PEERS]
+    trials += [shared | {"peer": peer, "sync": {"every": 10}} for peer in EQUIVALENT_PEERS.values()]
     losses = [f"{outcome.loss:.5f}" for outcome in train(trials, 2, LOOPBACK_ONLY)]
-    rows = {rule: {"Paceline": losses[at], "Peer": losses[len(TWINS) + at]} for at, rule in enumerate(TWINS)}
+    rows = {
+        rule: {"Paceline": losses[at], "Peer": losses[len(EQUIVALENT_PEERS) + at]}
+        for at, rule in enumerate(EQUIVALENT_PEERS)
+    }
     print_rows(
-        f"Held-out loss after {TWIN_STEPS} steps, beside Accelerate's LocalSGD and torchft's DiLoCo", rows
+        f"Held-out loss after {EQUIVALENCE_STEPS} steps, beside Accelerate's LocalSGD and torchft's DiLoCo",
+        rows,
     )
 
 
 def quality() -> None:
-    """Also redraws docs/loss-by-step.svg."""
+    """Compare held-out losses at equal samples, and redraw docs/loss-by-step.svg."""
     short = {ranks: at_equal_samples(RULES | VARIANTS, SHORT_STEPS, ranks) for ranks in RANKS}
     long = {ranks: at_equal_samples(ON_EVERY_SEED, LONG_STEPS, ranks) for ranks in RANKS}
     for preset in PRESETS:
@@ -145,10 +161,10 @@ def quality() -> None:
     rows = {name: on_first_seed(name, short) for name in RULES | VARIANTS}
     print_rows(f"Held-out loss after {SHORT_STEPS} steps, on one seed", rows)
     draw_losses(short, long)
-    check_twins()
+    compare_equivalent_peers()
 
 
-class Race(NamedTuple):
+class TimedCase(NamedTuple):
     """A model and batch, and DistributedDataParallel's steps. `lrs` are its rate and the local rules'."""
 
     model: dict[str, int]
@@ -156,29 +172,29 @@ class Race(NamedTuple):
     lrs: tuple[float, float]
 
 
-RACES = {
-    "width 384": Race({"width": 384, "length": 32, "batch": 2, "held_out": 256}, 300, (7e-4, 1e-3)),
-    "the example's size": Race({"width": 64, "length": 64, "batch": 32}, 150, (6e-3, 6e-3)),
+TIMED_CASES = {
+    "width 384": TimedCase({"width": 384, "length": 32, "batch": 2, "held_out": 256}, 300, (7e-4, 1e-3)),
+    "the example's size": TimedCase({"width": 64, "length": 64, "batch": 32}, 150, (6e-3, 6e-3)),
 }
-RIVALS = {
+TIMED_RULES = {
     SLOW_LINK: {"name": SLOW_LINK},
     f"{SLOW_LINK}, every 10, overlap 2": {"name": SLOW_LINK, "every": 10, "overlap_steps": 2},
 }
 # On the peer's own schedule, a rule that ends a hair above its loss would never reach it.
-RIVAL_STEPS_SHARE = 1.1
+EXTRA_STEPS_FACTOR = 1.1
 
 
-def run_race(race: Race, seed: int = SEEDS[0]) -> dict[str, Outcome]:
-    shared = race.model | {"seed": seed, "score_every": race.steps // SCORES}
-    peer = {"peer": "ddp", "sync": {}, "lr": race.lrs[0], "steps": race.steps}
-    rival = {"lr": race.lrs[1], "steps": round(race.steps * RIVAL_STEPS_SHARE)}
-    trials = [shared | peer, *(shared | rival | {"sync": sync} for sync in RIVALS.values())]
-    trials.append(shared | rival | {"sync": {"name": COMPRESSED}, "lr": peer["lr"]})
-    return dict(zip([DDP, *RIVALS, COMPRESSED], train(trials, ranks=1, under=SHAPED_LINK), strict=True))
+def run_timed_case(case: TimedCase, seed: int = SEEDS[0]) -> dict[str, Outcome]:
+    shared = case.model | {"seed": seed, "score_every": case.steps // SCORES}
+    peer = {"peer": "ddp", "sync": {}, "lr": case.lrs[0], "steps": case.steps}
+    ours = {"lr": case.lrs[1], "steps": round(case.steps * EXTRA_STEPS_FACTOR)}
+    trials = [shared | peer, *(shared | ours | {"sync": sync} for sync in TIMED_RULES.values())]
+    trials.append(shared | ours | {"sync": {"name": COMPRESSED}, "lr": peer["lr"]})
+    return dict(zip([DDP, *TIMED_RULES, COMPRESSED], train(trials, ranks=1, under=SHAPED_LINK), strict=True))
 
 
 def against_clock(own: Outcome, ddp: Outcome) -> dict[str, str]:
-    """The time is that of the first score at or under the peer's last, with no interpolation."""
+    """Format the time to the peer's last loss: that of the first score at or under it, not interpolated."""
     steps, seconds, _ = own.curve[-1]
     reached_s = next((at_s for _, at_s, loss in own.curve if loss <= ddp.loss), math.inf)
     share = reached_s / ddp.curve[-1][1]
@@ -191,12 +207,12 @@ def against_clock(own: Outcome, ddp: Outcome) -> dict[str, str]:
 
 
 def time_to_loss() -> None:
-    """Also redraws docs/loss-by-time.svg."""
+    """Compare the time to a loss over the slow link, and redraw docs/loss-by-time.svg."""
     if not can_run(SHAPED_LINK, "The time to a loss"):
         return
     rows, panels = {}, {}
-    for title, race in RACES.items():
-        outcomes = run_race(race)
+    for title, case in TIMED_CASES.items():
+        outcomes = run_timed_case(case)
         rows |= {f"{title}: {name}": against_clock(own, outcomes[DDP]) for name, own in outcomes.items()}
         panels[f"Held-out loss: {title}"] = {
             name: [(seconds, loss) for _, seconds, loss in own.curve] for name, own in outcomes.items()

@@ -1,11 +1,9 @@
 """The suites on the speed of syncs, on one host and over a link of 1 Gbit/s."""
 
-import gradient_step
-import models
-import sync_scaling
-import sync_time
-import training_share
-from launching import LOOPBACK_ONLY, SHAPED_LINK, MiB, against_first, can_run, launch, print_rows, print_table
+from benchlib import models
+from benchlib.launching import LOOPBACK_ONLY, SHAPED_LINK, MiB, can_run, launch
+from benchlib.tables import against_first, print_rows, print_table
+from workers import gradient_step, sync_scaling, sync_time, training_share
 
 LINK_BITS_PER_S = 1e9
 
@@ -21,12 +19,14 @@ def print_syncs(title: str, times_by_model: dict[str, dict[str, float]]) -> None
 
 
 def sync() -> None:
+    """Time one average beside the peers'."""
     under = LOOPBACK_ONLY if can_run(LOOPBACK_ONLY, "torchft") else None
     times = launch("sync_time.py", "average", under=under)[0]
     print_syncs("One averaging sync on 2 CPU ranks, and its speed-up over torch's averager", times)
 
 
 def diloco() -> None:
+    """Time one DiLoCo sync beside torchft's."""
     if can_run(LOOPBACK_ONLY, "torchft"):
         times = launch("sync_time.py", "diloco", under=LOOPBACK_ONLY)[0]
         print_syncs("One DiLoCo sync on 2 CPU ranks, and its speed-up over torchft", times)
@@ -43,6 +43,7 @@ def print_steps(title: str, times_by_model: dict[str, dict[str, float]]) -> None
 
 
 def gradient() -> None:
+    """Time a step that syncs gradients beside DistributedDataParallel's."""
     print_steps("A training step on 2 CPU ranks", launch("gradient_step.py", "host")[0])
     if can_run(SHAPED_LINK, "The shaped link"):
         times = launch("gradient_step.py", "link", ranks=1, under=SHAPED_LINK)[0]
@@ -50,6 +51,7 @@ def gradient() -> None:
 
 
 def link() -> None:
+    """Time one average over the slow link, and count its bytes."""
     if not can_run(SHAPED_LINK, "The shaped link"):
         return
     (found,) = launch("sync_time.py", "link", ranks=1, under=SHAPED_LINK)
@@ -69,6 +71,7 @@ def link() -> None:
 
 
 def overlap() -> None:
+    """Measure the share of wall time that is spent training, over the slow link."""
     if not can_run(SHAPED_LINK, "The shaped link"):
         return
     rows = {}
@@ -85,6 +88,7 @@ def overlap() -> None:
 
 
 def scaling() -> None:
+    """Time one average by the model's size, its number of tensors and the number of ranks."""
     base, *others = sync_scaling.SHAPES
     rows: dict[str, dict[str, str]] = {}
     for ranks, shapes in ((2, [base, *others]), (4, [base]), (8, [base])):
@@ -99,3 +103,18 @@ def scaling() -> None:
             }
     by_transport = sorted(rows.items(), key=lambda row: row[0].partition(",")[0], reverse=True)
     print_rows("One blocking average on one host", dict(by_transport))
+
+
+def slow_rank() -> None:
+    """Time an epoch under synchronous and asynchronous rules, when one rank is slow."""
+    times = launch("slow_rank.py")[0]
+    print_table("A pass on 2 CPU ranks, of which one is four times slower", {"time": against_first(times)})
+
+
+def frozen() -> None:
+    """Time the average of an adapter, alone and beside frozen weights."""
+    rows = {
+        case: {name: f"{ms:.2f} ms ({ms / next(iter(times.values())):.2f}x)" for name, ms in times.items()}
+        for case, times in launch("sync_time.py", "adapter")[0].items()
+    }
+    print_rows("One average of an adapter on 2 CPU ranks", rows)

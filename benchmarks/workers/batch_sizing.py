@@ -1,12 +1,15 @@
-"""Worker: Lightning's or Accelerate's batch finder on a workload, within the same limit as Paceline's."""
+"""Worker: runs Lightning's or Accelerate's batch finder (`peer`), or Paceline's peak predictor (`predict`)."""
 
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 
-from measuring import hand_back
-from workloads import WORKLOADS, loss_of
+from benchlib.measuring import write_result
+from benchlib.workloads import WORKLOADS, loss_of
+from paceline.autotune.calibration import Calibration
+from paceline.autotune.trial import Trial, run_trial
 
 STEPS_IN_A_TRIAL = 3
 
@@ -60,14 +63,25 @@ def accelerate(model, make_batch, tried: list[int], most: int) -> int:
     return train()
 
 
-def main(peer: str, workload: str, limit_mib: str, most: str) -> None:
+def find_with_peer(peer: str, workload: str, limit_mib: str, most: str) -> dict[str, int]:
+    """Return the batch that a peer finds and its number of trials, within the same limit as Paceline's."""
     free_bytes, device_bytes = torch.cuda.mem_get_info()
     context_bytes = device_bytes - free_bytes
     torch.cuda.set_per_process_memory_fraction((0.99 * int(limit_mib) * 2**20 - context_bytes) / device_bytes)
     build, make_batch = WORKLOADS[workload]
     find, tried = {"Lightning": lightning, "Accelerate": accelerate}[peer], []
-    hand_back({"batch_size": find(build(), make_batch, tried, int(most)), "trials": len(tried)})
+    return {"batch_size": find(build(), make_batch, tried, int(most)), "trials": len(tried)}
+
+
+def predict_peak(batch_size: str, *overrides: str) -> tuple[int, str]:
+    """Calibrate sized_training.py, and return its predicted peak at that batch size and the method used."""
+    command = [sys.executable, str(Path(__file__).with_name("sized_training.py")), *overrides]
+    with tempfile.NamedTemporaryFile() as log:
+        calibration, failure = run_trial(command, Trial("calibration"), Calibration, Path(log.name), 3600)
+    if calibration is None or not calibration.curves:
+        sys.exit(str(failure))
+    return calibration.peak_bytes(int(batch_size)), calibration.method
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    write_result({"peer": find_with_peer, "predict": predict_peak}[sys.argv[1]](*sys.argv[2:]))

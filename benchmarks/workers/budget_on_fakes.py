@@ -8,7 +8,8 @@ import torch
 from torch._functorch import config as partitioner
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from measuring import hand_back
+from benchlib.budget_models import MODEL_CASES, by_block, copy_sharing_weights, in_segments
+from benchlib.measuring import write_result
 from paceline.autotune.recorder import Recorder
 from paceline.memory.tensor_meter import OpWatcher
 from paceline.recompute.costs import cost_of
@@ -18,14 +19,15 @@ from paceline.recompute.ops import kind_of
 from paceline.recompute.planner import Planner
 from paceline.recompute.review import target_of
 from paceline.records.budget import Start
-from recomputing import SUBJECTS, by_block, in_segments, twin_of
 
 CPU = torch.device("cpu")
 
 
-class Bench:
+class FakeTensorStep:
+    """A model and a batch of fake tensors, whose forward and backward pass can be measured."""
+
     def __init__(self, name: str, examples: int) -> None:
-        self.model, batch, self._loss_fn = SUBJECTS[name](examples)
+        self.model, batch, self._loss_fn = MODEL_CASES[name](examples)
         self.fakes, self._examples = FakeTensorMode(allow_non_fake_inputs=True), examples
         # The cache would keep every storage that the tape has made a view of.
         self.fakes.cache_enabled = False
@@ -38,56 +40,54 @@ class Bench:
         self._state = [*self.model.parameters(), *self.model.buffers()]
 
     def measure(
-        self, model: torch.nn.Module, budget_bytes: int = 0, route: CompiledPlan | None = None
+        self, model: torch.nn.Module, budget_bytes: int = 0, compiled_plan: CompiledPlan | None = None
     ) -> tuple[int, float]:
-        """With a budget and no route it is a first step, which leaves `trace`."""
+        """Return the peak bytes and FLOPs. With a budget and no plan it is a first step, and sets `trace`."""
         self.model.zero_grad()
         meter, counter, flops = Recorder(CPU), OpWatcher(), []
         meter.is_fake = True
         meter.include([*self._state, *self._batch])
-        start, pilot = Start(meter.live_bytes, 0, 0), PlanExecutor(Gauge(CPU, meter), budget_bytes)
+        start, executor = Start(meter.live_bytes, 0, 0), PlanExecutor(Gauge(CPU, meter), budget_bytes)
         if budget_bytes:
-            pilot.follow(route, 0) if route else pilot.explore()
-            pilot.checks = False
-            pilot.begin()
+            executor.follow(compiled_plan, 0) if compiled_plan else executor.explore()
+            executor.checks = False
+            executor.begin()
         meter.start()
         counter.start(lambda op, *call: flops.append(cost_of(op, kind_of(op), *call).flops))
         with self.fakes:
-            with pilot.tape.recording() if budget_bytes else torch.enable_grad():
+            with executor.tape.recording() if budget_bytes else torch.enable_grad():
                 loss = self._loss_fn(model, self._batch)
             loss.backward()
-        if pilot.scout:
-            self.trace = pilot.scout.trace("run.step", self._examples, start, self._state)
-        pilot.close(has_failed=False)
+        if executor.scout:
+            self.trace = executor.scout.trace("run.step", self._examples, start, self._state)
+        executor.close(has_failed=False)
         counter.stop()
         return meter.peak_bytes, sum(flops)
 
     def compiled(self, share: float) -> tuple[int, float]:
-        """Partitioned by min-cut and run op by op, since Inductor cannot run on fake tensors."""
+        """Measure torch.compile's min-cut partition, run op by op since Inductor cannot use fake tensors."""
         torch.compiler.reset()
         with partitioner.patch(activation_memory_budget=share):
-            return self.measure(torch.compile(twin_of(self.model), backend="aot_eager"))
+            return self.measure(torch.compile(copy_sharing_weights(self.model), backend="aot_eager"))
 
 
 def main(name: str, examples: str, *shares: str) -> None:
-    bench = Bench(name, int(examples))
-    rows = {"plain": (plain := bench.measure(bench.model))}
+    step = FakeTensorStep(name, int(examples))
+    rows = {"plain": (plain := step.measure(step.model))}
     seconds, plans = {}, {}
     for share in shares:
         budget_bytes = int(float(share) * plain[0])
-        rows[f"Paceline at {share}, first step"] = bench.measure(bench.model, budget_bytes)
-        started_s, planner = time.perf_counter(), Planner(bench.trace)
+        rows[f"Paceline at {share}, first step"] = step.measure(step.model, budget_bytes)
+        started_s, planner = time.perf_counter(), Planner(step.trace)
         plan = planner.plan(planner.cheapest(target_of(budget_bytes)))
         seconds[share], plans[share] = time.perf_counter() - started_s, asdict(plan)
-        rows[f"Paceline at {share}"] = bench.measure(bench.model, budget_bytes, CompiledPlan(plan))
-    rows["checkpoint on each block"] = bench.measure(by_block(bench.model))
+        rows[f"Paceline at {share}"] = step.measure(step.model, budget_bytes, CompiledPlan(plan))
+    rows["checkpoint on each block"] = step.measure(by_block(step.model))
     for segments in (4, 6):
-        rows[f"checkpoint_sequential, {segments} segments"] = bench.measure(
-            in_segments(bench.model, segments)
-        )
+        rows[f"checkpoint_sequential, {segments} segments"] = step.measure(in_segments(step.model, segments))
     for share in (0.5, 0.3):
-        rows[f"torch.compile, activation budget {share}"] = bench.compiled(share)
-    hand_back({"rows": rows, "seconds": seconds, "plans": plans})
+        rows[f"torch.compile, activation budget {share}"] = step.compiled(share)
+    write_result({"rows": rows, "seconds": seconds, "plans": plans})
 
 
 if __name__ == "__main__":

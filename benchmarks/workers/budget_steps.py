@@ -17,14 +17,14 @@ from pathlib import Path
 import torch
 
 import paceline
-from measuring import hand_back, kept_run
+from benchlib.budget_models import MODEL_CASES, ModelCase, by_block
+from benchlib.measuring import kept_run, write_result
 from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.values import Recipe
 from paceline.records.budget import SavedPlan, SavedPlans
 from paceline.records.files import write_json
 from paceline.records.schema import read_record, restore
-from recomputing import SUBJECTS, Subject, by_block
 
 _STEPS_TO_SETTLE = 4
 
@@ -33,27 +33,27 @@ def held_bytes(model: torch.nn.Module, batch: tuple[torch.Tensor, ...]) -> int:
     return sum(each.nbytes for each in (*model.parameters(), *model.buffers(), *batch))
 
 
-def peak_of(subject: Subject, model: torch.nn.Module) -> int:
+def peak_of(case: ModelCase, model: torch.nn.Module) -> int:
     model.zero_grad()
     with paceline.track_memory() as meter:
-        subject.loss_fn(model, subject.batch).backward()
-    return meter.peak_bytes + held_bytes(model, subject.batch)
+        case.loss_fn(model, case.batch).backward()
+    return meter.peak_bytes + held_bytes(model, case.batch)
 
 
-def interleave(subject: Subject, budget_bytes: int, rounds: int, folder: str) -> dict:
-    """The median seconds of each way's forward and backward pass, and the budget's peak beside its plan's."""
+def interleave(case: ModelCase, budget_bytes: int, rounds: int, folder: str) -> dict:
+    """Return each way's median seconds for forward and backward, and the budget's real and planned peak."""
     config = paceline.Config(
         run_dir=folder, device="cpu", sync=paceline.NoSync(), memory={"budget": f"{budget_bytes}B"}
     )
-    model, batch, loss_fn = subject
+    model, batch, loss_fn = case
     with paceline.Run(config) as run:
         run.attach(model)
         ways = {"plain": model, "checkpoint": by_block(model), "Paceline": model}
-        chance = random.Random(0)
-        timed = [way for _ in range(rounds) for way in chance.sample([*ways], len(ways))]
+        rng = random.Random(0)
+        timed = [way for _ in range(rounds) for way in rng.sample([*ways], len(ways))]
         order = ["Paceline"] * _STEPS_TO_SETTLE + timed + ["Paceline"]
         seconds = {way: [] for way in ways}
-        for way, batch in zip(order, run.batches(subject.batch for _ in order), strict=False):
+        for way, batch in zip(order, run.batches(case.batch for _ in order), strict=False):
             model.zero_grad()
             is_last = run.steps == len(order) - 1
             with paceline.track_memory() if is_last else contextlib.nullcontext() as meter:
@@ -70,36 +70,39 @@ def interleave(subject: Subject, budget_bytes: int, rounds: int, folder: str) ->
 
 
 def real(name: str, examples: str, length: str, rounds: str) -> dict:
-    """The budget is 2% above the peak that per-block checkpointing reaches."""
-    subject = SUBJECTS[name](int(examples), int(length))
-    plain_bytes, peer_bytes = peak_of(subject, subject.model), peak_of(subject, by_block(subject.model))
+    """Time the three ways, with a budget 2% above the peak that per-block checkpointing reaches."""
+    case = MODEL_CASES[name](int(examples), int(length))
+    plain_bytes, peer_bytes = peak_of(case, case.model), peak_of(case, by_block(case.model))
     with tempfile.TemporaryDirectory() as folder:
-        figures = interleave(subject, int(1.02 * peer_bytes), int(rounds), folder)
+        figures = interleave(case, int(1.02 * peer_bytes), int(rounds), folder)
     return figures | {"plain_bytes": plain_bytes, "checkpoint_bytes": peer_bytes}
 
 
 def tiny(name: str, path: str) -> dict:
-    """The full-size model's ops and plan, on tensors so small that only the host's work is left."""
-    subject = SUBJECTS[name](2, 32 if name == "ResNet-50" else 8, is_tiny=True)
-    plan = carried_over(restore(SavedPlan, json.loads(Path(path).read_text())), subject)
+    """Time the full-size model's ops and plan on tensors so small that only the host's work is left."""
+    case = MODEL_CASES[name](2, 32 if name == "ResNet-50" else 8, is_tiny=True)
+    plan = carried_over(restore(SavedPlan, json.loads(Path(path).read_text())), case)
     plans = SavedPlans(2 * plan.choice.chosen.peak_bytes, [plan])
     with tempfile.TemporaryDirectory() as folder:
         write_json(saved := Path(folder, "budget.json"), asdict(plans))
-        figures = interleave(subject, plans.budget_bytes, 100, folder)
+        figures = interleave(case, plans.budget_bytes, 100, folder)
         assert read_record(SavedPlans, saved) == plans, "The run made a plan of its own."
     return figures | {"dropped": len(plan.dropped)}
 
 
-def carried_over(plan: SavedPlan, subject: Subject) -> SavedPlan:
-    """On fake tensors transformers builds a mask that it otherwise leaves out, so the ops are matched up."""
-    pilot = PlanExecutor(Gauge(torch.device("cpu")), sys.maxsize)
-    pilot.explore()
-    pilot.begin()
-    with pilot.tape.recording():
-        loss = subject.loss_fn(subject.model, subject.batch)
+def carried_over(plan: SavedPlan, case: ModelCase) -> SavedPlan:
+    """Return the plan from fake tensors, renumbered for the ops that this model really runs.
+
+    The two differ because on fake tensors transformers builds a mask that it otherwise leaves out.
+    """
+    executor = PlanExecutor(Gauge(torch.device("cpu")), sys.maxsize)
+    executor.explore()
+    executor.begin()
+    with executor.tape.recording():
+        loss = case.loss_fn(case.model, case.batch)
     loss.backward()
-    names = [op.name for op in pilot.scout.trace("", 2, plan.start, []).ops]
-    pilot.close(has_failed=False)
+    names = [op.name for op in executor.scout.trace("", 2, plan.start, []).ops]
+    executor.close(has_failed=False)
     blocks = SequenceMatcher(
         None, [name for name, _ in plan.ops], names, autojunk=False
     ).get_matching_blocks()
@@ -121,21 +124,22 @@ def _forward_line() -> int:
 
 
 def count_replays() -> Counter[str]:
-    """Returns a count by op, which every later replay in this process adds to."""
+    """Return a count by op, which every later replay in this process adds to."""
     counts, replay = Counter[str](), PlanExecutor.replay
 
-    def counted(pilot: PlanExecutor, recipe: Recipe, call: Callable[[], object]) -> object:
+    def counted(executor: PlanExecutor, recipe: Recipe, call: Callable[[], object]) -> object:
         counts[recipe.kind.name] += 1
-        return replay(pilot, recipe, call)
+        return replay(executor, recipe, call)
 
     PlanExecutor.replay = counted
     return counts
 
 
 def on_gpu(name: str, examples: str, budget: str, precision: str) -> dict:
+    """Train under a budget, and return this rank's memory record with its driver requests and replays."""
     sync, replays = paceline.Average(every=3, check_finite=False), count_replays()
     with kept_run("run", device="cuda", sync=sync, precision=precision, memory={"budget": budget}) as run:
-        model, batch, loss_fn = SUBJECTS[name](int(examples))
+        model, batch, loss_fn = MODEL_CASES[name](int(examples))
         if precision != "fp32":
             model.to(memory_format=torch.channels_last)
         run.attach(model.to(run.device), torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9))
@@ -152,4 +156,4 @@ def on_gpu(name: str, examples: str, budget: str, precision: str) -> dict:
 
 
 if __name__ == "__main__":
-    hand_back({"real": real, "tiny": tiny, "gpu": on_gpu}[sys.argv[1]](*sys.argv[2:]))
+    write_result({"real": real, "tiny": tiny, "gpu": on_gpu}[sys.argv[1]](*sys.argv[2:]))

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,10 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader, TensorDataset
 
-import torchft_peer
-from measuring import hand_back, kept_run, metrics_in
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from benchlib import peers
+from benchlib.measuring import kept_run, metrics_in, write_result
 from text_data import load_examples
 from train_bytes import ByteTransformer
 
@@ -39,6 +36,8 @@ LR_WARMUP_STEPS = 20
 
 @dataclass(kw_only=True)
 class Trial:
+    """The settings of one training run."""
+
     # A key of PEERS, or None for Paceline.
     peer: str | None = None
     # Paceline's `sync` keys, or the peer's arguments.
@@ -55,7 +54,7 @@ class Trial:
 
 
 class Training:
-    """What every method starts from, and the curve that it leaves."""
+    """The model, data and optimizer that every method starts from, and the loss curve that it records."""
 
     def __init__(self, trial: Trial) -> None:
         torch.manual_seed(trial.seed)
@@ -63,7 +62,7 @@ class Training:
         self.trial = trial
         self.train_set = TensorDataset(*train_set[: trial.steps * trial.batch])
         self.valid_set = TensorDataset(*valid_set[: trial.held_out])
-        assert len(self.train_set) == trial.steps * trial.batch, "The text is too short for one pass."
+        assert len(self.train_set) == trial.steps * trial.batch, "The text is too short for one epoch."
         self.model = self.build_model()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=trial.lr, fused=True)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -84,7 +83,7 @@ class Training:
         self._started_s = time.perf_counter()
 
     def record(self, step: int, score: Callable[[], float]) -> None:
-        """The clock runs until the slowest rank is here, and stands still while they score."""
+        """Add a score to the curve. The clock runs until the slowest rank is here, and stops for scoring."""
         dist.barrier()
         paused_s = time.perf_counter()
         self.curve.append((step, paused_s - self._started_s, score()))
@@ -97,7 +96,7 @@ def loss_of(model: nn.Module, batch: list[Tensor]) -> Tensor:
 
 
 def with_paceline(training: Training, name: str) -> float:
-    """Like every method, it returns the bytes that a rank sent, on average."""
+    """Train with Paceline. Like every method here, return the mean of the bytes that each rank sent."""
     trial, model, ranks = training.trial, training.model, dist.get_world_size()
     data = {"batch_size": trial.batch // ranks, "shuffle": False}
     with kept_run(name, device="cpu", seed=trial.seed, sync=trial.sync, data=data) as run:
@@ -118,7 +117,7 @@ def with_paceline(training: Training, name: str) -> float:
 
 
 def score_mean(training: Training) -> float:
-    """The held-out loss of the ranks' mean weights, which is what `run.evaluate` scores too."""
+    """Return the held-out loss of the ranks' mean weights, which is what `run.evaluate` scores too."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     model = training.build_model().eval()
     with torch.no_grad():
@@ -132,7 +131,7 @@ def score_mean(training: Training) -> float:
 
 
 def train_plainly(training: Training, model: nn.Module, step: Callable[[], object]) -> None:
-    """A peer's loop, over the batches that Paceline would deal to this rank."""
+    """Run a peer's loop over the batches that Paceline would give this rank."""
     trial, rank, ranks = training.trial, dist.get_rank(), dist.get_world_size()
     size = trial.batch // ranks
     training.start_clock()
@@ -147,6 +146,7 @@ def train_plainly(training: Training, model: nn.Module, step: Callable[[], objec
 
 
 def ring_bytes(training: Training, all_reduces: int) -> float:
+    """Return the bytes that a rank sends in that many ring all-reduces of the parameters."""
     ranks = dist.get_world_size()
     return all_reduces * 2 * (ranks - 1) / ranks * training.parameter_bytes
 
@@ -185,7 +185,7 @@ def accelerate_local_sgd(training: Training, every: int) -> float:
 
 
 def torchft_diloco(training: Training, every: int) -> float:
-    with torchft_peer.diloco(training.model, training.optimizer, every):
+    with peers.torchft_diloco(training.model, training.optimizer, every):
         train_plainly(training, training.model, training.optimizer.step)
     return ring_bytes(training, training.trial.steps // every)
 
@@ -203,7 +203,7 @@ def main(*trials: str) -> None:
     # Denormal numbers would slow some runs on a CPU, whatever their method.
     torch.set_flush_denormal(True)
     dist.init_process_group("gloo")
-    hand_back([outcome_of(Trial(**json.loads(trial)), f"trial{at}") for at, trial in enumerate(trials)])
+    write_result([outcome_of(Trial(**json.loads(trial)), f"trial{at}") for at, trial in enumerate(trials)])
     dist.destroy_process_group()
 
 

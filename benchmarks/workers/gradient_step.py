@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import models
 import paceline
-from drifting import require_close
-from measuring import hand_back, interleaved_ms, scratch_run
+from benchlib import models
+from benchlib.drifting import require_close
+from benchlib.measuring import interleaved_ms, scratch_run, write_result
 
 ALONE, DDP, BUCKET_VIEWS = "No sync", "DistributedDataParallel", "DistributedDataParallel, bucket views"
 # Paceline meters every op of the process in its first three steps, so no other variant runs meanwhile.
@@ -23,7 +23,7 @@ LINK_BATCH = 8
 
 
 def build(model_name: str) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """With a learning rate of 0 the optimizer does all its work, and every variant has the same gradients."""
+    """Return a model and an optimizer with a learning rate of 0, so that all variants' gradients agree."""
     model = models.build(model_name)
     if isinstance(model, models.Transformer):
         model.tokens.weight.data.mul_(0.02)  # Otherwise the softmax saturates, and the gradients vanish.
@@ -38,7 +38,7 @@ def plain_step(model, optimizer, batch: Tensor, after_backward=lambda: None) -> 
 
 
 def alone(model, optimizer, batches) -> Iterator[None]:
-    """Like the other variants, it takes one step each time that it is advanced, but for the first."""
+    """Train with no sync. Like the other variants, this takes one step at each `next` after the first."""
     for batch in batches:
         yield
         plain_step(model, optimizer, batch)
@@ -49,7 +49,7 @@ def ddp(model, optimizer, batches, **options) -> Iterator[None]:
 
 
 class OwnBatches:
-    """A rank's own batches. Their number is known, as a data set's is, so ranks need not meet."""
+    """A rank's own batches. Their number is known, as a data set's is, so a step needs no host all-gather."""
 
     def __init__(self, batches: Iterator[Tensor]) -> None:
         self._batches = list(batches)
@@ -93,7 +93,7 @@ TOLERANCES = {"run.step, int8": 0.02, "run.step, int3": 0.75}
 
 
 def warm_up(steps: Iterator[None], model: nn.Module) -> Iterator[Tensor]:
-    """The gradients of the first steps."""
+    """Take the first steps, and yield the gradients of each."""
     next(steps)
     for _ in range(CHECKED_STEPS):
         next(steps)
@@ -101,7 +101,10 @@ def warm_up(steps: Iterator[None], model: nn.Module) -> Iterator[Tensor]:
 
 
 def require_synced(name: str, found: list[Tensor], means: list[Tensor]) -> None:
-    """Under int3, one value's tolerance is so wide that unsynced or zeroed gradients could pass it."""
+    """Check that all ranks hold the same gradients, and that these are near the mean in norm.
+
+    Under int3, one value's tolerance is so wide that unsynced or zeroed gradients could pass it.
+    """
     for own, mean in zip(found, means, strict=True):
         dist.broadcast(first := own.clone(), 0)
         require_close(name, [own], [first], 0.0)
@@ -110,6 +113,7 @@ def require_synced(name: str, found: list[Tensor], means: list[Tensor]) -> None:
 
 
 def step_ms(model_name: str, ours: dict, batch_size: int, repeats: int) -> dict[str, float]:
+    """Check each variant's first gradients, and return the median time of its step."""
     own_seed = torch.Generator().manual_seed(dist.get_rank())
     # A last, untimed step lets each loop end as it normally does.
     sizes = [1] * CHECKED_STEPS + [batch_size] * repeats + [1]
@@ -136,10 +140,10 @@ def step_ms(model_name: str, ours: dict, batch_size: int, repeats: int) -> dict[
 def main(case: str, *names: str) -> None:
     dist.init_process_group("gloo")
     if case == "link":
-        hand_back({"large": step_ms("large", ON_THE_LINK, LINK_BATCH, LINK_REPEATS)})
+        write_result({"large": step_ms("large", ON_THE_LINK, LINK_BATCH, LINK_REPEATS)})
     else:
         names = names or (*models.SHAPES, "tiny")
-        hand_back({name: step_ms(name, ON_ONE_HOST, models.BATCH, HOST_REPEATS) for name in names})
+        write_result({name: step_ms(name, ON_ONE_HOST, models.BATCH, HOST_REPEATS) for name in names})
     dist.destroy_process_group()
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import paceline
-from measuring import hand_back, own_gpu, scratch_run
+from benchlib.measuring import own_gpu, scratch_run, write_result
 
 ALONE, DDP, OURS = "No sync", "DistributedDataParallel, bucket views", "sync=gradient"
 # Both sides cut the model's 7 MiB into buckets of this size.
@@ -25,7 +25,7 @@ WARM_UP, REPEATS = 10, 300
 
 
 def build(dtype: torch.dtype) -> nn.Module:
-    """144 tensors."""
+    """Return a model of 144 tensors."""
     kinds = (nn.LayerNorm, partial(nn.Linear, WIDTH), partial(nn.Linear, WIDTH)) * 2 * BLOCKS
     return nn.Sequential(*(kind(WIDTH) for kind in kinds)).to(own_gpu(), dtype)
 
@@ -37,7 +37,7 @@ def keep_bucket(_, bucket):
 
 
 def steps_of(name: str, dtype: torch.dtype, alone: dist.ProcessGroup, calls_nccl: bool) -> Iterator[float]:
-    """Take a step each time that it is advanced, and yield its seconds. Every variant is inside a run."""
+    """Take a step at each `next`, and yield its processor seconds. Every variant is inside a run."""
     rule = paceline.Gradient(every=10**6) if name == OURS else paceline.NoSync()
     with scratch_run(device="cuda", sync=rule) as run:
         forward = model = build(dtype)
@@ -80,7 +80,7 @@ def step_ms(dtype: torch.dtype, alone: dist.ProcessGroup, calls_nccl: bool) -> d
 def main() -> None:
     dist.init_process_group("nccl", device_id=own_gpu())
     alone, _ = dist.new_subgroups(1)
-    hand_back(
+    write_result(
         {
             f"{label}, {calls}": step_ms(dtype, alone, calls_nccl)
             for calls, calls_nccl in (("no collectives", False), ("collectives of one rank", True))

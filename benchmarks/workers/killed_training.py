@@ -1,4 +1,4 @@
-"""The fault campaign's job. Each rank shows in a mapped file what it is doing, which outlasts its death."""
+"""Worker: the training job that the `campaign` suite kills."""
 
 import functools
 import mmap
@@ -34,6 +34,7 @@ PHASES = {
 
 
 def show_phases() -> None:
+    """Keep this rank's current phase in a mapped file, which can still be read after it is killed."""
     path = Path(f"phase-{os.getpid()}")
     path.write_bytes(b"training".ljust(16))
     with open(path, "r+b") as file:

@@ -17,21 +17,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import models
 import paceline
-from gradient_step import OwnBatches, plain_step
-from measuring import hand_back, own_gpu, scratch_run
+from benchlib import models
+from benchlib.measuring import own_gpu, scratch_run, write_result
 from paceline.distributed.world import World
 from paceline.sync import controller
 from paceline.sync.codecs import open_codec
 from paceline.sync.transports.nccl import Nccl
+from workers.gradient_step import OwnBatches, plain_step
 
 # In these, Paceline meters memory, and both sides order their buckets.
 _WARM_UP_STEPS = 4
 
 
 def tensors_of(offset: float, device: torch.device) -> list[Tensor]:
-    """One that is summed where it lies, a small one, one with gaps, and one of several chunks."""
+    """Return four tensors: one reduced in place, a small one, one of several chunks, and one with gaps."""
     shapes = {(300, 100): torch.float32, (7,): torch.float64, (1_200_001,): torch.bfloat16}
     tensors = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes.items()] + [torch.zeros(50, 40)]
     *dense, whole = ((each + torch.arange(each.shape[-1]) % 8 + offset).to(device) for each in tensors)
@@ -39,7 +39,7 @@ def tensors_of(offset: float, device: torch.device) -> list[Tensor]:
 
 
 def check_calls(world: World, device: torch.device) -> list[str]:
-    """Over the default group. Gives the calls' names, and raises at the first wrong value."""
+    """Check each call over the default group. Return the calls' names, or raise at the first wrong value."""
     world.device, world.nccl = device, dist.group.WORLD
     with contextlib.closing(world):
         world.connect()
@@ -85,7 +85,7 @@ def timed_ms(action: Callable[[], object], repeats: int) -> float:
 
 @contextlib.contextmanager
 def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
-    """A lone rank would skip its transfers, so it is given the NCCL transport too."""
+    """Enter a run that uses the NCCL transport even on a lone rank, which would skip its transfers."""
 
     def open_nccl(_: str, world: World) -> Nccl:
         world.nccl = dist.group.WORLD
@@ -162,7 +162,7 @@ def main(model_name: str, steps: str, rounds: str) -> None:
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
     }
     codecs = [type(open_codec(name, device)).__name__ for name in ("int8", "int3")]
-    hand_back({"calls": calls, "step_ms": step_ms, "sync_ms": sync_ms, "codecs": codecs})
+    write_result({"calls": calls, "step_ms": step_ms, "sync_ms": sync_ms, "codecs": codecs})
     dist.destroy_process_group()
 
 

@@ -11,11 +11,17 @@ import torch.distributed as dist
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-import models
 import paceline
-import torchft_peer
-from launching import backend_for
-from measuring import allocation_profile, hand_back, own_gpu, peak_of, scratch_run, shared_memory_bytes
+from benchlib import models, peers
+from benchlib.launching import backend_for
+from benchlib.measuring import (
+    allocation_profile,
+    own_gpu,
+    peak_of,
+    scratch_run,
+    shared_memory_bytes,
+    write_result,
+)
 
 STEPS, PERIOD = 5, 2
 # Four fragments, of which one is in flight during every step.
@@ -73,12 +79,12 @@ def accelerate_local_sgd(model, optimizer, device) -> None:
 
 def torchft_diloco(model, optimizer, device) -> None:
     join(device)
-    with torchft_peer.diloco(model, optimizer, PERIOD):
+    with peers.torchft_diloco(model, optimizer, PERIOD):
         train(model, optimizer, models.batches(STEPS, device))
 
 
 def with_paceline(model, optimizer, device, rule, every=PERIOD, **settings) -> int:
-    """Returns the shared memory in use, which torch's allocator does not see."""
+    """Train with Paceline, and return the shared memory in use, which torch's allocator does not see."""
     # The simulated GPU's kernels compute nothing here, so its values mean nothing.
     sync = rule(every=every, check_finite=device.type == "cpu", **settings)
     with scratch_run(device=device.type, backend=backend_on(device), sync=sync) as run:
@@ -128,7 +134,7 @@ def main(device_type: str, model_names: str, *variants: str) -> None:
         model: {variant: peak_bytes(variant, model, device) for variant in variants}
         for model in model_names.split(",")
     }
-    hand_back(peaks)
+    write_result(peaks)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -5,8 +5,8 @@ import contextlib
 import torch
 
 import paceline
-from measuring import allocation_profile, hand_back, peak_of
-from workloads import WORKLOADS, loss_of
+from benchlib.measuring import allocation_profile, peak_of, write_result
+from benchlib.workloads import WORKLOADS, loss_of
 
 
 @paceline.main()
@@ -23,10 +23,10 @@ def train(run: paceline.Run, cfg) -> None:
             run.step(lambda batch: loss_of(model, batch), batch)
     on_gpu = run.device.type == "cuda"
     peak_bytes = peak_of(profiler) if is_profiled else torch.cuda.max_memory_allocated() if on_gpu else None
-    hand_back(peak_bytes)
+    write_result(peak_bytes)
 
 
 if __name__ == "__main__":
     with contextlib.suppress(torch.OutOfMemoryError):  # The run's folder tells of it.
-        hand_back(None)
+        write_result(None)
         train()

@@ -1,4 +1,4 @@
-"""Worker: the time of one pass when rank 1 takes four times as long over a step as rank 0.
+"""Worker: the time of one epoch when rank 1 takes four times as long over a step as rank 0.
 
 A step sleeps for most of its time, as a host does while its GPU computes.
 """
@@ -9,12 +9,13 @@ import time
 import torch
 
 import paceline
-from measuring import hand_back, interleaved_ms, scratch_run
+from benchlib.measuring import interleaved_ms, scratch_run, write_result
 
 STEP_S, BATCHES, BATCH_SIZE, WIDTH = 0.02, 100, 8, 512
 
 
-def one_pass(stack: contextlib.ExitStack, rule: paceline.SyncRule):
+def epoch_under(stack: contextlib.ExitStack, rule: paceline.SyncRule):
+    """Enter a run with that rule, and return a function that trains it for one epoch."""
     run = stack.enter_context(scratch_run(device="cpu", sync=rule, data={"batch_size": BATCH_SIZE}))
     model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, WIDTH))
     run.attach(model, torch.optim.SGD(model.parameters(), lr=1e-3))
@@ -32,7 +33,7 @@ def one_pass(stack: contextlib.ExitStack, rule: paceline.SyncRule):
 def main() -> None:
     with contextlib.ExitStack() as stack:
         rules = [paceline.Easgd(), paceline.AsyncEasgd(), paceline.AsyncDownpour()]
-        hand_back(interleaved_ms({rule.name: one_pass(stack, rule) for rule in rules}, repeats=3))
+        write_result(interleaved_ms({rule.name: epoch_under(stack, rule) for rule in rules}, repeats=3))
 
 
 if __name__ == "__main__":

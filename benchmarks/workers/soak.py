@@ -1,4 +1,4 @@
-"""Memory, threads and file descriptors over many syncs, with checkpoints and evaluations among them."""
+"""Worker: reads memory, threads and file descriptors over many syncs, checkpoints and evaluations."""
 
 import itertools
 import sys
@@ -7,7 +7,7 @@ import psutil
 import torch
 
 import paceline
-from measuring import hand_back, scratch_run
+from benchlib.measuring import scratch_run, write_result
 
 RULES = {
     "average": paceline.Average(every=1),
@@ -31,7 +31,7 @@ def main(rule: str, syncs: int) -> None:
                 run.log(loss=run.step(loss_of, batch))
             run.evaluate(lambda batch: {"held_out": loss_of(batch)}, inputs)
             readings.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
-    hand_back(readings)
+    write_result(readings)
 
 
 if __name__ == "__main__":

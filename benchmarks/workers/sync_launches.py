@@ -8,8 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gpusim
 import paceline
-from launching import MiB
-from measuring import hand_back, scratch_run
+from benchlib.launching import MiB
+from benchlib.measuring import scratch_run, write_result
 from paceline.distributed.link import Link
 from paceline.sync.rule import rules_by_name
 
@@ -17,8 +17,8 @@ TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-class Slabs(nn.Module):
-    """Equal tensors, whose loss needs as many bytes of activations as they take."""
+class TensorsWithActivations(nn.Module):
+    """A model of equal tensors, whose loss needs as many bytes of activations as they take."""
 
     def __init__(self, size_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -33,8 +33,8 @@ class Slabs(nn.Module):
         return torch.stack([weight[0] for weight in self.weights]).sum()
 
 
-def attach_slabs(run: paceline.Run, dtype: str, size_bytes: int) -> nn.Module:
-    model = Slabs(size_bytes, DTYPES[dtype], run.device)
+def attach_model(run: paceline.Run, dtype: str, size_bytes: int) -> nn.Module:
+    model = TensorsWithActivations(size_bytes, DTYPES[dtype], run.device)
     run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))
     return model
 
@@ -46,7 +46,7 @@ def in_a_sync(case: str, size_bytes: int) -> dict[str, int]:
     # An asynchronous rule reads its check at once, and kernels that compute nothing would fail it.
     rule.check_finite = not rule.asynchronous
     with scratch_run(device="cuda", sync=rule) as run:
-        loss_fn, after_step = attach_slabs(run, dtype, size_bytes), gpusim.counters()
+        loss_fn, after_step = attach_model(run, dtype, size_bytes), gpusim.counters()
         for step in run.batches(iter(range(5))):
             if step == 4:
                 used, above_bytes = gpusim.counters() - after_step, torch.cuda.max_memory_allocated()
@@ -66,7 +66,7 @@ def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
     Link.gather = lambda link, value: gathers.append(None) or gather(link, value)
     try:
         with scratch_run(device="cuda", sync=rule, data={"batch_size": 1}) as run:
-            loss_fn, readings = attach_slabs(run, dtype, size_bytes), []
+            loss_fn, readings = attach_model(run, dtype, size_bytes), []
             if kind == "ddp":
                 loss_fn = DistributedDataParallel(loss_fn, gradient_as_bucket_view=True)
             for batch in run.batches(torch.zeros(6 * run.world_size)):
@@ -88,4 +88,4 @@ def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
 
 if __name__ == "__main__":
     count = {"sync": in_a_sync, "step": in_a_step}[sys.argv[1]]
-    hand_back({case: count(case, 512 * MiB) for case in sys.argv[2:]})
+    write_result({case: count(case, 512 * MiB) for case in sys.argv[2:]})

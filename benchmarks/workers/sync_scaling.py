@@ -6,17 +6,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-import drifting
-import models
 import paceline
-from measuring import (
+from benchlib import drifting, models
+from benchlib.measuring import (
     allocation_profile,
-    hand_back,
     interleaved_ms,
     kept_run,
     metrics_in,
     peak_of,
     shared_memory_bytes,
+    write_result,
 )
 
 # The least is as large as a last-level cache, which would otherwise flatter it.
@@ -30,7 +29,7 @@ REPEATS = 7
 
 
 def start(stack: contextlib.ExitStack, name: str, model, transport: str) -> tuple[paceline.Run, int]:
-    """A run that has synced once, and the most memory that it has held since before it began."""
+    """Enter a run and sync once. Return the run, and the most memory that it has held since before it began."""
     expected, shared_before = drifting.after_sync(model.parameters()), shared_memory_bytes()
     with allocation_profile() as profile:
         run = stack.enter_context(kept_run(name, device="cpu", sync=paceline.Average(transport=transport)))
@@ -42,7 +41,7 @@ def start(stack: contextlib.ExitStack, name: str, model, transport: str) -> tupl
 
 
 def moved_bytes(folder: Path) -> int:
-    """By all ranks together, in one sync."""
+    """Return the bytes that all ranks together sent in one sync."""
     sent = {row["rank"]: row["sync_bytes"] for row in metrics_in(folder) if "sync_bytes" in row}
     return sum(sent[rank] for rank in range(dist.get_world_size()))
 
@@ -54,12 +53,12 @@ def main(shapes: list[str]) -> None:
         for shape in shapes:
             for label, transport in TRANSPORTS.items():
                 name = f"{label}, {shape}"
-                replicas[name] = models.Slabs(*SHAPES[shape])
+                replicas[name] = models.EqualTensors(*SHAPES[shape])
                 run, overheads[name] = start(stack, name, replicas[name], transport)
                 syncs[name], folders[name] = run.sync, run.dir
         times = interleaved_ms(syncs, REPEATS, lambda name: drifting.drift(replicas[name].parameters()))
     dist.barrier()
-    hand_back(
+    write_result(
         {
             name: {"ms": ms, "moved_bytes": moved_bytes(folders[name]), "overhead_bytes": overheads[name]}
             for name, ms in times.items()

@@ -14,11 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import drifting
-import models
 import paceline
-import peers
-from measuring import hand_back, kept_run
+from benchlib import drifting, models, peers
+from benchlib.measuring import kept_run, write_result
 
 STEP_S, PERIOD, PERIODS, OVERLAP_STEPS = 0.1, 20, 3, 5
 TENSORS, MODEL_BYTES = 16, 64 * 2**20
@@ -36,7 +34,7 @@ def sample(weights) -> Tensor:
 
 
 def warm_up(name: str, model: nn.Module, gain: float, tolerance: float, kept: float = 0.0) -> Iterator[None]:
-    """Steps until every fragment has synced. A weight is checked when it first changes, whenever that is.
+    """Yield steps until every fragment has synced, and check each weight when it first changes.
 
     `kept` is the share of its own weights that a rank keeps at a merge.
     """
@@ -54,7 +52,7 @@ def warm_up(name: str, model: nn.Module, gain: float, tolerance: float, kept: fl
 
 
 def timed(model: nn.Module, steps: int, starts_s: list[float]) -> Iterator[None]:
-    """Each step changes one tensor, so that every sync has news of all of them."""
+    """Yield steps, and note when each starts. Each changes one tensor, so a sync finds them all changed."""
     for weight in itertools.islice(itertools.cycle(model.parameters()), steps):
         starts_s.append(time.perf_counter())
         drifting.drift([weight])
@@ -64,7 +62,7 @@ def timed(model: nn.Module, steps: int, starts_s: list[float]) -> Iterator[None]
 
 
 def summarise(starts_s: list[float], period: int) -> dict[str, float]:
-    """Over the last whole periods, on the slower rank."""
+    """Return the steps and the seconds of the last whole periods, on the slower rank."""
     if not (steps := (len(starts_s) - 1) // period * period):
         raise RuntimeError(f"A period of {period} steps is longer than the timing. Raise AUTO_STEPS.")
     seconds = torch.tensor(starts_s[-1] - starts_s[-1 - steps])
@@ -101,7 +99,7 @@ def with_paceline(name: str, model: nn.Module, every: int | str = PERIOD, **sett
 
 
 def ddp(name: str, model: nn.Module) -> dict[str, float]:
-    """Only the forward third of a step sleeps. The rest would pass during the far longer transfer."""
+    """Time DDP. Only the forward third of a step sleeps, since the far longer transfer would hide the rest."""
     wrapped, starts_s = DistributedDataParallel(model, gradient_as_bucket_view=True), []
     for _ in range(2 + DDP_STEPS):
         starts_s.append(time.perf_counter())
@@ -136,7 +134,9 @@ def variants() -> dict[str, Callable]:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    hand_back({name: train(name, models.Slabs(TENSORS, MODEL_BYTES)) for name, train in variants().items()})
+    write_result(
+        {name: train(name, models.EqualTensors(TENSORS, MODEL_BYTES)) for name, train in variants().items()}
+    )
     dist.destroy_process_group()
 
 

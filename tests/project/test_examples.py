@@ -13,9 +13,7 @@ from safetensors.torch import load_file
 
 import paceline
 import toy
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from samples import WORDS, save_tiny_gpt2, write_images, write_text
+from benchlib.sample_data import WORDS, save_tiny_gpt2, write_images, write_text
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MiB = 2**20

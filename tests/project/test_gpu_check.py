@@ -3,24 +3,22 @@
 import io
 import os
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import gpu_check
-import gpu_stages
-import gpu_tests
-import nccl_transport
 import paceline
 import toy
+from benchlib.launching import GiB, backend_for, is_installed
+from gpu import pytest_runner
+from gpu.stages import layout
 from gpu_check import Stage
-from launching import GiB, backend_for, is_installed
 from paceline.distributed.world import World
 from paceline.sync.transports.nccl import Nccl
+from workers import nccl_transport
 
 
 def stage(name, code, allowance_s=60):
@@ -41,18 +39,18 @@ def check(tmp_path, *stages):
     ],
 )
 def test_the_layout_follows_the_number_of_gpus(gpus, nccl, memory, budget):
-    chosen = {name: (ranks, backend_for(ranks, gpus)) for name, ranks in gpu_stages.layout(gpus).items()}
+    chosen = {name: (ranks, backend_for(ranks, gpus)) for name, ranks in layout(gpus).items()}
     assert chosen == {"nccl": nccl, "memory": memory, "budget": budget}
 
 
-@pytest.mark.parametrize(("cores", "gib", "lanes"), [(1, 80, 1), (16, 7.8, 3), (8, 80, 4), (128, 80, 8)])
-def test_tests_run_side_by_side_as_far_as_cores_and_memory_allow(cores, gib, lanes):
-    assert gpu_tests.lanes_for(cores, gib * GiB) == lanes
+@pytest.mark.parametrize(("cores", "gib", "workers"), [(1, 80, 1), (16, 7.8, 3), (8, 80, 4), (128, 80, 8)])
+def test_tests_run_side_by_side_as_far_as_cores_and_memory_allow(cores, gib, workers):
+    assert pytest_runner.workers_for(cores, gib * GiB) == workers
 
 
 def test_the_two_stages_of_tests_part_the_files():
-    alone, others = ({path.name for path in gpu_tests.files(each)} for each in (True, False))
-    assert alone == gpu_tests.ALONE and not alone & others
+    alone, others = ({path.name for path in pytest_runner.files(each)} for each in (True, False))
+    assert alone == pytest_runner.ALONE and not alone & others
     assert "test_rules.py" in others and "test_layout.py" not in others
 
 
@@ -137,15 +135,15 @@ def test_a_missing_package_is_left_out_with_a_line(capsys):
 
 
 def test_each_test_gets_a_line_and_a_failure_its_cause():
-    lines = gpu_tests.Lines(stream := io.StringIO())
+    reporter = pytest_runner.MarkdownReporter(stream := io.StringIO())
     for name, outcome, cause, when in [
         ("a", "passed", None, "setup"),
         ("a", "passed", None, "call"),
         ("b", "skipped", ("file", 1, "Skipped: needs 2"), "call"),
         ("c", "failed", "the\ncause", "setup"),
     ]:
-        lines.pytest_runtest_logreport(pytest.TestReport(name, ("", 0, ""), {}, outcome, cause, when))
-    assert lines.passed == 1 and stream.getvalue().split("\n") == [
+        reporter.pytest_runtest_logreport(pytest.TestReport(name, ("", 0, ""), {}, outcome, cause, when))
+    assert reporter.passed == 1 and stream.getvalue().split("\n") == [
         *("- passed in 0 s: `a`", "- skipped: `b` (needs 2)", "- FAILED in 0 s: `c`", ""),
         *("      the", "      cause", "", ""),
     ]

@@ -1,12 +1,8 @@
 """Ceilings on what a sync and a gradient step ask of a GPU, counted as the benchmark counts them."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-import sync_launches
+from workers import sync_launches
 
 MiB = 2**20
 # A model and its activations are this large. Their ratio, and not their size, decides the number of chunks.

@@ -1,0 +1,1 @@
+"""What the suites, the workers and the GPU check share."""

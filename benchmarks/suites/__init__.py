@@ -1,0 +1,1 @@
+"""The suites of run.py. Each launches workers, and prints their results as tables."""

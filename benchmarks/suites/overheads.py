@@ -1,0 +1,38 @@
+"""The suites `step`, `monitoring` and `save`: the time that Paceline adds to a training loop."""
+
+import torch
+
+from benchlib import models
+from benchlib.launching import gpu_if_any, launch
+from benchlib.tables import against_first, print_table
+
+
+def step() -> None:
+    """Time a step with no sync beside a plain loop's."""
+    times = launch("overheads.py", "step")[0]
+    plain, ours = times.values()
+    rows = {name: f"{us:.0f}" for name, us in times.items()} | {"Paceline's own cost": f"{ours - plain:.0f}"}
+    print_table("A step with no sync, on 2 CPU ranks", {"microseconds": rows})
+
+
+def monitoring() -> None:
+    """Measure what memory monitoring and live reports add to a step."""
+    devices = {"CPU": ("cpu", [])} | gpu_if_any()
+    columns = {}
+    for label, (device, under) in devices.items():
+        figures = launch("overheads.py", "monitoring", device, ranks=1, under=under)[0]
+        columns[label] = {"Microseconds in a step": f"{figures:.0f}", "Share": f"{figures / 50_000:.2%}"}
+    print_table("What monitoring adds to a step of 50 ms, with 604 tensors", columns)
+
+
+def save() -> None:
+    """Time `run.save` beside `torch.save`."""
+    devices = {"CPU": "cpu"} | (
+        {torch.cuda.get_device_name(): "cuda"} if torch.cuda.device_count() > 1 else {}
+    )
+    columns = {
+        f"{label}, {name}": against_first(launch("overheads.py", "save", name, device)[0])
+        for label, device in devices.items()
+        for name in models.SHAPES
+    }
+    print_table("The pause for saving the model and AdamW's state on each of 2 ranks", columns)

@@ -1,0 +1,1 @@
+"""The scripts that run on ranks. Each measures something, and returns it with `write_result`."""
