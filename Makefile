@@ -2,9 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
+# The tests that `make test` runs, as pytest's -m takes them. `make test MARKS=` runs them all.
+MARKS ?= not slow
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest
+SIDE_BY_SIDE := --numprocesses=$(WORKERS) --dist=loadgroup
 
-.PHONY: install demo test test-slow lint bench gpu-check
+.PHONY: install demo test-quick test test-slow lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -17,11 +21,14 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" launch/one_node.sh examples/train_bytes.py $(ARGS)
 
+test-quick: $(INSTALLED)
+	$(PYTEST) -m quick $(ARGS)
+
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) -m '$(MARKS)' $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

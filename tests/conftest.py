@@ -10,23 +10,14 @@ import jobs
 from harness import Launcher
 from harness.platforms import Cpu, Platform, RealGpus, SimulatedGpus
 
+pytest_plugins = ["harness.tiers"]
+
 PlatformSource = Callable[[type[Platform]], Platform]
 
 
 def pytest_configure() -> None:
     """Tests run side by side, and torch's threads spin for many times as long when cores are shared."""
     torch.set_num_threads(1)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    for item in items:
-        # Tests on real GPUs measure their memory, so they run one at a time.
-        if item.get_closest_marker("gpu") and config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group("gpu"))
-        # With more ranks than two cores, a test's wider variants take several times as long.
-        if hasattr(item, "callspec") and item.callspec.params.get("world", 1) > 2:
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

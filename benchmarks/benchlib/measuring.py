@@ -77,7 +77,7 @@ def allocation_profile() -> torch.profiler.profile:
 
 
 def shared_memory_bytes() -> int:
-    """Return the shared memory that Paceline's transport has touched, which torch's allocator does not see."""
+    """Return the shared memory that Paceline's transport has touched. torch's allocator does not see it."""
     return sum(area.rss for area in psutil.Process().memory_maps() if area.path.startswith("/dev/shm/#"))
 
 

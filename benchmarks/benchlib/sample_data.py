@@ -1,4 +1,4 @@
-"""Writes a text, a GPT-2 and a folder of images that are small enough for the examples to learn in seconds."""
+"""Writes a text, a GPT-2 and a folder of images that the examples can learn in seconds."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Worker: runs Lightning's or Accelerate's batch finder (`peer`), or Paceline's peak predictor (`predict`)."""
+"""Worker: Lightning's or Accelerate's batch finder (`peer`), or Paceline's peak predictor (`predict`)."""
 
 import sys
 import tempfile

@@ -29,7 +29,7 @@ REPEATS = 7
 
 
 def start(stack: contextlib.ExitStack, name: str, model, transport: str) -> tuple[paceline.Run, int]:
-    """Enter a run and sync once. Return the run, and the most memory that it has held since before it began."""
+    """Enter a run and sync once. Return the run, and the most memory that it has added so far."""
     expected, shared_before = drifting.after_sync(model.parameters()), shared_memory_bytes()
     with allocation_profile() as profile:
         run = stack.enter_context(kept_run(name, device="cpu", sync=paceline.Average(transport=transport)))

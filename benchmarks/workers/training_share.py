@@ -99,7 +99,7 @@ def with_paceline(name: str, model: nn.Module, every: int | str = PERIOD, **sett
 
 
 def ddp(name: str, model: nn.Module) -> dict[str, float]:
-    """Time DDP. Only the forward third of a step sleeps, since the far longer transfer would hide the rest."""
+    """Time DDP. Only the forward third of a step sleeps, since the transfer would hide the rest."""
     wrapped, starts_s = DistributedDataParallel(model, gradient_as_bucket_view=True), []
     for _ in range(2 + DDP_STEPS):
         starts_s.append(time.perf_counter())

@@ -1,23 +1,20 @@
 """Real torchruns that are killed, or whose ranks are."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 import toy
 from jobs import LAUNCH, SMALL_BATCHES
+from suites.reliability import campaign
 
 pytestmark = pytest.mark.slow
 
-CAMPAIGN = Path(__file__).parents[2] / "benchmarks" / "campaign.py"
 
-
-def test_a_short_fault_campaign_ends_bit_identical(start):
+def test_a_short_fault_campaign_ends_bit_identical(cpu):
     """Each restart also meets the last attempt's keys in torchrun's store."""
-    job = start(sys.executable, CAMPAIGN, 3, 1)
-    job.await_(lambda: job.process.poll() is not None, timeout_s=600)
-    assert "3 SIGKILLs" in job.succeed()
+    (ended,) = cpu.outcomes(campaign, kills=3, seed=1, timeout_s=600)
+    assert ended.exit_code == 0 and "3 SIGKILLs" in ended.output, ended.traceback
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process of its parent's death")

@@ -45,7 +45,7 @@ def listening_addresses(job):
 
 
 @pytest.mark.slow
-def test_one_node_stays_on_loopback_through_a_restart_and_resumes_after_sigusr1(start, tmp_path):
+def test_one_node_stays_on_loopback_through_a_restart_and_resumes_after_sigusr1(start, cpu, tmp_path):
     (tmp_path / "hold").touch()
     overrides = [jobs.SMALL_BATCHES, "checkpoint.every=5"]
     unset = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None}
@@ -67,7 +67,7 @@ def test_one_node_stays_on_loopback_through_a_restart_and_resumes_after_sigusr1(
     (tmp_path / "hold").unlink()
     last_step = max(step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2))
     shutil.rmtree(tmp_path / "seen")
-    start(LAUNCH / "one_node.sh", "train.py", *overrides, f"run_dir={folder}").succeed()
+    cpu(toy.run_as_main, 2, tmp_path / "train.py", *overrides, f"run_dir={folder}")
     steps = {step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2)}
     assert steps == set(range(last_step + 1, 30))
     assert toy.read(folder, "summary.json", ".")["status"] == "finished"

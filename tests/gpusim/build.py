@@ -16,7 +16,7 @@ CACHE = PACKAGE.parent / ".gpusim_cache"
 LIBRARY = "libgpusim.so"
 # Torch and pynvml open these by name, which preloading alone does not redirect.
 ALIASES = ("libcuda.so.1", "libnvidia-ml.so.1")
-FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
+FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O3", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
 
 
 class Unavailable(Exception):

@@ -6,8 +6,8 @@ the CPU op computes on aliases of the same memory, which is possible because dev
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -37,9 +37,12 @@ RIGHT_WITHOUT_KERNELS = {
     "unsafe_split_with_sizes",
 }
 CPU = torch.device("cpu")
+PLAIN_TYPES, SEQUENCES = {bool, int, float, str, type(None)}, (list, tuple)
 
 
 class RealValues(TorchDispatchMode):
+    """The dispatch mode that computes each CUDA op's values on the CPU."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first op imports torch._dynamo, which takes seconds.
@@ -47,36 +50,77 @@ class RealValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        device = _cuda_device(args, kwargs)
-        if device is None or op.namespace != "aten":
+        traits = _traits_of(op)
+        if traits.is_right_already or (device := _cuda_device((*args, *kwargs.values()))) is None:
             return op(*args, **kwargs)
-        if _is_composite(op):
+        if traits.is_composite:
             # Autograd has normally split these into other ops by now, but not in inference mode.
             with self:
                 return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if _needs_no_kernel(op):
-            return op(*args, **kwargs)
-        if _shape_depends_on_values(op, args, kwargs):
-            return _compute_then_allocate(op, args, kwargs, device)
-        return _allocate_then_compute(op, args, kwargs, device)
+        if traits.may_size_by_values and _shape_depends_on_values(op, args, kwargs):
+            return _compute_then_allocate(op, traits, args, kwargs, device)
+        if traits.is_random:
+            with _random_stream(kwargs, device):
+                return _allocate_then_compute(op, traits, args, kwargs)
+        return _allocate_then_compute(op, traits, args, kwargs)
 
 
-def _allocate_then_compute(op: OpOverload, args: Any, kwargs: Any, device: torch.device) -> Any:
-    with _random_stream(op, kwargs, device):
-        with _dry_run():
-            results = op(*args, **kwargs)
-        computed = _compute(op, args, kwargs)
-    if isinstance(results, bool | int | float):
+class _Traits(NamedTuple):
+    """What the mode needs to know about an op. Asking torch at each call would take longer than most ops."""
+
+    is_right_already: bool
+    is_composite: bool
+    may_size_by_values: bool
+    is_random: bool
+    has_new_results: bool
+    compute: Callable[..., Any]
+
+
+@functools.cache
+def _traits_of(op: OpOverload) -> _Traits:
+    if op.namespace != "aten":
+        return _Traits(True, False, False, False, False, op)
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
+    name, schema = op.overloadpacket.__name__, op._schema
+    needs_no_kernel = op.is_view or torch.Tag.inplace_view in op.tags or name in RIGHT_WITHOUT_KERNELS
+    return _Traits(
+        is_right_already=needs_no_kernel and not is_composite,
+        is_composite=is_composite,
+        may_size_by_values=name == "index" or torch.Tag.dynamic_output_shape in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        has_new_results=not schema.is_mutable or any(each.alias_info is None for each in schema.returns),
+        compute=cpu_twin(op),
+    )
+
+
+def _allocate_then_compute(op: OpOverload, traits: _Traits, args: Any, kwargs: Any) -> Any:
+    set_dry_run = library().gpusim_dry_run
+    set_dry_run(True)
+    try:
+        results = op(*args, **kwargs)
+    finally:
+        set_dry_run(False)
+    computed = _compute(traits, args, kwargs)
+    if type(results) in (bool, int, float):
         return computed
-    if not op._schema.is_mutable or any(result.alias_info is None for result in op._schema.returns):
-        for result, value in zip(_leaves(results), _leaves(computed), strict=True):
-            # One backend may leave a by-product empty where the other fills it.
-            if result is not None and value is not None and result.numel() and value.numel():
-                on_host(result).copy_(value)
+    if traits.has_new_results:
+        _copy_results(results, computed)
     return results
 
 
-def _compute_then_allocate(op: OpOverload, args: Any, kwargs: Any, device: torch.device) -> Any:
+def _copy_results(results: Any, computed: Any) -> None:
+    if isinstance(results, SEQUENCES):
+        for result, value in zip(results, computed, strict=True):
+            _copy_results(result, value)
+    # One backend may leave a by-product empty where the other fills it.
+    elif results is not None and computed is not None and results.numel() and computed.numel():
+        on_host(results).copy_(computed)
+
+
+def _compute_then_allocate(
+    op: OpOverload, traits: _Traits, args: Any, kwargs: Any, device: torch.device
+) -> Any:
     if op._schema.is_mutable:
         raise NotImplementedError(f"The simulated GPU cannot compute {op}. Call it without `out=`.")
 
@@ -87,16 +131,27 @@ def _compute_then_allocate(op: OpOverload, args: Any, kwargs: Any, device: torch
 
     # A GPU has to wait here too, to learn the result's size.
     torch.cuda.current_stream(device).synchronize()
-    return _mapped(to_device, _compute(op, args, kwargs))
+    return _mapped(to_device, _compute(traits, args, kwargs))
 
 
-def _compute(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    host_kwargs = {name: _mapped(on_host, value) for name, value in kwargs.items()}
-    return cpu_twin(op)(*_mapped(on_host, args), **host_kwargs)
+def _compute(traits: _Traits, args: Any, kwargs: Any) -> Any:
+    host_kwargs = kwargs and dict(zip(kwargs, _all_on_host(kwargs.values()), strict=True))
+    return traits.compute(*_all_on_host(args), **host_kwargs)
+
+
+def _all_on_host(values: Iterable[Any]) -> list[Any]:
+    return [
+        each
+        if type(each) in PLAIN_TYPES
+        else _all_on_host(each)
+        if isinstance(each, SEQUENCES)
+        else on_host(each)
+        for each in values
+    ]
 
 
 def on_host(value: Any) -> Any:
-    """The CPU's stand-in for one argument."""
+    """Return what stands for one argument on the CPU."""
     if isinstance(value, torch.Tensor):
         return _host_alias(value) if value.is_cuda else value
     if isinstance(value, torch.device) and value.type == "cuda":
@@ -115,20 +170,8 @@ def _host_alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _dry_run() -> Iterator[None]:
-    library().gpusim_dry_run(True)
-    try:
-        yield
-    finally:
-        library().gpusim_dry_run(False)
-
-
-@contextlib.contextmanager
-def _random_stream(op: OpOverload, kwargs: Any, device: torch.device) -> Iterator[None]:
+def _random_stream(kwargs: Any, device: torch.device) -> Iterator[None]:
     """Make a random op depend on the CUDA generator alone, so that seeding and restoring it work."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        yield
-        return
     index = torch.cuda.current_device() if device.index is None else device.index
     generator = kwargs.get("generator") or torch.cuda.default_generators[index]
     if generator.device.type != "cuda":
@@ -141,42 +184,27 @@ def _random_stream(op: OpOverload, kwargs: Any, device: torch.device) -> Iterato
         torch.set_rng_state(cpu_state)
 
 
-def _cuda_device(args: Any, kwargs: Any) -> torch.device | None:
-    for value in _leaves([args, list(kwargs.values())]):
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            return value.device
-        if isinstance(value, torch.device) and value.type == "cuda":
+def _cuda_device(values: Iterable[Any]) -> torch.device | None:
+    """Return the first CUDA device among the arguments, if there is one."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if value.is_cuda:
+                return value.device
+        elif isinstance(value, SEQUENCES):
+            if (device := _cuda_device(value)) is not None:
+                return device
+        elif isinstance(value, torch.device) and value.type == "cuda":
             return value
     return None
-
-
-@functools.cache
-def _is_composite(op: OpOverload) -> bool:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
-
-
-@functools.cache
-def _needs_no_kernel(op: OpOverload) -> bool:
-    name = op.overloadpacket.__name__
-    return op.is_view or torch.Tag.inplace_view in op.tags or name in RIGHT_WITHOUT_KERNELS
 
 
 def _shape_depends_on_values(op: OpOverload, args: Any, kwargs: Any) -> bool:
     if op.overloadpacket is torch.ops.aten.index:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+    return kwargs.get("output_size") is None
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return type(value)(_mapped(function, item) for item in value)
     return function(value)

@@ -14,10 +14,13 @@ from safetensors.torch import load_file
 import paceline
 import toy
 from benchlib.sample_data import WORDS, save_tiny_gpt2, write_images, write_text
+from harness import Launcher
+from harness.platforms import Cpu
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MiB = 2**20
-RULES = ("average", "gradient", "slow_link")
+RULES, PARAGRAPHS = ("average", "gradient", "slow_link"), 200
+OFFLINE = {"env": {"HF_HUB_OFFLINE": "1"}, "timeout_s": 400}
 
 
 def _load(name):
@@ -40,32 +43,8 @@ def _pretrained(folder):
     return toy.weights_of(model), model(ids, labels=ids).loss.item()
 
 
-def _fine_tune_a_tiny_gpt2():
-    """Each rank makes its own copy to start from, so that none waits for another's."""
-    save_tiny_gpt2(folder := f"tiny{os.environ['RANK']}")
-    os.environ["TINY"] = folder
-    settings = ["model=${oc.env:TINY}", "lr=0.02", "sync=gradient"]
-    _fine_tune("whole", *settings)
-    _fine_tune("parts", *settings, "data.micro_batch_size=3")
-    if os.environ["RANK"] == "0":
-        loaded = [_pretrained(each) for each in (folder, "whole/pretrained", "parts/pretrained")]
-        os.replace("whole/model.safetensors", "whole/pretrained/model.safetensors")
-        return [*loaded, _pretrained("whole/pretrained")]
-    return None
-
-
-def test_gpt2_learns_the_same_in_padded_micro_batches_and_loads_with_from_pretrained(cpu, tmp_path):
-    write_text(tmp_path / "text.txt", 300)
-    start, whole, parts, consensus = cpu(
-        _fine_tune_a_tiny_gpt2, 2, env={"HF_HUB_OFFLINE": "1"}, timeout_s=240
-    )[0]
-    assert whole[1] < start[1] / 2
-    assert parts[1] == pytest.approx(whole[1], rel=1e-3)
-    # The run's own file holds the tied embedding once, and transformers reads that too.
-    toy.assert_same(whole[0], consensus[0])
-
-
 def _fine_tune_under_each_rule(label, precisions):
+    """Each rank makes its own copy of the model to start from, so that none waits for another's."""
     save_tiny_gpt2(folder := f"tiny{os.environ['RANK']}")
     os.environ["TINY"] = folder
     for rule, precision in itertools.product(RULES, precisions):
@@ -73,19 +52,49 @@ def _fine_tune_under_each_rule(label, precisions):
         _fine_tune(f"{label}-{rule}-{precision}", *settings)
 
 
+def _fine_tune_a_tiny_gpt2():
+    _fine_tune_under_each_rule("cpu", ["fp32"])
+    settings = ["model=${oc.env:TINY}", "lr=0.02", "sync=gradient"]
+    _fine_tune("whole", *settings)
+    _fine_tune("parts", *settings, "data.micro_batch_size=3")
+    if os.environ["RANK"] == "0":
+        loaded = [_pretrained(each) for each in ("tiny0", "whole/pretrained", "parts/pretrained")]
+        os.replace("whole/model.safetensors", "whole/pretrained/model.safetensors")
+        return [*loaded, _pretrained("whole/pretrained")]
+    return None
+
+
+@pytest.fixture(scope="module")
+def gpt2_on_cpu(shared_platform, tmp_path_factory):
+    """The folder and results of the CPU runs, which share a launch since transformers imports slowly."""
+    folder = tmp_path_factory.mktemp("gpt2")
+    write_text(folder / "text.txt", PARAGRAPHS)
+    return folder, Launcher(shared_platform(Cpu), folder)(_fine_tune_a_tiny_gpt2, 2, **OFFLINE)[0]
+
+
+@pytest.mark.xdist_group("gpt2")
+def test_gpt2_learns_the_same_in_padded_micro_batches_and_loads_with_from_pretrained(gpt2_on_cpu):
+    _, (start, whole, parts, consensus) = gpt2_on_cpu
+    assert whole[1] < start[1] / 2
+    assert parts[1] == pytest.approx(whole[1], rel=1e-3)
+    # The run's own file holds the tied embedding once, and transformers reads that too.
+    toy.assert_same(whole[0], consensus[0])
+
+
+def _last_valid_loss(folder, run_dir):
+    return [row["valid_loss"] for row in toy.read(folder, "metrics.jsonl", run_dir) if "valid_loss" in row][
+        -1
+    ]
+
+
 @pytest.mark.slow
-def test_gpt2_learns_on_gpus_as_it_does_on_cpu_ranks(cpu, cuda, tmp_path):
-    write_text(tmp_path / "text.txt", 200)
-    options = {"env": {"HF_HUB_OFFLINE": "1"}, "timeout_s": 400}
-    cpu(_fine_tune_under_each_rule, 2, "cpu", ["fp32"], **options)
-    cuda(_fine_tune_under_each_rule, 2, "gpu", ["fp32", "bf16"], **options)
+@pytest.mark.xdist_group("gpt2")
+def test_gpt2_learns_on_gpus_as_it_does_on_cpu_ranks(cuda, gpt2_on_cpu, tmp_path):
+    write_text(tmp_path / "text.txt", PARAGRAPHS)
+    cuda(_fine_tune_under_each_rule, 2, "gpu", ["fp32", "bf16"], **OFFLINE)
     for rule in RULES:
-        expected, exact, mixed = (
-            [row["valid_loss"] for row in toy.read(tmp_path, "metrics.jsonl", name) if "valid_loss" in row][
-                -1
-            ]
-            for name in (f"cpu-{rule}-fp32", f"gpu-{rule}-fp32", f"gpu-{rule}-bf16")
-        )
+        expected = _last_valid_loss(gpt2_on_cpu[0], f"cpu-{rule}-fp32")
+        exact, mixed = (_last_valid_loss(tmp_path, f"gpu-{rule}-{each}") for each in ("fp32", "bf16"))
         assert expected < 1.5, "An even guess among the nine words has a loss of 2.2."
         assert exact == pytest.approx(expected, rel=0.02 if rule == "slow_link" else 0.002)
         assert mixed == pytest.approx(expected, rel=0.05)

@@ -51,7 +51,13 @@ def test_tests_run_side_by_side_as_far_as_cores_and_memory_allow(cores, gib, wor
 def test_the_two_stages_of_tests_part_the_files():
     alone, others = ({path.name for path in pytest_runner.files(each)} for each in (True, False))
     assert alone == pytest_runner.ALONE and not alone & others
-    assert "test_rules.py" in others and "test_layout.py" not in others
+    assert "test_gpusim.py" in others and "test_launcher.py" not in others
+
+
+def test_a_renamed_test_file_is_named(monkeypatch):
+    monkeypatch.setattr(pytest_runner, "ALONE", pytest_runner.ALONE | {"test_renamed.py"})
+    with pytest.raises(LookupError, match=r"test_renamed\.py.*Update ALONE"):
+        pytest_runner.files(alone=False)
 
 
 def test_the_deadlines_come_to_under_8_minutes_for_any_choice_of_stages(monkeypatch, tmp_path):
@@ -62,6 +68,7 @@ def test_the_deadlines_come_to_under_8_minutes_for_any_choice_of_stages(monkeypa
     assert title.endswith("simulated device")
 
 
+@pytest.mark.process
 def test_stages_that_pass_give_their_text_and_no_log(tmp_path):
     exit_code, _, text = check(
         tmp_path, stage("one", "import sys; print('a table'); sys.stderr.write('noise')")
@@ -69,6 +76,7 @@ def test_stages_that_pass_give_their_text_and_no_log(tmp_path):
     assert exit_code == 0 and "## one: passed\n\na table" in text and "noise" not in text
 
 
+@pytest.mark.process
 def test_a_failing_stage_is_recorded_and_the_others_run(tmp_path):
     failing = stage("one", "print('- passed: a\\n- FAILED: b\\n- passed: c'); raise KeyError('the cause')")
     exit_code, outcomes, text = check(tmp_path, failing, stage("two", "print('later')"))
@@ -89,16 +97,19 @@ def _assert_child_ends(hanging):
         assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
 
 
+@pytest.mark.process
 def test_a_stage_past_its_deadline_ends_with_its_descendants_and_keeps_its_text(tmp_path):
     exit_code, outcomes, text = check(tmp_path, hanging := stage("one", HANGING, 1.5), stage("two", "pass"))
     assert (exit_code, outcomes) == (1, ["cut short", "passed"]) and "so far" in text
     _assert_child_ends(hanging)
 
 
+@pytest.mark.process
 def test_a_stage_gets_the_time_that_earlier_ones_have_left(tmp_path):
     assert check(tmp_path, stage("one", "pass"), stage("two", "import time; time.sleep(0.1)", 0))[0] == 0
 
 
+@pytest.mark.process
 def test_an_interruption_loses_nothing(tmp_path, monkeypatch):
     stages, write = [stage("one", HANGING), stage("two", "pass")], gpu_check.write_results
 

@@ -1,8 +1,11 @@
 """The launcher itself: a fault in it could make other tests pass for the wrong reason."""
 
 import atexit
+import contextlib
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -104,3 +107,28 @@ def test_a_script_runs_under_torchrun(cpu, tmp_path):
 def test_a_hung_script_fails_the_test(cpu):
     with pytest.raises(pytest.fail.Exception, match="still ran"):
         cpu.script("-c", "import time; time.sleep(600)", timeout_s=0.2)
+
+
+def test_a_hung_torchrun_fails_the_test_and_leaves_no_worker(cpu, tmp_path):
+    (tmp_path / "hang.py").write_text("import os, time; open(f'{os.getpid()}.pid', 'w'); time.sleep(600)")
+    with pytest.raises(pytest.fail.Exception, match="still ran"):
+        cpu.script("hang.py", ranks=2, timeout_s=2)
+    for pid in filter(psutil.pid_exists, (int(path.stem) for path in tmp_path.glob("*.pid"))):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            _, alive = psutil.wait_procs([psutil.Process(pid)], timeout=0.5)
+            assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+@pytest.mark.parametrize(
+    "start_one",
+    [
+        lambda: subprocess.run(["true"]),
+        lambda: os.system("true"),
+        multiprocessing.get_context("fork").Process().start,
+        multiprocessing.get_context("spawn").Process().start,
+    ],
+    ids=["subprocess", "system", "fork", "spawn"],
+)
+def test_a_quick_test_cannot_start_a_process(start_one):
+    with pytest.raises(pytest.fail.Exception, match=r"pytest\.mark\.process"):
+        start_one()

@@ -54,16 +54,15 @@ def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
     assert cli.main(["init", str(tmp_path)]) == 0
     config = tmp_path / "train.yaml"
     config.write_text(config.read_text().replace("8000", "400").replace("baseline: true", "baseline: false"))
-    (tmp_path / "command.py").write_text(
-        "import sys, paceline.cli.commands\nsys.exit(paceline.cli.commands.main())"
-    )
     commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
     for words in commands:
-        if words[:3] == [*TORCHRUN, "gpu"]:
-            ended = sim.script(*words[3:], ranks=2)
+        if words[0] == "paceline":
+            assert sim(cli.main, 1, words[1:], timeout_s=240) == [0]
         else:
-            ended = sim.script(*{"python": [], "paceline": ["command.py"]}[words[0]], *words[1:])
-        assert ended.returncode == 0, ended.stdout
+            ranks, start = (2, [*TORCHRUN, "gpu"]) if words[0] == "torchrun" else (1, ["python"])
+            assert words[: len(start)] == start
+            script, *overrides = words[len(start) :]
+            sim(toy.run_as_main, ranks, tmp_path / script, *overrides, timeout_s=240)
     reports = [toy.read(path.parent, "memory.json", ".") for path in tmp_path.rglob("summary.json")]
     assert [report["device"] for report in reports] == ["cuda"] * sum(
         words[0] != "paceline" for words in commands

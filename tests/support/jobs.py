@@ -15,7 +15,7 @@ from harness.platforms import inherited_environment
 ROOT = Path(__file__).parents[2]
 LAUNCH = ROOT / "launch"
 
-# Each rank notes the examples of each step in seen/. It dawdles from step 7 on while the file `hold`
+# Each rank notes the examples of each step in seen/. It slows down from step 7 on while the file `hold`
 # exists, and names itself in held/, so a test can act in mid-epoch however slow the machine is.
 SCRIPT = """
 import os, pathlib, time
@@ -46,6 +46,8 @@ SMALL_BATCHES = "data.batch_size=4"
 
 
 class Job:
+    """A command that runs in the background, in a session of its own, with its output in a file."""
+
     def __init__(self, command, folder, name, env):
         self._output = folder / f"{name}.out"
         self._known = set()
@@ -69,7 +71,7 @@ class Job:
         return self._output.read_text(errors="replace")
 
     def processes(self):
-        """Those that still run, even if their parent has died since the last call."""
+        """Return the job's live processes, even those whose parent has died since the last call."""
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 root = psutil.Process(self.process.pid)
@@ -77,6 +79,8 @@ class Job:
         return [process for process in self._known if _is_alive(process)]
 
     def held_ranks(self, count):
+        """Wait until `count` ranks are held in mid-epoch by the file `hold`, and return them."""
+
         def held():
             return [each for each in self.processes() if (self.folder / f"held/{each.pid}").exists()]
 
@@ -107,7 +111,7 @@ class Job:
 
 
 def steps_seen(folder, run_name, world_size):
-    """Each step of each process, as its number and its examples."""
+    """Return (step, examples) for each step that each rank of that run and world size took."""
     files = (folder / "seen").glob(f"{run_name}-{world_size}-*")
     rows = [[*map(int, line.split())] for file in files for line in file.read_text().splitlines()]
     return [(step, examples) for step, *examples in rows]

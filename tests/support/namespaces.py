@@ -13,6 +13,8 @@ _ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
 
 class Nodes:
+    """The two namespaces, and the ways to run a command on one or cut it off."""
+
     def __init__(self, folder):
         stem = f"paceline-{secrets.token_hex(4)}"
         self.namespaces = {name: f"{stem}-{name}" for name in NAMES}
@@ -21,7 +23,7 @@ class Nodes:
         self._hosts.write_text("".join(f"{address} {name}\n" for address, name in lines))
 
     def on(self, name, private=()):
-        """The start of a command that runs on that node. It sees the `private` folders as empty ones."""
+        """Return a prefix that runs a command on that node, where the `private` folders are empty."""
         steps = [["hostname", name], ["mount", "--bind", str(self._hosts), "/etc/hosts"]]
         steps += [["mount", "-t", "tmpfs", "tmpfs", str(folder)] for folder in ("/dev/shm", *private)]
         script = " && ".join([*map(shlex.join, steps), 'exec "$@"'])
@@ -29,13 +31,13 @@ class Nodes:
         return [*enter, "sh", "-c", script, "sh"]
 
     def unplug(self, name):
-        """From now on the other node hears nothing from it, not even that a connection has closed."""
+        """Cut a node off, so that the other hears nothing from it, not even that a connection has closed."""
         subprocess.run(["ip", "-n", self.namespaces[name], "address", "flush", "dev", "wire"], check=True)
 
 
 @contextlib.contextmanager
 def two_nodes(folder):
-    """Skips the test where they cannot be made."""
+    """Make the two nodes, or skip the test where that is not allowed."""
     if missing := [name for name in ("ip", "unshare", "mount", "hostname") if not shutil.which(name)]:
         pytest.skip(f"network namespaces need {', '.join(missing)}")
     nodes = Nodes(folder)

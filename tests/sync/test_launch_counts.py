@@ -54,7 +54,7 @@ def test_a_compressed_sync_takes_few_launches_and_no_memory(sim, ceilings, trito
     )
 
 
-def test_a_steady_step_has_a_collective_for_each_bucket_and_no_meeting_or_wait(sim):
+def test_a_steady_step_has_a_collective_for_each_bucket_and_no_host_gather_or_wait(sim):
     # The most collectives, and the most launches that the sync adds. There are 16 buckets.
     ceilings = {"none,fp32": (18, 42), "none,bf16": (18, 95), "int8,fp32": (34, 160), "int3,bf16": (66, 350)}
     cases = [*ceilings, *(f"alone,{dtype}" for dtype in DTYPES)]

@@ -55,6 +55,8 @@ static cudaError_t allocate(void **pointer, size_t bytes, enum cudaMemoryType ty
                          MAP_ANONYMOUS | MAP_PRIVATE | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED) die("mapping memory");
     *pointer = (char *)mapping + SEGMENT_ALIGNMENT - (uintptr_t)mapping % SEGMENT_ALIGNMENT;
+    /* Faults on small pages would take most of the time of a test with large tensors. */
+    madvise(*pointer, bytes, MADV_HUGEPAGE);
     track(type, *pointer, bytes, mapping);
     return cudaSuccess;
 }

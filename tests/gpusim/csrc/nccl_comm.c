@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 #define SPIN_S 100e-6
-#define NAP_US 100
+#define SHORTEST_NAP_US 50
+#define LONGEST_NAP_US 5000
 
 static char last_error[256];
 
@@ -26,15 +27,21 @@ const char *ncclGetLastError(struct comm *comm) {
     return last_error;
 }
 
+/* Naps grow with the wait, so that a rank that waits leaves the processor to its peers. */
+static void nap(double waited_s) {
+    double nap_us = SHORTEST_NAP_US + waited_s * 1e6 / 8;
+    usleep(nap_us < LONGEST_NAP_US ? nap_us : LONGEST_NAP_US);
+}
+
 /* As in real NCCL, a peer that never comes is waited for until an abort, which then gives no error.
  * Under GPUSIM_NCCL_HANG=1 the call waits. Under 2, a call to a dead peer returns, and the GPU waits. */
-static ncclResult_t hang(struct comm *comm, pid_t pid) {
+static ncclResult_t hang(struct comm *comm, pid_t pid, double waited_s) {
     if (comm->closed) return ncclGaveUp;
     if (setting("GPUSIM_NCCL_HANG", 0) == 2 && pid && !process_is_alive(pid)) {
         block_gpu_until(&comm->closed);
         return ncclGaveUp;
     }
-    usleep(NAP_US);
+    nap(waited_s);
     return ncclSuccess;
 }
 
@@ -47,13 +54,13 @@ ncclResult_t wait_for_peer(struct comm *comm, int peer, double since_s) {
         return ncclSuccess;
     }
     pid_t pid = comm->members[peer].pid;
-    if (setting("GPUSIM_NCCL_HANG", 0)) return hang(comm, pid);
+    if (setting("GPUSIM_NCCL_HANG", 0)) return hang(comm, pid, waited_s);
     if (comm->closed) return fail(ncclInternalError, "the communicator was aborted");
     if (pid && !process_is_alive(pid)) return fail(ncclRemoteError, "rank %d has exited", peer);
     if (waited_s > setting("GPUSIM_NCCL_WAIT_S", 60)) {
         return fail(ncclRemoteError, "rank %d did not answer within GPUSIM_NCCL_WAIT_S", peer);
     }
-    usleep(NAP_US);
+    nap(waited_s);
     return ncclSuccess;
 }
 

@@ -36,19 +36,28 @@ static uint16_t to_bfloat16(float value) {
 
 #define AS_IS(value) (value)
 
-#define DEFINE_REDUCTION(name, Stored, Computed, load, store)                                \
-    static void name(const void **inputs, int ranks, Stored *result, size_t count, int op) { \
-        for (size_t i = 0; i < count; i++) {                                                 \
-            Computed total = load(((const Stored *)inputs[0])[i]);                           \
-            for (int rank = 1; rank < ranks; rank++) {                                       \
-                Computed next = load(((const Stored *)inputs[rank])[i]);                     \
-                if (op == ncclSum || op == ncclAvg) total += next;                           \
-                if (op == ncclProd) total *= next;                                           \
-                if (op == ncclMax && next > total) total = next;                             \
-                if (op == ncclMin && next < total) total = next;                             \
-            }                                                                                \
-            result[i] = store(op == ncclAvg ? total / ranks : total);                        \
-        }                                                                                    \
+#define DEFINE_REDUCTION(name, Stored, Computed, load, store)                                       \
+    static inline __attribute__((always_inline)) void name##_loop(                                  \
+        const Stored **inputs, int ranks, Stored *restrict result, size_t count, int op) {          \
+        for (size_t i = 0; i < count; i++) {                                                        \
+            Computed total = load(inputs[0][i]);                                                    \
+            for (int rank = 1; rank < ranks; rank++) {                                              \
+                Computed next = load(inputs[rank][i]);                                              \
+                if (op == ncclSum || op == ncclAvg) total += next;                                  \
+                if (op == ncclProd) total *= next;                                                  \
+                if (op == ncclMax && next > total) total = next;                                    \
+                if (op == ncclMin && next < total) total = next;                                    \
+            }                                                                                       \
+            result[i] = store(op == ncclAvg ? total / ranks : total);                               \
+        }                                                                                           \
+    }                                                                                               \
+    static void name(const void **offers, int ranks, Stored *result, size_t count, int op) {        \
+        const Stored *inputs[MAX_GPUS];                                                             \
+        for (int rank = 0; rank < MAX_GPUS; rank++) inputs[rank] = offers[rank];                    \
+        /* Constants let the compiler vectorise the two usual cases. */                             \
+        if (ranks == 2 && op == ncclSum) name##_loop(inputs, 2, result, count, ncclSum);            \
+        else if (ranks == 2 && op == ncclAvg) name##_loop(inputs, 2, result, count, ncclAvg);       \
+        else name##_loop(inputs, ranks, result, count, op);                                         \
     }
 
 DEFINE_REDUCTION(reduce_int8, int8_t, int8_t, AS_IS, AS_IS)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import select
 import socket
 import subprocess
 import sys
@@ -42,6 +43,8 @@ class Outcome:
 
 
 class Launcher:
+    """Runs functions and scripts on fresh ranks of one platform, in the folder `cwd`."""
+
     def __init__(self, platform: Platform, cwd: Path, may_share: bool = False) -> None:
         """With `may_share`, forked ranks share GPUs over gloo where there are too few."""
         self._may_share = may_share
@@ -92,15 +95,7 @@ class Launcher:
         with _scratch_folder() as scratch, _torchrun_variables(world) as placements:
             shared = self._platform.environment(world, scratch, values)
             specs = [
-                RankSpec(
-                    call=call,
-                    env=_overridden(shared | placement, override),
-                    cwd=self._cwd,
-                    import_path=sys.path,
-                    output_file=scratch / f"output-{rank}",
-                    result_file=scratch / f"result-{rank}",
-                    simulated=self.simulated,
-                )
+                self._spec(call, _overridden(shared | placement, override), scratch, rank)
                 for rank, (placement, override) in enumerate(zip(placements, overrides, strict=True))
             ]
             outcomes, late = self._supervise(specs, set(range(world) if until is None else until), timeout_s)
@@ -118,35 +113,69 @@ class Launcher:
         torchrun_args: Sequence[str] = (),
         values: bool = True,
     ) -> subprocess.CompletedProcess[str]:
-        """Run `python path`, or torchrun if `ranks` is given. The result's stdout includes stderr."""
+        """Run `python path`, or torchrun if `ranks` is given. The result's stdout includes stderr.
+
+        The script always gets new interpreters. torchrun itself is forked, which spares it importing torch.
+        """
         __tracebackhide__ = True
         world = ranks or 1
         self._platform.require(world)
-        torchrun = [] if ranks is None else [*_torchrun_command(ranks), *torchrun_args]
-        command = [sys.executable, *torchrun, str(path), *map(str, argv)]
-        # A file, unlike a pipe, lets us return while an orphaned worker still holds it open.
-        with _scratch_folder() as scratch, open(scratch / "output", "ab") as output:
+        arguments = [str(path), *map(str, argv)]
+        with _scratch_folder() as scratch:
+            variables = _overridden(self._platform.environment(world, scratch, values), env or {})
+            if ranks is None:
+                exit_code, text = self._run_python(arguments, variables, scratch, timeout_s)
+            else:
+                arguments = [*_torchrun_options(ranks), *torchrun_args, *arguments]
+                exit_code, text = self._run_torchrun(arguments, variables, scratch, timeout_s)
+        if exit_code is None:
+            pytest.fail(f"{path} still ran after {timeout_s} s.\n{text}", pytrace=False)
+        return subprocess.CompletedProcess(arguments, exit_code, text)
+
+    def _run_python(
+        self, arguments: list[str], env: dict[str, str], scratch: Path, timeout_s: float
+    ) -> tuple[int | None, str]:
+        """Return the exit code, which is None after a timeout, and the output."""
+        # A file, unlike a pipe, lets us return while an orphaned child still holds it open.
+        with open(scratch / "output", "ab") as output:
             process = subprocess.Popen(
-                command,
+                [sys.executable, *arguments],
                 cwd=self._cwd,
-                env=_overridden(self._platform.environment(world, scratch, values), env or {}),
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(timeout_s)
-            finally:
-                if late := process.poll() is None:
-                    _kill_with_descendants(process)
-            text = (scratch / "output").read_text(errors="replace")
-        if late:
-            pytest.fail(f"{path} still ran after {timeout_s} s.\n{text}", pytrace=False)
-        return subprocess.CompletedProcess(command, process.returncode, text)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s)
+        finally:
+            if (exit_code := process.poll()) is None:
+                _kill_descendants(process.pid)
+                process.kill()
+                process.wait()
+        return exit_code, (scratch / "output").read_text(errors="replace")
+
+    def _run_torchrun(
+        self, arguments: list[str], env: dict[str, str], scratch: Path, timeout_s: float
+    ) -> tuple[int | None, str]:
+        spec = self._spec(pickle.dumps((_torchrun, (arguments,), {})), env, scratch, 0)
+        (ended,), late = self._supervise([spec], {0}, timeout_s, is_torchrun=True)
+        return None if late else ended.exit_code, ended.output + (ended.traceback or "")
+
+    def _spec(self, call: bytes, env: dict[str, str], scratch: Path, rank: int) -> RankSpec:
+        return RankSpec(
+            call=call,
+            env=env,
+            cwd=self._cwd,
+            import_path=sys.path,
+            output_file=scratch / f"output-{rank}",
+            result_file=scratch / f"result-{rank}",
+            simulated=self.simulated,
+        )
 
     def _supervise(
-        self, specs: list[RankSpec], awaited: set[int], timeout_s: float
+        self, specs: list[RankSpec], awaited: set[int], timeout_s: float, is_torchrun: bool = False
     ) -> tuple[list[Outcome], list[int]]:
         """Run the ranks, and return their outcomes and the awaited ranks that ran out of time."""
         zygote = self._platform.zygote
@@ -160,7 +189,7 @@ class Launcher:
             # The first fork waits for the zygote's imports, which are not the test's time.
             started = time.monotonic()
             while awaited & running.keys() and time.monotonic() - started < timeout_s:
-                time.sleep(POLL_INTERVAL_S)
+                _wait_for_an_exit(running.values(), started + timeout_s - time.monotonic())
                 for rank, pid in list(running.items()):
                     if (exit_code := zygote.reap(pid)) is not None:
                         endings[rank] = exit_code, time.monotonic() - started
@@ -171,8 +200,23 @@ class Launcher:
                 time.sleep(STACK_DUMP_WAIT_S)
         finally:
             for rank, pid in running.items():
+                if is_torchrun:
+                    _kill_descendants(pid)
                 endings[rank] = zygote.kill(pid), time.monotonic() - started
         return [_read_outcome(spec, *endings[rank]) for rank, spec in enumerate(specs)], late
+
+
+def _wait_for_an_exit(pids: Collection[int], timeout_s: float) -> None:
+    """Sleep until one of the processes has ended or, where the system cannot tell, for a moment."""
+    with contextlib.ExitStack() as descriptors:
+        try:
+            exits = select.poll()
+            for pid in pids:
+                descriptors.callback(os.close, descriptor := os.pidfd_open(pid))
+                exits.register(descriptor, select.POLLIN)
+            exits.poll(max(0.0, 1000 * timeout_s))
+        except (AttributeError, OSError):
+            time.sleep(POLL_INTERVAL_S)
 
 
 @contextlib.contextmanager
@@ -209,30 +253,28 @@ def _torchrun_variables(world: int) -> Iterator[list[dict[str, str]]]:
         del store
 
 
-def _torchrun_command(ranks: int) -> list[str]:
+def _torchrun_options(ranks: int) -> list[str]:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        f"--master-addr={LOOPBACK}",
-        f"--master-port={port}",
-    ]
+    return [f"--nproc-per-node={ranks}", f"--master-addr={LOOPBACK}", f"--master-port={port}"]
+
+
+def _torchrun(arguments: list[str]) -> None:
+    from torch.distributed import run
+
+    run.main(arguments)
 
 
 def _overridden(env: dict[str, str], overrides: Variables) -> dict[str, str]:
     return {name: str(value) for name, value in {**env, **overrides}.items() if value is not None}
 
 
-def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
+def _kill_descendants(pid: int) -> None:
     # torchrun gives each worker its own process group, so killing one group would miss them.
-    descendants = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for descendant in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            descendant.kill()
-    process.wait()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                descendant.kill()
 
 
 def _read_outcome(spec: RankSpec, exit_code: int, seconds: float) -> Outcome:

@@ -13,6 +13,7 @@ import gpusim
 from gpusim.adapt import adapt_torch
 from harness.zygote import Zygote
 
+STARTUP = Path(__file__).with_name("startup")
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 TORCHRUN_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
 TORCHRUN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -27,7 +28,7 @@ USERS_TUNING = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TORCH_ALLOW_TF
 
 
 def inherited_environment() -> dict[str, str]:
-    """This process's environment, less anything that would tell a rank where it runs or how to allocate."""
+    """Return this process's environment, less what would tell a rank where it runs or how to allocate."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -35,11 +36,15 @@ def inherited_environment() -> dict[str, str]:
     }
     # Without bytecode, each new process would compile Paceline again.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
-    return kept | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return _with_startup(kept | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+
+
+def _with_startup(env: dict[str, str]) -> dict[str, str]:
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), env.get("PYTHONPATH")]))}
 
 
 class Platform:
-    """Lasts for the whole test run, and owns the zygote that its ranks are forked from."""
+    """A kind of device for ranks. One instance lasts for the whole test run, and owns their zygote."""
 
     simulated = False
 
@@ -50,7 +55,7 @@ class Platform:
         self.zygote = Zygote(env)
 
     def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
-        """The variables for one launch, which may keep state in the empty folder `scratch`."""
+        """Return the variables for one launch, which may keep state in the empty folder `scratch`."""
         return inherited_environment()
 
     def require(self, world: int) -> None:
@@ -60,11 +65,13 @@ class Platform:
         return True
 
     def adapted(self, fn: Callable[..., Any], world: int) -> Callable[..., Any]:
-        """What a rank calls in the place of `fn`."""
+        """Return what a rank calls in the place of `fn`."""
         return fn
 
 
 class Cpu(Platform):
+    """The CPU, with any GPUs hidden."""
+
     def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
         return inherited_environment() | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -100,6 +107,8 @@ def _on_real_gpus(fn: Callable[..., Any], is_shared: bool, /, *args: Any, **kwar
 
 
 class SimulatedGpus(Platform):
+    """At least two simulated GPUs, which are new in each launch."""
+
     simulated = True
 
     def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
@@ -109,7 +118,7 @@ class SimulatedGpus(Platform):
             if os.environ.get("PACELINE_REQUIRE_SIMULATOR") == "1":
                 pytest.fail(f"PACELINE_REQUIRE_SIMULATOR=1, but {reason}", pytrace=False)
             pytest.skip(str(reason))
-        env = inherited_environment() | simulator | {"GPUSIM_DEVICES": str(max(2, world))}
+        env = _with_startup(inherited_environment() | simulator) | {"GPUSIM_DEVICES": str(max(2, world))}
         # An inherited value speaks of the real GPUs.
         env.pop("CUDA_VISIBLE_DEVICES", None)
         return env

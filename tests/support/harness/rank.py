@@ -1,4 +1,4 @@
-"""The life of one forked rank: take on its surroundings, call the function, leave the result."""
+"""What a forked rank does: take on its variables and files, call the function, and save the result."""
 
 import atexit
 import contextlib
@@ -25,6 +25,8 @@ DUMP_STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 
 @dataclass(frozen=True)
 class RankSpec:
+    """What the zygote needs to start one rank."""
+
     call: bytes  # A pickled (fn, args, kwargs): loading it imports modules, which only the rank may do.
     env: dict[str, str]
     cwd: Path
@@ -37,7 +39,7 @@ class RankSpec:
 def run(spec: RankSpec) -> NoReturn:
     exit_code = 1
     try:
-        _settle_in(spec)
+        _set_up(spec)
         exit_code = _call_and_save(spec)
         _run_exit_hooks()
     except BaseException:
@@ -49,7 +51,7 @@ def run(spec: RankSpec) -> NoReturn:
         os._exit(exit_code)
 
 
-def _settle_in(spec: RankSpec) -> None:
+def _set_up(spec: RankSpec) -> None:
     os.setsid()
     output = os.open(spec.output_file, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)

@@ -6,6 +6,7 @@ It starts neither CUDA nor a thread, because neither survives a fork.
 import contextlib
 import gc
 import importlib
+import io
 import os
 import signal
 import subprocess
@@ -14,16 +15,21 @@ import weakref
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import rich.console
+import rich.table
+import torch.distributed as dist
+
+import paceline
 from harness import rank
 from paceline.report.html import templates
 
 PRELOADED_MODULES = (
     "torch.distributed",
-    "torch.distributed.elastic.multiprocessing.errors",
+    "torch.distributed.run",
     "torch._dynamo",  # Optimizers import it on first use.
     "torch.utils.flop_counter",
-    "paceline.memory.tracking",
-    "paceline.hydra.entry",
+    "encodings.idna",
+    "numpy.ctypeslib",
     "pynvml",
     "pytest",
     "safetensors.torch",
@@ -80,18 +86,31 @@ class Zygote:
             )
 
 
-def serve(descriptor: int) -> None:
-    """Answer requests until the test process hangs up, then kill the ranks that are left."""
+def _warm_up() -> None:
+    """Do once what each rank would otherwise do at its first run."""
     for name in PRELOADED_MODULES:
         importlib.import_module(name)
-    # Every run ends by writing its page, and compiling the templates takes longer than most tests train.
+    for name in paceline.__all__:
+        getattr(paceline, name)
+    # torch looks for a backend among the entry points of all installed packages.
+    for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
+        dist.BackendConfig(backend)
+    # Every run ends with a report, and compiling its templates takes longer than most tests train.
     for name in templates().list_templates():
         templates().get_template(name)
+    rich.console.Console(file=io.StringIO()).print(rich.table.Table("─"))
+
+
+def serve(descriptor: int) -> None:
+    """Answer requests until the test process hangs up, then kill the ranks that are left."""
+    _warm_up()
     # Each rank would otherwise unregister all of torch's Python kernels as it exits.
     for finalizer in list(weakref.finalize._registry):
         finalizer.atexit = False
     # A collection in a rank would otherwise touch, and so copy, every page of these modules.
     gc.freeze()
+    # startup/sitecustomize.py has raised this, but ranks should collect as often as a user's script does.
+    gc.set_threshold(700)
 
     connection = Connection(descriptor)
     running: set[int] = set()
