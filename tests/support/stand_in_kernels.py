@@ -74,7 +74,7 @@ def register_attention(generator=None):
         efficient: lambda *args, **_: (*_attend_backward(*args[:4], *args[5:7], args[9], args[7]), None),
         cudnn: lambda *args, **_: _attend_backward(*args[:6], args[13], args[6]),
     }
-    library = torch.library.PlanCache("aten", "IMPL")
+    library = torch.library.Library("aten", "IMPL")
     for forward, backward in backwards.items():
         library.impl(f"_scaled_dot_product_{forward.__name__}_attention", forward, "CPU")
         library.impl(f"_scaled_dot_product_{forward.__name__}_attention_backward", backward, "CPU")
@@ -96,7 +96,7 @@ def register_batch_norm():
             gradient, inputs, weight, *statistics, True, epsilon, [True] * 3
         )
 
-    library = torch.library.PlanCache("aten", "IMPL")
+    library = torch.library.Library("aten", "IMPL")
     library.impl("cudnn_batch_norm", forward, "CPU")
     library.impl("cudnn_batch_norm_backward", backward, "CPU")
     return library
@@ -110,6 +110,6 @@ def register_convolution(then, key="CPU"):
         then(output, weight)
         return output
 
-    library = torch.library.PlanCache("aten", "IMPL")
+    library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", convolution, key)
     return library
