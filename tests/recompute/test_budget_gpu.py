@@ -8,7 +8,7 @@ from torch import nn
 import paceline
 from budgeted import beside_plain, train, with_own_loop
 from paceline.memory.allocator import read_options
-from paceline.recompute import fence
+from paceline.recompute import gauge as fence
 from paceline.settings import GiB
 from taping import differences, dropping, everything_after
 

@@ -17,10 +17,9 @@ import stand_in_kernels as kernels
 from budgeted import VARIED, Attending, Convolving, noise, passes, with_everything_dropped
 from paceline import PacelineError
 from paceline._torch import is_in_backward
-from paceline.recompute.distrust import Distrust
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.fence import Fence
-from paceline.recompute.gauge import Gauge
+from paceline.recompute.gauge import Fence, Gauge
+from paceline.recompute.replay import Distrust
 from paceline.settings import MiB
 from taping import CPU, differences, dropping, everything_after
 

@@ -12,9 +12,9 @@ from budgeted import WIDTH, loss_of, make_model
 from paceline.memory.tensor_meter import TensorMeter
 from paceline.recompute import milp
 from paceline.recompute.executor import CompiledPlan, PlanExecutor
-from paceline.recompute.foresight import foresee
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.planner import Planner
+from paceline.recompute.review import foresee
 from paceline.records.budget import Start
 from taping import CPU
 

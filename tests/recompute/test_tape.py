@@ -13,7 +13,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from architectures import Custom, Swish
 from paceline import PacelineError
-from paceline.recompute import ops, storages
+from paceline.recompute import ops
+from paceline.recompute import values as storages
 from taping import CPU, differences, dropping, everything_after, guarded, installed
 
 SIDE = 6

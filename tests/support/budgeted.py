@@ -10,7 +10,7 @@ from torch import nn
 
 import paceline
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.storages import can_digest
+from paceline.recompute.values import can_digest
 from paceline.settings import parse_size
 from taping import CPU, differences, dropping, everything_after
 from toy import weights_of

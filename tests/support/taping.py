@@ -8,8 +8,7 @@ import torch
 
 from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.steering import Steering
-from paceline.recompute.tape import Tape
+from paceline.recompute.tape import Steering, Tape
 
 CPU = torch.device("cpu")
 

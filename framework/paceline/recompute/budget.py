@@ -22,13 +22,11 @@ from paceline.errors import PacelineError
 from paceline.memory.monitor import MemoryMonitor
 from paceline.memory.tensor_meter import is_watcher
 from paceline.memory.tensors import owning
-from paceline.recompute.distrust import Distrust
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.fence import Fence
-from paceline.recompute.foresight import foresee
-from paceline.recompute.gauge import Gauge
+from paceline.recompute.gauge import Fence, Gauge
 from paceline.recompute.plan_cache import PlanCache
-from paceline.recompute.review import Prospect, review
+from paceline.recompute.replay import Distrust
+from paceline.recompute.review import Prospect, foresee, review
 from paceline.recompute.trace import PassTrace
 from paceline.records.budget import Start
 from paceline.tensors import tensors_in

@@ -6,18 +6,15 @@ from functools import partial
 from typing import Any
 
 from paceline._torch import is_in_backward
-from paceline.recompute import ops, storages
-from paceline.recompute.distrust import Distrust
-from paceline.recompute.fence import Fence, from_same_content, from_same_state
-from paceline.recompute.gauge import Gauge
-from paceline.recompute.guard import Guard, predict_output_bytes
+from paceline.recompute import ops
+from paceline.recompute.evictor import Guard, predict_output_bytes
+from paceline.recompute.gauge import Fence, Gauge, from_same_content, from_same_state
 from paceline.recompute.ops import Kind
-from paceline.recompute.replay import works_in_place
-from paceline.recompute.scout import Scout
-from paceline.recompute.steering import Steering
-from paceline.recompute.tape import Tape
+from paceline.recompute.replay import Distrust, works_in_place
+from paceline.recompute.tape import Steering, Tape
 from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED
-from paceline.recompute.values import Recipe, Value
+from paceline.recompute.tracer import Scout
+from paceline.recompute.values import Recipe, Value, can_digest, whole
 from paceline.records.budget import SavedPlan
 
 
@@ -179,7 +176,7 @@ class PlanExecutor(Steering):
         return self._fence is not None and self._fence.is_up
 
     def _check(self) -> None:
-        self.checks = storages.can_digest(self._gauge.device)
+        self.checks = can_digest(self._gauge.device)
 
     def _leave_route(self) -> None:
         self._route, self.has_strayed = None, True
@@ -189,7 +186,7 @@ class PlanExecutor(Steering):
     def _start_guarding(self) -> None:
         if not self._is_guarding:
             self._is_guarding = True
-            self._gauge.include(lambda: [storages.whole(*each) for each in self.tape.ledger.storages()])
+            self._gauge.include(lambda: [whole(*each) for each in self.tape.ledger.storages()])
             self._gauge.start()
             if self._fence is not None and not is_in_backward():
                 self._fence.put_up()

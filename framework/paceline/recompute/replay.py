@@ -1,21 +1,45 @@
 """Running recipes again, exactly as they first ran."""
 
 import contextlib
-from typing import Any
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import PacelineError
-from paceline.recompute.ops import draws_numbers, swap_backend_settings, updates_statistics
-from paceline.recompute.steering import Steering
-from paceline.recompute.storages import digest_of, digest_of_elements, is_unshared, whole
-from paceline.recompute.values import Ledger, Recipe, Value, View, recipes_behind
+from paceline.recompute.ops import Kind, draws_numbers, swap_backend_settings, updates_statistics
+from paceline.recompute.values import (
+    Ledger,
+    Recipe,
+    Value,
+    View,
+    digest_of,
+    digest_of_elements,
+    is_unshared,
+    recipes_behind,
+    whole,
+)
+
+log = logging.getLogger(__name__)
 
 _OTHER_RESULT = "it gave another result than in the forward pass"
 
 
-def make_again(value: Value, ledger: Ledger, steering: Steering) -> None:
+# An op is told from others of its name by this many arguments, such as a convolution's input and weight.
+_TELLING_ARGUMENTS = 2
+
+
+class ReplayHooks(Protocol):
+    """The part of a tape's policy that a replay calls."""
+
+    def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any: ...
+
+    def varied(self, recipe: Recipe) -> None: ...
+
+
+def make_again(value: Value, ledger: Ledger, hooks: ReplayHooks) -> None:
     """Bring back an absent value, and on the way every other absent one that it is made from."""
     recipes = recipes_behind(value, lambda each: each.storage is not None)
     if recipes is None:
@@ -37,7 +61,7 @@ def make_again(value: Value, ledger: Ledger, steering: Steering) -> None:
             torch._C.DisableTorchFunction(),
         ):
             for recipe in recipes:
-                _replay(recipe, ledger, steering)
+                _replay(recipe, ledger, hooks)
                 for _ in recipe.inputs:
                     locked.pop().locks -= 1
     finally:
@@ -53,11 +77,11 @@ def works_in_place(recipe: Recipe) -> bool:
     return target.uses == 1 and target.storage is not None and is_unshared(target.storage)
 
 
-def _replay(recipe: Recipe, ledger: Ledger, steering: Steering) -> None:
+def _replay(recipe: Recipe, ledger: Ledger, hooks: ReplayHooks) -> None:
     for each in recipe.inputs:
         if each.was_written_unseen() or each.storage is None or each.storage.nbytes() != each.nbytes:
             raise _differs(recipe, "one of its inputs has since been changed in place")
-    outputs = outputs_in(steering.replay(recipe, lambda: _call(recipe)))
+    outputs = outputs_in(hooks.replay(recipe, lambda: _call(recipe)))
     is_explained = False
     for value, tensor in zip(recipe.outputs, outputs, strict=True):
         if value is not None and value.uses and value.storage is None:
@@ -66,12 +90,12 @@ def _replay(recipe: Recipe, ledger: Ledger, steering: Steering) -> None:
                 raise _differs(recipe, _OTHER_RESULT)
             if value.digest is not None and value.digest != (digest := digest_of(storage, value.device)):
                 if not is_explained:
-                    _explain_difference(recipe, outputs[0], steering)
+                    _explain_difference(recipe, outputs[0], hooks)
                 is_explained, value.has_varied, value.digest = True, True, digest
             ledger.restore(value, storage)
 
 
-def _explain_difference(recipe: Recipe, result: Tensor, steering: Steering) -> None:
+def _explain_difference(recipe: Recipe, result: Tensor, hooks: ReplayHooks) -> None:
     """Finds why an output of a replay has other bits, and raises PacelineError if backward cannot use it."""
     # The replay may have overwritten its target, which only the tape could reach before.
     for each in recipe.inputs[recipe.reads_target :]:
@@ -89,7 +113,7 @@ def _explain_difference(recipe: Recipe, result: Tensor, steering: Steering) -> N
             "same state of its generator. If another thread draws from that generator, give the thread its "
             "own torch.Generator. Otherwise unset memory.budget."
         )
-    steering.varied(recipe)
+    hooks.varied(recipe)
 
 
 def outputs_in(result: Any) -> Any:
@@ -146,4 +170,56 @@ def _differs(recipe: Recipe, cause: str) -> PacelineError:
         f"memory.budget cannot recompute {recipe.op}: {cause}. Something writes to tensors without going "
         "through torch's ops, such as a raw kernel, NumPy or another thread. Let it write to a clone, or "
         "unset memory.budget."
+    )
+
+
+class Distrust:
+    """Remembers such ops for the whole run.
+
+    cuDNN picks an algorithm for each shape, so at first only calls of the same shapes are distrusted. An op
+    that differs again in a later pass is distrusted at every shape, or the run might never settle on a plan.
+    """
+
+    def __init__(self) -> None:
+        # By the op's name. None stands for every shape.
+        self.shapes: dict[str, set[tuple[torch.Size, ...]] | None] = {}
+        self._new_names: set[str] = set()
+
+    def covers(self, kind: Kind, args: Any) -> bool:
+        if kind.name not in self.shapes:
+            return False
+        shapes = self.shapes[kind.name]
+        given = tuple(each.shape for each in args[:_TELLING_ARGUMENTS] if isinstance(each, Tensor))
+        return shapes is None or given in shapes
+
+    def add(self, recipe: Recipe) -> None:
+        name = recipe.kind.name
+        given = tuple(each.geometry[1] for each in recipe.args[:_TELLING_ARGUMENTS] if type(each) is View)
+        if name not in self.shapes:
+            self.shapes[name] = set()
+            _warn(recipe, given)
+        elif name not in self._new_names:
+            self.shapes[name] = None
+        if (shapes := self.shapes[name]) is not None:
+            shapes.add(given)
+        self._new_names.add(name)
+
+    def end_pass(self) -> bool:
+        """Returns whether the pass has found any, which makes its trace and every plan out of date."""
+        found, self._new_names = self._new_names, set()
+        return bool(found)
+
+
+def _warn(recipe: Recipe, shapes: tuple[torch.Size, ...]) -> None:
+    advice = (
+        " cuDNN changes its algorithm when memory is short, and some of its algorithms vary from call to "
+        "call. To avoid that, leave more of the GPU free, or set torch.backends.cudnn.deterministic = True."
+    )
+    log.warning(
+        "memory.budget recomputed %s on shapes %s, and got another result from the same inputs. This step's "
+        "gradients use that result, so they may differ from those without a budget. Training goes on. Such "
+        "calls are no longer recomputed, and keeping their outputs may exceed the budget.%s",
+        recipe.op,
+        [list(each) for each in shapes],
+        advice if recipe.kind.is_convolution else "",
     )

@@ -1,12 +1,19 @@
 """Judging a budget before the first update of the weights, and saying what would work if it cannot."""
 
 import bisect
+import inspect
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from paceline._torch import has_compiled
 from paceline.errors import ConfigError
+from paceline.memory.tensor_meter import TensorMeter
 from paceline.recompute.planner import Planner
 from paceline.recompute.simulator import Outcome
 from paceline.recompute.trace import PassTrace
@@ -106,3 +113,41 @@ def _spelled(size_bytes: float) -> str:
     size_bytes *= 1 + _CUSHION
     unit, name = (MiB, "MiB") if size_bytes >= 100 * MiB else (KiB, "KiB")
     return f"{math.ceil(size_bytes / unit)}{name}"
+
+
+class Appetite(NamedTuple):
+    state_bytes: int = 0
+    # What the step takes beside its state, and gives back.
+    passing_bytes: int = 0
+
+
+def foresee(optimizer: Optimizer) -> Appetite:
+    """Only torch's own optimizers are foreseen. Another's twin could share state with the real one."""
+    kind = type(optimizer)
+    if not kind.__module__.startswith("torch.optim."):
+        return Appetite()
+    twin = object.__new__(kind)
+    groups = [_twin_group(group) for group in optimizer.param_groups]
+    vars(twin).update(vars(optimizer), state=defaultdict(dict), param_groups=groups)
+    meter = TensorMeter(torch.device("meta"))
+    meter.start()
+    try:
+        with torch.no_grad():
+            inspect.unwrap(kind.step)(twin)
+    except Exception:
+        return Appetite()  # It needs a closure, sparse gradients or the values themselves.
+    finally:
+        meter.stop()
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return Appetite(meter.live_bytes, 0 if is_fused else meter.peak_bytes - meter.live_bytes)
+
+
+def _twin_group(group: dict[str, Any]) -> dict[str, Any]:
+    trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+    twins = [torch.empty_like(parameter, device="meta") for parameter in trained]
+    for twin in twins:
+        twin.grad = torch.empty_like(twin)
+    is_on_gpu = any(parameter.is_cuda for parameter in trained)
+    settings = {key: float(value) if isinstance(value, Tensor) else value for key, value in group.items()}
+    foreach = is_on_gpu if group.get("foreach") is None else group["foreach"]
+    return settings | {"params": twins, "foreach": foreach, "fused": False, "capturable": False}

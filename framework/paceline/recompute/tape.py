@@ -15,14 +15,63 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline._torch import edit_mode_stack, hidden_from_dynamo, remove_mode
-from paceline.recompute import ops, storages
+from paceline.recompute import ops
 from paceline.recompute.ops import Kind
 from paceline.recompute.replay import make_again, outputs_in
-from paceline.recompute.steering import Steering
-from paceline.recompute.values import Ledger, Recipe, Value, View
+from paceline.recompute.values import (
+    Ledger,
+    Recipe,
+    Value,
+    View,
+    alias_of,
+    digest_of,
+    digest_of_elements,
+    hollow_alias_of,
+    is_lent,
+    is_ordinary,
+    is_wrapper,
+    stream_of,
+    whole,
+)
 
 # An input that cannot be made again is pinned if the output is this many times larger.
 _PIN_RATIO = 8
+
+
+class Steering:
+    """What decides for a tape, and is told what happens on it. This one keeps everything."""
+
+    # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
+    checks = False
+
+    def may_replay(self, number: int, kind: Kind, args: Any) -> bool:
+        """Asked once for each op on the allow-list, in order."""
+        return True
+
+    def recorded(self, recipe: Recipe) -> Sequence[int]:
+        """The positions of the outputs to drop."""
+        return ()
+
+    def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def varied(self, recipe: Recipe) -> None:
+        """Its replay has given another result from the same inputs, and backward goes on with that."""
+
+    def saved(self, value: Value) -> None:
+        pass
+
+    def asked_for(self, value: Value) -> None:
+        pass
+
+    def released(self, value: Value) -> None:
+        pass
+
+    def overwritten(self, value: Value, is_seen: bool) -> None:
+        pass
 
 
 class Statistic(NamedTuple):
@@ -73,7 +122,7 @@ class Tape(TorchDispatchMode):
         self.saves = 0
         self.has_gone_backward = False
         self._recordings = self._ops = 0
-        self._stream = storages.stream_of(device)
+        self._stream = stream_of(device)
         self._dropped: list[Value] = []
         # Each device has a thread of its own in backward.
         self._lock = threading.RLock()
@@ -143,7 +192,7 @@ class Tape(TorchDispatchMode):
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(map(storages.is_wrapper, types)):
+        if types and any(map(is_wrapper, types)):
             return NotImplemented  # The subclass runs the op, and the tape sees what that does.
         kind, kwargs = ops.kind_of(func), kwargs or {}
         if kind.is_view:
@@ -197,16 +246,16 @@ class Tape(TorchDispatchMode):
         if not isinstance(argument, Tensor):
             return argument
         is_here = argument.device == self.device or (argument.dim() == 0 and argument.is_cpu)
-        if not (is_here and storages.is_ordinary(argument)):
+        if not (is_here and is_ordinary(argument)):
             raise _Unusual
         storage = argument.untyped_storage()
         inputs.append(value := self._value_in(argument, storage))
         # NumPy may refill its buffer before backward. Weights that are mapped from a file look the same.
-        if value.recipe is None and storages.is_lent(storage) and not value.is_parameter():
+        if value.recipe is None and is_lent(storage) and not value.is_parameter():
             raise _Unusual
         # If a replay differs, this shows whether the input is to blame.
         if self.steering.checks and value.digest is None:
-            value.digest = storages.digest_of(storage, value.device)
+            value.digest = digest_of(storage, value.device)
         return View(value, argument)
 
     def _value_in(self, tensor: Tensor, storage: UntypedStorage) -> Value:
@@ -224,9 +273,9 @@ class Tape(TorchDispatchMode):
         if value.recipe is None:
             if value.was_written_unseen():
                 return True
-        elif tensor._version != value.version or storages.is_lent(storage):
+        elif tensor._version != value.version or is_lent(storage):
             return True
-        return value.digest is not None and value.digest != storages.digest_of(storage, value.device)
+        return value.digest is not None and value.digest != digest_of(storage, value.device)
 
     def _retire(self, storage: UntypedStorage, is_seen: bool) -> None:
         """Its value ends here. What autograd saved of it shows the new content, as without a tape."""
@@ -249,12 +298,12 @@ class Tape(TorchDispatchMode):
                     # Autograd counts a write after the op has returned.
                     value = ledger.add(storage, self.device, tensor._version + bool(recipe.kind.written))
                     value.recipe = recipe
-                    value.digest = storages.digest_of(storage, self.device) if checks else None
+                    value.digest = digest_of(storage, self.device) if checks else None
             recipe.outputs.append(value)
         if recipe.outputs[0] is not None:
             self._pin_small_inputs(recipe, recipe.outputs[0].nbytes)
             if checks and not recipe.kind.written:
-                recipe.result_digest = storages.digest_of_elements(outputs[0])
+                recipe.result_digest = digest_of_elements(outputs[0])
         for position in self.steering.recorded(recipe):
             if position < len(recipe.outputs) and (value := recipe.outputs[position]) is not None:
                 # This use keeps the inputs within reach until the value has been saved.
@@ -268,7 +317,7 @@ class Tape(TorchDispatchMode):
         for value in recipe.inputs:
             is_small = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
             if is_small and not value.is_parameter() and (storage := value.where_it_lies()) is not None:
-                recipe.pins.append(storages.whole(storage, value.device))
+                recipe.pins.append(whole(storage, value.device))
 
     def _release_saved_drops(self) -> None:
         """For a backward pass inside the forward pass, which has to be able to free what it replays."""
@@ -278,25 +327,25 @@ class Tape(TorchDispatchMode):
 
     def _is_on_own_stream(self) -> bool:
         """Autograd orders streams for the tensors that it holds, and would not for a replay."""
-        return storages.stream_of(self.device) == self._stream
+        return stream_of(self.device) == self._stream
 
     @hidden_from_dynamo
     def _pack(self, tensor: Tensor) -> Saved:
-        value = self.ledger.find(tensor.untyped_storage()) if storages.is_ordinary(tensor) else None
+        value = self.ledger.find(tensor.untyped_storage()) if is_ordinary(tensor) else None
         if (
             value
             and value.recipe
             and self._is_on_own_stream()
             and self._value_in(tensor, tensor.untyped_storage()) is value
         ):
-            saved = Saved(self, storages.hollow_alias_of(tensor), View(value, tensor))
+            saved = Saved(self, hollow_alias_of(tensor), View(value, tensor))
             value.saves.append(weakref.ref(saved))
             self.saves += 1
             self.ledger.acquire(value)
             self.steering.saved(value)
             return saved
         # An op's own output would keep its graph alive for ever.
-        return Saved(self, tensor if tensor.grad_fn is None else storages.alias_of(tensor), None)
+        return Saved(self, tensor if tensor.grad_fn is None else alias_of(tensor), None)
 
     @hidden_from_dynamo
     def _unpack(self, saved: Saved) -> Tensor:
@@ -313,7 +362,7 @@ class Tape(TorchDispatchMode):
             if self._dropped:
                 self._release_saved_drops()
             self.steering.asked_for(view.value)
-            tensor = storages.alias_of(saved.alias)
+            tensor = alias_of(saved.alias)
             tensor.data = view.on(self._storage_of(view.value))
             return tensor
 

@@ -8,9 +8,8 @@ from torch import Tensor
 from paceline.recompute.costs import Cost, cost_of
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import Kind
-from paceline.recompute.storages import is_ordinary, is_unshared
 from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, Op, PassTrace, Stored
-from paceline.recompute.values import Ledger, Recipe, Value
+from paceline.recompute.values import Ledger, Recipe, Value, is_ordinary, is_unshared
 from paceline.records.budget import Start
 from paceline.tensors import tensors_in
 

@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import Kind
-from paceline.recompute.storages import is_ordinary, is_unshared
-from paceline.recompute.values import Ledger, Value, is_within_reach
+from paceline.recompute.values import Ledger, Value, is_ordinary, is_unshared, is_within_reach
 from paceline.settings import MiB
 from paceline.tensors import tensors_in
 
