@@ -24,7 +24,7 @@ from budgeted import (
     with_run_step,
     without_paceline,
 )
-from paceline.recompute import plan_cache as library
+from paceline.recompute import plan_cache
 from paceline.recompute.tape import Tape
 from paceline.settings import MiB
 from taping import differences
@@ -364,7 +364,7 @@ def interrupted(budget, **options):
 def test_a_restart_and_a_smaller_batch_reuse_the_saved_plan(here, monkeypatch):
     saved = interrupted("12MiB")
     assert saved["format"] == 1 and saved["plans"][0]["dropped"]
-    monkeypatch.setattr(library, "Planner", None)
+    monkeypatch.setattr(plan_cache, "Planner", None)
     sizes = [EXAMPLES, EXAMPLES, 1000]
     assert_kept(train(sizes=sizes), train("12MiB", sizes=sizes, run_dir="run"))
     assert json.loads(Path("run/budget.json").read_text()) == saved

@@ -8,7 +8,7 @@ from torch import nn
 import paceline
 from budgeted import beside_plain, train, with_own_loop
 from paceline.memory.allocator import read_options
-from paceline.recompute import gauge as fence
+from paceline.recompute import gauge
 from paceline.settings import GiB
 from taping import differences, dropping, everything_after
 
@@ -32,7 +32,7 @@ def with_dropout(dtype):
         return (hidden + torch.randn_like(hidden) * torch.tensor(0.5)).float().sin().mean()
 
     side, tape = torch.cuda.Stream(), dropping(1.0, checks=True, device=device)
-    replayed = tape.steering.replayed
+    replayed = tape.policy.replayed
     plain, state = everything_after(model, loss_fn, None, dtype, device), own.get_state()
     taped = everything_after(model, loss_fn, tape, dtype, device)
     return differences(plain, taped), torch.equal(state, own.get_state()), replayed
@@ -91,7 +91,7 @@ def test_it_works_beside_other_memory_settings(sim, memory, env):
     assert record["process_bytes"] <= 4 * GiB
 
 
-def past_the_fence():
+def past_the_cap():
     def loop(run, model, optimizer, source):
         def loss_fn(batch):
             if run.steps == 3:
@@ -107,9 +107,9 @@ def past_the_fence():
 
 @pytest.mark.slow
 def test_the_cap_on_reserved_memory_gives_way(cuda):
-    ((different, warnings, refusals),) = cuda(past_the_fence, timeout_s=120)
+    ((different, warnings, refusals),) = cuda(past_the_cap, timeout_s=120)
     assert different == [] and "over_budget" in warnings
-    assert refusals >= fence._MOST_NOTCHES
+    assert refusals >= gauge._MAX_LEVEL
 
 
 def test_an_op_that_is_tried_again_starts_from_the_same_state():
@@ -119,6 +119,6 @@ def test_an_op_that_is_tried_again_starts_from_the_same_state():
         draws.append(torch.rand(1, generator=generator).item())
         statistic.add_(1)
 
-    call = fence.from_same_state(fence.from_same_content(op, [statistic]), generator)
+    call = gauge.restoring_generator(gauge.restoring_tensors(op, [statistic]), generator)
     call(), call()
     assert draws[0] == draws[1] and statistic.tolist() == [1, 1]

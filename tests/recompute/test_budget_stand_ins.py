@@ -18,8 +18,8 @@ from budgeted import VARIED, Attending, Convolving, noise, passes, with_everythi
 from paceline import PacelineError
 from paceline._torch import is_in_backward
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.gauge import Fence, Gauge
-from paceline.recompute.replay import Distrust
+from paceline.recompute.gauge import Gauge, ReservedCap
+from paceline.recompute.replay import DistrustedOps
 from paceline.settings import MiB
 from taping import CPU, differences, dropping, everything_after
 
@@ -188,13 +188,13 @@ def with_growing_batches():
     def vary(output, weight):
         output.mul_(1 + next(calls) * 2**-20)
 
-    calls, distrust, replays = itertools.count(), Distrust(), []
+    calls, distrusted_ops, replays = itertools.count(), DistrustedOps(), []
     _library = kernels.register_convolution(vary)
     for examples in (2, 2, 3, 4):
-        pilot = PlanExecutor(Gauge(CPU), 0, distrust=distrust)
+        executor = PlanExecutor(Gauge(CPU), 0, distrusted_ops=distrusted_ops)
         before, images = next(calls), noise(examples, 3, 8, 8)
-        everything_after(nn.Conv2d(3, 3, 3), lambda model, x=images: model(x).sin().sum(), pilot.tape)
-        replays.append((next(calls) - before - 2, distrust.end_pass()))
+        everything_after(nn.Conv2d(3, 3, 3), lambda model, x=images: model(x).sin().sum(), executor.tape)
+        replays.append((next(calls) - before - 2, distrusted_ops.end_pass()))
     return replays
 
 
@@ -232,12 +232,12 @@ def test_cudnn_sees_one_thread_and_no_cap_and_its_search_is_not_planned_for(sim,
 def uncapped():
     torch.cuda.init()
     caps, device = [], torch.device("cuda", 0)
-    fence = Fence(100 * MiB, device, caps.append)
-    fence.put_up()
+    cap = ReservedCap(100 * MiB, device, caps.append)
+    cap.enable()
     reserved = []
     for size in (40, 400):
         workspace = partial(torch.empty, size * MiB, dtype=torch.uint8, device=device)
-        fence.run_uncapped(lambda make=workspace: make().numel(), True, None)
+        cap.run_uncapped(lambda make=workspace: make().numel(), True, None)
         reserved.append(torch.cuda.memory_reserved() // MiB)
     return [cap and cap // MiB for cap in caps], reserved
 
@@ -251,14 +251,14 @@ def with_cache_in_the_way():
     make = partial(torch.empty, dtype=torch.uint8, device=device)
     make(80 * MiB)
     total_bytes = torch.cuda.mem_get_info()[1]
-    fence = Fence(
+    cap = ReservedCap(
         100 * MiB,
         device,
         lambda cap: torch.cuda.set_per_process_memory_fraction((cap or total_bytes) / total_bytes),
     )
-    fence.put_up()
-    fence.prepare(90 * MiB)
-    fence.run_uncapped(lambda: make(90 * MiB), True, None)
+    cap.enable()
+    cap.prepare(90 * MiB)
+    cap.run_uncapped(lambda: make(90 * MiB), True, None)
     return torch.cuda.max_memory_reserved() // MiB
 
 
@@ -278,5 +278,7 @@ def test_the_guard_makes_room_when_cudnn_finds_no_engine(message, calls):
 
     tried = []
     with contextlib.nullcontext() if calls == 3 else pytest.raises(RuntimeError, match=message):
-        Fence(100 * MiB, CPU, lambda cap: None).run(convolve, True, free=lambda wanted_bytes: wanted_bytes)
+        ReservedCap(100 * MiB, CPU, lambda cap: None).run(
+            convolve, True, free=lambda wanted_bytes: wanted_bytes
+        )
     assert len(tried) == calls

@@ -14,7 +14,7 @@ from paceline.recompute import milp
 from paceline.recompute.executor import CompiledPlan, PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.planner import Planner
-from paceline.recompute.review import foresee
+from paceline.recompute.review import estimate_optimizer_memory
 from paceline.records.budget import Start
 from taping import CPU
 
@@ -24,18 +24,18 @@ def metered(model, loss_fn, plan=None, budget_bytes=2**40, examples=1):
     model.zero_grad()
     torch.manual_seed(0)
     meter = TensorMeter(CPU)
-    pilot = PlanExecutor(Gauge(CPU, meter), budget_bytes)
-    pilot.follow(CompiledPlan(plan), 0) if plan else pilot.explore()
+    executor = PlanExecutor(Gauge(CPU, meter), budget_bytes)
+    executor.follow(CompiledPlan(plan), 0) if plan else executor.explore()
     meter.start()
-    pilot.begin()
-    with pilot.tape.recording():
+    executor.begin()
+    with executor.tape.recording():
         loss = loss_fn(model)
     loss.backward()
-    trace = pilot.scout and pilot.scout.trace(
+    trace = executor.tracer and executor.tracer.trace(
         "site", examples, Start(0, 0, 0), [*model.parameters(), *model.buffers()]
     )
-    pilot.close(has_failed=False)
-    assert not pilot.has_strayed
+    executor.close(has_failed=False)
+    assert not executor.has_diverged
     return meter.peak_bytes, trace
 
 
@@ -62,9 +62,9 @@ def test_the_simulator_bounds_the_real_peak_of_random_plans_closely(name, monkey
 def test_a_trace_does_not_depend_on_what_the_guard_evicts():
     model, loss_fn = residual(6)
     plain_bytes, free = metered(model, loss_fn)
-    peak_bytes, guarded = metered(model, loss_fn, budget_bytes=plain_bytes // 3)
+    peak_bytes, evicting = metered(model, loss_fn, budget_bytes=plain_bytes // 3)
     assert peak_bytes <= plain_bytes // 3
-    assert (guarded.floor, guarded.values, guarded.events) == (free.floor, free.values, free.events)
+    assert (evicting.floor, evicting.values, evicting.events) == (free.floor, free.values, free.events)
 
 
 def test_the_guard_leaves_room_for_an_op_whose_size_it_cannot_foresee():
@@ -135,10 +135,10 @@ def test_an_optimizers_memory_is_foreseen_without_touching_it(make):
     optimizer, meter = make(model.parameters()), TensorMeter(CPU)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     loss_fn(model).backward()
-    appetite = foresee(optimizer)
+    estimate = estimate_optimizer_memory(optimizer)
     assert not optimizer.state and torch.equal(model[0].inner[0].weight, make_model(2)[0].inner[0].weight)
     meter.start()
     optimizer.step()
     meter.stop()
-    assert appetite.state_bytes == pytest.approx(meter.live_bytes, rel=0.01)
-    assert sum(appetite) == pytest.approx(meter.peak_bytes, rel=0.01)
+    assert estimate.state_bytes == pytest.approx(meter.live_bytes, rel=0.01)
+    assert sum(estimate) == pytest.approx(meter.peak_bytes, rel=0.01)

@@ -13,9 +13,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from architectures import Custom, Swish
 from paceline import PacelineError
-from paceline.recompute import ops
-from paceline.recompute import values as storages
-from taping import CPU, differences, dropping, everything_after, guarded, installed
+from paceline.recompute import ops, values
+from taping import CPU, differences, dropping, everything_after, evicting, installed
 
 SIDE = 6
 
@@ -118,9 +117,9 @@ def test_random_programs_under_random_plans(seeds):
             dropping(1.0),
             dropping(0.7, seed),
             dropping(0.3, seed, checks=True),
-            guarded(seed * 15),
+            evicting(seed * 15),
         ):
-            replayed = getattr(tape.steering, "replayed", [])
+            replayed = getattr(tape.policy, "replayed", [])
             assert differences(plain, everything_after(program, Program.forward, tape, dtype)) == [], seed
             replays += len(replayed)
     assert replays > 10 * len(seeds)
@@ -172,7 +171,7 @@ def test_a_write_that_bypasses_torch_keeps_the_tensor(write, needs_checks):
 
     plain = everything_after(layers(), loss_fn)
     assert differences(plain, everything_after(layers(), loss_fn, dropping(1.0, checks=needs_checks))) == []
-    assert differences(plain, everything_after(layers(), loss_fn, guarded(0))) == []
+    assert differences(plain, everything_after(layers(), loss_fn, evicting(0))) == []
 
 
 def test_a_numpy_buffer_may_be_refilled_before_backward():
@@ -194,7 +193,7 @@ def test_a_write_in_backward_that_the_tape_does_not_watch_is_an_error():
     with installed(dropping(1.0)) as tape:
         with tape.recording():
             loss = Custom()(INPUTS).sum()
-        with tape.looking_away(), pytest.raises(PacelineError, match="has since been changed in place"):
+        with tape.suspended(), pytest.raises(PacelineError, match="has since been changed in place"):
             loss.backward()
         del loss
 
@@ -300,7 +299,7 @@ def test_subclasses_and_sparse_tensors_pass_through():
         return torch.sparse.mm(torch.eye(4).to_sparse(), scaled * scale).sin().sum()
 
     plain = everything_after(layers(), loss_fn)
-    for tape in (dropping(1.0), guarded(0)):
+    for tape in (dropping(1.0), evicting(0)):
         assert differences(plain, everything_after(layers(), loss_fn, tape)) == []
 
 
@@ -314,7 +313,7 @@ def test_only_listed_ops_are_replayed():
 
     counted.register_autograd(lambda context, gradient: gradient)
     tape = dropping(1.0)
-    replayed = tape.steering.replayed
+    replayed = tape.policy.replayed
     everything_after(layers(), lambda model: counted(model[0](INPUTS)).cumsum(0).exp().sin().sum(), tape)
     assert (calls, replayed) == ([1], ["exp"])
 
@@ -342,10 +341,10 @@ def test_cudnn_batch_norm_is_replayed_on_other_statistics():
 
 def test_private_calls_on_storages_still_mean_the_same():
     tensor = torch.arange(6.0)
-    storage, hollow = tensor.untyped_storage(), storages.hollow_alias_of(tensor)
+    storage, hollow = tensor.untyped_storage(), values.empty_alias_of(tensor)
     tensor.add_(1)
-    assert (hollow._version, hollow.numel(), storages.is_unshared(storage)) == (1, 0, False)
+    assert (hollow._version, hollow.numel(), values.is_unshared(storage)) == (1, 0, False)
     del tensor
-    assert storages.is_unshared(storage)
-    assert storages.view_of(storage, torch.float32, CPU, (1, (2,), (2,))).tolist() == [2, 4]
-    assert storages.can_digest(CPU)
+    assert values.is_unshared(storage)
+    assert values.view_of(storage, torch.float32, CPU, (1, (2,), (2,))).tolist() == [2, 4]
+    assert values.can_checksum(CPU)

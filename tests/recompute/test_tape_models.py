@@ -7,7 +7,7 @@ import torch
 
 import paceline
 from architectures import ARCHITECTURES
-from taping import differences, dropping, everything_after, guarded
+from taping import differences, dropping, everything_after, evicting
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def test_loss_gradients_buffers_and_random_state_are_identical(name, dtype):
         loss_fn(twin)
     tight_bytes = int(0.6 * memory.peak_bytes)
     everything = dropping(1.0)
-    replayed = everything.steering.replayed
-    for tape in (everything, dropping(0.6, checks=True), guarded(tight_bytes)):
+    replayed = everything.policy.replayed
+    for tape in (everything, dropping(0.6, checks=True), evicting(tight_bytes)):
         assert differences(plain, everything_after(model, loss_fn, tape, dtype)) == []
     assert replayed

@@ -10,7 +10,7 @@ from torch import nn
 
 import paceline
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.values import can_digest
+from paceline.recompute.values import can_checksum
 from paceline.settings import parse_size
 from taping import CPU, differences, dropping, everything_after
 from toy import weights_of
@@ -141,11 +141,10 @@ def noise(*shape):
 
 def with_everything_dropped(model, loss_fn, dtype=None, device=CPU):
     """What differs from a plain pass, the ops that were replayed, and those that were found to vary."""
-    tape, varied = dropping(1.0, checks=can_digest(device), device=device), []
-    steering = tape.steering
-    steering.varied = lambda recipe: varied.append(recipe.kind.name)
+    tape = dropping(1.0, checks=can_checksum(device), device=device)
+    policy = tape.policy
     plain, taped = (everything_after(model, loss_fn, each, dtype, device) for each in (None, tape))
-    return differences(plain, taped), steering.replayed, varied
+    return differences(plain, taped), policy.replayed, policy.varied
 
 
 class Passes(NamedTuple):
@@ -161,9 +160,9 @@ def passes(budget_bytes, build, batch, steps=4, **settings):
     """Runs a model that returns its loss. No weight is updated, so one step's rounding stays in that step."""
     states, replayed, replay = [], [], PlanExecutor.replay
 
-    def noted(pilot, recipe, call):
+    def noted(executor, recipe, call):
         replayed[-1].append(recipe.kind.name)
-        return replay(pilot, recipe, call)
+        return replay(executor, recipe, call)
 
     memory = {"budget": budget_bytes and f"{int(budget_bytes)}B"}
     config = paceline.Config(memory=memory, sync=paceline.NoSync(), **settings)

@@ -8,47 +8,51 @@ import torch
 
 from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.tape import Steering, Tape
+from paceline.recompute.tape import Policy, Tape
 
 CPU = torch.device("cpu")
 
 
-class Dropping(Steering):
+class Dropping(Policy):
     """A random plan."""
 
     def __init__(self, share, seed=0, checks=False):
-        self.share, self.chance, self.checks, self.replayed = share, random.Random(seed), checks, []
+        self.share, self.chance, self.checks = share, random.Random(seed), checks
+        self.replayed, self.varied = [], []
 
-    def recorded(self, recipe):
+    def on_record(self, recipe):
         return [position for position in range(len(recipe.outputs)) if self.chance.random() < self.share]
 
     def replay(self, recipe, call):
         self.replayed.append(recipe.kind.name)
         return call()
 
+    def on_mismatch(self, recipe):
+        self.varied.append(recipe.kind.name)
+
 
 def dropping(share, seed=0, checks=False, device=CPU):
     return Tape(device, Dropping(share, seed, checks))
 
 
-def guarded(budget_bytes):
+def evicting(budget_bytes):
     """The budget is for what the pass itself makes."""
-    pilot = PlanExecutor(Gauge(CPU), budget_bytes)
-    return pilot.tape
+    executor = PlanExecutor(Gauge(CPU), budget_bytes)
+    return executor.tape
 
 
 @contextlib.contextmanager
 def installed(tape):
-    steering = tape.steering
-    if isinstance(steering, PlanExecutor):
-        steering.explore()
+    policy = tape.policy
+    if isinstance(policy, PlanExecutor):
+        policy.explore()
     tape.install(lambda mode: True)
     try:
         yield tape
     except BaseException:
-        steering.close(True) if isinstance(steering, PlanExecutor) else tape.close(True)
+        policy.close(True) if isinstance(policy, PlanExecutor) else tape.close(True)
         raise
-    steering.close(False) if isinstance(steering, PlanExecutor) else tape.close()
+    policy.close(False) if isinstance(policy, PlanExecutor) else tape.close()
 
 
 def everything_after(model, loss_fn, tape=None, dtype=None, device=CPU):

@@ -23,19 +23,19 @@ from paceline.memory.monitor import MemoryMonitor
 from paceline.memory.tensor_meter import is_watcher
 from paceline.memory.tensors import owning
 from paceline.recompute.executor import PlanExecutor
-from paceline.recompute.gauge import Fence, Gauge
+from paceline.recompute.gauge import Gauge, ReservedCap
 from paceline.recompute.plan_cache import PlanCache
-from paceline.recompute.replay import Distrust
-from paceline.recompute.review import Prospect, foresee, review
+from paceline.recompute.replay import DistrustedOps
+from paceline.recompute.review import ProjectedPass, estimate_optimizer_memory, review
 from paceline.recompute.trace import PassTrace
 from paceline.records.budget import Start
 from paceline.tensors import tensors_in
 
 STEP_SITE = "run.step"
 # A pass has ended once its graph holds no more than this share of the budget, as in a head that no loss uses.
-_STRAGGLING_SHARE = 0.02
+_LEFTOVER_GRAPH_SHARE = 0.02
 # Planning waits for the optimizer's state, but for no more than this many passes.
-_MOST_PASSES_BEFORE_A_STEP = 256
+_MAX_PASSES_BEFORE_PLANNING = 256
 _PASSES_BETWEEN_WALKS = 50
 
 
@@ -47,8 +47,8 @@ class Trainee:
     sync_bytes: Callable[[], int]
 
 
-class _Pass(NamedTuple):
-    pilot: PlanExecutor
+class _OpenPass(NamedTuple):
+    executor: PlanExecutor
     site: str
     examples: int
     start: Start
@@ -56,7 +56,7 @@ class _Pass(NamedTuple):
     is_early: bool
 
 
-class _OneThread:
+class _SingleThreadedBackward:
     """Makes backward run on the calling thread, until `remove`.
 
     cuDNN caches its choice of algorithm for each thread, so on autograd's own thread a replay could choose
@@ -84,12 +84,12 @@ class Budget:
         self.plans = plans
         self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
         self._gauge, self._correction_bytes = Gauge(device), 0
-        self._fence = Fence(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
-        self._distrust = Distrust()
-        self._pass: _Pass | None = None
+        self._cap = ReservedCap(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
+        self._distrusted_ops = DistrustedOps()
+        self._pass: _OpenPass | None = None
         self._batch_bytes, self._examples, self._passes = 0, 1, 0
         self._outer_modes: list[Any] | None = None
-        self._steps = Counter[Optimizer]()
+        self._optimizer_steps = Counter[Optimizer]()
         # The traces that await a review, each with the optimizers' bytes as it began.
         self._unreviewed: list[tuple[PassTrace, int]] = []
         self._reviewed: set[str] = set()
@@ -103,13 +103,15 @@ class Budget:
 
     def around_backward(self) -> AbstractContextManager[Any]:
         """Return the context in which a backward pass follows the plan of its forward pass."""
-        return self._pass.pilot.backward() if self._pass else contextlib.nullcontext()
+        return self._pass.executor.backward() if self._pass else contextlib.nullcontext()
 
     def watch(self) -> list[Any]:
         self._memory.add_backward_hook(self)
-        hooks = [each.register_step_pre_hook(self._before_step) for each in self._trainee.optimizers]
+        hooks = [
+            each.register_step_pre_hook(self._before_optimizer_step) for each in self._trainee.optimizers
+        ]
         # A calibration for a run with no budget has to measure what that run will hold.
-        return [*hooks, _OneThread()] if self._memory.budget_bytes else hooks
+        return [*hooks, _SingleThreadedBackward()] if self._memory.budget_bytes else hooks
 
     def begin_step(self, batch: Iterable[Tensor], examples: int) -> None:
         self.note_batch(batch, examples)
@@ -118,7 +120,11 @@ class Budget:
     def end_step(self, has_failed: bool = False) -> None:
         self._outer_modes = None
         self._end_pass(has_failed)
-        if not has_failed and (self._steps or not self._trainee.optimizers) and self._awaits_verdict():
+        if (
+            not has_failed
+            and (self._optimizer_steps or not self._trainee.optimizers)
+            and self._needs_review()
+        ):
             self._review(None)
 
     @contextlib.contextmanager
@@ -134,13 +140,13 @@ class Budget:
     @contextlib.contextmanager
     def forward(self, site: str, autocast: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
         with contextlib.ExitStack() as recording:
-            pilot = self._record(site, recording)
+            executor = self._record(site, recording)
             try:
                 with autocast:
                     yield
             except BaseException as error:
-                if pilot is not None:
-                    pilot.scout = None  # Half a pass is nothing to plan from.
+                if executor is not None:
+                    executor.discard_trace()  # Half a pass is nothing to plan from.
                     _explain_if_transformed(error)
                 raise
 
@@ -165,107 +171,113 @@ class Budget:
         self._pass = self._pass or self._begin_pass(site)
         if self._pass is None:
             return None
-        recording.enter_context(self._pass.pilot.tape.recording())
-        return self._pass.pilot
+        recording.enter_context(self._pass.executor.tape.recording())
+        return self._pass.executor
 
-    def _begin_pass(self, site: str) -> _Pass | None:
-        start, plans = self._start(), self.plans
+    def _begin_pass(self, site: str) -> _OpenPass | None:
+        start, plans = self._measure_start(), self.plans
         self._passes += 1
         may_plan = bool(
-            self._steps or not self._trainee.optimizers or self._passes > _MOST_PASSES_BEFORE_A_STEP
+            self._optimizer_steps
+            or not self._trainee.optimizers
+            or self._passes > _MAX_PASSES_BEFORE_PLANNING
         )
-        route = plans.route_for(site, start, may_plan) if self._requested is None else None
-        plans.sites[site].is_tight |= self._gauge.peak_bytes() > self._bytes
-        if route is not None and not plans.sites[site].is_tight:
+        compiled = plans.plan_for(site, start, may_plan) if self._requested is None else None
+        plans.sites[site].exceeds_budget |= self._gauge.peak_bytes() > self._bytes
+        if compiled is not None and not plans.sites[site].exceeds_budget:
             return None
-        fence = self._fence if self._requested is None else None
-        pilot = PlanExecutor(self._gauge, self._bytes, fence, self._distrust)
-        if route is None:
+        cap = self._cap if self._requested is None else None
+        executor = PlanExecutor(self._gauge, self._bytes, cap, self._distrusted_ops)
+        if compiled is None:
             self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
-            pilot.explore()
+            executor.explore()
         else:
-            pilot.follow(route, plans.slack_bytes(route))
+            executor.follow(compiled, plans.slack_bytes(compiled))
         outer = self._outer_modes
         # A meter has to have counted an op's outputs by the time that the tape reads it.
-        pilot.begin(above=lambda mode: outer is None or mode in outer or is_watcher(mode))
-        is_early = max(self._steps.values(), default=0) < 2 and self._passes <= _MOST_PASSES_BEFORE_A_STEP
-        return _Pass(pilot, site, self._examples, start, is_early)
+        executor.begin(above=lambda mode: outer is None or mode in outer or is_watcher(mode))
+        is_early = (
+            max(self._optimizer_steps.values(), default=0) < 2 and self._passes <= _MAX_PASSES_BEFORE_PLANNING
+        )
+        return _OpenPass(executor, site, self._examples, start, is_early)
 
     def _end_pass_if_done(self) -> None:
         """A graph that is still needed, as a generator's is during its critic's step, keeps its pass open."""
         # Inside backward the tape could not be taken off, since autograd puts the modes back.
         if self._pass is not None and not is_in_backward():
-            tape, has_clock = self._pass.pilot.tape, self._outer_modes is not None
-            allowed_bytes = _STRAGGLING_SHARE * self._bytes if has_clock else math.inf
+            tape, is_in_step = self._pass.executor.tape, self._outer_modes is not None
+            allowed_bytes = _LEFTOVER_GRAPH_SHARE * self._bytes if is_in_step else math.inf
             if tape.saved_bytes() <= (allowed_bytes if tape.has_gone_backward else 0):
                 self._end_pass(has_failed=False)
 
     def _end_pass(self, has_failed: bool) -> None:
-        if self._pass is None or (self._pass.pilot.tape.is_recording and not has_failed):
+        if self._pass is None or (self._pass.executor.tape.is_recording and not has_failed):
             return
-        (pilot, site, examples, start, is_early), self._pass = self._pass, None
-        scout, model = None if has_failed else pilot.scout, self._trainee.model
+        (executor, site, examples, start, is_early), self._pass = self._pass, None
+        tracer, model = None if has_failed else executor.tracer, self._trainee.model
         try:
             trace = (
-                scout.trace(site, examples, start, [*model.parameters(), *model.buffers()]) if scout else None
+                tracer.trace(site, examples, start, [*model.parameters(), *model.buffers()])
+                if tracer
+                else None
             )
         finally:
-            pilot.close(has_failed)
-        self._has_failed |= pilot.guard.has_failed
-        if self._distrust.end_pass():
+            executor.close(has_failed)
+        self._has_failed |= executor.evictor.has_failed
+        if self._distrusted_ops.end_pass():
             self.plans.forget()
         elif trace is None:
-            self.plans.note_pass(site, pilot.has_strayed)
+            self.plans.count_pass(site, executor.has_diverged)
         elif self._requested is not None:
             self._requested.append(trace)
         else:
             self.plans.add(trace)
             # A budget that only a distrusted op puts out of reach must not end the run.
-            if is_early and not self._distrust.shapes:
+            if is_early and not self._distrusted_ops.shapes:
                 kept = set(map(id, self.plans.sites[site].traces))
                 others = [each for each in self._unreviewed if each[0].site != site or id(each[0]) in kept]
                 self._unreviewed = [*others, (trace, self._state_bytes)]
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _before_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or self.is_idle:
             return
         self._end_pass_if_done()
         # A step inside a pass is a part of its trace, which is reviewed when the iteration ends.
         if self._requested is None and self._pass is None:
-            if not self._steps[optimizer] or self._awaits_verdict():
+            if not self._optimizer_steps[optimizer] or self._needs_review():
                 self._review(optimizer)
             self._unreviewed.clear()
-        self._steps[optimizer] += 1
+        self._optimizer_steps[optimizer] += 1
 
-    def _awaits_verdict(self) -> bool:
+    def _needs_review(self) -> bool:
         """The first step's verdict rests on a forecast. The second shows what a loop really carries over."""
         return any(self._has_failed or trace.site not in self._reviewed for trace, _ in self._unreviewed)
 
     def _review(self, optimizer: Optimizer | None) -> None:
-        now, unreviewed, self._unreviewed = self._start(), self._unreviewed, []
+        now, unreviewed, self._unreviewed = self._measure_start(), self._unreviewed, []
         state_bytes, update_bytes = self._optimizer_bytes(self._trainee.optimizers), 0
         if optimizer is not None:
-            appetite = foresee(optimizer)
-            coming_bytes = max(0, appetite.state_bytes - self._optimizer_bytes([optimizer]))
+            estimate = estimate_optimizer_memory(optimizer)
+            coming_bytes = max(0, estimate.state_bytes - self._optimizer_bytes([optimizer]))
             # The next batch arrives while the loop still holds this one.
-            passing_bytes = max(appetite.passing_bytes, now.batch_bytes)
-            update_bytes = now.other_bytes + now.gradient_bytes + coming_bytes + passing_bytes
+            temporary_bytes = max(estimate.temporary_bytes, now.batch_bytes)
+            update_bytes = now.other_bytes + now.gradient_bytes + coming_bytes + temporary_bytes
             now, state_bytes = (
                 now._replace(other_bytes=now.other_bytes + coming_bytes),
                 state_bytes + coming_bytes,
             )
-        prospects = []
+        passes = []
         for trace, earlier_bytes in unreviewed:
             self._reviewed.add(trace.site)
             trace = trace.raised(state_bytes - earlier_bytes)
             leftover_bytes = max(0, now.other_bytes - trace.start.other_bytes)
-            if not (can_split := trace.site.startswith(STEP_SITE)) and not self._steps:
+            if not (can_split := trace.site.startswith(STEP_SITE)) and not self._optimizer_steps:
                 # An own loop may clear its gradients only after the forward pass.
                 leftover_bytes += max(0, now.gradient_bytes - trace.start.gradient_bytes)
-            prospects.append(Prospect(trace, leftover_bytes, can_split))
-        review(self._setting, self._bytes, prospects, update_bytes)
+            passes.append(ProjectedPass(trace, leftover_bytes, can_split))
+        review(self._setting, self._bytes, passes, update_bytes)
 
-    def _start(self) -> Start:
+    def _measure_start(self) -> Start:
         gauge, counted_bytes = self._gauge, self._memory.allocated_bytes()
         # Walking the model takes milliseconds, so it is done only while its state may be growing.
         states = sum(len(optimizer.state) for optimizer in self._trainee.optimizers)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from paceline.recompute.ops import Kind
+from paceline.recompute.ops import OpKind
 from paceline.tensors import tensors_in
 
 # The arithmetic that a device does in the time that it takes to move one byte: on a CPU or in a GPU's
@@ -19,22 +19,22 @@ _LAUNCH_BYTES = 20_000
 _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-class Cost(NamedTuple):
+class OpCost(NamedTuple):
     flops: float
     # In units of the time that one byte takes to move.
     time: float
 
 
-def cost_of(op: Any, kind: Kind, args: Any, kwargs: dict[str, Any], result: Any) -> Cost:
+def cost_of(op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any) -> OpCost:
     tensors = [each for each in tensors_in([args, result]) if not each.is_nested]
     if not tensors or "empty" in kind.name:
-        return Cost(0, _LAUNCH_BYTES)
+        return OpCost(0, _LAUNCH_BYTES)
     flops = _flops(op, kind, args, kwargs, result)
     moved_bytes = sum(each.numel() * each.element_size() for each in tensors)
-    return Cost(flops, _LAUNCH_BYTES + max(flops / _flops_per_byte(kind, tensors[0]), moved_bytes))
+    return OpCost(flops, _LAUNCH_BYTES + max(flops / _flops_per_byte(kind, tensors[0]), moved_bytes))
 
 
-def _flops(op: Any, kind: Kind, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+def _flops(op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     """Of matrix products, convolutions and attention. torch's counter lacks the CPU's attention."""
     if kind.name.startswith(_CPU_ATTENTION):
         is_backward = kind.name.endswith("backward")
@@ -47,7 +47,7 @@ def _flops(op: Any, kind: Kind, args: Any, kwargs: dict[str, Any], result: Any) 
         return 0.0  # torch's formulas assert shapes that some valid calls do not have.
 
 
-def _flops_per_byte(kind: Kind, tensor: torch.Tensor) -> float:
+def _flops_per_byte(kind: OpKind, tensor: torch.Tensor) -> float:
     if not tensor.is_cuda:
         return _PLAIN
     if tensor.element_size() < 4:

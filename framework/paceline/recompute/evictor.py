@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.ops import Kind
-from paceline.recompute.values import Ledger, Value, is_ordinary, is_unshared, is_within_reach
+from paceline.recompute.ops import OpKind
+from paceline.recompute.values import Value, ValueTable, is_available, is_plain_dense, is_unshared
 from paceline.settings import MiB
 from paceline.tensors import tensors_in
 
@@ -23,29 +23,29 @@ _WORKSPACE_BYTES = 33 * MiB
 # Replaying a matrix product is taken to cost this many times what a pointwise op of its size does.
 _TUNABLE_COST = 8
 # Once the budget is lost, this many times the least possible keeps the pass from crawling in vain.
-_ROOM_ONCE_LOST = 1.5
+_CEILING_AFTER_FAILURE = 1.5
 # An op whose outputs cannot be foreseen gets room for this many times its largest input.
 _UNKNOWN_GROWTH = 8
-_MOST_KNOWN_CALLS = 10_000
+_MAX_CACHED_CALLS = 10_000
 _output_bytes: dict[str, int | None] = {}
 
 
-class Guard:
-    def __init__(self, ledger: Ledger, gauge: Gauge, budget_bytes: int) -> None:
+class OnlineEvictor:
+    def __init__(self, table: ValueTable, gauge: Gauge, budget_bytes: int) -> None:
         self.has_failed = False
-        self._ledger, self._gauge, self._ceiling_bytes = ledger, gauge, budget_bytes
+        self._table, self._gauge, self._ceiling_bytes = table, gauge, budget_bytes
         self._focus = 0
 
-    def before_op(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_op(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> None:
         # An op may copy an input, or take scratch space of about that size.
-        largest_bytes = max((each.nbytes for each in tensors_in(args) if is_ordinary(each)), default=0)
+        largest_bytes = max((each.nbytes for each in tensors_in(args) if is_plain_dense(each)), default=0)
         needed_bytes = 0 if kind.written else predict_output_bytes(op, args, kwargs)
         if needed_bytes is None:
             self.make_room(0, _UNKNOWN_GROWTH * largest_bytes)
         else:
             self.make_room(needed_bytes, max(needed_bytes, largest_bytes))
 
-    def look_at(self, value: Value) -> None:
+    def focus_on(self, value: Value) -> None:
         """Backward works towards the start, so the values farthest from this one can wait longest."""
         self._focus = value.number
 
@@ -60,7 +60,7 @@ class Guard:
         least_bytes = peak_bytes - sum(value.nbytes for value in victims)
         self.has_failed |= least_bytes > self._ceiling_bytes
         if self.has_failed:
-            self._ceiling_bytes = max(self._ceiling_bytes, int(_ROOM_ONCE_LOST * least_bytes))
+            self._ceiling_bytes = max(self._ceiling_bytes, int(_CEILING_AFTER_FAILURE * least_bytes))
         self._evict(victims, peak_bytes + spare_bytes - self._ceiling_bytes)
 
     def free(self, wanted_bytes: int) -> int:
@@ -72,7 +72,7 @@ class Guard:
             before_bytes = freed_bytes
             # Each eviction changes its neighbours' scores, but scoring a long tape is slow.
             for value in victims[: 1 + len(victims) // 50]:
-                if freed_bytes < wanted_bytes and self._ledger.evict(value):
+                if freed_bytes < wanted_bytes and self._table.evict(value):
                     freed_bytes += value.nbytes
             if freed_bytes == before_bytes or freed_bytes >= wanted_bytes:
                 break
@@ -81,12 +81,12 @@ class Guard:
 
     def _victims(self) -> list[Value]:
         """Best first: large, far away, and neither dear to make nor the source of much that is absent."""
-        values = self._ledger.values
+        values = self._table.values
         to_make, to_serve = [math.inf] * len(values), [0.0] * len(values)
         for value in values:
             if (recipe := value.recipe) is not None:
                 missing = [each for each in recipe.inputs if each.storage is None]
-                behind = [to_make[each.number] for each in missing if each.uses or not is_within_reach(each)]
+                behind = [to_make[each.number] for each in missing if each.uses or not is_available(each)]
                 to_make[value.number] = _cost(value) + max(behind, default=0)
         for value in reversed(values):
             if value.uses and value.storage is None and value.recipe is not None:
@@ -114,7 +114,7 @@ def predict_output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int | No
         return None
     key = repr((op, _mapped(_shape_of, [args, *kwargs.items()])))
     if key not in _output_bytes:
-        if len(_output_bytes) > _MOST_KNOWN_CALLS:
+        if len(_output_bytes) > _MAX_CACHED_CALLS:
             _output_bytes.clear()
         try:
             with _disable_current_modes():
@@ -134,7 +134,7 @@ def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
 
 def _shape_of(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        return (argument.dtype, *argument.shape) if is_ordinary(argument) else "unusual"
+        return (argument.dtype, *argument.shape) if is_plain_dense(argument) else "unusual"
     return None if isinstance(argument, torch.Generator) else argument
 
 

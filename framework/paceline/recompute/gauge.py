@@ -12,8 +12,8 @@ from paceline.memory.oom import find_oom
 from paceline.memory.tensor_meter import TensorMeter
 
 # The cap starts this share above the budget, for the gaps between tensors, and rises by as much at a time.
-_NOTCH = 0.08
-_MOST_NOTCHES = 6
+_LEVEL_SHARE = 0.08
+_MAX_LEVEL = 6
 
 
 class Gauge:
@@ -39,37 +39,37 @@ class Gauge:
 
     def live_bytes(self) -> int:
         return self.unseen_bytes + (
-            self._books()["current"] if self._meter is None else self._meter.live_bytes
+            self._allocator_stats()["current"] if self._meter is None else self._meter.live_bytes
         )
 
     def peak_bytes(self) -> int:
         """torch's own figure for a GPU, and 0 for a CPU."""
-        return self._books()["peak"] if self._meter is None else 0
+        return self._allocator_stats()["peak"] if self._meter is None else 0
 
     def mark(self) -> tuple[int, int]:
-        books = self._books() if self._meter is None else {}
-        return books.get("allocated", 0), books.get("current", 0)
+        stats = self._allocator_stats() if self._meter is None else {}
+        return stats.get("allocated", 0), stats.get("current", 0)
 
     def scratch_bytes(self, mark: tuple[int, int]) -> int:
         """At least what an op has taken and given back since `mark`. torch's peak counter is left alone."""
         if self._meter is not None:
             return 0
-        books = self._books()
-        passing_bytes = books["allocated"] - mark[0] - (books["current"] - mark[1])
-        return max(0, min(passing_bytes, books["peak"] - books["current"]))
+        stats = self._allocator_stats()
+        temporary_bytes = stats["allocated"] - mark[0] - (stats["current"] - mark[1])
+        return max(0, min(temporary_bytes, stats["peak"] - stats["current"]))
 
-    def _books(self) -> dict[str, int]:
-        books: dict[str, int] = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
-        return books
+    def _allocator_stats(self) -> dict[str, int]:
+        stats: dict[str, int] = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
+        return stats
 
 
-class Fence:
+class ReservedCap:
     def __init__(
         self, budget_bytes: int, device: torch.device, set_cap: Callable[[int | None], None]
     ) -> None:
-        self.is_up = False
+        self.is_enabled = False
         self._budget_bytes, self._device, self._set_cap = budget_bytes, device, set_cap
-        self._notches: int | None = None
+        self._level: int | None = None
         self._requests = -1
 
     def is_needed(self) -> bool:
@@ -78,41 +78,41 @@ class Fence:
         before, self._requests = self._requests, requests
         return requests != before
 
-    def put_up(self) -> None:
-        if not self.is_up:
-            self.is_up = True
-            self._move(1)
+    def enable(self) -> None:
+        if not self.is_enabled:
+            self.is_enabled = True
+            self._set_level(1)
 
-    def take_down(self) -> None:
-        self.is_up = False
-        self._move(None)
+    def disable(self) -> None:
+        self.is_enabled = False
+        self._set_level(None)
 
     def run(self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None) -> Any:
         # Compiled code allocates between ops, where nothing could try again.
-        if self._notches is not None and has_compiled():
-            self._move(None)
+        if self._level is not None and has_compiled():
+            self._set_level(None)
         if not can_retry:
-            notches = self._notches
-            self._move(None)
+            level = self._level
+            self._set_level(None)
             try:
                 return call()
             finally:
-                self._move(notches)
+                self._set_level(level)
         while True:
             try:
                 return call()
             except RuntimeError as error:
                 if find_oom(error) is None:
                     raise
-                if free is not None and free(int(_NOTCH / 2 * self._budget_bytes)):
+                if free is not None and free(int(_LEVEL_SHARE / 2 * self._budget_bytes)):
                     continue
-                if self._notches is None:
+                if self._level is None:
                     raise
-                self._move(self._notches + 1 if self._notches < _MOST_NOTCHES else None)
+                self._set_level(self._level + 1 if self._level < _MAX_LEVEL else None)
 
     def prepare(self, size_bytes: int) -> None:
         """Gets a free block of this size into the cache, under the cap, for an op that will run uncapped."""
-        if self._notches is not None:
+        if self._level is not None:
             with contextlib.suppress(torch.OutOfMemoryError):
                 torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
 
@@ -123,29 +123,29 @@ class Fence:
 
         When cuDNN is refused a workspace it raises nothing, but changes to another algorithm for good.
         """
-        notches, before_bytes = self._notches, self._reserved_bytes()
-        self._move(None)
+        level, before_bytes = self._level, self._reserved_bytes()
+        self._set_level(None)
         try:
             result = self.run(call, can_retry, free)
         finally:
-            self._move(notches)
-        if notches is not None and self._reserved_bytes() > max(before_bytes, self._cap_bytes(notches)):
+            self._set_level(level)
+        if level is not None and self._reserved_bytes() > max(before_bytes, self._cap_bytes(level)):
             torch.cuda.empty_cache()
         return result
 
     def _reserved_bytes(self) -> int:
         return int(torch.cuda.memory_stats_as_nested_dict(self._device)["reserved_bytes"]["all"]["current"])
 
-    def _cap_bytes(self, notches: int) -> int:
-        return int(self._budget_bytes * (1 + notches * _NOTCH))
+    def _cap_bytes(self, level: int) -> int:
+        return int(self._budget_bytes * (1 + level * _LEVEL_SHARE))
 
-    def _move(self, notches: int | None) -> None:
-        if notches != self._notches:
-            self._notches = notches
-            self._set_cap(notches and self._cap_bytes(notches))
+    def _set_level(self, level: int | None) -> None:
+        if level != self._level:
+            self._level = level
+            self._set_cap(level and self._cap_bytes(level))
 
 
-def from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
+def restoring_generator(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
     """An op may have drawn its numbers by the time that it runs out of memory."""
     state = generator.get_state()
 
@@ -156,7 +156,7 @@ def from_same_state(call: Callable[[], Any], generator: torch.Generator) -> Call
     return again
 
 
-def from_same_content(call: Callable[[], Any], tensors: list[torch.Tensor]) -> Callable[[], Any]:
+def restoring_tensors(call: Callable[[], Any], tensors: list[torch.Tensor]) -> Callable[[], Any]:
     """And BatchNorm may have updated its statistics."""
     before: list[torch.Tensor] = []
 

@@ -9,11 +9,11 @@ import highspy
 import numpy as np
 
 from paceline.recompute.simulator import Simulator
-from paceline.recompute.trace import ASKED_FOR, RELEASED
+from paceline.recompute.trace import RELEASED, UNPACKED
 
 # An op is replayed at most this many stages before it has to be.
 _WINDOW = 24
-_MOST_VARIABLES = 30_000
+_MAX_VARIABLES = 30_000
 _FORWARD_ROWS = 12
 _GAP = 0.02
 
@@ -22,7 +22,7 @@ Terms = dict[int, float]
 
 def solve(simulator: Simulator, target_bytes: int, limit_s: float) -> frozenset[int] | None:
     """None if it finds nothing in time."""
-    if len(simulator.trace.ops) * _WINDOW > _MOST_VARIABLES or not simulator.choices:
+    if len(simulator.trace.ops) * _WINDOW > _MAX_VARIABLES or not simulator.choices:
         return None
     program = _Program(simulator, target_bytes)
     program.require_inputs()
@@ -38,22 +38,22 @@ class _Program:
         self._find_stages()
         self._keep = {value: column for column, value in enumerate(simulator.choices)}
         spans = [(op, last) for op, last in enumerate(self._deadlines) if last >= 0]
-        steps = [(op, stage) for op, last in spans for stage in range(max(0, last - _WINDOW), last + 1)]
-        self._done = {step: column for column, step in enumerate(steps, start=len(self._keep))}
+        pairs = [(op, stage) for op, last in spans for stage in range(max(0, last - _WINDOW), last + 1)]
+        self._done = {pair: column for column, pair in enumerate(pairs, start=len(self._keep))}
 
     def _find_stages(self) -> None:
         simulator = self._simulator
         self._floors: list[float] = []
         self._first: dict[int, int] = {}
         self._last: dict[int, int] = {}
-        is_asking = False
+        is_unpacking = False
         for kind, value, _, next_bytes in simulator.events:
-            if kind == ASKED_FOR:
-                self._floors += [] if is_asking else [0.0]
+            if kind == UNPACKED:
+                self._floors += [] if is_unpacking else [0.0]
                 self._first.setdefault(value, len(self._floors) - 1)
-            if kind in (ASKED_FOR, RELEASED):
-                is_asking, self._last[value] = kind == ASKED_FOR, len(self._floors) - 1
-            if is_asking:
+            if kind in (UNPACKED, RELEASED):
+                is_unpacking, self._last[value] = kind == UNPACKED, len(self._floors) - 1
+            if is_unpacking:
                 self._floors[-1] = max(self._floors[-1], next_bytes)
         # The last stage at which each op could be replayed, and at which each value could be read for that.
         self._deadlines = [-1] * len(simulator.inputs)

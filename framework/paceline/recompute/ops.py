@@ -38,7 +38,7 @@ _OTHERS = """
 """
 
 
-class Kind(NamedTuple):
+class OpKind(NamedTuple):
     name: str
     # The op's own entry point, without the Python layer round it.
     call: Callable[..., Any]
@@ -58,19 +58,19 @@ class Kind(NamedTuple):
     can_retry: bool = False
 
 
-_kinds: dict[int, Kind] = {}
+_kinds: dict[int, OpKind] = {}
 
 
-def kind_of(op: Any) -> Kind:
+def kind_of(op: Any) -> OpKind:
     """It is asked for every op, and an op's own hash is slow."""
     return _kinds.get(id(op)) or _kinds.setdefault(id(op), _classify(op))
 
 
 @functools.cache  # This keeps the op, and so its id, alive.
-def _classify(op: Any) -> Kind:
+def _classify(op: Any) -> OpKind:
     schema = getattr(op, "_schema", None)
     if schema is None:
-        return Kind(str(op), op)
+        return OpKind(str(op), op)
     # Collectives do not declare what they write.
     written = tuple(
         (position, argument.name)
@@ -79,13 +79,13 @@ def _classify(op: Any) -> Kind:
     )
     name = op.overloadpacket.__name__
     if op.namespace != "aten":
-        return Kind(str(op), op._op, written=written, is_view=op.namespace in ("prim", "profiler"))
+        return OpKind(str(op), op._op, written=written, is_view=op.namespace in ("prim", "profiler"))
     is_view = op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_listed = name in f"{_TUNABLE} {_BATCH_NORMS} {_FILLS} {_OTHERS}".split()
     is_simple = written in ((), ((0, "self"),)) and not name.startswith(("_foreach", "_fused_", "_amp"))
     names = [argument.name for argument in schema.arguments]
-    return Kind(
+    return OpKind(
         name,
         op._op,
         is_replayable=(is_listed or (torch.Tag.pointwise in op.tags and not is_random))
@@ -103,31 +103,31 @@ def _classify(op: Any) -> Kind:
     )
 
 
-def written_by(kind: Kind, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+def written_by(kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
     for position, name in kind.written:
         yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
     if updates_statistics(kind, args):
         yield from tensors_in(args[3:5])
 
 
-def updates_statistics(kind: Kind, args: Any) -> bool:
+def updates_statistics(kind: OpKind, args: Any) -> bool:
     return kind.is_batch_norm and bool(args[5])
 
 
-def draws_numbers(kind: Kind, args: Any) -> bool:
+def draws_numbers(kind: OpKind, args: Any) -> bool:
     if (position := kind.dropout_position) is None:
         return kind.is_random
     # The dispatcher leaves out trailing arguments that have their default values.
     return position < len(args) and bool(args[position])
 
 
-def is_repeatable(kind: Kind, args: Any) -> bool:
+def is_repeatable(kind: OpKind, args: Any) -> bool:
     """cuDNN may compute a transposed convolution with atomic additions, whose order varies."""
     is_transposed = kind.name == "convolution" and args[6] and args[0].is_cuda
     return not is_transposed or bool(torch.backends.cudnn.deterministic)
 
 
-def may_benchmark(kind: Kind, device: torch.device) -> bool:
+def may_benchmark(kind: OpKind, device: torch.device) -> bool:
     """Whether cuDNN times its algorithms for this op, as it does at the first call with each shape."""
     is_pure = kind.is_convolution and not kind.written
     return is_pure and device.type == "cuda" and bool(torch.backends.cudnn.benchmark)

@@ -22,84 +22,89 @@ from paceline.settings import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MOST_KEPT = 4
+_MAX_KEPT = 4
 # A site is planned anew after this many passes in a row have left their plan, and then after ever more.
-_STRAYS_TO_REPLAN, _BACKOFF = 3, 4
+_DIVERGENCES_TO_REPLAN, _BACKOFF = 3, 4
 
 
 @dataclass
-class Site:
+class CallSite:
     """One forward pass in the script. Its batches may differ, so it may have several plans."""
 
-    routes: list[CompiledPlan] = field(default_factory=list)
+    plans: list[CompiledPlan] = field(default_factory=list)
     traces: list[PassTrace] = field(default_factory=list)
     # Whether any of its passes would have gone over the budget.
-    is_tight: bool = False
-    strays: int = 0
-    patience: int = _STRAYS_TO_REPLAN
+    exceeds_budget: bool = False
+    divergences: int = 0
+    divergence_limit: int = _DIVERGENCES_TO_REPLAN
 
 
 class PlanCache:
     def __init__(self, budget_bytes: int, world: World, path: Path) -> None:
         """Every rank makes it at once, and gets the plans that rank 0 finds at `path`."""
-        self.sites: dict[str, Site] = defaultdict(Site)
+        self.sites: dict[str, CallSite] = defaultdict(CallSite)
         self._budget_bytes, self._world, self._path = budget_bytes, world, path
         for plan in world.gather(self._read() if world.rank == 0 else [])[0]:
             site = self.sites[plan.choice.site]
-            site.routes.append(CompiledPlan(plan))
-            site.is_tight |= bool(plan.dropped)
+            site.plans.append(CompiledPlan(plan))
+            site.exceeds_budget |= bool(plan.dropped)
 
-    def route_for(self, name: str, start: Start, may_plan: bool) -> CompiledPlan | None:
+    def plan_for(self, name: str, start: Start, may_plan: bool) -> CompiledPlan | None:
         site = self.sites[name]
-        if fitting := [each for each in site.routes if each.plan.start.covers(start, self._tolerance(each))]:
-            return min(fitting, key=lambda route: route.plan.choice.chosen.extra_time)
+        if fitting := [each for each in site.plans if each.plan.start.covers(start, self._tolerance(each))]:
+            return min(fitting, key=lambda compiled: compiled.plan.choice.chosen.extra_time)
         for trace in reversed(site.traces) if may_plan else ():
             if trace.start.covers(start, int(MARGIN / 4 * self._budget_bytes)):
                 return self._plan(trace)
         return None
 
-    def slack_bytes(self, route: CompiledPlan) -> int:
+    def slack_bytes(self, compiled: CompiledPlan) -> int:
         """How much more than planned a pass may make. It is negative if even the plan is over the budget."""
-        return (self._budget_bytes - route.plan.choice.chosen.peak_bytes) // 2
+        return (self._budget_bytes - compiled.plan.choice.chosen.peak_bytes) // 2
 
     def add(self, trace: PassTrace) -> None:
         site, simulator = self.sites[trace.site], Simulator(trace)
-        site.is_tight |= simulator.run(simulator.saved).peak_bytes > self._budget_bytes
+        site.exceeds_budget |= simulator.run(simulator.saved).peak_bytes > self._budget_bytes
         site.traces = [*(each for each in site.traces if not trace.start.covers(each.start, 0)), trace]
-        del site.traces[:-_MOST_KEPT]
+        del site.traces[:-_MAX_KEPT]
 
-    def note_pass(self, name: str, has_strayed: bool) -> None:
+    def count_pass(self, name: str, has_diverged: bool) -> None:
         site = self.sites[name]
-        site.strays = site.strays + 1 if has_strayed else 0
-        if site.strays >= site.patience:
-            site.routes, site.traces, site.strays, site.patience = [], [], 0, site.patience * _BACKOFF
+        site.divergences = site.divergences + 1 if has_diverged else 0
+        if site.divergences >= site.divergence_limit:
+            site.plans, site.traces, site.divergences, site.divergence_limit = (
+                [],
+                [],
+                0,
+                site.divergence_limit * _BACKOFF,
+            )
 
     def forget(self) -> None:
         """Drops every plan and trace, so that each site is traced and planned anew."""
         for site in self.sites.values():
-            site.routes, site.traces, site.strays = [], [], 0
+            site.plans, site.traces, site.divergences = [], [], 0
 
     def plan_the_rest(self) -> None:
         """A run of a step or two has a curve to show too."""
         for site in self.sites.values():
-            if site.traces and not site.routes:
+            if site.traces and not site.plans:
                 self._plan(site.traces[-1])
 
     def choices(self) -> list[Choice]:
         """For each site, that of its largest pass."""
-        found = ([route.plan.choice for route in site.routes] for site in self.sites.values())
+        found = ([compiled.plan.choice for compiled in site.plans] for site in self.sites.values())
         return [max(choices, key=lambda choice: choice.curve[0].peak_bytes) for choices in found if choices]
 
-    def _tolerance(self, route: CompiledPlan) -> int:
-        return max(self.slack_bytes(route), int(MARGIN / 4 * self._budget_bytes))
+    def _tolerance(self, compiled: CompiledPlan) -> int:
+        return max(self.slack_bytes(compiled), int(MARGIN / 4 * self._budget_bytes))
 
     def _plan(self, trace: PassTrace) -> CompiledPlan:
         started_s, site, planner = time.perf_counter(), self.sites[trace.site], Planner(trace)
         plan = planner.plan(outcome_for(planner, self._budget_bytes))
         if planner.plain.peak_bytes > self._budget_bytes:
-            plan = self._agreed(planner, plan)
+            plan = self._shared_plan(planner, plan)
         site.traces = [each for each in site.traces if not trace.start.covers(each.start, 0)]
-        site.routes = [*site.routes[1 - _MOST_KEPT :], CompiledPlan(plan)]
+        site.plans = [*site.plans[1 - _MAX_KEPT :], CompiledPlan(plan)]
         log.info(
             "%s peaks at %s in place of %s, for %.1f%% more FLOPs. Planning took %.1f s.",
             trace.site,
@@ -109,20 +114,20 @@ class PlanCache:
             time.perf_counter() - started_s,
         )
         self._save()
-        return site.routes[-1]
+        return site.plans[-1]
 
-    def _agreed(self, planner: Planner, own: SavedPlan) -> SavedPlan:
+    def _shared_plan(self, planner: Planner, own: SavedPlan) -> SavedPlan:
         """The first rank to plan a pass sets its plan for all. No rank waits, since some may never run it."""
         if self._world.size == 1:
             return own
         subject = repr(
-            (own.choice.site, own.ops, own.start.gradient_bytes, self.sites[own.choice.site].patience)
+            (own.choice.site, own.ops, own.start.gradient_bytes, self.sites[own.choice.site].divergence_limit)
         )
         key = f"budget/{hashlib.blake2b(subject.encode(), digest_size=8).hexdigest()}"
         first = restore(
             SavedPlan, json.loads(self._world.store.compare_set(key, "", json.dumps(asdict(own))))
         )
-        outcome = None if first.dropped == own.dropped else planner.judge(first)
+        outcome = None if first.dropped == own.dropped else planner.simulate_plan(first)
         is_sound = outcome and outcome.peak_bytes <= self._budget_bytes * (1 - MARGIN / 2)
         return planner.plan(outcome) if outcome and is_sound else own
 
@@ -139,7 +144,7 @@ class PlanCache:
         )
 
     def _save(self) -> None:
-        plans = [route.plan for site in self.sites.values() for route in site.routes]
+        plans = [compiled.plan for site in self.sites.values() for compiled in site.plans]
         try:
             if self._world.rank == 0:
                 write_json(self._path, asdict(SavedPlans(self._budget_bytes, plans)), compact=True)

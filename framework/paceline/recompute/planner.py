@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.recompute.simulator import Outcome, Simulator
+from paceline.recompute.simulator import PlanOutcome, Simulator
 from paceline.recompute.trace import PassTrace
 from paceline.records.budget import Choice, SavedPlan, Tradeoff
 
@@ -31,34 +31,38 @@ class Planner:
         self._effort_of_a_run = 100 + len(simulator.counted) + len(simulator.events)
         self._effort = 0
         # The outcomes that no other beats in both peak and time, from the lowest peak up.
-        self._front: list[Outcome] = []
+        self._front: list[PlanOutcome] = []
         self.plain = self._run(simulator.saved)
         for kept in _segmentations(simulator):
             self._run(kept)
         self._has_descended = False
 
     @property
-    def lowest_so_far(self) -> Outcome:
+    def lowest_so_far(self) -> PlanOutcome:
         return self._front[0]
 
     def can_meet(self, target_bytes: int) -> bool:
         return self._front[0].peak_bytes <= target_bytes or self.lowest().peak_bytes <= target_bytes
 
-    def lowest(self) -> Outcome:
+    def lowest(self) -> PlanOutcome:
         """It does not depend on the budget, so the figure in a refusal is one that the next run finds too."""
         if not self._has_descended:
             self._has_descended, end = True, self._effort + _EFFORT_TO_DESCEND
             floor_bytes = max(self.trace.floor)
-            for share, heat in _DESCENT:
+            for share, temperature in _DESCENT:
                 if self._front[0].peak_bytes > 1.003 * floor_bytes:
                     target_bytes = max(floor_bytes, share * self._front[0].peak_bytes)
-                    start = self._shed(self._front[0], target_bytes, end)
+                    start = self._drop_greedily(self._front[0], target_bytes, end)
                     self._anneal(
-                        start, target_bytes, self._effort + (end - self._effort) // 2, heat, is_descent=True
+                        start,
+                        target_bytes,
+                        self._effort + (end - self._effort) // 2,
+                        temperature,
+                        is_descent=True,
                     )
         return self._front[0]
 
-    def cheapest(self, target_bytes: int) -> Outcome | None:
+    def cheapest(self, target_bytes: int) -> PlanOutcome | None:
         if self.plain.peak_bytes <= target_bytes:
             return self.plain
         from paceline.recompute import milp
@@ -68,7 +72,7 @@ class Planner:
         starts = [*([] if solved is None else [self._run(solved)]), self._best(target_bytes), self.plain]
         end = self._effort + _EFFORT_TO_POLISH
         for start in starts:
-            self._fill(self._shed(start, target_bytes, end), target_bytes, end)
+            self._keep_greedily(self._drop_greedily(start, target_bytes, end), target_bytes, end)
         self._anneal(self._best(target_bytes), target_bytes, end, _COOL, is_descent=False)
         best = self._best(target_bytes)
         return best if best.peak_bytes <= target_bytes else None
@@ -79,16 +83,16 @@ class Planner:
         outcome = self.plain
         for target_bytes in targets:
             end = self._effort + _EFFORT_FOR_A_CURVE // len(targets)
-            outcome = self._shed(outcome, target_bytes, end)
-            self._fill(self._best(target_bytes), target_bytes, end)
+            outcome = self._drop_greedily(outcome, target_bytes, end)
+            self._keep_greedily(self._best(target_bytes), target_bytes, end)
         points = [self.plain, *map(self._best, targets), self._front[0]]
         return sorted({self.tradeoff(each) for each in points}, reverse=True)
 
-    def tradeoff(self, outcome: Outcome) -> Tradeoff:
+    def tradeoff(self, outcome: PlanOutcome) -> Tradeoff:
         flops, time = outcome.flops / (self.trace.flops or 1), outcome.time / (self.trace.time or 1)
         return Tradeoff(outcome.peak_bytes, round(flops, 5), round(time, 5))
 
-    def plan(self, outcome: Outcome) -> SavedPlan:
+    def plan(self, outcome: PlanOutcome) -> SavedPlan:
         trace, chosen = self.trace, self.tradeoff(outcome)
         unbeaten = [each for each in self.curve() if each[0] < chosen[0] or each[2] < chosen[2]]
         sizes, makers = self.simulator.sizes, self.simulator.makers
@@ -104,7 +108,7 @@ class Planner:
             distrusted=[number for number, op in enumerate(trace.ops) if not op.is_trusted],
         )
 
-    def judge(self, plan: SavedPlan) -> Outcome | None:
+    def simulate_plan(self, plan: SavedPlan) -> PlanOutcome | None:
         """What another trace's plan would do here. None if it is for other ops."""
         ops = self.trace.ops
         if [name for name, _ in plan.ops] != [op.name for op in ops]:
@@ -114,7 +118,7 @@ class Planner:
         }
         return self._run(frozenset(self.simulator.choices) - dropped)
 
-    def _run(self, kept: frozenset[int]) -> Outcome:
+    def _run(self, kept: frozenset[int]) -> PlanOutcome:
         outcome, front = self.simulator.run(kept), self._front
         self._effort += self._effort_of_a_run
         place = bisect.bisect_right(front, outcome.peak_bytes, key=lambda each: each.peak_bytes)
@@ -123,12 +127,12 @@ class Planner:
             front[:] = [*lower, outcome, *(each for each in front[place:] if each.time < outcome.time)]
         return outcome
 
-    def _best(self, target_bytes: float) -> Outcome:
+    def _best(self, target_bytes: float) -> PlanOutcome:
         """The quickest that is known to meet the target, or else the lowest."""
         place = bisect.bisect_right(self._front, target_bytes, key=lambda each: each.peak_bytes)
         return self._front[max(0, place - 1)]
 
-    def _shed(self, outcome: Outcome, target_bytes: float, end: int) -> Outcome:
+    def _drop_greedily(self, outcome: PlanOutcome, target_bytes: float, end: int) -> PlanOutcome:
         """Drop values until the target is met: first those that remove the most excess for their time."""
         sizes, ops, makers = self.simulator.sizes, self.trace.ops, self.simulator.makers
         excess = outcome.excess(target_bytes)
@@ -147,7 +151,7 @@ class Planner:
                     heapq.heappush(queue, (-gain, value))
         return outcome
 
-    def _fill(self, outcome: Outcome, target_bytes: float, end: int) -> Outcome:
+    def _keep_greedily(self, outcome: PlanOutcome, target_bytes: float, end: int) -> PlanOutcome:
         """Keep more values while they fit: first those that save the most time for their size."""
         sizes, excess = self.simulator.sizes, outcome.excess(target_bytes)
         open_choices = set(self.simulator.choices).intersection(outcome.dropped)
@@ -163,29 +167,31 @@ class Planner:
                     heapq.heappush(queue, (-gain, value))
         return outcome
 
-    def _anneal(self, outcome: Outcome, target_bytes: float, end: int, heat: float, is_descent: bool) -> None:
+    def _anneal(
+        self, outcome: PlanOutcome, target_bytes: float, end: int, temperature: float, is_descent: bool
+    ) -> None:
         """Flip a value, or swap a kept one for another. A descent cares little for time, and ends early."""
         choices, effort = self.simulator.choices, max(1, end - self._effort)
-        scale, chance = max(outcome.time, 1) * (100 if is_descent else 1), random.Random(len(self._front))
+        scale, rng = max(outcome.time, 1) * (100 if is_descent else 1), random.Random(len(self._front))
 
-        def badness(each: Outcome) -> float:
+        def energy(each: PlanOutcome) -> float:
             excess = each.excess(target_bytes) / target_bytes
             return each.time / scale + 0.3 * excess + 0.002 * (excess > 0)
 
-        current = badness(outcome)
+        current = energy(outcome)
         for _ in range(_MOVES_FOR_A_CHOICE * max(len(choices), 20) if choices else 0):
             if self._effort >= end or (is_descent and outcome.peak_bytes <= target_bytes):
                 return
             kept = [index for index, each in enumerate(choices) if each in outcome.kept]
-            index, draw = chance.choice(kept or [0]), chance.random()
-            nearby = choices[min(max(index + chance.randint(-6, 6), 0), len(choices) - 1)]
+            index, draw = rng.choice(kept or [0]), rng.random()
+            nearby = choices[min(max(index + rng.randint(-6, 6), 0), len(choices) - 1)]
             flipped = {
-                nearby if draw < 0.45 else chance.choice(choices),
+                nearby if draw < 0.45 else rng.choice(choices),
                 *([choices[index]] if draw < 0.75 else []),
             }
             tried = self._run(outcome.kept ^ flipped)
-            allowed = heat * max(0, end - self._effort) / effort * chance.expovariate(1)
-            if (new := badness(tried)) <= current + allowed:
+            allowed = temperature * max(0, end - self._effort) / effort * rng.expovariate(1)
+            if (new := energy(tried)) <= current + allowed:
                 outcome, current = tried, new
 
 

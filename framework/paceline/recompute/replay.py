@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from paceline.errors import PacelineError
-from paceline.recompute.ops import Kind, draws_numbers, swap_backend_settings, updates_statistics
+from paceline.recompute.ops import OpKind, draws_numbers, swap_backend_settings, updates_statistics
 from paceline.recompute.values import (
-    Ledger,
     Recipe,
     Value,
+    ValueTable,
     View,
-    digest_of,
-    digest_of_elements,
+    checksum_of,
+    checksum_of_elements,
+    flat_view,
     is_unshared,
-    recipes_behind,
-    whole,
+    recipes_needed,
 )
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _OTHER_RESULT = "it gave another result than in the forward pass"
 
 
 # An op is told from others of its name by this many arguments, such as a convolution's input and weight.
-_TELLING_ARGUMENTS = 2
+_KEY_ARGUMENTS = 2
 
 
 class ReplayHooks(Protocol):
@@ -36,12 +36,12 @@ class ReplayHooks(Protocol):
 
     def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any: ...
 
-    def varied(self, recipe: Recipe) -> None: ...
+    def on_mismatch(self, recipe: Recipe) -> None: ...
 
 
-def make_again(value: Value, ledger: Ledger, hooks: ReplayHooks) -> None:
+def recompute(value: Value, table: ValueTable, hooks: ReplayHooks) -> None:
     """Bring back an absent value, and on the way every other absent one that it is made from."""
-    recipes = recipes_behind(value, lambda each: each.storage is not None)
+    recipes = recipes_needed(value, lambda each: each.storage is not None)
     if recipes is None:
         raise PacelineError(
             "This graph belongs to a step that failed, and memory.budget has let go of its tensors. "
@@ -61,7 +61,7 @@ def make_again(value: Value, ledger: Ledger, hooks: ReplayHooks) -> None:
             torch._C.DisableTorchFunction(),
         ):
             for recipe in recipes:
-                _replay(recipe, ledger, hooks)
+                _replay(recipe, table, hooks)
                 for _ in recipe.inputs:
                     locked.pop().locks -= 1
     finally:
@@ -77,35 +77,37 @@ def works_in_place(recipe: Recipe) -> bool:
     return target.uses == 1 and target.storage is not None and is_unshared(target.storage)
 
 
-def _replay(recipe: Recipe, ledger: Ledger, hooks: ReplayHooks) -> None:
+def _replay(recipe: Recipe, table: ValueTable, hooks: ReplayHooks) -> None:
     for each in recipe.inputs:
         if each.was_written_unseen() or each.storage is None or each.storage.nbytes() != each.nbytes:
-            raise _differs(recipe, "one of its inputs has since been changed in place")
+            raise _untracked_write_error(recipe, "one of its inputs has since been changed in place")
     outputs = outputs_in(hooks.replay(recipe, lambda: _call(recipe)))
     is_explained = False
     for value, tensor in zip(recipe.outputs, outputs, strict=True):
         if value is not None and value.uses and value.storage is None:
             storage = tensor.untyped_storage()
             if storage.nbytes() != value.nbytes:
-                raise _differs(recipe, _OTHER_RESULT)
-            if value.digest is not None and value.digest != (digest := digest_of(storage, value.device)):
+                raise _untracked_write_error(recipe, _OTHER_RESULT)
+            if value.checksum is not None and value.checksum != (
+                checksum := checksum_of(storage, value.device)
+            ):
                 if not is_explained:
                     _explain_difference(recipe, outputs[0], hooks)
-                is_explained, value.has_varied, value.digest = True, True, digest
-            ledger.restore(value, storage)
+                is_explained, value.has_varied, value.checksum = True, True, checksum
+            table.restore(value, storage)
 
 
 def _explain_difference(recipe: Recipe, result: Tensor, hooks: ReplayHooks) -> None:
     """Finds why an output of a replay has other bits, and raises PacelineError if backward cannot use it."""
     # The replay may have overwritten its target, which only the tape could reach before.
     for each in recipe.inputs[recipe.reads_target :]:
-        if each.storage is None or each.digest != digest_of(each.storage, each.device):
-            raise _differs(recipe, _OTHER_RESULT)
+        if each.storage is None or each.checksum != checksum_of(each.storage, each.device):
+            raise _untracked_write_error(recipe, _OTHER_RESULT)
     if any(each.has_varied for each in recipe.inputs):
         return
     # The same inputs gave the same result, so the difference is in bytes that the kernel leaves
     # uninitialised: a seed without dropout, padding, or cuDNN's reserve space.
-    if recipe.result_digest == digest_of_elements(result):
+    if recipe.result_checksum == checksum_of_elements(result):
         return
     if draws_numbers(recipe.kind, recipe.args):
         raise PacelineError(
@@ -113,7 +115,7 @@ def _explain_difference(recipe: Recipe, result: Tensor, hooks: ReplayHooks) -> N
             "same state of its generator. If another thread draws from that generator, give the thread its "
             "own torch.Generator. Otherwise unset memory.budget."
         )
-    hooks.varied(recipe)
+    hooks.on_mismatch(recipe)
 
 
 def outputs_in(result: Any) -> Any:
@@ -124,11 +126,11 @@ def _call(recipe: Recipe) -> Any:
     kind, args = recipe.kind, recipe.args
     if kind.written:
         args = [_tensor_on(args[0], _target_of(recipe)), *args[1:]]
-    args = [_filled(each) for each in args]
+    args = [_with_tensors(each) for each in args]
     if updates_statistics(kind, args):
         # What it computes in training does not depend on them.
         args[3:5] = [each and args[0].new_ones(each.shape, dtype=each.dtype) for each in args[3:5]]
-    kwargs = {name: _filled(each) for name, each in recipe.kwargs.items()}
+    kwargs = {name: _with_tensors(each) for name, each in recipe.kwargs.items()}
     if recipe.generator is None and recipe.settings is None:
         return kind.call(*args, **kwargs)
     with contextlib.ExitStack() as undo:
@@ -149,15 +151,15 @@ def _target_of(recipe: Recipe) -> UntypedStorage:
         return torch.empty(value.nbytes, dtype=torch.uint8, device=value.device).untyped_storage()
     storage: UntypedStorage = value.storage
     if not works_in_place(recipe):
-        return whole(storage, value.device).clone().untyped_storage()
+        return flat_view(storage, value.device).clone().untyped_storage()
     value.origin = None
     return storage
 
 
-def _filled(argument: Any) -> Any:
+def _with_tensors(argument: Any) -> Any:
     if type(argument) is View:
         return _tensor_on(argument, argument.value.storage)
-    return [_filled(each) for each in argument] if type(argument) is list else argument
+    return [_with_tensors(each) for each in argument] if type(argument) is list else argument
 
 
 def _tensor_on(view: View, storage: Any) -> Tensor:
@@ -165,7 +167,7 @@ def _tensor_on(view: View, storage: Any) -> Tensor:
     return tensor.requires_grad_() if view.requires_grad else tensor
 
 
-def _differs(recipe: Recipe, cause: str) -> PacelineError:
+def _untracked_write_error(recipe: Recipe, cause: str) -> PacelineError:
     return PacelineError(
         f"memory.budget cannot recompute {recipe.op}: {cause}. Something writes to tensors without going "
         "through torch's ops, such as a raw kernel, NumPy or another thread. Let it write to a clone, or "
@@ -173,7 +175,7 @@ def _differs(recipe: Recipe, cause: str) -> PacelineError:
     )
 
 
-class Distrust:
+class DistrustedOps:
     """Remembers such ops for the whole run.
 
     cuDNN picks an algorithm for each shape, so at first only calls of the same shapes are distrusted. An op
@@ -185,16 +187,16 @@ class Distrust:
         self.shapes: dict[str, set[tuple[torch.Size, ...]] | None] = {}
         self._new_names: set[str] = set()
 
-    def covers(self, kind: Kind, args: Any) -> bool:
+    def covers(self, kind: OpKind, args: Any) -> bool:
         if kind.name not in self.shapes:
             return False
         shapes = self.shapes[kind.name]
-        given = tuple(each.shape for each in args[:_TELLING_ARGUMENTS] if isinstance(each, Tensor))
+        given = tuple(each.shape for each in args[:_KEY_ARGUMENTS] if isinstance(each, Tensor))
         return shapes is None or given in shapes
 
     def add(self, recipe: Recipe) -> None:
         name = recipe.kind.name
-        given = tuple(each.geometry[1] for each in recipe.args[:_TELLING_ARGUMENTS] if type(each) is View)
+        given = tuple(each.geometry[1] for each in recipe.args[:_KEY_ARGUMENTS] if type(each) is View)
         if name not in self.shapes:
             self.shapes[name] = set()
             _warn(recipe, given)

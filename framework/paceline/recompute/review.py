@@ -15,14 +15,14 @@ from paceline._torch import has_compiled
 from paceline.errors import ConfigError
 from paceline.memory.tensor_meter import TensorMeter
 from paceline.recompute.planner import Planner
-from paceline.recompute.simulator import Outcome
+from paceline.recompute.simulator import PlanOutcome
 from paceline.recompute.trace import PassTrace
 from paceline.settings import KiB, MiB, format_bytes
 
 # Of the budget, left free by a plan: for rounding, and for scratch space that a trace does not show.
 MARGIN = 0.01
 # A refusal names a budget this much above the lowest, since the next run's traces may differ a little.
-_CUSHION = 0.003
+_ADVICE_MARGIN = 0.003
 _NOTABLE_SHARE = 0.1
 
 
@@ -30,7 +30,7 @@ class BudgetError(ConfigError):
     """`memory.budget` cannot be met."""
 
 
-class Prospect(NamedTuple):
+class ProjectedPass(NamedTuple):
     """A pass as it will be in later steps, and what its forward part may find left from the step before."""
 
     trace: PassTrace
@@ -42,16 +42,16 @@ def target_of(budget_bytes: int) -> int:
     return int(budget_bytes * (1 - MARGIN))
 
 
-def outcome_for(planner: Planner, budget_bytes: int | None) -> Outcome:
+def outcome_for(planner: Planner, budget_bytes: int | None) -> PlanOutcome:
     """Plain training if that fits, else the cheapest way to meet the budget, else the lowest peak."""
     if budget_bytes is None or planner.plain.peak_bytes <= budget_bytes:
         return planner.plain
     return planner.cheapest(target_of(budget_bytes)) or planner.lowest()
 
 
-def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], update_bytes: int) -> None:
+def review(setting: str, budget_bytes: int, passes: Sequence[ProjectedPass], update_bytes: int) -> None:
     """Raises BudgetError. `update_bytes` is the peak outside the passes, which is in the optimizer's step."""
-    planners = [Planner(prospect.trace) for prospect in prospects]
+    planners = [Planner(projected.trace) for projected in passes]
     fits = [
         each.plain.peak_bytes <= budget_bytes or each.can_meet(target_of(budget_bytes)) for each in planners
     ]
@@ -59,11 +59,11 @@ def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], updat
         return
     needs = [
         lowest_budget_of(Planner(trace.raised(0, leftover_bytes)) if leftover_bytes else planner)
-        for planner, (trace, leftover_bytes, _) in zip(planners, prospects, strict=True)
+        for planner, (trace, leftover_bytes, _) in zip(planners, passes, strict=True)
     ]
     lowest_bytes = max([update_bytes, *needs])
     sentences = [
-        f"{setting} cannot be met. The lowest budget that can is memory.budget={_spelled(lowest_bytes)}."
+        f"{setting} cannot be met. The lowest budget that can is memory.budget={_as_override(lowest_bytes)}."
     ]
     if update_bytes > budget_bytes:
         sentences.append(
@@ -71,8 +71,8 @@ def review(setting: str, budget_bytes: int, prospects: Sequence[Prospect], updat
             "and sync state, so no micro-batch would help. Try fused=True, or an optimizer with less state."
         )
     else:
-        tight = [prospect for prospect, has_room in zip(prospects, fits, strict=True) if not has_room]
-        sentences.append(_smaller_passes(tight, budget_bytes))
+        tight = [projected for projected, has_room in zip(passes, fits, strict=True) if not has_room]
+        sentences.append(_micro_batch_advice(tight, budget_bytes))
     if any(each.simulator.outlasting_bytes > _NOTABLE_SHARE * lowest_bytes for each in planners):
         sentences.append(
             "A graph outlives its iteration, and so is kept whole. Leave out retain_graph=True, and compute "
@@ -89,65 +89,65 @@ def lowest_budget_of(planner: Planner) -> float:
     return min(planner.plain.peak_bytes, planner.lowest().peak_bytes / (1 - MARGIN))
 
 
-def _smaller_passes(prospects: Sequence[Prospect], budget_bytes: int) -> str:
-    size = min(_largest_part(prospect, target_of(budget_bytes)) for prospect in prospects)
+def _micro_batch_advice(passes: Sequence[ProjectedPass], budget_bytes: int) -> str:
+    size = min(_largest_micro_batch(projected, target_of(budget_bytes)) for projected in passes)
     if not size:
         return "No micro-batch is likely to meet this one. Shorten the examples, or try precision=bf16."
-    if all(prospect.can_split for prospect in prospects):
+    if all(projected.can_split for projected in passes):
         return f"To keep this one, set data.micro_batch_size={size}."
     return f"To keep this one, use batches of {size}, or run.step with data.micro_batch_size={size}."
 
 
-def _largest_part(prospect: Prospect, target_bytes: int) -> int:
-    trace = prospect.trace
+def _largest_micro_batch(projected: ProjectedPass, target_bytes: int) -> int:
+    trace = projected.trace
 
     def is_too_large(size: int) -> bool:
-        cut = trace.cut_to(size).raised(0, prospect.leftover_bytes * size // trace.examples)
+        cut = trace.cut_to(size).raised(0, projected.leftover_bytes * size // trace.examples)
         return Planner(cut).lowest_so_far.peak_bytes > target_bytes
 
     return bisect.bisect_left(range(1, trace.examples), True, key=is_too_large)
 
 
-def _spelled(size_bytes: float) -> str:
+def _as_override(size_bytes: float) -> str:
     """Rounded up, in a form that an override takes."""
-    size_bytes *= 1 + _CUSHION
+    size_bytes *= 1 + _ADVICE_MARGIN
     unit, name = (MiB, "MiB") if size_bytes >= 100 * MiB else (KiB, "KiB")
     return f"{math.ceil(size_bytes / unit)}{name}"
 
 
-class Appetite(NamedTuple):
+class OptimizerMemory(NamedTuple):
     state_bytes: int = 0
     # What the step takes beside its state, and gives back.
-    passing_bytes: int = 0
+    temporary_bytes: int = 0
 
 
-def foresee(optimizer: Optimizer) -> Appetite:
+def estimate_optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
     """Only torch's own optimizers are foreseen. Another's twin could share state with the real one."""
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):
-        return Appetite()
-    twin = object.__new__(kind)
-    groups = [_twin_group(group) for group in optimizer.param_groups]
-    vars(twin).update(vars(optimizer), state=defaultdict(dict), param_groups=groups)
+        return OptimizerMemory()
+    clone = object.__new__(kind)
+    groups = [_meta_group(group) for group in optimizer.param_groups]
+    vars(clone).update(vars(optimizer), state=defaultdict(dict), param_groups=groups)
     meter = TensorMeter(torch.device("meta"))
     meter.start()
     try:
         with torch.no_grad():
-            inspect.unwrap(kind.step)(twin)
+            inspect.unwrap(kind.step)(clone)
     except Exception:
-        return Appetite()  # It needs a closure, sparse gradients or the values themselves.
+        return OptimizerMemory()  # It needs a closure, sparse gradients or the values themselves.
     finally:
         meter.stop()
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
-    return Appetite(meter.live_bytes, 0 if is_fused else meter.peak_bytes - meter.live_bytes)
+    return OptimizerMemory(meter.live_bytes, 0 if is_fused else meter.peak_bytes - meter.live_bytes)
 
 
-def _twin_group(group: dict[str, Any]) -> dict[str, Any]:
+def _meta_group(group: dict[str, Any]) -> dict[str, Any]:
     trained = [parameter for parameter in group["params"] if parameter.grad is not None]
-    twins = [torch.empty_like(parameter, device="meta") for parameter in trained]
-    for twin in twins:
-        twin.grad = torch.empty_like(twin)
+    clones = [torch.empty_like(parameter, device="meta") for parameter in trained]
+    for clone in clones:
+        clone.grad = torch.empty_like(clone)
     is_on_gpu = any(parameter.is_cuda for parameter in trained)
     settings = {key: float(value) if isinstance(value, Tensor) else value for key, value in group.items()}
     foreach = is_on_gpu if group.get("foreach") is None else group["foreach"]
-    return settings | {"params": twins, "foreach": foreach, "fused": False, "capturable": False}
+    return settings | {"params": clones, "foreach": foreach, "fused": False, "capturable": False}

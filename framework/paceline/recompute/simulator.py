@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, PassTrace
+from paceline.recompute.trace import RELEASED, SAVED, UNPACKED, PassTrace
 
 _DIED = 3
 # The smallest values, up to this share of the saved bytes, are always kept, which makes a run much quicker.
 _NEGLIGIBLE = 0.002
 
 
-class Event(NamedTuple):
+class BackwardEvent(NamedTuple):
     kind: int
     value: int
     # The floor as it happens, and the highest from then until the next event, or 0 if no moment lies between.
@@ -20,7 +20,7 @@ class Event(NamedTuple):
     next_bytes: float
 
 
-class Outcome(NamedTuple):
+class PlanOutcome(NamedTuple):
     kept: frozenset[int]
     # The values that are in use and absent when backward begins.
     dropped: list[int]
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 class Simulator:
     def __init__(self, trace: PassTrace) -> None:
         self.trace = trace
-        values, self._turn = trace.values, trace.forward_moments
+        values, self._backward_start = trace.values, trace.forward_moments
         self.sizes = [value.nbytes for value in values]
         self.makers = [-1 if value.op is None else value.op for value in values]
         floor = np.array([*trace.floor, trace.floor[-1]], dtype=float)
@@ -54,15 +54,16 @@ class Simulator:
         self.choices = [each for each in sorted(counted - self.fixed) if not values[each].is_overwritten]
         self.saved = frozenset(each for each in self.choices if self.saves[each])
         self._latest_first = sorted(counted, reverse=True)
-        self.deaths = np.array([min(value.death or 0, self._turn) for value in values], dtype=int)
+        self.deaths = np.array([min(value.death or 0, self._backward_start) for value in values], dtype=int)
         self._charges = [
-            size * (death < self._turn) for size, death in zip(self.sizes, self.deaths.tolist(), strict=True)
+            size * (death < self._backward_start)
+            for size, death in zip(self.sizes, self.deaths.tolist(), strict=True)
         ]
         self._weights = np.array(self.sizes, dtype=float)
-        self.forward_floor = floor[: self._turn]
+        self.forward_floor = floor[: self._backward_start]
         self.events = self._events(floor)
 
-    def run(self, kept: frozenset[int]) -> Outcome:
+    def run(self, kept: frozenset[int]) -> PlanOutcome:
         sizes, makers, inputs, outputs, ops = (
             self.sizes,
             self.makers,
@@ -85,18 +86,20 @@ class Simulator:
             if absent[op] == 1:
                 for each in inputs[op]:
                     uses[each] += 1
-        dying = np.bincount(self.deaths[held], self._weights[held], self._turn + 1)[: self._turn]
-        own_bytes, time, flops, levels = float(dying.sum()), 0.0, 0.0, []
+        dying = np.bincount(self.deaths[held], self._weights[held], self._backward_start + 1)[
+            : self._backward_start
+        ]
+        tape_only_bytes, time, flops, levels = float(dying.sum()), 0.0, 0.0, []
 
         def release(waiting: list[int]) -> None:
-            nonlocal own_bytes
+            nonlocal tape_only_bytes
             for each in waiting:
                 uses[each] -= 1
                 if uses[each]:
                     continue
                 if is_held[each]:
                     is_held[each] = False
-                    own_bytes -= charges[each]
+                    tape_only_bytes -= charges[each]
                 else:
                     absent[op := makers[each]] -= 1
                     if not absent[op]:
@@ -108,8 +111,8 @@ class Simulator:
             elif kind == _DIED:
                 if is_held[value] and not charges[value]:
                     charges[value] = sizes[value]
-                    own_bytes += sizes[value]
-            elif kind == ASKED_FOR and not is_held[value]:
+                    tape_only_bytes += sizes[value]
+            elif kind == UNPACKED and not is_held[value]:
                 chain, missing, highest = set(), [value], 0.0
                 for each in missing:
                     if not is_held[each] and (op := makers[each]) not in chain:
@@ -120,27 +123,28 @@ class Simulator:
                     time, flops = time + op_time, flops + op_flops
                     is_in_place = reads_target and uses[given[0]] == 1 and charges[given[0]]
                     highest = max(
-                        highest, own_bytes + scratch_bytes + (0 if is_in_place else self._made_bytes[op])
+                        highest,
+                        tape_only_bytes + scratch_bytes + (0 if is_in_place else self._made_bytes[op]),
                     )
                     for each in outputs[op]:
                         if uses[each] and not is_held[each]:
                             is_held[each], charges[each] = True, sizes[each]
-                            own_bytes += sizes[each]
+                            tape_only_bytes += sizes[each]
                     release(inputs[op].copy())
                 levels.append(highest + floor_bytes)
             if next_bytes:
-                levels.append(own_bytes + next_bytes)
+                levels.append(tape_only_bytes + next_bytes)
         profile = np.concatenate([self.forward_floor + np.cumsum(dying), levels])
-        return Outcome(kept, dropped, profile, int(profile.max()), time, flops)
+        return PlanOutcome(kept, dropped, profile, int(profile.max()), time, flops)
 
     def _count_saves(self, floor: NDArray[np.float64]) -> tuple[list[int], list[int]]:
         """The saves that last into backward, and those that outlast it. Others are added to the floor."""
         values = self.trace.values
-        saves, unreleased, has_turned = [0] * len(values), [0] * len(values), False
+        saves, unreleased, in_backward = [0] * len(values), [0] * len(values), False
         for moment, kind, value in self.trace.events:
-            has_turned |= kind == ASKED_FOR
+            in_backward |= kind == UNPACKED
             unreleased[value] += (kind == SAVED) - (kind == RELEASED)
-            saves[value] += (kind == SAVED) - (kind == RELEASED and not has_turned)
+            saves[value] += (kind == SAVED) - (kind == RELEASED and not in_backward)
             if not saves[value] and (death := values[value].death) is not None:
                 floor[death:moment] += values[value].nbytes
         return saves, unreleased
@@ -161,21 +165,21 @@ class Simulator:
                 floor[value.death :] += value.nbytes
         return counted
 
-    def _events(self, floor: NDArray[np.float64]) -> list[Event]:
-        trace, turn = self.trace, self._turn
+    def _events(self, floor: NDArray[np.float64]) -> list[BackwardEvent]:
+        trace, backward_start = self.trace, self._backward_start
         first = next(
-            (index for index, event in enumerate(trace.events) if event[1] == ASKED_FOR), len(trace.events)
+            (index for index, event in enumerate(trace.events) if event[1] == UNPACKED), len(trace.events)
         )
         late = [
             (death, _DIED, each)
             for each in sorted(self.counted)
-            if (death := trace.values[each].death or 0) >= turn
+            if (death := trace.values[each].death or 0) >= backward_start
         ]
         own = [event for event in trace.events[first:] if event[1] != SAVED and event[2] in self.counted]
         # The first entry stands for the moments before any event.
-        timed = [(turn, -1, -1), *sorted(late + own, key=lambda event: event[0])]
+        timed = [(backward_start, -1, -1), *sorted(late + own, key=lambda event: event[0])]
         ends = [*(moment for moment, _, _ in timed[1:]), len(floor)]
         return [
-            Event(kind, value, float(floor[moment]), float(floor[moment:end].max(initial=0)))
+            BackwardEvent(kind, value, float(floor[moment]), float(floor[moment:end].max(initial=0)))
             for (moment, kind, value), end in zip(timed, ends, strict=True)
         ]

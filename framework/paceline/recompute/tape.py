@@ -16,72 +16,72 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline._torch import edit_mode_stack, hidden_from_dynamo, remove_mode
 from paceline.recompute import ops
-from paceline.recompute.ops import Kind
-from paceline.recompute.replay import make_again, outputs_in
+from paceline.recompute.ops import OpKind
+from paceline.recompute.replay import outputs_in, recompute
 from paceline.recompute.values import (
-    Ledger,
     Recipe,
     Value,
+    ValueTable,
     View,
     alias_of,
-    digest_of,
-    digest_of_elements,
-    hollow_alias_of,
-    is_lent,
-    is_ordinary,
+    checksum_of,
+    checksum_of_elements,
+    empty_alias_of,
+    flat_view,
+    is_external,
+    is_plain_dense,
     is_wrapper,
     stream_of,
-    whole,
 )
 
 # An input that cannot be made again is pinned if the output is this many times larger.
 _PIN_RATIO = 8
 
 
-class Steering:
+class Policy:
     """What decides for a tape, and is told what happens on it. This one keeps everything."""
 
     # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
     checks = False
 
-    def may_replay(self, number: int, kind: Kind, args: Any) -> bool:
+    def may_replay(self, number: int, kind: OpKind, args: Any) -> bool:
         """Asked once for each op on the allow-list, in order."""
         return True
 
-    def recorded(self, recipe: Recipe) -> Sequence[int]:
+    def on_record(self, recipe: Recipe) -> Sequence[int]:
         """The positions of the outputs to drop."""
         return ()
 
-    def run(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
     def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
         return call()
 
-    def varied(self, recipe: Recipe) -> None:
+    def on_mismatch(self, recipe: Recipe) -> None:
         """Its replay has given another result from the same inputs, and backward goes on with that."""
 
-    def saved(self, value: Value) -> None:
+    def on_save(self, value: Value) -> None:
         pass
 
-    def asked_for(self, value: Value) -> None:
+    def on_unpack(self, value: Value) -> None:
         pass
 
-    def released(self, value: Value) -> None:
+    def on_release(self, value: Value) -> None:
         pass
 
-    def overwritten(self, value: Value, is_seen: bool) -> None:
+    def on_overwrite(self, value: Value, is_seen: bool) -> None:
         pass
 
 
-class Statistic(NamedTuple):
+class StatisticPlaceholder(NamedTuple):
     """Stands for BatchNorm's running mean or variance, which a replay must not update again."""
 
     shape: torch.Size
     dtype: torch.dtype
 
 
-class Saved:
+class SavedHandle:
     """What autograd holds in the place of a tensor. Without a view, `alias` is that tensor."""
 
     __slots__ = ("__weakref__", "alias", "tape", "version", "view")
@@ -92,22 +92,22 @@ class Saved:
 
     @hidden_from_dynamo
     def __del__(self) -> None:
-        self.let_go()
+        self.release()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         if (view := self.view) is not None:
             self.view = None
-            view.value.is_spoilt |= self.alias._version != self.version
+            view.value.is_stale |= self.alias._version != self.version
             self.tape.release(view.value)
 
-    def settle_on(self, storage: UntypedStorage) -> None:
+    def materialize(self, storage: UntypedStorage) -> None:
         """Become what autograd would have held without a tape."""
         if self.view is not None:
             self.alias.data = self.view.on(storage)
-            self.let_go()
+            self.release()
 
 
-class _Unusual(Exception):
+class _UnsupportedArgument(Exception):
     """An argument that a recipe cannot describe."""
 
 
@@ -116,9 +116,9 @@ class Tape(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, steering: Steering) -> None:
+    def __init__(self, device: torch.device, policy: Policy) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device, self.steering, self.ledger = device, steering, Ledger()
+        self.device, self.policy, self.table = device, policy, ValueTable()
         self.saves = 0
         self.has_gone_backward = False
         self._recordings = self._ops = 0
@@ -153,10 +153,10 @@ class Tape(TorchDispatchMode):
         finally:
             self._recordings -= 1
             dropped, self._dropped = self._dropped, []
-            self.ledger.release(*dropped)
+            self.table.release(*dropped)
 
     @contextlib.contextmanager
-    def looking_away(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Ops run at full speed meanwhile. A write is not followed, but its version makes a replay fail."""
         modes = remove_mode(self)
         try:
@@ -169,26 +169,26 @@ class Tape(TorchDispatchMode):
         return self._recordings > 0
 
     def saved_bytes(self) -> int:
-        return sum(value.nbytes for value in self.ledger.values if _saves_of(value)) if self.saves else 0
+        return sum(value.nbytes for value in self.table.values if _saves_of(value)) if self.saves else 0
 
     def close(self, has_failed: bool = False) -> None:
         """A graph that is still alive gets its tensors back, since no later write would be seen."""
         try:
-            for value in list(self.ledger.values) if self.saves and not has_failed else ():
+            for value in list(self.table.values) if self.saves and not has_failed else ():
                 if saves := _saves_of(value):
                     storage = self._storage_of(value)
                     for saved in saves:
-                        saved.settle_on(storage)
+                        saved.materialize(storage)
         finally:
             remove_mode(self)
-            self.ledger.clear()
-            self.steering = Steering()
+            self.table.clear()
+            self.policy = Policy()
 
     def release(self, value: Value) -> None:
         with self._lock:
             self.saves -= 1
-            self.steering.released(value)
-            self.ledger.release(value)
+            self.policy.on_release(value)
+            self.table.release(value)
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -204,7 +204,7 @@ class Tape(TorchDispatchMode):
             for tensor in ops.written_by(kind, args, kwargs):
                 if torch._C._has_storage(tensor):
                     self._retire(tensor.untyped_storage(), is_seen=True)
-        result = self.steering.run(func, kind, args, kwargs)
+        result = self.policy.run(func, kind, args, kwargs)
         if recipe is not None:
             self._record(recipe, outputs_in(result))
         elif kind.written and kind.name.startswith("_foreach_"):
@@ -212,22 +212,24 @@ class Tape(TorchDispatchMode):
             torch.autograd.graph.increment_version(ops.written_by(kind, args, kwargs))
         return result
 
-    def _recipe_for(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
+    def _recipe_for(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
         recipe = Recipe(self._ops, op, kind)
         self._ops += 1
-        if not self.steering.may_replay(recipe.number, kind, args) or not self._is_on_own_stream():
+        if not self.policy.may_replay(recipe.number, kind, args) or not self._is_on_own_stream():
             return None
         if kind.is_tunable:
             if not ops.is_repeatable(kind, args):
                 return None
             recipe.settings = ops.backend_settings(self.device)
         if ops.updates_statistics(kind, args):
-            statistics = [None if each is None else Statistic(each.shape, each.dtype) for each in args[3:5]]
+            statistics = [
+                None if each is None else StatisticPlaceholder(each.shape, each.dtype) for each in args[3:5]
+            ]
             args = (*args[:3], *statistics, *args[5:])
         try:
-            recipe.args = [self._described(each, recipe.inputs) for each in args]
-            recipe.kwargs = {name: self._described(each, recipe.inputs) for name, each in kwargs.items()}
-        except _Unusual:
+            recipe.args = [self._describe(each, recipe.inputs) for each in args]
+            recipe.kwargs = {name: self._describe(each, recipe.inputs) for name, each in kwargs.items()}
+        except _UnsupportedArgument:
             return None
         if kind.is_fill and args[0].nbytes == recipe.inputs[0].nbytes and 0 not in args[0].stride():
             del recipe.inputs[0]
@@ -240,115 +242,115 @@ class Tape(TorchDispatchMode):
             recipe.generator = (generator, generator.get_state())
         return recipe
 
-    def _described(self, argument: Any, inputs: list[Value]) -> Any:
+    def _describe(self, argument: Any, inputs: list[Value]) -> Any:
         if type(argument) in (list, tuple):
-            return [each if type(each) is int else self._described(each, inputs) for each in argument]
+            return [each if type(each) is int else self._describe(each, inputs) for each in argument]
         if not isinstance(argument, Tensor):
             return argument
         is_here = argument.device == self.device or (argument.dim() == 0 and argument.is_cpu)
-        if not (is_here and is_ordinary(argument)):
-            raise _Unusual
+        if not (is_here and is_plain_dense(argument)):
+            raise _UnsupportedArgument
         storage = argument.untyped_storage()
         inputs.append(value := self._value_in(argument, storage))
         # NumPy may refill its buffer before backward. Weights that are mapped from a file look the same.
-        if value.recipe is None and is_lent(storage) and not value.is_parameter():
-            raise _Unusual
+        if value.recipe is None and is_external(storage) and not value.is_parameter():
+            raise _UnsupportedArgument
         # If a replay differs, this shows whether the input is to blame.
-        if self.steering.checks and value.digest is None:
-            value.digest = digest_of(storage, value.device)
+        if self.policy.checks and value.checksum is None:
+            value.checksum = checksum_of(storage, value.device)
         return View(value, argument)
 
     def _value_in(self, tensor: Tensor, storage: UntypedStorage) -> Value:
-        value = self.ledger.find(storage)
+        value = self.table.find(storage)
         if value is not None and self._may_have_changed(value, tensor, storage):
             self._retire(storage, is_seen=False)
             value = None
         if value is None:
-            value = self.ledger.add(storage, tensor.device, tensor._version)
-        if value.witness is None and tensor._version == value.version:
-            value.witness = weakref.ref(tensor if (base := tensor._base) is None else base)
+            value = self.table.add(storage, tensor.device, tensor._version)
+        if value.version_source is None and tensor._version == value.version:
+            value.version_source = weakref.ref(tensor if (base := tensor._base) is None else base)
         return value
 
     def _may_have_changed(self, value: Value, tensor: Tensor, storage: UntypedStorage) -> bool:
         if value.recipe is None:
             if value.was_written_unseen():
                 return True
-        elif tensor._version != value.version or is_lent(storage):
+        elif tensor._version != value.version or is_external(storage):
             return True
-        return value.digest is not None and value.digest != digest_of(storage, value.device)
+        return value.checksum is not None and value.checksum != checksum_of(storage, value.device)
 
     def _retire(self, storage: UntypedStorage, is_seen: bool) -> None:
         """Its value ends here. What autograd saved of it shows the new content, as without a tape."""
-        if (value := self.ledger.find(storage)) is None:
+        if (value := self.table.find(storage)) is None:
             return
         with self._lock:
-            self.steering.overwritten(value, is_seen)
+            self.policy.on_overwrite(value, is_seen)
             for saved in _saves_of(value):
-                saved.settle_on(storage)
-            self.ledger.vacate(value, storage)
+                saved.materialize(storage)
+            self.table.vacate(value, storage)
 
     def _record(self, recipe: Recipe, outputs: Sequence[Any]) -> None:
-        ledger, checks = self.ledger, self.steering.checks
+        table, checks = self.table, self.policy.checks
         for tensor in outputs:
             value = None
             if isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.device == self.device:
                 storage = tensor.untyped_storage()
                 # A known storage is an input's, of which the op has given a view without saying so.
-                if ledger.find(storage) is None:
+                if table.find(storage) is None:
                     # Autograd counts a write after the op has returned.
-                    value = ledger.add(storage, self.device, tensor._version + bool(recipe.kind.written))
+                    value = table.add(storage, self.device, tensor._version + bool(recipe.kind.written))
                     value.recipe = recipe
-                    value.digest = digest_of(storage, self.device) if checks else None
+                    value.checksum = checksum_of(storage, self.device) if checks else None
             recipe.outputs.append(value)
         if recipe.outputs[0] is not None:
             self._pin_small_inputs(recipe, recipe.outputs[0].nbytes)
             if checks and not recipe.kind.written:
-                recipe.result_digest = digest_of_elements(outputs[0])
-        for position in self.steering.recorded(recipe):
+                recipe.result_checksum = checksum_of_elements(outputs[0])
+        for position in self.policy.on_record(recipe):
             if position < len(recipe.outputs) and (value := recipe.outputs[position]) is not None:
                 # This use keeps the inputs within reach until the value has been saved.
-                ledger.acquire(value)
-                if ledger.evict(value):
+                table.acquire(value)
+                if table.evict(value):
                     self._dropped.append(value)
                 else:
-                    ledger.release(value)
+                    table.release(value)
 
     def _pin_small_inputs(self, recipe: Recipe, output_bytes: int) -> None:
         for value in recipe.inputs:
             is_small = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
-            if is_small and not value.is_parameter() and (storage := value.where_it_lies()) is not None:
-                recipe.pins.append(whole(storage, value.device))
+            if is_small and not value.is_parameter() and (storage := value.live_storage()) is not None:
+                recipe.pins.append(flat_view(storage, value.device))
 
     def _release_saved_drops(self) -> None:
         """For a backward pass inside the forward pass, which has to be able to free what it replays."""
         in_use = [value for value in self._dropped if value.uses > 1]
         self._dropped = [value for value in self._dropped if value.uses == 1]
-        self.ledger.release(*in_use)
+        self.table.release(*in_use)
 
     def _is_on_own_stream(self) -> bool:
         """Autograd orders streams for the tensors that it holds, and would not for a replay."""
         return stream_of(self.device) == self._stream
 
     @hidden_from_dynamo
-    def _pack(self, tensor: Tensor) -> Saved:
-        value = self.ledger.find(tensor.untyped_storage()) if is_ordinary(tensor) else None
+    def _pack(self, tensor: Tensor) -> SavedHandle:
+        value = self.table.find(tensor.untyped_storage()) if is_plain_dense(tensor) else None
         if (
             value
             and value.recipe
             and self._is_on_own_stream()
             and self._value_in(tensor, tensor.untyped_storage()) is value
         ):
-            saved = Saved(self, hollow_alias_of(tensor), View(value, tensor))
+            saved = SavedHandle(self, empty_alias_of(tensor), View(value, tensor))
             value.saves.append(weakref.ref(saved))
             self.saves += 1
-            self.ledger.acquire(value)
-            self.steering.saved(value)
+            self.table.acquire(value)
+            self.policy.on_save(value)
             return saved
         # An op's own output would keep its graph alive for ever.
-        return Saved(self, tensor if tensor.grad_fn is None else alias_of(tensor), None)
+        return SavedHandle(self, tensor if tensor.grad_fn is None else alias_of(tensor), None)
 
     @hidden_from_dynamo
-    def _unpack(self, saved: Saved) -> Tensor:
+    def _unpack(self, saved: SavedHandle) -> Tensor:
         self.has_gone_backward = True
         if saved.version is not None and saved.alias._version != saved.version:
             raise RuntimeError(
@@ -361,18 +363,18 @@ class Tape(TorchDispatchMode):
                 return saved.alias
             if self._dropped:
                 self._release_saved_drops()
-            self.steering.asked_for(view.value)
+            self.policy.on_unpack(view.value)
             tensor = alias_of(saved.alias)
             tensor.data = view.on(self._storage_of(view.value))
             return tensor
 
     def _storage_of(self, value: Value) -> UntypedStorage:
         if value.storage is None:
-            with self.looking_away():
-                make_again(value, self.ledger, self.steering)
+            with self.suspended():
+                recompute(value, self.table, self.policy)
         assert value.storage is not None
         return value.storage
 
 
-def _saves_of(value: Value) -> list[Saved]:
+def _saves_of(value: Value) -> list[SavedHandle]:
     return [saved for each in value.saves if (saved := each()) is not None and saved.view is not None]

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from paceline.records.budget import Start
 
-SAVED, ASKED_FOR, RELEASED = range(3)
+SAVED, UNPACKED, RELEASED = range(3)
 
 
-class Op(NamedTuple):
+class TracedOp(NamedTuple):
     name: str
     inputs: list[int]
     # By position, with -1 for an output that the tape does not follow.
@@ -23,7 +23,7 @@ class Op(NamedTuple):
     scratch_bytes: int
 
 
-class Stored(NamedTuple):
+class TracedValue(NamedTuple):
     """A value. It costs nothing to hold until the moment of its `death`, when the model lets go of it."""
 
     nbytes: int
@@ -43,8 +43,8 @@ class PassTrace:
     start: Start
     # The bytes that are live at each moment, without those that only the tape holds.
     floor: list[int]
-    ops: list[Op]
-    values: list[Stored]
+    ops: list[TracedOp]
+    values: list[TracedValue]
     # The next moment, what happened, and to which value.
     events: list[tuple[int, int, int]]
     # The moment at which each new gradient was made, and its bytes.
@@ -55,7 +55,7 @@ class PassTrace:
 
     @property
     def forward_moments(self) -> int:
-        return next((moment for moment, event, _ in self.events if event == ASKED_FOR), len(self.floor))
+        return next((moment for moment, event, _ in self.events if event == UNPACKED), len(self.floor))
 
     def raised(self, everywhere_bytes: int, in_forward_bytes: int = 0) -> Self:
         floor = np.array(self.floor) + everywhere_bytes

@@ -5,86 +5,88 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.recompute.costs import Cost, cost_of
+from paceline.recompute.costs import OpCost, cost_of
 from paceline.recompute.gauge import Gauge
-from paceline.recompute.ops import Kind
-from paceline.recompute.trace import ASKED_FOR, RELEASED, SAVED, Op, PassTrace, Stored
-from paceline.recompute.values import Ledger, Recipe, Value, is_ordinary, is_unshared
+from paceline.recompute.ops import OpKind
+from paceline.recompute.trace import RELEASED, SAVED, UNPACKED, PassTrace, TracedOp, TracedValue
+from paceline.recompute.values import Recipe, Value, ValueTable, is_plain_dense, is_unshared
 from paceline.records.budget import Start
 from paceline.tensors import tensors_in
 
 
-class Scout:
-    def __init__(self, ledger: Ledger, gauge: Gauge) -> None:
-        self._ledger, self._gauge = ledger, gauge
+class Tracer:
+    def __init__(self, table: ValueTable, gauge: Gauge) -> None:
+        self._table, self._gauge = table, gauge
         self._floor: list[int] = []
         self._events: list[tuple[int, int, int]] = []
-        self._ops: list[Op] = []
+        self._ops: list[TracedOp] = []
         self._forward_ops: int | None = None
         self._flops = self._time = 0.0
-        self._last = (Cost(0, 0), 0)
+        self._last = (OpCost(0, 0), 0)
         # The values that the model still holds, and for each value its birth, and its death once it has died.
         self._living: list[Value] = []
         self._births: list[int] = []
         self._deaths: dict[int, int] = {}
         self._saves: dict[int, int] = {}
         self._overwritten: set[int] = set()
-        self._doubted: set[int] = set()
+        self._unsafe: set[int] = set()
         self._fills: set[int] = set()
         # The moment at which each storage was last made, by its id.
         self._made: dict[int, int] = {}
 
-    def look_for_deaths(self) -> None:
-        born = self._ledger.values[len(self._births) :]
+    def note_deaths(self) -> None:
+        born = self._table.values[len(self._births) :]
         self._births += [max(0, len(self._floor) - 1)] * len(born)
         living, self._living = [*self._living, *(each for each in born if not each.is_parameter())], []
         for value in living:
             if value.number in self._deaths:
                 continue
-            storage = value.where_it_lies()
-            if storage is None or value.is_own or is_unshared(storage):
+            storage = value.live_storage()
+            if storage is None or value.is_tape_only or is_unshared(storage):
                 self._note_death(value)
             else:
                 self._living.append(value)
 
-    def ran(self, op: Any, kind: Kind, args: Any, kwargs: dict[str, Any], result: Any, scratch: int) -> None:
+    def after_op(
+        self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any, scratch: int
+    ) -> None:
         cost = cost_of(op, kind, args, kwargs, result)
         self._flops, self._time, self._last = (
             self._flops + cost.flops,
             self._time + cost.time,
             (cost, scratch),
         )
-        for tensor in filter(is_ordinary, () if kind.written else tensors_in(result)):
+        for tensor in filter(is_plain_dense, () if kind.written else tensors_in(result)):
             self._made[id(tensor.untyped_storage())] = len(self._floor)
         self._note_moment(scratch)
 
-    def expect(self, kind: Kind, is_trusted: bool) -> None:
+    def add_op(self, kind: OpKind, is_trusted: bool) -> None:
         """An op on the allow-list is next, and may or may not get a recipe."""
-        self._ops.append(Op(kind.name, [], [], False, is_trusted, 0, 0, 0))
+        self._ops.append(TracedOp(kind.name, [], [], False, is_trusted, 0, 0, 0))
 
-    def recorded(self, recipe: Recipe) -> None:
+    def on_record(self, recipe: Recipe) -> None:
         inputs = [value.number for value in recipe.inputs]
         outputs = [-1 if value is None else value.number for value in recipe.outputs]
         cost, scratch = self._last
-        self._ops[recipe.number] = Op(
+        self._ops[recipe.number] = TracedOp(
             recipe.kind.name, inputs, outputs, recipe.reads_target, True, *cost, scratch
         )
         if recipe.kind.is_fill:
             self._fills.add(recipe.number)
 
-    def note(self, event: int, value: Value) -> None:
-        if event == ASKED_FOR:
-            self.look_for_deaths()
+    def add_event(self, event: int, value: Value) -> None:
+        if event == UNPACKED:
+            self.note_deaths()
             self._forward_ops = self._forward_ops or len(self._ops)
         self._saves[value.number] = self._saves.get(value.number, 0) + (event == SAVED) - (event == RELEASED)
         self._events.append((len(self._floor), event, value.number))
-        if event == ASKED_FOR:
+        if event == UNPACKED:
             self._note_moment(0)
 
-    def overwritten(self, value: Value, is_seen: bool) -> None:
+    def on_overwrite(self, value: Value, is_seen: bool) -> None:
         self._overwritten.add(value.number)
         if not is_seen or self._saves.get(value.number):
-            self._doubted.add(value.number)
+            self._unsafe.add(value.number)
         if value.number not in self._deaths:
             self._note_death(value)
 
@@ -92,10 +94,10 @@ class Scout:
         """`state` is the model's parameters and buffers. None if no op has run."""
         if not self._floor:
             return None
-        self.look_for_deaths()
-        state = list(filter(is_ordinary, state))
-        ops = list(self._judged_ops())
-        gradients = [each.untyped_storage() for each in _gradients_of(state) if is_ordinary(each)]
+        self.note_deaths()
+        state = list(filter(is_plain_dense, state))
+        ops = list(self._ops_with_trust())
+        gradients = [each.untyped_storage() for each in _gradients_of(state) if is_plain_dense(each)]
         made = [(self._made[id(each)], each.nbytes()) for each in gradients if id(each) in self._made]
         return PassTrace(
             site,
@@ -111,37 +113,37 @@ class Scout:
             self._time,
         )
 
-    def _judged_ops(self) -> Iterator[Op]:
+    def _ops_with_trust(self) -> Iterator[TracedOp]:
         """An op is not replayed next to a doubtful write, nor in place on a value that is not replayed."""
         unmade: set[int] = set()
         for op in self._ops:
-            is_trusted = self._doubted.isdisjoint(op.inputs + op.outputs)
+            is_trusted = self._unsafe.isdisjoint(op.inputs + op.outputs)
             if not is_trusted or (op.reads_target and op.inputs[0] in unmade):
                 unmade.update(op.outputs)
                 op = op._replace(is_trusted=False)
             yield op
 
-    def _values(self, ops: list[Op], state: set[int]) -> list[Stored]:
-        stored: list[Stored] = []
-        for value, birth in zip(self._ledger.values, self._births, strict=True):
+    def _values(self, ops: list[TracedOp], state: set[int]) -> list[TracedValue]:
+        stored: list[TracedValue] = []
+        for value, birth in zip(self._table.values, self._births, strict=True):
             if (recipe := value.recipe) is None:
-                op, grows = None, not value.is_parameter() and id(value.where_it_lies()) not in state
+                op, grows = None, not value.is_parameter() and id(value.live_storage()) not in state
             else:
                 op = recipe.number if ops[recipe.number].is_trusted else None
                 from_batch = any(stored[each.number].grows_with_batch for each in recipe.inputs)
                 grows = from_batch or recipe.number in self._fills
             size = value.nbytes if value.device == self._gauge.device else 0
             death, is_overwritten = self._deaths.get(value.number), value.number in self._overwritten
-            stored.append(Stored(size, op, birth, death, is_overwritten, grows))
+            stored.append(TracedValue(size, op, birth, death, is_overwritten, grows))
         return stored
 
     def _note_death(self, value: Value) -> None:
         self._deaths[value.number] = len(self._floor)
         if value.device == self._gauge.device:
-            self._ledger.own(value)
+            self._table.mark_tape_only(value)
 
     def _note_moment(self, scratch_bytes: int) -> None:
-        self._floor.append(self._gauge.live_bytes() + scratch_bytes - self._ledger.own_bytes)
+        self._floor.append(self._gauge.live_bytes() + scratch_bytes - self._table.tape_only_bytes)
 
 
 def _gradients_of(tensors: list[Tensor]) -> list[Tensor]:
