@@ -1,91 +1,49 @@
-"""Every use of a private torch API, each in one small function. tests/test_torch.py checks each of them."""
+"""Paceline's uses of private torch APIs, each behind one name. tests/test_torch.py checks each of them.
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+What the tape calls for every op is a plain alias, since a Python function would add to each op's time.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Tensors and storages
 
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def hidden_from_dynamo(function: F) -> F:
-    """torch.compile leaves it and all that it calls alone. Unlike torch's decorator, this costs no time."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
-def edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> list[Any]:
-    """Replace this thread's dispatch modes, from the bottom up, with `edit` of them. Returns the old ones."""
-    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    modes.reverse()
-    for mode in edit(modes):
-        torch._C._push_on_torch_dispatch_stack(mode)
-    return modes
+# Returns how many times torch has written to a tensor in place.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+# Returns the tensor of which a tensor is a view, or None.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# Returns False for a tensor whose `untyped_storage()` would raise, such as a sparse one.
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+# Returns whether a tensor is one of autograd's zeros, which have no data.
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 
 
-def remove_mode(unwanted: object) -> list[Any]:
-    """Wherever it lies in the stack. Returns the modes as they were."""
-    return edit_mode_stack(lambda modes: [mode for mode in modes if mode is not unwanted])
+def has_own_storage(tensor: Tensor) -> bool:
+    """Return False for the wrappers of torch.func, and for subclasses that keep their data elsewhere."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and has_storage(tensor)
 
 
-def has_own_storage(tensor: torch.Tensor) -> bool:
-    """False for the wrappers of torch.func, and for subclasses that keep their data elsewhere."""
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return plain and torch._C._has_storage(tensor)
-
-
-def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    # The public accessors refuse a tensor that is not coalesced, such as an embedding's gradient.
-    return tensor._indices(), tensor._values()
-
-
-def has_compiled() -> bool:
-    """Whether torch.compile has traced anything in this process."""
-    from torch._dynamo.utils import compilation_time_metrics
-
-    return bool(compilation_time_metrics)
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
-def add_each(targets: list[Tensor], sources: list[Tensor], factor: float) -> None:
-    torch._foreach_add_(targets, sources, alpha=factor)
-
-
-def lerp_each(targets: list[Tensor], goals: list[Tensor], share: float) -> None:
-    torch._foreach_lerp_(targets, goals, share)
-
-
-def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
-
-
-def max_norm_each(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, float("inf")))
-
-
-def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
-    """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)
-
-
-def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
-    torch._foreach_div_(tensors, divisor)
+def is_unshared(storage: UntypedStorage) -> bool:
+    """Return whether no tensor uses the storage, so that only Python's references keep it alive."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
 
 
 def shares_storage(tensor: Tensor) -> bool:
-    """A storage that no other tensor uses has two owners: the tensor, and its own Python object."""
+    """Return whether another tensor uses this one's storage."""
+    # An unshared storage has two owners: the tensor, and the storage's own Python object.
     return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
@@ -95,24 +53,179 @@ def may_share_storage(tensors: list[Tensor]) -> bool:
     return max(map(torch._C._storage_Use_Count, addresses), default=0) > 1
 
 
-def nodes_made() -> int:
-    """Return how many nodes this thread has added to autograd's graphs so far."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the indices and the values of a sparse COO tensor."""
+    # The public accessors refuse a tensor that is not coalesced, such as an embedding's gradient.
+    return tensor._indices(), tensor._values()
 
 
-def backward_pass_id() -> int:
-    """Return a number for the running backward pass. One that runs inside it has another."""
-    return torch._C._current_graph_task_id()
+def stream_of(device: torch.device) -> int:
+    """Return the handle of a GPU's current stream, without making a Stream object. Other devices give 0."""
+    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
+
+
+# Fused ops on lists of tensors
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target. The lists may be empty."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def add_each(targets: list[Tensor], sources: list[Tensor], factor: float) -> None:
+    """Add `factor` times each source to its target."""
+    torch._foreach_add_(targets, sources, alpha=factor)
+
+
+def lerp_each(targets: list[Tensor], goals: list[Tensor], share: float) -> None:
+    """Move each target by `share` of the way to its goal."""
+    torch._foreach_lerp_(targets, goals, share)
+
+
+def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
+    """Multiply each tensor by `factor`, in place. The list may be empty."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
+    """Divide each tensor by `divisor`, in place."""
+    torch._foreach_div_(tensors, divisor)
+
+
+def max_norm_each(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the largest absolute value in each tensor."""
+    return list(torch._foreach_norm(tensors, float("inf")))
+
+
+def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
+    """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)
+
+
+# Modules
 
 
 def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]:
-    """The module's live tables. Watching them is ten times quicker than walking the model at each sync."""
+    """Return a module's own dicts of children, parameters and buffers, and its non-persistent buffers' names.
+
+    They are the live objects. Watching them is ten times quicker than walking the model at each sync.
+    """
     tables: Any = module._modules, module._parameters, module._buffers
     # TorchScript modules have proxies in place of dicts.
     children, parameters, buffers = (t if isinstance(t, dict) else dict(t.items()) for t in tables)
     return children, parameters, buffers, module._non_persistent_buffers_set
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return how many times torch has written to the tensor in place."""
-    return int(tensor._version)
+# Autograd
+
+
+def is_in_backward() -> bool:
+    """Return whether this thread is inside a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_pass_id() -> int:
+    """Return a number for the running backward pass. A nested backward pass has another."""
+    return torch._C._current_graph_task_id()
+
+
+def nodes_made() -> int:
+    """Return how many nodes this thread has added to autograd's graphs so far."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+# The dispatcher
+
+# A context in which ops skip every `__torch_dispatch__`, both of modes and of tensor subclasses.
+no_python_dispatch: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+
+
+def no_dispatch_modes() -> AbstractContextManager[Any]:
+    """Return a context in which this thread has no dispatch modes. Tensor subclasses still dispatch."""
+    context: AbstractContextManager[Any] = _disable_current_modes()
+    return context
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Run ops as a dispatch mode does: past `__torch_function__`, autocast, autograd and version counting."""
+    with (
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
+
+
+def edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Replace this thread's dispatch modes, listed from the bottom up, with `edit(modes)`. Return `modes`."""
+    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    modes.reverse()
+    for mode in edit(modes):
+        torch._C._push_on_torch_dispatch_stack(mode)
+    return modes
+
+
+def remove_mode(unwanted: object) -> list[Any]:
+    """Take a dispatch mode off this thread's stack, at any depth. Return the modes as they were."""
+    return edit_mode_stack(lambda modes: [mode for mode in modes if mode is not unwanted])
+
+
+def schema_arguments(op: Any) -> list[tuple[str, bool]] | None:
+    """Return each argument's name, and whether the op declares a write to it. Higher-order ops give None."""
+    schema = getattr(op, "_schema", None)
+    if schema is None:
+        return None
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in schema.arguments]
+
+
+def entry_point_of(op: Any) -> Callable[..., Any]:
+    """Return the C++ function behind an op overload, which saves a Python frame on each call."""
+    function: Callable[..., Any] = op._op
+    return function
+
+
+# torch.compile
+
+
+def has_compiled() -> bool:
+    """Return whether torch.compile has traced anything in this process."""
+    from torch._dynamo.utils import compilation_time_metrics
+
+    return bool(compilation_time_metrics)
+
+
+def disable_dynamo(function: F) -> F:
+    """Decorate like `torch.compiler.disable`, but put off the slow import of Dynamo until the first call."""
+    return cast(F, _disable_dynamo(function))
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Mark a function so that torch.compile never starts a trace in it, nor in anything that it calls.
+
+    Unlike `disable_dynamo` this adds no wrapper, and so no time. It is for callbacks that torch itself calls.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class UnwrappedDispatchMode(TorchDispatchMode):
+    """A dispatch mode whose `__torch_dispatch__` torch does not wrap in a costly `disable_dynamo`.
+
+    A subclass marks that method with `hidden_from_dynamo` instead.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise torch.compile gives up on every function that it first meets under this mode.
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from architectures import Custom, Swish
 from paceline import PacelineError
+from paceline._torch import is_unshared
 from paceline.recompute import ops, values
 from taping import CPU, differences, dropping, everything_after, evicting, installed
 
@@ -343,8 +344,8 @@ def test_private_calls_on_storages_still_mean_the_same():
     tensor = torch.arange(6.0)
     storage, hollow = tensor.untyped_storage(), values.empty_alias_of(tensor)
     tensor.add_(1)
-    assert (hollow._version, hollow.numel(), values.is_unshared(storage)) == (1, 0, False)
+    assert (hollow._version, hollow.numel(), is_unshared(storage)) == (1, 0, False)
     del tensor
-    assert values.is_unshared(storage)
+    assert is_unshared(storage)
     assert values.view_of(storage, torch.float32, CPU, (1, (2,), (2,))).tolist() == [2, 4]
     assert values.can_checksum(CPU)

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
-from paceline._torch import edit_mode_stack, is_in_backward
+from paceline._torch import disable_dynamo, edit_mode_stack, is_in_backward
 from paceline.errors import PacelineError
 from paceline.memory.monitor import MemoryMonitor
 from paceline.memory.tensor_meter import is_watcher
@@ -163,7 +162,7 @@ class Budget:
         self._batch_bytes, self._examples = sum(tensor.nbytes for tensor in tensors), examples
         self._gauge.include(lambda: owning(tensors))
 
-    @_disable_dynamo
+    @disable_dynamo
     def _record(self, site: str, recording: contextlib.ExitStack) -> PlanExecutor | None:
         if self.is_idle or not torch.is_grad_enabled():
             return None

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from paceline._torch import is_unshared, no_dispatch_modes
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import OpKind
-from paceline.recompute.values import Value, ValueTable, is_available, is_plain_dense, is_unshared
+from paceline.recompute.values import Value, ValueTable, is_available, is_plain_dense
 from paceline.settings import MiB
 from paceline.tensors import tensors_in
 
@@ -117,7 +117,7 @@ def predict_output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int | No
         if len(_output_bytes) > _MAX_CACHED_CALLS:
             _output_bytes.clear()
         try:
-            with _disable_current_modes():
+            with no_dispatch_modes():
                 result = op(*_mapped(_on_meta, args), **dict(_mapped(_on_meta, [*kwargs.items()])))
                 _output_bytes[key] = sum(each.untyped_storage().nbytes() for each in tensors_in(result))
         except Exception:

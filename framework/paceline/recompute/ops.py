@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paceline._torch import entry_point_of, schema_arguments
 from paceline.tensors import tensors_in
 
 # What these compute with depends on `backend_settings`.
@@ -68,26 +69,28 @@ def kind_of(op: Any) -> OpKind:
 
 @functools.cache  # This keeps the op, and so its id, alive.
 def _classify(op: Any) -> OpKind:
-    schema = getattr(op, "_schema", None)
-    if schema is None:
+    arguments = schema_arguments(op)
+    if arguments is None:
         return OpKind(str(op), op)
     # Collectives do not declare what they write.
     written = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if op.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+        (position, name)
+        for position, (name, is_written) in enumerate(arguments)
+        if op.namespace == "c10d" or is_written
     )
     name = op.overloadpacket.__name__
     if op.namespace != "aten":
-        return OpKind(str(op), op._op, written=written, is_view=op.namespace in ("prim", "profiler"))
+        return OpKind(
+            str(op), entry_point_of(op), written=written, is_view=op.namespace in ("prim", "profiler")
+        )
     is_view = op.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_listed = name in f"{_TUNABLE} {_BATCH_NORMS} {_FILLS} {_OTHERS}".split()
     is_simple = written in ((), ((0, "self"),)) and not name.startswith(("_foreach", "_fused_", "_amp"))
-    names = [argument.name for argument in schema.arguments]
+    names = [each for each, _ in arguments]
     return OpKind(
         name,
-        op._op,
+        entry_point_of(op),
         is_replayable=(is_listed or (torch.Tag.pointwise in op.tags and not is_random))
         and written in ((), ((0, "self"),))
         and not is_view,

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from paceline._torch import below_autograd, is_unshared
 from paceline.errors import PacelineError
 from paceline.recompute.ops import OpKind, draws_numbers, swap_backend_settings, updates_statistics
 from paceline.recompute.values import (
@@ -18,7 +19,6 @@ from paceline.recompute.values import (
     checksum_of,
     checksum_of_elements,
     flat_view,
-    is_unshared,
     recipes_needed,
 )
 
@@ -52,14 +52,8 @@ def recompute(value: Value, table: ValueTable, hooks: ReplayHooks) -> None:
     for each in locked:
         each.locks += 1
     try:
-        # As in the forward pass: below autocast and autograd, but with gradients on, by which some ops choose
-        # their kernel.
-        with (
-            torch.set_grad_enabled(True),
-            torch._C._DisableAutocast(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            torch._C.DisableTorchFunction(),
-        ):
+        # Gradients are on as in the forward pass, since some ops choose their kernel by that.
+        with torch.set_grad_enabled(True), below_autograd():
             for recipe in recipes:
                 _replay(recipe, table, hooks)
                 for _ in recipe.inputs:

@@ -12,9 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from paceline._torch import edit_mode_stack, hidden_from_dynamo, remove_mode
+from paceline._torch import (
+    UnwrappedDispatchMode,
+    base_of,
+    edit_mode_stack,
+    has_storage,
+    hidden_from_dynamo,
+    remove_mode,
+    stream_of,
+    version_of,
+)
 from paceline.recompute import ops
 from paceline.recompute.ops import OpKind
 from paceline.recompute.replay import outputs_in, recompute
@@ -31,7 +39,6 @@ from paceline.recompute.values import (
     is_external,
     is_plain_dense,
     is_wrapper,
-    stream_of,
 )
 
 # An input that cannot be made again is pinned if the output is this many times larger.
@@ -88,7 +95,7 @@ class SavedHandle:
 
     def __init__(self, tape: "Tape", alias: Tensor, view: View | None) -> None:
         self.tape, self.alias, self.view = tape, alias, view
-        self.version = None if alias.is_inference() else alias._version
+        self.version = None if alias.is_inference() else version_of(alias)
 
     @hidden_from_dynamo
     def __del__(self) -> None:
@@ -97,7 +104,7 @@ class SavedHandle:
     def release(self) -> None:
         if (view := self.view) is not None:
             self.view = None
-            view.value.is_stale |= self.alias._version != self.version
+            view.value.is_stale |= version_of(self.alias) != self.version
             self.tape.release(view.value)
 
     def materialize(self, storage: UntypedStorage) -> None:
@@ -111,10 +118,8 @@ class _UnsupportedArgument(Exception):
     """An argument that a recipe cannot describe."""
 
 
-class Tape(TorchDispatchMode):
+class Tape(UnwrappedDispatchMode):
     """From `install` until `close` it follows every write. It notes recipes only inside `recording`."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, policy: Policy) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -126,14 +131,6 @@ class Tape(TorchDispatchMode):
         self._dropped: list[Value] = []
         # Each device has a thread of its own in backward.
         self._lock = threading.RLock()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `hidden_from_dynamo` does that.
 
     def install(self, above: Callable[[Any], bool]) -> None:
         """It goes above the modes for which `above` is true, and below those that may end before it does."""
@@ -202,7 +199,7 @@ class Tape(TorchDispatchMode):
         recipe = self._recipe_for(func, kind, args, kwargs) if is_noted else None
         if kind.written or kind.is_batch_norm:
             for tensor in ops.written_by(kind, args, kwargs):
-                if torch._C._has_storage(tensor):
+                if has_storage(tensor):
                     self._retire(tensor.untyped_storage(), is_seen=True)
         result = self.policy.run(func, kind, args, kwargs)
         if recipe is not None:
@@ -266,16 +263,16 @@ class Tape(TorchDispatchMode):
             self._retire(storage, is_seen=False)
             value = None
         if value is None:
-            value = self.table.add(storage, tensor.device, tensor._version)
-        if value.version_source is None and tensor._version == value.version:
-            value.version_source = weakref.ref(tensor if (base := tensor._base) is None else base)
+            value = self.table.add(storage, tensor.device, version_of(tensor))
+        if value.version_source is None and version_of(tensor) == value.version:
+            value.version_source = weakref.ref(tensor if (base := base_of(tensor)) is None else base)
         return value
 
     def _may_have_changed(self, value: Value, tensor: Tensor, storage: UntypedStorage) -> bool:
         if value.recipe is None:
             if value.was_written_unseen():
                 return True
-        elif tensor._version != value.version or is_external(storage):
+        elif version_of(tensor) != value.version or is_external(storage):
             return True
         return value.checksum is not None and value.checksum != checksum_of(storage, value.device)
 
@@ -298,7 +295,7 @@ class Tape(TorchDispatchMode):
                 # A known storage is an input's, of which the op has given a view without saying so.
                 if table.find(storage) is None:
                     # Autograd counts a write after the op has returned.
-                    value = table.add(storage, self.device, tensor._version + bool(recipe.kind.written))
+                    value = table.add(storage, self.device, version_of(tensor) + bool(recipe.kind.written))
                     value.recipe = recipe
                     value.checksum = checksum_of(storage, self.device) if checks else None
             recipe.outputs.append(value)
@@ -352,10 +349,10 @@ class Tape(TorchDispatchMode):
     @hidden_from_dynamo
     def _unpack(self, saved: SavedHandle) -> Tensor:
         self.has_gone_backward = True
-        if saved.version is not None and saved.alias._version != saved.version:
+        if saved.version is not None and version_of(saved.alias) != saved.version:
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: it is at version {saved.alias._version}, and was saved at {saved.version}. "
+                f"operation: it is at version {version_of(saved.alias)}, and was saved at {saved.version}. "
                 "Use torch.autograd.set_detect_anomaly(True) to find the op that saved it."
             )
         with self._lock:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline._torch import is_unshared
 from paceline.recompute.costs import OpCost, cost_of
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import OpKind
 from paceline.recompute.trace import RELEASED, SAVED, UNPACKED, PassTrace, TracedOp, TracedValue
-from paceline.recompute.values import Recipe, Value, ValueTable, is_plain_dense, is_unshared
+from paceline.recompute.values import Recipe, Value, ValueTable, is_plain_dense
 from paceline.records.budget import Start
 from paceline.tensors import tensors_in
 

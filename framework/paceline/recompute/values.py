@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._subclasses.fake_tensor import FakeTensor
 
+from paceline._torch import FakeTensor, has_storage, is_zero_tensor, no_python_dispatch, version_of
 from paceline.recompute.ops import OpKind
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor)
@@ -54,7 +54,7 @@ class Value:
 
     def was_written_unseen(self) -> bool:
         version_source = None if self.version_source is None else self.version_source()
-        return self.is_stale or (version_source is not None and version_source._version != self.version)
+        return self.is_stale or (version_source is not None and version_of(version_source) != self.version)
 
 
 class View:
@@ -226,20 +226,15 @@ def is_plain_dense(tensor: Tensor) -> bool:
     """Whether a storage, a dtype and a geometry say all that there is to say of it."""
     return (
         (type(tensor) in _PLAIN_TYPES or not is_wrapper(type(tensor)))
-        and torch._C._has_storage(tensor)
+        and has_storage(tensor)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not (tensor.is_inference() or tensor._is_zerotensor())
+        and not (tensor.is_inference() or is_zero_tensor(tensor))
     )
 
 
 def is_external(storage: UntypedStorage) -> bool:
     """Whether NumPy or another library has this memory too. torch can then no longer resize it."""
     return not (storage.resizable() or storage.is_shared())
-
-
-def is_unshared(storage: UntypedStorage) -> bool:
-    """Whether no tensor uses it, so that only Python's references keep it alive."""
-    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
 
 
 def view_of(
@@ -249,7 +244,7 @@ def view_of(
     geometry: tuple[int, Sequence[int], Sequence[int]],
 ) -> Tensor:
     """`geometry` is an offset, a shape and strides. No mode needs to see this, but that of fake tensors."""
-    with contextlib.nullcontext() if storage.device == _META else torch._C._DisableTorchDispatch():
+    with contextlib.nullcontext() if storage.device == _META else no_python_dispatch():
         return torch.empty(0, dtype=dtype, device=device).set_(storage, *geometry)
 
 
@@ -273,7 +268,7 @@ def empty_alias_of(tensor: Tensor) -> Tensor:
 
 def _bypassing_modes(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Passing by the dispatch modes saves most of a call's time. A subclass needs its own dispatch."""
-    return torch._C._DisableTorchDispatch() if type(tensor) is Tensor else contextlib.nullcontext()
+    return no_python_dispatch() if type(tensor) is Tensor else contextlib.nullcontext()
 
 
 def checksum_of(storage: UntypedStorage, device: torch.device) -> int:
@@ -296,7 +291,3 @@ def can_checksum(device: torch.device) -> bool:
     """False on a device that keeps shapes and computes nothing."""
     known = torch.tensor([3, 5, 11], device=device)
     return checksum_of(known.untyped_storage(), device) == 25
-
-
-def stream_of(device: torch.device) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
