@@ -1,7 +1,7 @@
-"""The one object through which a run keeps to `memory.budget`.
+"""Connects `memory.budget` to a run: opens and closes each pass, and has the budget reviewed.
 
-A pass is a forward pass with its backward pass. One that no plan covers runs under the guard, and leaves a
-trace from which the next one is planned. So the script's code never runs an extra time.
+A pass that no plan covers runs under the online evictor, and leaves a trace from which the next one is
+planned. So the script's code never runs an extra time.
 """
 
 import contextlib
@@ -40,13 +40,17 @@ _PASSES_BETWEEN_WALKS = 50
 
 @dataclass(frozen=True)
 class Trainee:
+    """The model, optimizers and sync state whose memory counts against the budget."""
+
     model: nn.Module
     optimizers: Sequence[Optimizer]
-    # What syncing will hold, less what the device's own count shows of it already.
+    # Returns the bytes that syncing will hold, less those that the device's count already shows.
     sync_bytes: Callable[[], int]
 
 
 class _OpenPass(NamedTuple):
+    """A pass that has begun, and whose tape is still installed."""
+
     executor: PlanExecutor
     site: str
     examples: int
@@ -59,7 +63,8 @@ class _SingleThreadedBackward:
     """Makes backward run on the calling thread, until `remove`.
 
     cuDNN caches its choice of algorithm for each thread, so on autograd's own thread a replay could choose
-    another. It lasts for the whole run, since that thread would bring cuBLAS workspaces that no plan counts.
+    another. This lasts for the whole run, since that thread would bring cuBLAS workspaces that no plan
+    counts.
     """
 
     def __init__(self) -> None:
@@ -71,6 +76,13 @@ class _SingleThreadedBackward:
 
 
 class Budget:
+    """Keeps a run's passes under `memory.budget`. The rest of Paceline recomputes only through this class.
+
+    The run calls `begin_step` and `end_step` round each step, and enters `forward` for each forward pass. A
+    pass stays open until backward has released its graph, or until the step ends. `setting` is the budget as
+    the user wrote it, for messages.
+    """
+
     def __init__(
         self,
         setting: str,
@@ -87,16 +99,17 @@ class Budget:
         self._distrusted_ops = DistrustedOps()
         self._pass: _OpenPass | None = None
         self._batch_bytes, self._examples, self._passes = 0, 1, 0
+        # The dispatch modes that were active when the step began. None between steps.
         self._outer_modes: list[Any] | None = None
         self._optimizer_steps = Counter[Optimizer]()
-        # The traces that await a review, each with the optimizers' bytes as it began.
+        # The traces that await a review, each with the size of the optimizers' state when its pass began.
         self._unreviewed: list[tuple[PassTrace, int]] = []
         self._reviewed: set[str] = set()
         self._state_bytes = 0
         self._parameters: list[nn.Parameter] = []
         self._states = -1
         self._has_failed = False
-        # A calibration's budget does nothing, but for taking traces on request.
+        # A calibration's budget is idle: it does nothing outside `tracing`.
         self.is_idle = False
         self._requested: list[PassTrace] | None = None
 
@@ -105,6 +118,7 @@ class Budget:
         return self._pass.executor.backward() if self._pass else contextlib.nullcontext()
 
     def watch(self) -> list[Any]:
+        """Register the budget's hooks. Return handles, each of which has `remove()`."""
         self._memory.add_backward_hook(self)
         hooks = [
             each.register_step_pre_hook(self._before_optimizer_step) for each in self._trainee.optimizers
@@ -113,10 +127,12 @@ class Budget:
         return [*hooks, _SingleThreadedBackward()] if self._memory.budget_bytes else hooks
 
     def begin_step(self, batch: Iterable[Tensor], examples: int) -> None:
+        """Note a step's batch, and the dispatch modes that will outlast its passes."""
         self.note_batch(batch, examples)
         self._outer_modes = edit_mode_stack(lambda modes: modes)
 
     def end_step(self, has_failed: bool = False) -> None:
+        """Close the open pass, and review the budget if a trace is waiting for that."""
         self._outer_modes = None
         self._end_pass(has_failed)
         if (
@@ -128,7 +144,7 @@ class Budget:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Round the forward and backward passes of `run.step`."""
+        """Surround the forward and backward passes of `run.step`, and close the pass after them."""
         try:
             yield
         except BaseException:
@@ -138,6 +154,7 @@ class Budget:
 
     @contextlib.contextmanager
     def forward(self, site: str, autocast: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        """Record a forward pass on the tape, under `autocast`. `site` names the call, and keys its plans."""
         with contextlib.ExitStack() as recording:
             executor = self._record(site, recording)
             try:
@@ -151,6 +168,7 @@ class Budget:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[list[PassTrace]]:
+        """Trace the passes of an idle budget into the yielded list, for a calibration. None is planned."""
         self._requested, self.is_idle = [], False
         try:
             yield self._requested
@@ -158,12 +176,14 @@ class Budget:
             self._requested, self.is_idle = None, True
 
     def note_batch(self, batch: Iterable[Tensor], examples: int) -> None:
+        """Note the size of the batch, or micro-batch, that the next pass gets."""
         tensors = list(tensors_in(list(batch)))
         self._batch_bytes, self._examples = sum(tensor.nbytes for tensor in tensors), examples
         self._gauge.include(lambda: owning(tensors))
 
     @disable_dynamo
     def _record(self, site: str, recording: contextlib.ExitStack) -> PlanExecutor | None:
+        """Start recording in the open pass or in a new one. Return its executor, or None."""
         if self.is_idle or not torch.is_grad_enabled():
             return None
         self._end_pass_if_done()
@@ -174,6 +194,7 @@ class Budget:
         return self._pass.executor
 
     def _begin_pass(self, site: str) -> _OpenPass | None:
+        """Install an executor with a plan or a tracer. Return None if the pass is known to fit as it is."""
         start, plans = self._measure_start(), self.plans
         self._passes += 1
         may_plan = bool(
@@ -201,7 +222,7 @@ class Budget:
         return _OpenPass(executor, site, self._examples, start, is_early)
 
     def _end_pass_if_done(self) -> None:
-        """A graph that is still needed, as a generator's is during its critic's step, keeps its pass open."""
+        """Close the open pass, unless its graph is still needed, as a GAN generator's may be."""
         # Inside backward the tape could not be taken off, since autograd puts the modes back.
         if self._pass is not None and not is_in_backward():
             tape, is_in_step = self._pass.executor.tape, self._outer_modes is not None
@@ -210,6 +231,7 @@ class Budget:
                 self._end_pass(has_failed=False)
 
     def _end_pass(self, has_failed: bool) -> None:
+        """Close the open pass, and give its trace to the plan cache or to the calibration that asked."""
         if self._pass is None or (self._pass.executor.tape.is_recording and not has_failed):
             return
         (executor, site, examples, start, is_early), self._pass = self._pass, None
@@ -241,7 +263,7 @@ class Budget:
         if torch.compiler.is_compiling() or self.is_idle:
             return
         self._end_pass_if_done()
-        # A step inside a pass is a part of its trace, which is reviewed when the iteration ends.
+        # An optimizer step inside a pass is part of its trace, which is reviewed in `end_step`.
         if self._requested is None and self._pass is None:
             if not self._optimizer_steps[optimizer] or self._needs_review():
                 self._review(optimizer)
@@ -249,10 +271,14 @@ class Budget:
         self._optimizer_steps[optimizer] += 1
 
     def _needs_review(self) -> bool:
-        """The first step's verdict rests on a forecast. The second shows what a loop really carries over."""
+        """Return whether a waiting trace is from a new call site, or the evictor has missed the budget.
+
+        The first review rests on an estimate. The second step shows what a loop really carries over.
+        """
         return any(self._has_failed or trace.site not in self._reviewed for trace, _ in self._unreviewed)
 
     def _review(self, optimizer: Optimizer | None) -> None:
+        """Raise BudgetError if a waiting trace, or the coming optimizer step, cannot meet the budget."""
         now, unreviewed, self._unreviewed = self._measure_start(), self._unreviewed, []
         state_bytes, update_bytes = self._optimizer_bytes(self._trainee.optimizers), 0
         if optimizer is not None:
@@ -271,12 +297,13 @@ class Budget:
             trace = trace.raised(state_bytes - earlier_bytes)
             leftover_bytes = max(0, now.other_bytes - trace.start.other_bytes)
             if not (can_split := trace.site.startswith(STEP_SITE)) and not self._optimizer_steps:
-                # An own loop may clear its gradients only after the forward pass.
+                # A loop without run.step may clear its gradients only after the forward pass.
                 leftover_bytes += max(0, now.gradient_bytes - trace.start.gradient_bytes)
             passes.append(ProjectedPass(trace, leftover_bytes, can_split))
         review(self._setting, self._bytes, passes, update_bytes)
 
     def _measure_start(self) -> Start:
+        """Measure what is on the device now, after aligning the gauge with the memory monitor's count."""
         gauge, counted_bytes = self._gauge, self._memory.allocated_bytes()
         # Walking the model takes milliseconds, so it is done only while its state may be growing.
         states = sum(len(optimizer.state) for optimizer in self._trainee.optimizers)
@@ -300,6 +327,7 @@ class Budget:
 
 
 def _explain_if_transformed(error: BaseException) -> None:
+    """Replace torch.func's refusal of saved-tensor hooks by an error that gives the way out."""
     if isinstance(error, RuntimeError) and "support saved tensor hooks" in str(error):
         raise PacelineError(
             "memory.budget cannot be used with torch.func's grad, vjp, jacrev or hessian in the forward "

@@ -1,6 +1,6 @@
-"""What an op costs: its arithmetic, and its time on a nominal device.
+"""Estimates what an op costs: its FLOPs, and its time on a nominal device.
 
-The time only ranks plans. It is not measured, so that every rank and every run ranks them alike.
+The time only ranks plans. It is modelled and not measured, so that every rank and every run ranks them alike.
 """
 
 from typing import Any, NamedTuple
@@ -20,12 +20,15 @@ _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 class OpCost(NamedTuple):
+    """The FLOPs and the modelled time of one call of an op."""
+
     flops: float
     # In units of the time that one byte takes to move.
     time: float
 
 
 def cost_of(op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any) -> OpCost:
+    """Return the cost of a call: its launch, and the longer of its arithmetic and its memory traffic."""
     tensors = [each for each in tensors_in([args, result]) if not each.is_nested]
     if not tensors or "empty" in kind.name:
         return OpCost(0, _LAUNCH_BYTES)
@@ -35,7 +38,8 @@ def cost_of(op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: An
 
 
 def _flops(op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any) -> float:
-    """Of matrix products, convolutions and attention. torch's counter lacks the CPU's attention."""
+    """Count the FLOPs of a matrix product, convolution or attention. Other ops give 0."""
+    # torch's counter lacks the CPU's attention.
     if kind.name.startswith(_CPU_ATTENTION):
         is_backward = kind.name.endswith("backward")
         query, key = args[is_backward : is_backward + 2]

@@ -1,4 +1,4 @@
-"""Holding a budget with no plan: before each op, evict until there is room for what the op will make.
+"""Holds a budget with no plan: before each op, it evicts values until there is room for the op's outputs.
 
 Victims are chosen much as in Dynamic Tensor Rematerialization (Kirisame et al., 2021). That costs more time
 than a plan does, so it serves the passes that no plan fits.
@@ -22,21 +22,24 @@ from paceline.tensors import tensors_in
 _WORKSPACE_BYTES = 33 * MiB
 # Replaying a matrix product is taken to cost this many times what a pointwise op of its size does.
 _TUNABLE_COST = 8
-# Once the budget is lost, this many times the least possible keeps the pass from crawling in vain.
+# Once the budget is missed, the ceiling rises to this many times the least possible, to avoid thrashing.
 _CEILING_AFTER_FAILURE = 1.5
-# An op whose outputs cannot be foreseen gets room for this many times its largest input.
+# An op whose outputs cannot be predicted gets room for this many times its largest input.
 _UNKNOWN_GROWTH = 8
 _MAX_CACHED_CALLS = 10_000
 _output_bytes: dict[str, int | None] = {}
 
 
 class OnlineEvictor:
+    """Evicts held values on demand in one pass. `has_failed` is set once that cannot meet the budget."""
+
     def __init__(self, table: ValueTable, gauge: Gauge, budget_bytes: int) -> None:
         self.has_failed = False
         self._table, self._gauge, self._ceiling_bytes = table, gauge, budget_bytes
         self._focus = 0
 
     def before_op(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> None:
+        """Make room for an op's outputs and scratch space."""
         # An op may copy an input, or take scratch space of about that size.
         largest_bytes = max((each.nbytes for each in tensors_in(args) if is_plain_dense(each)), default=0)
         needed_bytes = 0 if kind.written else predict_output_bytes(op, args, kwargs)
@@ -46,11 +49,11 @@ class OnlineEvictor:
             self.make_room(needed_bytes, max(needed_bytes, largest_bytes))
 
     def focus_on(self, value: Value) -> None:
-        """Backward works towards the start, so the values farthest from this one can wait longest."""
+        """Note the value that backward is using. Those farthest from it can wait longest."""
         self._focus = value.number
 
     def make_room(self, needed_bytes: int, spare_bytes: int) -> None:
-        """`spare_bytes` more are freed if they can be."""
+        """Evict until `needed_bytes` more fit in the budget, and `spare_bytes` beyond that if possible."""
         if self._gauge.device.type == "cuda":
             spare_bytes = 2 * spare_bytes + _WORKSPACE_BYTES
         peak_bytes = self._gauge.live_bytes() + needed_bytes
@@ -64,6 +67,7 @@ class OnlineEvictor:
         self._evict(victims, peak_bytes + spare_bytes - self._ceiling_bytes)
 
     def free(self, wanted_bytes: int) -> int:
+        """Evict about `wanted_bytes`, and return how many bytes that has freed."""
         return self._evict(self._victims(), wanted_bytes)
 
     def _evict(self, victims: list[Value], wanted_bytes: int) -> int:
@@ -80,7 +84,11 @@ class OnlineEvictor:
         return freed_bytes
 
     def _victims(self) -> list[Value]:
-        """Best first: large, far away, and neither dear to make nor the source of much that is absent."""
+        """Return the evictable values, best first.
+
+        A good victim is large, far from the focus, cheap to recompute, and the source of little that is
+        absent.
+        """
         values = self._table.values
         to_make, to_serve = [math.inf] * len(values), [0.0] * len(values)
         for value in values:
@@ -105,11 +113,12 @@ class OnlineEvictor:
 
 
 def _cost(value: Value) -> float:
+    """Return a rough cost of replaying the op that made the value."""
     return value.nbytes * (_TUNABLE_COST if value.recipe and value.recipe.kind.is_tunable else 1)
 
 
 def predict_output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-    """The bytes of an op's outputs, from a call on tensors that have shapes alone."""
+    """Return the bytes of an op's outputs from a call on meta tensors, or None if that cannot tell."""
     if getattr(op, "namespace", None) != "aten":
         return None
     key = repr((op, _mapped(_shape_of, [args, *kwargs.items()])))
@@ -126,7 +135,10 @@ def predict_output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int | No
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
-    """torch's tree_map leaves a reference cycle, which would keep the tensors alive."""
+    """Apply `change` to each leaf of nested lists and tuples.
+
+    torch's tree_map leaves a reference cycle, which would keep the tensors alive.
+    """
     return (
         [_mapped(change, each) for each in argument] if type(argument) in (list, tuple) else change(argument)
     )

@@ -1,4 +1,4 @@
-"""Steering one pass: by its plan for as long as the ops match it, and else by the guard."""
+"""Runs one pass: by its plan for as long as the ops match it, and otherwise under the online evictor."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,18 +19,26 @@ from paceline.records.budget import SavedPlan
 
 
 class CompiledPlan:
-    """A plan in the form that a pass looks things up in."""
+    """A saved plan, indexed by op number for quick look-ups during a pass."""
 
     def __init__(self, plan: SavedPlan) -> None:
         self.plan, self.distrusted = plan, frozenset(plan.distrusted)
         # Its first pass compares every replay with the original, and sees whether backward writes to a value.
         self.is_checked = self.writes_in_backward = False
+        # By op number, the positions of the outputs to drop.
         self.dropped: dict[int, list[int]] = {}
         for op, position in plan.dropped:
             self.dropped.setdefault(op, []).append(position)
 
 
 class PlanExecutor(Policy):
+    """The policy of one pass's tape. It combines a plan, the online evictor, the tracer and the reserved cap.
+
+    Call `follow` with a plan or `explore` without one, then `begin`, and `close` after backward. A pass that
+    follows a plan falls back on the evictor if its ops differ from the plan's, or its tensors outgrow the
+    slack.
+    """
+
     def __init__(
         self,
         gauge: Gauge,
@@ -41,6 +49,7 @@ class PlanExecutor(Policy):
         self.tape = Tape(gauge.device, self)
         self.evictor = OnlineEvictor(self.tape.table, gauge, budget_bytes)
         self.tracer: Tracer | None = None
+        # Whether the pass has left its plan, or outgrown it.
         self.has_diverged = False
         self._gauge, self._cap, self._distrusted_ops = gauge, cap, distrusted_ops or DistrustedOps()
         self._compiled: CompiledPlan | None = None
@@ -53,6 +62,7 @@ class PlanExecutor(Policy):
         return self.tracer
 
     def follow(self, compiled: CompiledPlan, slack_bytes: int) -> None:
+        """Drop what the plan names. Evicting starts if the pass makes `slack_bytes` more than planned."""
         self._compiled, self._slack_bytes = compiled, slack_bytes
         if not compiled.is_checked:
             self._is_first_use = True
@@ -61,6 +71,7 @@ class PlanExecutor(Policy):
             self._start_evicting()
 
     def explore(self) -> None:
+        """Run with no plan: evict as needed, and take a trace."""
         self.tracer = Tracer(self.tape.table, self._gauge)
         self._enable_checks()
         self._start_evicting()
@@ -69,12 +80,16 @@ class PlanExecutor(Policy):
         self.tracer = None
 
     def begin(self, above: Callable[[Any], bool] = lambda mode: True) -> None:
+        """Install the tape above the dispatch modes for which `above` is true, and set the cap if needed."""
         self.tape.install(above)
         if self._cap is not None and (self._is_first_use or self._is_evicting or self._cap.is_needed()):
             self._cap.enable()
 
     def backward(self) -> AbstractContextManager[None]:
-        """Watching backward's ops costs a quarter of the tape's time, so a proven route goes without."""
+        """Return the context for a backward pass, which suspends the tape if the plan is proven.
+
+        Watching backward's ops costs a quarter of the tape's time.
+        """
         self._begin_backward()
         compiled = self._compiled
         is_on_plan = (
@@ -88,6 +103,7 @@ class PlanExecutor(Policy):
         return self.tape.suspended() if is_on_plan and is_quiet else nullcontext()
 
     def close(self, has_failed: bool) -> None:
+        """Remove the tape, and stop the gauge and the cap."""
         self.tracer = None
         if self._compiled is not None and self.tape.has_gone_backward and not has_failed:
             self._compiled.is_checked = True
@@ -124,6 +140,7 @@ class PlanExecutor(Policy):
         return compiled.dropped.get(recipe.number, ())
 
     def run(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op. Where they are active, make room first, retry under the cap, and trace the op."""
         if not (self._is_evicting or self._is_capped()):
             return kind.call(*args, **kwargs)
         if (tracer := self.tracer) is not None:
@@ -182,7 +199,7 @@ class PlanExecutor(Policy):
             self._compiled.writes_in_backward = True
 
     def _begin_backward(self) -> None:
-        """Backward begins, so a forward pass that has left out the plan's last ops shows now."""
+        """Leave the plan if the forward pass has left out its last ops, which shows only now."""
         if not self._has_begun_backward:
             self._has_begun_backward = True
             if self._compiled is not None and self._ops != self._compiled.plan.forward_ops:
@@ -195,6 +212,7 @@ class PlanExecutor(Policy):
         self.checks = can_checksum(self._gauge.device)
 
     def _leave_plan(self) -> None:
+        """Go on under the online evictor, with checksums."""
         self._compiled, self.has_diverged = None, True
         self._enable_checks()
         self._start_evicting()

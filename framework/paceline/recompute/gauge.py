@@ -1,4 +1,4 @@
-"""The bytes that count against the budget, as the memory report counts them."""
+"""Reads and limits the device's allocator: `Gauge` measures memory, and `ReservedCap` caps the cache."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -17,15 +17,20 @@ _MAX_LEVEL = 6
 
 
 class Gauge:
-    """On a GPU it reads the allocator's books. On CPU it follows tensors, from `start` until `stop`."""
+    """Measures the bytes that count against the budget, as the memory report counts them.
+
+    On a GPU it reads the allocator's statistics. On CPU it follows tensors with a meter, from `start` until
+    `stop`.
+    """
 
     def __init__(self, device: torch.device, meter: TensorMeter | None = None) -> None:
         self.device = device
-        # What has to be added: memory that the meter cannot see, or that syncing has yet to take.
+        # Added to each reading: memory that the meter cannot see, or that syncing has yet to take.
         self.unseen_bytes = 0
         self._meter = meter or (None if device.type == "cuda" else TensorMeter(device))
 
     def include(self, tensors: Callable[[], Iterable[Tensor]]) -> None:
+        """On CPU, count tensors that were made while the gauge was stopped. A GPU never calls `tensors`."""
         if self._meter is not None:
             self._meter.include(tensors())
 
@@ -43,15 +48,16 @@ class Gauge:
         )
 
     def peak_bytes(self) -> int:
-        """torch's own figure for a GPU, and 0 for a CPU."""
+        """Return torch's own peak on a GPU, and 0 on CPU."""
         return self._allocator_stats()["peak"] if self._meter is None else 0
 
     def mark(self) -> tuple[int, int]:
+        """Return the bytes allocated so far and those in use, for a later `scratch_bytes`."""
         stats = self._allocator_stats() if self._meter is None else {}
         return stats.get("allocated", 0), stats.get("current", 0)
 
     def scratch_bytes(self, mark: tuple[int, int]) -> int:
-        """At least what an op has taken and given back since `mark`. torch's peak counter is left alone."""
+        """Estimate what an op has allocated and freed since `mark`, without resetting torch's peak."""
         if self._meter is not None:
             return 0
         stats = self._allocator_stats()
@@ -64,6 +70,13 @@ class Gauge:
 
 
 class ReservedCap:
+    """Keeps a GPU's reserved memory near the budget, so that the saving shows in nvidia-smi.
+
+    torch gives cached memory back only when it meets a cap. So a pass runs under one, and an op that still
+    finds no room is tried again under a higher one. The cap itself never ends a run, nor changes a result.
+    Level n caps memory at the budget plus n times `_LEVEL_SHARE` of it, and level None lifts the cap.
+    """
+
     def __init__(
         self, budget_bytes: int, device: torch.device, set_cap: Callable[[int | None], None]
     ) -> None:
@@ -73,7 +86,10 @@ class ReservedCap:
         self._requests = -1
 
     def is_needed(self) -> bool:
-        """Not once a whole step has been served from the cache, since the next one will be too."""
+        """Return whether the allocator has asked the driver for memory since the last call.
+
+        Once a whole step has been served from the cache, the next one will be too.
+        """
         requests: int = torch.cuda.memory_stats_as_nested_dict(self._device)["num_device_alloc"]
         before, self._requests = self._requests, requests
         return requests != before
@@ -88,6 +104,10 @@ class ReservedCap:
         self._set_level(None)
 
     def run(self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None) -> Any:
+        """Return `call()`. If it runs out of memory, evict with `free` or raise the cap, and try again.
+
+        A call that cannot be retried runs with the cap lifted.
+        """
         # Compiled code allocates between ops, where nothing could try again.
         if self._level is not None and has_compiled():
             self._set_level(None)
@@ -111,7 +131,7 @@ class ReservedCap:
                 self._set_level(self._level + 1 if self._level < _MAX_LEVEL else None)
 
     def prepare(self, size_bytes: int) -> None:
-        """Gets a free block of this size into the cache, under the cap, for an op that will run uncapped."""
+        """Get a free block of this size into the cache, under the cap, for an op that will run uncapped."""
         if self._level is not None:
             with contextlib.suppress(torch.OutOfMemoryError):
                 torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
@@ -119,7 +139,7 @@ class ReservedCap:
     def run_uncapped(
         self, call: Callable[[], Any], can_retry: bool, free: Callable[[int], int] | None
     ) -> Any:
-        """Runs a convolution with the cap lifted, and then gives back the cache as the cap would have.
+        """Run a convolution with the cap lifted, and then give back the cache as the cap would have.
 
         When cuDNN is refused a workspace it raises nothing, but changes to another algorithm for good.
         """
@@ -146,7 +166,10 @@ class ReservedCap:
 
 
 def restoring_generator(call: Callable[[], Any], generator: torch.Generator) -> Callable[[], Any]:
-    """An op may have drawn its numbers by the time that it runs out of memory."""
+    """Wrap `call` so that each try starts from the generator's present state.
+
+    An op may have drawn its random numbers by the time that it runs out of memory.
+    """
     state = generator.get_state()
 
     def again() -> Any:
@@ -157,7 +180,10 @@ def restoring_generator(call: Callable[[], Any], generator: torch.Generator) -> 
 
 
 def restoring_tensors(call: Callable[[], Any], tensors: list[torch.Tensor]) -> Callable[[], Any]:
-    """And BatchNorm may have updated its statistics."""
+    """Wrap `call` so that each try starts from the same content of `tensors`.
+
+    BatchNorm may have updated its statistics by the time that it runs out of memory.
+    """
     before: list[torch.Tensor] = []
 
     def again() -> Any:

@@ -1,8 +1,8 @@
-"""A first choice of values to keep, from a mixed-integer program that HiGHS solves.
+"""Proposes the values to keep, from a mixed-integer program that HiGHS solves.
 
-Backward is cut into stages, one for each node that asks for values. `keep[v]` says whether a value is
+Backward is cut into stages, one for each autograd node that unpacks values. `keep[v]` says whether a value is
 kept, and `done[op, stage]` whether an op has been replayed by that stage. The program leaves out what a
-replay holds for a moment, so its answer is only a start for the search.
+replay holds briefly, so its answer is only a start for the planner's search.
 """
 
 import highspy
@@ -17,11 +17,12 @@ _MAX_VARIABLES = 30_000
 _FORWARD_ROWS = 12
 _GAP = 0.02
 
+# A linear expression, as a weight for each column.
 Terms = dict[int, float]
 
 
 def solve(simulator: Simulator, target_bytes: int, limit_s: float) -> frozenset[int] | None:
-    """None if it finds nothing in time."""
+    """Return the values to keep, or None if the program is too large or HiGHS finds nothing in `limit_s`."""
     if len(simulator.trace.ops) * _WINDOW > _MAX_VARIABLES or not simulator.choices:
         return None
     program = _Program(simulator, target_bytes)
@@ -32,6 +33,8 @@ def solve(simulator: Simulator, target_bytes: int, limit_s: float) -> frozenset[
 
 
 class _Program:
+    """Builds the program's columns and rows, and hands them to HiGHS."""
+
     def __init__(self, simulator: Simulator, target_bytes: int) -> None:
         self._simulator, self._target_bytes = simulator, target_bytes
         self._rows: list[tuple[Terms, float, float]] = []
@@ -42,6 +45,7 @@ class _Program:
         self._done = {pair: column for column, pair in enumerate(pairs, start=len(self._keep))}
 
     def _find_stages(self) -> None:
+        """Find each stage's floor, the stages in which each value is in use, and each op's deadline."""
         simulator = self._simulator
         self._floors: list[float] = []
         self._first: dict[int, int] = {}
@@ -66,14 +70,17 @@ class _Program:
                 self._read_until[each] = max(deadline, self._read_until.get(each, -1))
 
     def _is_made(self, value: int, stage: int) -> Terms:
+        """Return terms that sum to 1 if the value has been recomputed by this stage."""
         op = self._simulator.makers[value]
         column = self._done.get((op, min(stage, self._deadlines[op])))
         return {} if column is None else {column: 1.0}
 
     def _is_there(self, value: int, stage: int) -> Terms:
+        """Return terms that sum to at least 1 if the value is kept, or recomputed by this stage."""
         return self._is_made(value, stage) | ({self._keep[value]: 1.0} if value in self._keep else {})
 
     def require_inputs(self) -> None:
+        """Add rows so that each replay finds its inputs, and each stage the values that it unpacks."""
         fixed = self._simulator.fixed
         for (op, stage), column in self._done.items():
             if (later := self._done.get((op, stage + 1))) is not None:
@@ -85,6 +92,7 @@ class _Program:
                 self._rows.append((self._is_there(value, stage), 1, np.inf))
 
     def bound_backward(self) -> None:
+        """Add a row for each stage that holds its memory under the target."""
         simulator = self._simulator
         for stage, floor_bytes in enumerate(self._floors):
             terms: Terms = {}
@@ -101,6 +109,7 @@ class _Program:
             self._bound(terms, floor_bytes)
 
     def bound_forward(self) -> None:
+        """Add rows that hold the forward pass's highest moments under the target."""
         simulator = self._simulator
         plain = simulator.run(simulator.saved).profile[: len(simulator.forward_floor)]
         for moment in np.argsort(-plain)[:_FORWARD_ROWS]:
@@ -116,6 +125,7 @@ class _Program:
         self._rows.append((scaled, -np.inf, 1 - floor_bytes / self._target_bytes))
 
     def solve(self, limit_s: float) -> frozenset[int] | None:
+        """Minimise the time of the replays, and return the kept values or None."""
         trace, choices, count = self._simulator.trace, len(self._keep), len(self._keep) + len(self._done)
         costs = np.zeros(count)
         for op, deadline in enumerate(self._deadlines):

@@ -1,4 +1,7 @@
-"""What the tape knows of each of torch's ops. An op that is not listed here is never run twice."""
+"""Classifies torch's ops: which may be replayed, what they write, and what their results depend on.
+
+An op that is not on the allow-list here is never run twice.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from torch import Tensor
 from paceline._torch import entry_point_of, schema_arguments
 from paceline.tensors import tensors_in
 
-# What these compute with depends on `backend_settings`.
+# The kernels of these depend on `backend_settings`.
 _TUNABLE = """
     addmm baddbmm bmm mm convolution
     _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
@@ -40,6 +43,8 @@ _OTHERS = """
 
 
 class OpKind(NamedTuple):
+    """What the tape needs to know of one op overload."""
+
     name: str
     # The op's own entry point, without the Python layer round it.
     call: Callable[..., Any]
@@ -47,13 +52,15 @@ class OpKind(NamedTuple):
     # The positions and names of the arguments that it writes to.
     written: tuple[tuple[int, str], ...] = ()
     is_view: bool = False
+    # Whether it overwrites its first argument without reading it.
     is_fill: bool = False
     is_random: bool = False
+    # Whether its kernel depends on `backend_settings`.
     is_tunable: bool = False
     is_batch_norm: bool = False
     # Forward or backward. cuDNN chooses its algorithm by the memory that it can get.
     is_convolution: bool = False
-    # Of `dropout_p`, in attention, which torch tags as random even when that is 0.
+    # The position of `dropout_p` in attention, which torch tags as random even when that is 0.
     dropout_position: int | None = None
     # Whether it can be called again after running out of memory.
     can_retry: bool = False
@@ -63,7 +70,7 @@ _kinds: dict[int, OpKind] = {}
 
 
 def kind_of(op: Any) -> OpKind:
-    """It is asked for every op, and an op's own hash is slow."""
+    """Return an op's kind. This runs for every op, and an op's hash is slow, so the cache uses its id."""
     return _kinds.get(id(op)) or _kinds.setdefault(id(op), _classify(op))
 
 
@@ -107,6 +114,7 @@ def _classify(op: Any) -> OpKind:
 
 
 def written_by(kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """Yield the tensors that this call writes to."""
     for position, name in kind.written:
         yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
     if updates_statistics(kind, args):
@@ -114,10 +122,12 @@ def written_by(kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Iterator[Tens
 
 
 def updates_statistics(kind: OpKind, args: Any) -> bool:
+    """Return whether this call is a BatchNorm in training, which updates its running statistics."""
     return kind.is_batch_norm and bool(args[5])
 
 
 def draws_numbers(kind: OpKind, args: Any) -> bool:
+    """Return whether this call draws random numbers. Attention does so only with dropout."""
     if (position := kind.dropout_position) is None:
         return kind.is_random
     # The dispatcher leaves out trailing arguments that have their default values.
@@ -125,18 +135,22 @@ def draws_numbers(kind: OpKind, args: Any) -> bool:
 
 
 def is_repeatable(kind: OpKind, args: Any) -> bool:
-    """cuDNN may compute a transposed convolution with atomic additions, whose order varies."""
+    """Return False for a call that is known to give other bits each time.
+
+    cuDNN may compute a transposed convolution with atomic additions, whose order varies.
+    """
     is_transposed = kind.name == "convolution" and args[6] and args[0].is_cuda
     return not is_transposed or bool(torch.backends.cudnn.deterministic)
 
 
 def may_benchmark(kind: OpKind, device: torch.device) -> bool:
-    """Whether cuDNN times its algorithms for this op, as it does at the first call with each shape."""
+    """Return whether cuDNN times its algorithms for this op, as it does at the first call with each shape."""
     is_pure = kind.is_convolution and not kind.written
     return is_pure and device.type == "cuda" and bool(torch.backends.cudnn.benchmark)
 
 
 def generator_of(kwargs: dict[str, Any], device: torch.device) -> torch.Generator:
+    """Return the generator that a random op with these keywords draws from."""
     given: torch.Generator | None = kwargs.get("generator")
     if given is not None:
         return given
@@ -145,6 +159,7 @@ def generator_of(kwargs: dict[str, Any], device: torch.device) -> torch.Generato
 
 @functools.cache
 def _settings(device_type: str) -> list[tuple[Any, str]]:
+    """Return the owner and the attribute name of each backend setting."""
     backends: Any = torch.backends
     if device_type != "cuda":
         precisions = [(each, "fp32_precision") for each in (backends.mkldnn.matmul, backends.mkldnn.conv)]
@@ -154,11 +169,12 @@ def _settings(device_type: str) -> list[tuple[Any, str]]:
 
 
 def backend_settings(device: torch.device) -> list[Any]:
-    """The global settings by which torch picks a kernel. A model may change them for one of its layers."""
+    """Return the global settings by which torch picks a kernel. A model may change them for one layer."""
     return [getattr(owner, name) for owner, name in _settings(device.type)]
 
 
 def swap_backend_settings(device: torch.device, wanted: list[Any]) -> list[Any]:
+    """Apply settings that came from `backend_settings`, and return the previous ones."""
     before = backend_settings(device)
     if before != wanted:
         for (owner, name), old, new in zip(_settings(device.type), before, wanted, strict=True):

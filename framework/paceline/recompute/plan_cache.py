@@ -1,4 +1,4 @@
-"""The plans of a run: finding one for a pass, making it from a trace, and sharing and saving it."""
+"""Keeps a run's plans: finds one for a pass, makes it from a trace, shares it between ranks and saves it."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ _DIVERGENCES_TO_REPLAN, _BACKOFF = 3, 4
 
 @dataclass
 class CallSite:
-    """One forward pass in the script. Its batches may differ, so it may have several plans."""
+    """The plans and the unplanned traces of one forward call in the script, whose batches may differ."""
 
     plans: list[CompiledPlan] = field(default_factory=list)
     traces: list[PassTrace] = field(default_factory=list)
@@ -40,6 +40,11 @@ class CallSite:
 
 
 class PlanCache:
+    """Holds the plans and traces of every call site, and keeps budget.json up to date.
+
+    Constructing it is a collective: every rank gets the plans that rank 0 finds at `path`.
+    """
+
     def __init__(self, budget_bytes: int, world: World, path: Path) -> None:
         """Every rank makes it at once, and gets the plans that rank 0 finds at `path`."""
         self.sites: dict[str, CallSite] = defaultdict(CallSite)
@@ -50,6 +55,10 @@ class PlanCache:
             site.exceeds_budget |= bool(plan.dropped)
 
     def plan_for(self, name: str, start: Start, may_plan: bool) -> CompiledPlan | None:
+        """Return the quickest plan that covers a pass with this start, or None.
+
+        If there is none and `may_plan` is true, a trace that covers the pass is planned now.
+        """
         site = self.sites[name]
         if fitting := [each for each in site.plans if each.plan.start.covers(start, self._tolerance(each))]:
             return min(fitting, key=lambda compiled: compiled.plan.choice.chosen.extra_time)
@@ -59,16 +68,18 @@ class PlanCache:
         return None
 
     def slack_bytes(self, compiled: CompiledPlan) -> int:
-        """How much more than planned a pass may make. It is negative if even the plan is over the budget."""
+        """Return how much more than planned a pass may make. This is negative for a plan over the budget."""
         return (self._budget_bytes - compiled.plan.choice.chosen.peak_bytes) // 2
 
     def add(self, trace: PassTrace) -> None:
+        """Keep a trace for planning, in place of those that it covers."""
         site, simulator = self.sites[trace.site], Simulator(trace)
         site.exceeds_budget |= simulator.run(simulator.saved).peak_bytes > self._budget_bytes
         site.traces = [*(each for each in site.traces if not trace.start.covers(each.start, 0)), trace]
         del site.traces[:-_MAX_KEPT]
 
     def count_pass(self, name: str, has_diverged: bool) -> None:
+        """Count the passes in a row that have left their plan, and drop the site's plans after too many."""
         site = self.sites[name]
         site.divergences = site.divergences + 1 if has_diverged else 0
         if site.divergences >= site.divergence_limit:
@@ -80,22 +91,23 @@ class PlanCache:
             )
 
     def forget(self) -> None:
-        """Drops every plan and trace, so that each site is traced and planned anew."""
+        """Drop every plan and trace, so that each site is traced and planned anew."""
         for site in self.sites.values():
             site.plans, site.traces, site.divergences = [], [], 0
 
     def plan_the_rest(self) -> None:
-        """A run of a step or two has a curve to show too."""
+        """Plan the sites that have only traces, so that a run of a step or two has a curve to report too."""
         for site in self.sites.values():
             if site.traces and not site.plans:
                 self._plan(site.traces[-1])
 
     def choices(self) -> list[Choice]:
-        """For each site, that of its largest pass."""
+        """Return, for each site, the choice that was made for its largest pass."""
         found = ([compiled.plan.choice for compiled in site.plans] for site in self.sites.values())
         return [max(choices, key=lambda choice: choice.curve[0].peak_bytes) for choices in found if choices]
 
     def _tolerance(self, compiled: CompiledPlan) -> int:
+        """Return how many more bytes than the plan's a pass may start with, and still use the plan."""
         return max(self.slack_bytes(compiled), int(MARGIN / 4 * self._budget_bytes))
 
     def _plan(self, trace: PassTrace) -> CompiledPlan:
@@ -117,7 +129,10 @@ class PlanCache:
         return site.plans[-1]
 
     def _shared_plan(self, planner: Planner, own: SavedPlan) -> SavedPlan:
-        """The first rank to plan a pass sets its plan for all. No rank waits, since some may never run it."""
+        """Return the plan of the first rank that planned this pass, or `own` if that one does not fit here.
+
+        No rank waits for another, since some may never run this pass.
+        """
         if self._world.size == 1:
             return own
         subject = repr(
@@ -132,6 +147,7 @@ class PlanCache:
         return planner.plan(outcome) if outcome and is_sound else own
 
     def _read(self) -> list[SavedPlan]:
+        """Return the saved plans, if the file is readable and was written for this budget."""
         try:
             saved = read_record(SavedPlans, self._path) if self._path.exists() else None
         except PacelineError as error:

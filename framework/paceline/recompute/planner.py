@@ -1,4 +1,8 @@
-"""Choosing the values to keep. Whatever proposes a choice, only the simulator's verdict on it counts."""
+"""Searches for the values to keep, so that a pass meets a target peak in the least extra time.
+
+Cuts through the forward pass and a mixed-integer program give the starts. Greedy moves and simulated
+annealing improve them. Whatever proposes a choice, only the simulator's result for it counts.
+"""
 
 import bisect
 import heapq
@@ -17,7 +21,7 @@ from paceline.records.budget import Choice, SavedPlan, Tradeoff
 # A million take about a third of a second.
 _EFFORT_TO_DESCEND, _EFFORT_TO_POLISH, _EFFORT_FOR_A_CURVE = 2_500_000, 4_000_000, 1_500_000
 _MOVES_FOR_A_CHOICE, _COOL, _HOT = 30, 0.004, 0.02
-# Each round of the descent aims at a share of the lowest peak so far, at a heat.
+# Each round of the descent aims at a share of the lowest peak so far, at a temperature.
 _DESCENT = ((0.9, _COOL), (0.95, _COOL), (0.98, _HOT), (0.99, _HOT))
 _SOLVER_S, _SOLVER_S_FOR_A_CHOICE = 2.0, 0.015
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 96)
@@ -25,6 +29,11 @@ _CURVE_POINTS = 8
 
 
 class Planner:
+    """Searches the choices for one trace, and remembers the Pareto front of peak and time.
+
+    `plain` is the outcome with nothing dropped.
+    """
+
     def __init__(self, trace: PassTrace) -> None:
         self.trace = trace
         self.simulator = simulator = Simulator(trace)
@@ -39,13 +48,19 @@ class Planner:
 
     @property
     def lowest_so_far(self) -> PlanOutcome:
+        """The outcome with the lowest peak yet seen. Unlike `lowest`, it starts no search."""
         return self._front[0]
 
     def can_meet(self, target_bytes: int) -> bool:
+        """Return whether any choice meets the target, searching only if none that is known does."""
         return self._front[0].peak_bytes <= target_bytes or self.lowest().peak_bytes <= target_bytes
 
     def lowest(self) -> PlanOutcome:
-        """It does not depend on the budget, so the figure in a refusal is one that the next run finds too."""
+        """Search for the outcome with the lowest peak.
+
+        The search does not depend on the budget, so the figure in a refusal is one that the next run finds
+        too.
+        """
         if not self._has_descended:
             self._has_descended, end = True, self._effort + _EFFORT_TO_DESCEND
             floor_bytes = max(self.trace.floor)
@@ -63,6 +78,7 @@ class Planner:
         return self._front[0]
 
     def cheapest(self, target_bytes: int) -> PlanOutcome | None:
+        """Search for the quickest outcome that meets the target. Return None if none is found."""
         if self.plain.peak_bytes <= target_bytes:
             return self.plain
         from paceline.recompute import milp
@@ -78,7 +94,7 @@ class Planner:
         return best if best.peak_bytes <= target_bytes else None
 
     def curve(self) -> list[Tradeoff]:
-        """From plain training to the lowest peak. Its points get less effort than a plan does."""
+        """Return trade-offs from plain training down to the lowest peak. Each gets a short search."""
         targets = np.linspace(self.plain.peak_bytes, self.lowest().peak_bytes, _CURVE_POINTS)[1:-1].tolist()
         outcome = self.plain
         for target_bytes in targets:
@@ -89,10 +105,12 @@ class Planner:
         return sorted({self.tradeoff(each) for each in points}, reverse=True)
 
     def tradeoff(self, outcome: PlanOutcome) -> Tradeoff:
+        """Return an outcome's peak, and its extra FLOPs and time as shares of the pass's."""
         flops, time = outcome.flops / (self.trace.flops or 1), outcome.time / (self.trace.time or 1)
         return Tradeoff(outcome.peak_bytes, round(flops, 5), round(time, 5))
 
     def plan(self, outcome: PlanOutcome) -> SavedPlan:
+        """Turn an outcome into the plan that an executor follows and budget.json holds."""
         trace, chosen = self.trace, self.tradeoff(outcome)
         unbeaten = [each for each in self.curve() if each[0] < chosen[0] or each[2] < chosen[2]]
         sizes, makers = self.simulator.sizes, self.simulator.makers
@@ -109,7 +127,7 @@ class Planner:
         )
 
     def simulate_plan(self, plan: SavedPlan) -> PlanOutcome | None:
-        """What another trace's plan would do here. None if it is for other ops."""
+        """Return the outcome here of another trace's plan, or None if that plan is for other ops."""
         ops = self.trace.ops
         if [name for name, _ in plan.ops] != [op.name for op in ops]:
             return None
@@ -119,6 +137,7 @@ class Planner:
         return self._run(frozenset(self.simulator.choices) - dropped)
 
     def _run(self, kept: frozenset[int]) -> PlanOutcome:
+        """Simulate a choice, count the effort, and update the Pareto front."""
         outcome, front = self.simulator.run(kept), self._front
         self._effort += self._effort_of_a_run
         place = bisect.bisect_right(front, outcome.peak_bytes, key=lambda each: each.peak_bytes)
@@ -128,7 +147,7 @@ class Planner:
         return outcome
 
     def _best(self, target_bytes: float) -> PlanOutcome:
-        """The quickest that is known to meet the target, or else the lowest."""
+        """Return the quickest known outcome that meets the target, or else the lowest."""
         place = bisect.bisect_right(self._front, target_bytes, key=lambda each: each.peak_bytes)
         return self._front[max(0, place - 1)]
 
@@ -136,7 +155,7 @@ class Planner:
         """Drop values until the target is met: first those that remove the most excess for their time."""
         sizes, ops, makers = self.simulator.sizes, self.trace.ops, self.simulator.makers
         excess = outcome.excess(target_bytes)
-        # A gain only falls as others are taken, so an older figure is a bound, and most need no second look.
+        # A gain only falls as others are taken, so an older figure is a bound, and most need no second try.
         span = int(np.count_nonzero(outcome.profile > target_bytes))
         queue = [(-span * sizes[each] / (ops[makers[each]].time + 1), each) for each in sorted(outcome.kept)]
         heapq.heapify(queue)
@@ -170,7 +189,11 @@ class Planner:
     def _anneal(
         self, outcome: PlanOutcome, target_bytes: float, end: int, temperature: float, is_descent: bool
     ) -> None:
-        """Flip a value, or swap a kept one for another. A descent cares little for time, and ends early."""
+        """Search by simulated annealing, until the effort reaches `end`.
+
+        A move flips a value, or swaps a kept one for another. A descent gives little weight to time, and
+        stops once it meets the target.
+        """
         choices, effort = self.simulator.choices, max(1, end - self._effort)
         scale, rng = max(outcome.time, 1) * (100 if is_descent else 1), random.Random(len(self._front))
 
@@ -196,7 +219,7 @@ class Planner:
 
 
 def _segmentations(simulator: Simulator) -> Iterator[frozenset[int]]:
-    """Choices that keep only what crosses a few cuts through the forward pass, each where little does."""
+    """Yield choices that keep only what crosses a few cuts through the forward pass, at narrow places."""
     ops, sizes, makers = range(len(simulator.inputs)), simulator.sizes, simulator.makers
     last_read = {each: op for op in ops for each in simulator.inputs[op] if each not in simulator.fixed}
     choices, crossing = set(simulator.choices), np.zeros(len(ops))

@@ -1,4 +1,8 @@
-"""Running recipes again, exactly as they first ran."""
+"""Recomputes an absent value by running its recipes again, exactly as they first ran.
+
+Where the tape took checksums, each result is compared with the original. An op that gives another result from
+the same inputs is *distrusted*: it is not replayed again.
+"""
 
 import contextlib
 import logging
@@ -25,8 +29,6 @@ from paceline.recompute.values import (
 log = logging.getLogger(__name__)
 
 _OTHER_RESULT = "it gave another result than in the forward pass"
-
-
 # An op is told from others of its name by this many arguments, such as a convolution's input and weight.
 _KEY_ARGUMENTS = 2
 
@@ -47,7 +49,7 @@ def recompute(value: Value, table: ValueTable, hooks: ReplayHooks) -> None:
             "This graph belongs to a step that failed, and memory.budget has let go of its tensors. "
             "Run the forward pass again."
         )
-    # A guard may evict meanwhile, but nothing that a later recipe of these is about to read.
+    # The evictor may run meanwhile, and must spare what these recipes have yet to read.
     locked = [each for recipe in reversed(recipes) for each in recipe.inputs]
     for each in locked:
         each.locks += 1
@@ -64,7 +66,7 @@ def recompute(value: Value, table: ValueTable, hooks: ReplayHooks) -> None:
 
 
 def works_in_place(recipe: Recipe) -> bool:
-    """Whether a replay may overwrite its first input, which nothing else needs."""
+    """Return whether a replay may overwrite its first input, because nothing else needs that."""
     if not recipe.reads_target:
         return False
     target = recipe.inputs[0]
@@ -72,6 +74,7 @@ def works_in_place(recipe: Recipe) -> bool:
 
 
 def _replay(recipe: Recipe, table: ValueTable, hooks: ReplayHooks) -> None:
+    """Run one recipe whose inputs are all held, and restore those of its outputs that are in use."""
     for each in recipe.inputs:
         if each.was_written_unseen() or each.storage is None or each.storage.nbytes() != each.nbytes:
             raise _untracked_write_error(recipe, "one of its inputs has since been changed in place")
@@ -92,7 +95,7 @@ def _replay(recipe: Recipe, table: ValueTable, hooks: ReplayHooks) -> None:
 
 
 def _explain_difference(recipe: Recipe, result: Tensor, hooks: ReplayHooks) -> None:
-    """Finds why an output of a replay has other bits, and raises PacelineError if backward cannot use it."""
+    """Find why an output of a replay has other bits, and raise PacelineError if backward cannot use it."""
     # The replay may have overwritten its target, which only the tape could reach before.
     for each in recipe.inputs[recipe.reads_target :]:
         if each.storage is None or each.checksum != checksum_of(each.storage, each.device):
@@ -113,10 +116,12 @@ def _explain_difference(recipe: Recipe, result: Tensor, hooks: ReplayHooks) -> N
 
 
 def outputs_in(result: Any) -> Any:
+    """Return an op's result as a sequence, even if it is a single tensor."""
     return result if isinstance(result, tuple | list) else (result,)
 
 
 def _call(recipe: Recipe) -> Any:
+    """Call a recipe's op, with the generator state and the backend settings of its first run."""
     kind, args = recipe.kind, recipe.args
     if kind.written:
         args = [_tensor_on(args[0], _target_of(recipe)), *args[1:]]
@@ -139,7 +144,7 @@ def _call(recipe: Recipe) -> Any:
 
 
 def _target_of(recipe: Recipe) -> UntypedStorage:
-    """Where an op that writes in place may write. The whole storage is copied, since it may write a slice."""
+    """Return the storage for an in-place op to write to. A copy is whole, since it may write a slice."""
     value = recipe.args[0].value
     if not recipe.reads_target:
         return torch.empty(value.nbytes, dtype=torch.uint8, device=value.device).untyped_storage()
@@ -151,6 +156,7 @@ def _target_of(recipe: Recipe) -> UntypedStorage:
 
 
 def _with_tensors(argument: Any) -> Any:
+    """Return a recipe's argument with a tensor in place of each view."""
     if type(argument) is View:
         return _tensor_on(argument, argument.value.storage)
     return [_with_tensors(each) for each in argument] if type(argument) is list else argument
@@ -170,7 +176,7 @@ def _untracked_write_error(recipe: Recipe, cause: str) -> PacelineError:
 
 
 class DistrustedOps:
-    """Remembers such ops for the whole run.
+    """Remembers, for the whole run, the ops whose replay gave another result from the same inputs.
 
     cuDNN picks an algorithm for each shape, so at first only calls of the same shapes are distrusted. An op
     that differs again in a later pass is distrusted at every shape, or the run might never settle on a plan.
@@ -182,6 +188,7 @@ class DistrustedOps:
         self._new_names: set[str] = set()
 
     def covers(self, kind: OpKind, args: Any) -> bool:
+        """Return whether this call is distrusted."""
         if kind.name not in self.shapes:
             return False
         shapes = self.shapes[kind.name]
@@ -189,6 +196,7 @@ class DistrustedOps:
         return shapes is None or given in shapes
 
     def add(self, recipe: Recipe) -> None:
+        """Distrust the calls that are like this recipe, and warn if its op is new here."""
         name = recipe.kind.name
         given = tuple(each.geometry[1] for each in recipe.args[:_KEY_ARGUMENTS] if type(each) is View)
         if name not in self.shapes:
@@ -201,7 +209,7 @@ class DistrustedOps:
         self._new_names.add(name)
 
     def end_pass(self) -> bool:
-        """Returns whether the pass has found any, which makes its trace and every plan out of date."""
+        """Return whether the pass has added any op, which makes its trace and every plan out of date."""
         found, self._new_names = self._new_names, set()
         return bool(found)
 

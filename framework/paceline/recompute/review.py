@@ -1,4 +1,4 @@
-"""Judging a budget before the first update of the weights, and saying what would work if it cannot."""
+"""Checks that a budget can be met before the first optimizer step, and says what would work if it cannot."""
 
 import bisect
 import inspect
@@ -19,7 +19,7 @@ from paceline.recompute.simulator import PlanOutcome
 from paceline.recompute.trace import PassTrace
 from paceline.settings import KiB, MiB, format_bytes
 
-# Of the budget, left free by a plan: for rounding, and for scratch space that a trace does not show.
+# The share of the budget that a plan leaves free: for rounding, and for untraced scratch space.
 MARGIN = 0.01
 # A refusal names a budget this much above the lowest, since the next run's traces may differ a little.
 _ADVICE_MARGIN = 0.003
@@ -27,30 +27,36 @@ _NOTABLE_SHARE = 0.1
 
 
 class BudgetError(ConfigError):
-    """`memory.budget` cannot be met."""
+    """Raised when `memory.budget` cannot be met."""
 
 
 class ProjectedPass(NamedTuple):
-    """A pass as it will be in later steps, and what its forward part may find left from the step before."""
+    """A traced pass as it will be in later steps, when the optimizer's state exists."""
 
     trace: PassTrace
+    # What the step before may still hold during the forward pass.
     leftover_bytes: int
+    # Whether data.micro_batch_size applies to it, as in run.step.
     can_split: bool
 
 
 def target_of(budget_bytes: int) -> int:
+    """Return the peak that a plan aims at, a little under the budget."""
     return int(budget_bytes * (1 - MARGIN))
 
 
 def outcome_for(planner: Planner, budget_bytes: int | None) -> PlanOutcome:
-    """Plain training if that fits, else the cheapest way to meet the budget, else the lowest peak."""
+    """Return plain training if that fits, else the cheapest way to meet the budget, else the lowest peak."""
     if budget_bytes is None or planner.plain.peak_bytes <= budget_bytes:
         return planner.plain
     return planner.cheapest(target_of(budget_bytes)) or planner.lowest()
 
 
 def review(setting: str, budget_bytes: int, passes: Sequence[ProjectedPass], update_bytes: int) -> None:
-    """Raises BudgetError. `update_bytes` is the peak outside the passes, which is in the optimizer's step."""
+    """Raise BudgetError, with advice, unless every pass and the optimizer step can meet the budget.
+
+    `update_bytes` is the peak outside the passes, which is in the optimizer step.
+    """
     planners = [Planner(projected.trace) for projected in passes]
     fits = [
         each.plain.peak_bytes <= budget_bytes or each.can_meet(target_of(budget_bytes)) for each in planners
@@ -86,6 +92,7 @@ def review(setting: str, budget_bytes: int, passes: Sequence[ProjectedPass], upd
 
 
 def lowest_budget_of(planner: Planner) -> float:
+    """Return the lowest budget that the planner's pass can meet."""
     return min(planner.plain.peak_bytes, planner.lowest().peak_bytes / (1 - MARGIN))
 
 
@@ -99,6 +106,7 @@ def _micro_batch_advice(passes: Sequence[ProjectedPass], budget_bytes: int) -> s
 
 
 def _largest_micro_batch(projected: ProjectedPass, target_bytes: int) -> int:
+    """Return the largest micro-batch that is likely to meet the target, or 0."""
     trace = projected.trace
 
     def is_too_large(size: int) -> bool:
@@ -109,20 +117,25 @@ def _largest_micro_batch(projected: ProjectedPass, target_bytes: int) -> int:
 
 
 def _as_override(size_bytes: float) -> str:
-    """Rounded up, in a form that an override takes."""
+    """Format a size, rounded up, as a command-line override takes it."""
     size_bytes *= 1 + _ADVICE_MARGIN
     unit, name = (MiB, "MiB") if size_bytes >= 100 * MiB else (KiB, "KiB")
     return f"{math.ceil(size_bytes / unit)}{name}"
 
 
 class OptimizerMemory(NamedTuple):
+    """The memory that an optimizer step takes."""
+
     state_bytes: int = 0
-    # What the step takes beside its state, and gives back.
+    # What the optimizer step allocates beside its state, and frees again.
     temporary_bytes: int = 0
 
 
 def estimate_optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
-    """Only torch's own optimizers are foreseen. Another's twin could share state with the real one."""
+    """Estimate an optimizer's memory before its first step, by stepping a clone on meta tensors.
+
+    Only torch's own optimizers are estimated, and others give zeros: their clone could share state with them.
+    """
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):
         return OptimizerMemory()
@@ -143,6 +156,7 @@ def estimate_optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
 
 
 def _meta_group(group: dict[str, Any]) -> dict[str, Any]:
+    """Copy a parameter group, with meta tensors in place of the parameters that have gradients."""
     trained = [parameter for parameter in group["params"] if parameter.grad is not None]
     clones = [torch.empty_like(parameter, device="meta") for parameter in trained]
     for clone in clones:

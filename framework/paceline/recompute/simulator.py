@@ -1,4 +1,7 @@
-"""What a pass would hold and replay under any choice of values to keep. It counts as values.py does."""
+"""Predicts a traced pass's memory and replay time, for any choice of values to keep.
+
+It counts uses as `ValueTable` does, so a change to one needs the same change to the other.
+"""
 
 from typing import NamedTuple
 
@@ -8,11 +11,13 @@ from numpy.typing import NDArray
 from paceline.recompute.trace import RELEASED, SAVED, UNPACKED, PassTrace
 
 _DIED = 3
-# The smallest values, up to this share of the saved bytes, are always kept, which makes a run much quicker.
+# The smallest values, up to this share of the saved bytes, are always kept, which makes `run` much quicker.
 _NEGLIGIBLE = 0.002
 
 
 class BackwardEvent(NamedTuple):
+    """An event in backward: a value is unpacked, released by autograd, or let go of by the model."""
+
     kind: int
     value: int
     # The floor as it happens, and the highest from then until the next event, or 0 if no moment lies between.
@@ -21,6 +26,8 @@ class BackwardEvent(NamedTuple):
 
 
 class PlanOutcome(NamedTuple):
+    """The simulated result of one choice: the memory over time, and the time and FLOPs of the replays."""
+
     kept: frozenset[int]
     # The values that are in use and absent when backward begins.
     dropped: list[int]
@@ -30,13 +37,19 @@ class PlanOutcome(NamedTuple):
     flops: float
 
     def excess(self, target_bytes: float) -> float:
-        """The area above the target, which falls with every step towards it even while the peak stays."""
+        """Return the area above the target, which falls with each improvement even while the peak stays."""
         return (
             float(np.maximum(self.profile - target_bytes, 0).sum()) if self.peak_bytes > target_bytes else 0.0
         )
 
 
 class Simulator:
+    """Prepares one trace so that `run` can score thousands of choices quickly.
+
+    `choices` are the values that a plan may keep or drop, and `saved` those of them that plain training
+    keeps. `makers` gives each value's op, or -1.
+    """
+
     def __init__(self, trace: PassTrace) -> None:
         self.trace = trace
         values, self._backward_start = trace.values, trace.forward_moments
@@ -64,6 +77,7 @@ class Simulator:
         self.events = self._events(floor)
 
     def run(self, kept: frozenset[int]) -> PlanOutcome:
+        """Simulate the pass with the values in `kept` held, and the other choices recomputed on demand."""
         sizes, makers, inputs, outputs, ops = (
             self.sizes,
             self.makers,
@@ -138,7 +152,7 @@ class Simulator:
         return PlanOutcome(kept, dropped, profile, int(profile.max()), time, flops)
 
     def _count_saves(self, floor: NDArray[np.float64]) -> tuple[list[int], list[int]]:
-        """The saves that last into backward, and those that outlast it. Others are added to the floor."""
+        """Count the saves that last into backward, and those that outlast it. Add the others to `floor`."""
         values = self.trace.values
         saves, unreleased, in_backward = [0] * len(values), [0] * len(values), False
         for moment, kind, value in self.trace.events:
@@ -150,7 +164,10 @@ class Simulator:
         return saves, unreleased
 
     def _leave_out_negligible(self, floor: NDArray[np.float64]) -> set[int]:
-        """The values that a run counts. One that the model never lets go of is in the floor already."""
+        """Add the smallest values to `floor`, and return those that `run` has to count.
+
+        A value that the model never lets go of is in the floor already.
+        """
         values = self.trace.values
         allowance = _NEGLIGIBLE * sum(
             size for size, saves in zip(self.sizes, self.saves, strict=True) if saves
@@ -166,6 +183,7 @@ class Simulator:
         return counted
 
     def _events(self, floor: NDArray[np.float64]) -> list[BackwardEvent]:
+        """Return backward's events for the counted values, in order."""
         trace, backward_start = self.trace, self._backward_start
         first = next(
             (index for index, event in enumerate(trace.events) if event[1] == UNPACKED), len(trace.events)

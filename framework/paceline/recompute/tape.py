@@ -1,7 +1,7 @@
-"""The tape: it notes how each tensor of a forward pass was made, so that autograd need not hold it.
+"""Records how each tensor of a forward pass was made, so that autograd need not hold it.
 
-It works below autocast and autograd, so module code never runs twice. Any choice of tensors to drop gives the
-same gradients. Where it is in doubt, it keeps the tensor.
+The tape works below autocast and autograd, so module code never runs twice. Any choice of tensors to drop
+gives the same gradients. Where the tape is in doubt, it keeps the tensor.
 """
 
 import contextlib
@@ -46,39 +46,41 @@ _PIN_RATIO = 8
 
 
 class Policy:
-    """What decides for a tape, and is told what happens on it. This one keeps everything."""
+    """Decides what a tape drops, and is told what happens on it. This base class keeps everything."""
 
-    # Whether each tensor's bits are compared at every use, which finds writes that bypass torch.
+    # Whether each tensor's checksum is compared at every use, which finds writes that bypass torch.
     checks = False
 
     def may_replay(self, number: int, kind: OpKind, args: Any) -> bool:
-        """Asked once for each op on the allow-list, in order."""
+        """Return whether an op gets a recipe. The tape asks once for each op on the allow-list, in order."""
         return True
 
     def on_record(self, recipe: Recipe) -> Sequence[int]:
-        """The positions of the outputs to drop."""
+        """Return the positions of the outputs to drop, for an op that has just run and has a recipe."""
         return ()
 
     def run(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op for the first time. Every op but a view comes through here."""
         return op(*args, **kwargs)
 
     def replay(self, recipe: Recipe, call: Callable[[], Any]) -> Any:
+        """Run a recipe again, by calling `call`."""
         return call()
 
     def on_mismatch(self, recipe: Recipe) -> None:
-        """Its replay has given another result from the same inputs, and backward goes on with that."""
+        """Called when a replay gives another result from the same inputs. Backward goes on with that."""
 
     def on_save(self, value: Value) -> None:
-        pass
+        """Called when autograd saves the value."""
 
     def on_unpack(self, value: Value) -> None:
-        pass
+        """Called when backward asks for the value, before any replay."""
 
     def on_release(self, value: Value) -> None:
-        pass
+        """Called when autograd lets go of one save of the value."""
 
     def on_overwrite(self, value: Value, is_seen: bool) -> None:
-        pass
+        """Called when a write ends the value. `is_seen` is false if the write bypassed torch's ops."""
 
 
 class StatisticPlaceholder(NamedTuple):
@@ -89,7 +91,11 @@ class StatisticPlaceholder(NamedTuple):
 
 
 class SavedHandle:
-    """What autograd holds in the place of a tensor. Without a view, `alias` is that tensor."""
+    """What autograd holds in place of a saved tensor.
+
+    With a `view`, the data is a value on the tape, and `alias` only shares the tensor's version counter.
+    Without one, `alias` is the tensor.
+    """
 
     __slots__ = ("__weakref__", "alias", "tape", "version", "view")
 
@@ -102,24 +108,28 @@ class SavedHandle:
         self.release()
 
     def release(self) -> None:
+        """End this handle's use of its value."""
         if (view := self.view) is not None:
             self.view = None
             view.value.is_stale |= version_of(self.alias) != self.version
             self.tape.release(view.value)
 
     def materialize(self, storage: UntypedStorage) -> None:
-        """Become what autograd would have held without a tape."""
+        """Hold the tensor itself from now on, as autograd would without a tape."""
         if self.view is not None:
             self.alias.data = self.view.on(storage)
             self.release()
 
 
 class _UnsupportedArgument(Exception):
-    """An argument that a recipe cannot describe."""
+    """Raised for an argument that a recipe cannot describe."""
 
 
 class Tape(UnwrappedDispatchMode):
-    """From `install` until `close` it follows every write. It notes recipes only inside `recording`."""
+    """A dispatch mode that stores a recipe for each replayable op, and replaces saved tensors by handles.
+
+    From `install` until `close` it follows every write. It stores recipes only inside `recording`.
+    """
 
     def __init__(self, device: torch.device, policy: Policy) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -133,7 +143,7 @@ class Tape(UnwrappedDispatchMode):
         self._lock = threading.RLock()
 
     def install(self, above: Callable[[Any], bool]) -> None:
-        """It goes above the modes for which `above` is true, and below those that may end before it does."""
+        """Insert the tape above the modes for which `above` is true, and below those that may end first."""
 
         def inserted(modes: list[Any]) -> list[Any]:
             depth = max((index + 1 for index, mode in enumerate(modes) if above(mode)), default=0)
@@ -143,6 +153,7 @@ class Tape(UnwrappedDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Store recipes, and take over autograd's saved tensors, for a forward pass."""
         self._recordings += 1
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
@@ -154,7 +165,7 @@ class Tape(UnwrappedDispatchMode):
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Ops run at full speed meanwhile. A write is not followed, but its version makes a replay fail."""
+        """Let ops run at full speed. A write then goes unseen, but its version makes a replay fail."""
         modes = remove_mode(self)
         try:
             yield
@@ -166,10 +177,11 @@ class Tape(UnwrappedDispatchMode):
         return self._recordings > 0
 
     def saved_bytes(self) -> int:
+        """Return the bytes of the values that autograd still needs, whether held or absent."""
         return sum(value.nbytes for value in self.table.values if _saves_of(value)) if self.saves else 0
 
     def close(self, has_failed: bool = False) -> None:
-        """A graph that is still alive gets its tensors back, since no later write would be seen."""
+        """Remove the tape. A graph that is still alive gets its tensors back, as later writes go unseen."""
         try:
             for value in list(self.table.values) if self.saves and not has_failed else ():
                 if saves := _saves_of(value):
@@ -179,9 +191,11 @@ class Tape(UnwrappedDispatchMode):
         finally:
             remove_mode(self)
             self.table.clear()
+            # Handles may outlive the pass, and must not keep its policy alive or call it.
             self.policy = Policy()
 
     def release(self, value: Value) -> None:
+        """Note that autograd has let go of one handle of the value."""
         with self._lock:
             self.saves -= 1
             self.policy.on_release(value)
@@ -210,6 +224,7 @@ class Tape(UnwrappedDispatchMode):
         return result
 
     def _recipe_for(self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
+        """Return a recipe for a call that is about to run, or None if it could not be replayed exactly."""
         recipe = Recipe(self._ops, op, kind)
         self._ops += 1
         if not self.policy.may_replay(recipe.number, kind, args) or not self._is_on_own_stream():
@@ -240,6 +255,7 @@ class Tape(UnwrappedDispatchMode):
         return recipe
 
     def _describe(self, argument: Any, inputs: list[Value]) -> Any:
+        """Return the argument with a view in place of each tensor, and add their values to `inputs`."""
         if type(argument) in (list, tuple):
             return [each if type(each) is int else self._describe(each, inputs) for each in argument]
         if not isinstance(argument, Tensor):
@@ -258,6 +274,7 @@ class Tape(UnwrappedDispatchMode):
         return View(value, argument)
 
     def _value_in(self, tensor: Tensor, storage: UntypedStorage) -> Value:
+        """Return the tensor's present value, which is new if the storage is unknown or has changed."""
         value = self.table.find(storage)
         if value is not None and self._may_have_changed(value, tensor, storage):
             self._retire(storage, is_seen=False)
@@ -277,7 +294,10 @@ class Tape(UnwrappedDispatchMode):
         return value.checksum is not None and value.checksum != checksum_of(storage, value.device)
 
     def _retire(self, storage: UntypedStorage, is_seen: bool) -> None:
-        """Its value ends here. What autograd saved of it shows the new content, as without a tape."""
+        """End the value in a storage that is written to. What autograd saved of it shows the new content.
+
+        That is as without a tape. `is_seen` is false if the write has happened already, outside torch's ops.
+        """
         if (value := self.table.find(storage)) is None:
             return
         with self._lock:
@@ -287,6 +307,7 @@ class Tape(UnwrappedDispatchMode):
             self.table.vacate(value, storage)
 
     def _record(self, recipe: Recipe, outputs: Sequence[Any]) -> None:
+        """Add a recipe's outputs to the table, and drop those that the policy names."""
         table, checks = self.table, self.policy.checks
         for tensor in outputs:
             value = None
@@ -305,7 +326,7 @@ class Tape(UnwrappedDispatchMode):
                 recipe.result_checksum = checksum_of_elements(outputs[0])
         for position in self.policy.on_record(recipe):
             if position < len(recipe.outputs) and (value := recipe.outputs[position]) is not None:
-                # This use keeps the inputs within reach until the value has been saved.
+                # This use keeps the inputs available until the value has been saved.
                 table.acquire(value)
                 if table.evict(value):
                     self._dropped.append(value)
@@ -313,23 +334,31 @@ class Tape(UnwrappedDispatchMode):
                     table.release(value)
 
     def _pin_small_inputs(self, recipe: Recipe, output_bytes: int) -> None:
+        """Keep alive the small inputs that cannot be recomputed, so that the output can be evicted later."""
         for value in recipe.inputs:
             is_small = value.recipe is None and value.nbytes * _PIN_RATIO <= output_bytes
             if is_small and not value.is_parameter() and (storage := value.live_storage()) is not None:
                 recipe.pins.append(flat_view(storage, value.device))
 
     def _release_saved_drops(self) -> None:
-        """For a backward pass inside the forward pass, which has to be able to free what it replays."""
+        """Release the tape's own use of each dropped value that has been saved since.
+
+        A backward pass inside the forward pass has to be able to free what it replays.
+        """
         in_use = [value for value in self._dropped if value.uses > 1]
         self._dropped = [value for value in self._dropped if value.uses == 1]
         self.table.release(*in_use)
 
     def _is_on_own_stream(self) -> bool:
-        """Autograd orders streams for the tensors that it holds, and would not for a replay."""
+        """Return whether the current CUDA stream is the one on which the tape began.
+
+        Autograd orders streams for the tensors that it holds, and would not for a replay.
+        """
         return stream_of(self.device) == self._stream
 
     @hidden_from_dynamo
     def _pack(self, tensor: Tensor) -> SavedHandle:
+        """Turn a tensor that autograd saves into a handle."""
         value = self.table.find(tensor.untyped_storage()) if is_plain_dense(tensor) else None
         if (
             value
@@ -348,6 +377,7 @@ class Tape(UnwrappedDispatchMode):
 
     @hidden_from_dynamo
     def _unpack(self, saved: SavedHandle) -> Tensor:
+        """Turn a handle back into its tensor, recomputing the value if it is absent."""
         self.has_gone_backward = True
         if saved.version is not None and version_of(saved.alias) != saved.version:
             raise RuntimeError(
@@ -374,4 +404,5 @@ class Tape(UnwrappedDispatchMode):
 
 
 def _saves_of(value: Value) -> list[SavedHandle]:
+    """Return the live handles that use the value."""
     return [saved for each in value.saves if (saved := each()) is not None and saved.view is not None]

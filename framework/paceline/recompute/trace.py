@@ -1,4 +1,7 @@
-"""One forward and backward pass as the planner sees it, and that pass at other batch sizes."""
+"""Describes one pass as the planner sees it, and extrapolates it to other batch sizes.
+
+This module does not import torch, so that commands can read a calibration without it.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -12,6 +15,8 @@ SAVED, UNPACKED, RELEASED = range(3)
 
 
 class TracedOp(NamedTuple):
+    """One op on the allow-list. Its inputs and outputs are indices into the trace's values."""
+
     name: str
     inputs: list[int]
     # By position, with -1 for an output that the tape does not follow.
@@ -24,7 +29,7 @@ class TracedOp(NamedTuple):
 
 
 class TracedValue(NamedTuple):
-    """A value. It costs nothing to hold until the moment of its `death`, when the model lets go of it."""
+    """One value of a pass. Holding it costs nothing until its `death`, when the model lets go of it."""
 
     nbytes: int
     op: int | None
@@ -36,7 +41,11 @@ class TracedValue(NamedTuple):
 
 @dataclass(frozen=True)
 class PassTrace:
-    """A moment is an op of either pass, or backward's asking for a value."""
+    """The ops, values and memory of one forward and backward pass.
+
+    Time is counted in *moments*: one for each op of either pass, and one each time that backward unpacks a
+    value. The *floor* is the memory that no plan can save.
+    """
 
     site: str
     examples: int
@@ -55,22 +64,26 @@ class PassTrace:
 
     @property
     def forward_moments(self) -> int:
+        """The number of moments before backward first unpacks a value."""
         return next((moment for moment, event, _ in self.events if event == UNPACKED), len(self.floor))
 
     def raised(self, everywhere_bytes: int, in_forward_bytes: int = 0) -> Self:
+        """Return this trace with more bytes in use throughout, and still more during the forward pass."""
         floor = np.array(self.floor) + everywhere_bytes
         floor[: self.forward_moments] += in_forward_bytes
         start = self.start._replace(other_bytes=self.start.other_bytes + everywhere_bytes)
         return replace(self, start=start, floor=floor.tolist())
 
     def is_like(self, other: "PassTrace") -> bool:
+        """Return whether two traces have the same ops and events, whatever their sizes."""
+
         def shape(trace: PassTrace) -> object:
             return len(trace.floor), len(trace.values), [op[:3] for op in trace.ops], trace.events
 
         return shape(self) == shape(other)
 
     def towards(self, other: "PassTrace", examples: int) -> Self:
-        """On the line through this trace and a like one of fewer examples."""
+        """Extrapolate linearly to `examples`, from this trace and a like one of fewer examples."""
         share = (examples - self.examples) / (self.examples - other.examples)
 
         def at(own: float, theirs: float) -> int:
@@ -95,7 +108,7 @@ class PassTrace:
         )
 
     def as_later_part(self) -> Self:
-        """This pass as a micro-batch that finds all the gradients there already."""
+        """Return this pass as a later micro-batch, which finds all the gradients there already."""
         grown = self._gradient_bytes()
         floor = np.array(self.floor) + grown[-1] - grown
         # A gradient is made beside the one that it is added to, and a tied weight's twice.
@@ -103,7 +116,7 @@ class PassTrace:
         return replace(self, floor=floor.tolist(), gradients=[]) if grown[-1] else self
 
     def cut_to(self, examples: int) -> Self:
-        """A guess, on the high side, at a later micro-batch of this batch."""
+        """Estimate, on the high side, a later micro-batch of this batch that has `examples`."""
         floor, grown = np.array(self.floor), self._gradient_bytes()
         # What the pass leaves behind, such as a library's workspace, is taken to be there all along.
         fixed = grown + max(self.start.other_bytes + self.start.gradient_bytes, floor[-1] - grown[-1])
@@ -122,7 +135,7 @@ class PassTrace:
         return self.towards(empty, examples).as_later_part()
 
     def _gradient_bytes(self) -> NDArray[np.int64]:
-        """Of the new gradients, at each moment."""
+        """Return the bytes of the new gradients at each moment."""
         grown = np.zeros(len(self.floor), dtype=np.int64)
         for moment, size in self.gradients:
             grown[moment:] += size

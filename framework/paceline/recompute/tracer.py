@@ -1,4 +1,4 @@
-"""Taking the trace of a pass while it really runs, whatever is evicted meanwhile."""
+"""Takes the trace of a pass while it really runs. The trace does not depend on what is evicted meanwhile."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,6 +16,8 @@ from paceline.tensors import tensors_in
 
 
 class Tracer:
+    """Collects the ops, events, lifetimes and memory of one pass, and builds a `PassTrace` from them."""
+
     def __init__(self, table: ValueTable, gauge: Gauge) -> None:
         self._table, self._gauge = table, gauge
         self._floor: list[int] = []
@@ -30,12 +32,14 @@ class Tracer:
         self._deaths: dict[int, int] = {}
         self._saves: dict[int, int] = {}
         self._overwritten: set[int] = set()
+        # The values that were overwritten outside torch's ops, or while autograd had them saved.
         self._unsafe: set[int] = set()
         self._fills: set[int] = set()
         # The moment at which each storage was last made, by its id.
         self._made: dict[int, int] = {}
 
     def note_deaths(self) -> None:
+        """Note the births of new values, and the deaths of those that the model has let go of."""
         born = self._table.values[len(self._births) :]
         self._births += [max(0, len(self._floor) - 1)] * len(born)
         living, self._living = [*self._living, *(each for each in born if not each.is_parameter())], []
@@ -51,6 +55,7 @@ class Tracer:
     def after_op(
         self, op: Any, kind: OpKind, args: Any, kwargs: dict[str, Any], result: Any, scratch: int
     ) -> None:
+        """Count an op that has just run as one moment, with its cost and its `scratch` bytes."""
         cost = cost_of(op, kind, args, kwargs, result)
         self._flops, self._time, self._last = (
             self._flops + cost.flops,
@@ -62,7 +67,7 @@ class Tracer:
         self._note_moment(scratch)
 
     def add_op(self, kind: OpKind, is_trusted: bool) -> None:
-        """An op on the allow-list is next, and may or may not get a recipe."""
+        """Add an entry for the next op on the allow-list. `on_record` fills it in if the op gets a recipe."""
         self._ops.append(TracedOp(kind.name, [], [], False, is_trusted, 0, 0, 0))
 
     def on_record(self, recipe: Recipe) -> None:
@@ -76,6 +81,7 @@ class Tracer:
             self._fills.add(recipe.number)
 
     def add_event(self, event: int, value: Value) -> None:
+        """Note that a value is SAVED, UNPACKED or RELEASED."""
         if event == UNPACKED:
             self.note_deaths()
             self._forward_ops = self._forward_ops or len(self._ops)
@@ -92,7 +98,7 @@ class Tracer:
             self._note_death(value)
 
     def trace(self, site: str, examples: int, start: Start, state: Iterable[Tensor]) -> PassTrace | None:
-        """`state` is the model's parameters and buffers. None if no op has run."""
+        """Return the trace, or None if no op has run. `state` is the model's parameters and buffers."""
         if not self._floor:
             return None
         self.note_deaths()
@@ -115,7 +121,11 @@ class Tracer:
         )
 
     def _ops_with_trust(self) -> Iterator[TracedOp]:
-        """An op is not replayed next to a doubtful write, nor in place on a value that is not replayed."""
+        """Yield the ops, and mark as distrusted those that must not be replayed.
+
+        These are the ops next to an unsafe write, and those that work in place on an output of a distrusted
+        op.
+        """
         unmade: set[int] = set()
         for op in self._ops:
             is_trusted = self._unsafe.isdisjoint(op.inputs + op.outputs)
@@ -125,6 +135,7 @@ class Tracer:
             yield op
 
     def _values(self, ops: list[TracedOp], state: set[int]) -> list[TracedValue]:
+        """Describe each value. `state` has the ids of the storages of the parameters and buffers."""
         stored: list[TracedValue] = []
         for value, birth in zip(self._table.values, self._births, strict=True):
             if (recipe := value.recipe) is None:

@@ -1,7 +1,8 @@
-"""The tensors that backward will need, and the recipes that can make them again.
+"""The tape's data: values, the recipes that recompute them, and the storage helpers that they rest on.
 
-A value is in use while autograd has saved it, or while a value that is in use and absent would be made from
-it. A value in use is either held or absent, and any other takes no memory. simulator.py counts the same way.
+A value is *in use* while autograd has saved it, or while a value that is in use and absent would be made from
+it. A value in use is either *held* or *absent*, and any other takes no memory. simulator.py counts the same
+way.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _SAMPLE_STRIDE = 61
 
 
 class Value:
-    """The content of one storage, between two writes."""
+    """The content of one storage between two writes."""
 
     __slots__ = (
         *("checksum", "device", "has_varied", "is_stale", "is_tape_only", "locks", "nbytes", "number"),
@@ -35,10 +36,12 @@ class Value:
         # Where the content lies until that is freed or written to, and the same place while it is held.
         self.origin: weakref.ref[UntypedStorage] | None = weakref.ref(storage)
         self.storage: UntypedStorage | None = None
+        # A value is locked against eviction while a running replay has yet to read it.
         self.uses = self.locks = 0
         self.saves: list[weakref.ref[Any]] = []
         # A tensor on the origin, whose version counter shows a write that no op was seen to make.
         self.version_source: weakref.ref[Tensor] | None = None
+        # Whether a handle's version counter has shown such a write.
         self.is_stale = False
         self.checksum: int | None = None
         # Whether a replay has given it other bits than it first had. What is made from it may then vary too.
@@ -47,18 +50,20 @@ class Value:
         self.is_tape_only = False
 
     def live_storage(self) -> UntypedStorage | None:
+        """Return the storage that has this content now, whether or not the tape holds it, or None."""
         return self.storage if self.storage is not None or self.origin is None else self.origin()
 
     def is_parameter(self) -> bool:
         return self.version_source is not None and isinstance(self.version_source(), torch.nn.Parameter)
 
     def was_written_unseen(self) -> bool:
+        """Return whether a version counter shows a write that the tape did not see."""
         version_source = None if self.version_source is None else self.version_source()
         return self.is_stale or (version_source is not None and version_of(version_source) != self.version)
 
 
 class View:
-    """How one tensor looks at a value."""
+    """The dtype, offset, shape and strides with which one tensor reads a value."""
 
     __slots__ = ("dtype", "geometry", "requires_grad", "value")
 
@@ -67,11 +72,12 @@ class View:
         self.geometry = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     def on(self, storage: UntypedStorage) -> Tensor:
+        """Build the tensor on a storage that has the value's content."""
         return view_of(storage, self.dtype, self.value.device, self.geometry)
 
 
 class Recipe:
-    """One call of an op, with views in the place of its tensors."""
+    """One call of an op, with views in place of its tensors, and all else that a replay needs."""
 
     __slots__ = (
         *("absent", "args", "generator", "inputs", "kind", "kwargs", "number"),
@@ -86,18 +92,18 @@ class Recipe:
         self.outputs: list[Value | None] = []
         self.generator: tuple[torch.Generator, Tensor] | None = None
         self.settings: list[Any] | None = None
-        # Of the first output's elements, in a checked pass.
+        # The checksum of the first output's elements, in a checked pass.
         self.result_checksum: int | None = None
         # Whether it works in place on its first input.
         self.reads_target = False
-        # Small inputs that nothing could make again, kept in case an output is evicted.
+        # Small inputs that cannot be recomputed, kept in case an output is evicted.
         self.pins: list[Tensor] = []
         # How many outputs are in use and absent. The inputs are in use while any is.
         self.absent = 0
 
 
 class ValueTable:
-    """Knows which value lies in each storage, and holds those that are in use."""
+    """Maps each storage to its value, counts the values' uses, and holds those that are in use."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
@@ -116,6 +122,7 @@ class ValueTable:
         return value
 
     def acquire(self, *values: Value) -> None:
+        """Add a use to each value. One that is absent brings its recipe's inputs into use too."""
         waiting = list(values)
         while waiting:
             value = waiting.pop()
@@ -126,6 +133,7 @@ class ValueTable:
                     waiting += _count_absent(value, 1)
 
     def release(self, *values: Value) -> None:
+        """Undo `acquire`, and let go of each value that has no use left."""
         waiting = list(values)
         while waiting:
             value = waiting.pop()
@@ -136,7 +144,7 @@ class ValueTable:
                 self._hold(value, None)
 
     def evict(self, value: Value) -> bool:
-        """Make a held value absent, if it can be made again."""
+        """Make a held value absent, if it can be recomputed. Return whether it could."""
         if not _can_recompute(value):
             return False
         self._hold(value, None)
@@ -144,7 +152,7 @@ class ValueTable:
         return True
 
     def restore(self, value: Value, storage: UntypedStorage) -> None:
-        """Hold an absent value that has been made again."""
+        """Hold an absent value that has been recomputed."""
         value.is_tape_only, value.is_stale, value.origin, value.version_source = (
             True,
             False,
@@ -156,13 +164,17 @@ class ValueTable:
         self.release(*_count_absent(value, -1))
 
     def mark_tape_only(self, value: Value) -> None:
+        """Note that the model has let go of the value, so that holding it counts in `tape_only_bytes`."""
         storage = value.storage
         self._hold(value, None)
         value.is_tape_only = True
         self._hold(value, storage)
 
     def vacate(self, value: Value, storage: UntypedStorage) -> None:
-        """The storage is about to get other content. If it has already, the witness stays to say so."""
+        """Move a value out of a storage that gets other content: evict it, or else hold a copy.
+
+        If the write has happened already, `version_source` stays, so that a replay finds out.
+        """
         del self._by_storage[id(storage)]
         if value.origin is not None and value.origin() is storage:
             value.origin = None
@@ -172,12 +184,13 @@ class ValueTable:
             value.version_source = None
 
     def storages(self) -> Iterator[tuple[UntypedStorage, torch.device]]:
+        """Yield each known storage that is still alive, with its device."""
         for entry, value in self._by_storage.values():
             if (storage := entry()) is not None:
                 yield storage, value.device
 
     def clear(self) -> None:
-        """Recipes and their outputs refer to each other, and would wait for the garbage collector."""
+        """Forget every value, and break the cycles between recipes and outputs, to free memory now."""
         for value in self.values:
             value.recipe = value.storage = None
         self.values, self._by_storage = [], {}
@@ -189,7 +202,7 @@ class ValueTable:
 
 
 def recipes_needed(value: Value, is_there: Callable[[Value], bool]) -> list[Recipe] | None:
-    """What has to run to make `value`, in the forward pass's order. None if something is gone for good."""
+    """Return the recipes that must run to make `value`, in forward order, or None if an input is lost."""
     found: dict[int, Recipe] = {}
     missing = [value]
     while missing:
@@ -202,6 +215,7 @@ def recipes_needed(value: Value, is_there: Callable[[Value], bool]) -> list[Reci
 
 
 def is_available(value: Value) -> bool:
+    """Return whether a replay could read the value: it is in use, or its storage is still alive."""
     return value.uses > 0 or value.live_storage() is not None
 
 
@@ -210,7 +224,7 @@ def _can_recompute(value: Value) -> bool:
 
 
 def _count_absent(value: Value, change: int) -> list[Value]:
-    """The inputs of its recipe, if they thereby come into use or go out of it."""
+    """Change the count of absent outputs of the value's recipe. Return the inputs whose use that changes."""
     if (recipe := value.recipe) is None:
         return []
     recipe.absent += change
@@ -218,12 +232,12 @@ def _count_absent(value: Value, change: int) -> list[Value]:
 
 
 def is_wrapper(kind: Any) -> bool:
-    """Whether a subclass of Tensor runs its ops itself, on other tensors."""
+    """Return whether a subclass of Tensor runs its ops itself, on other tensors."""
     return kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_plain_dense(tensor: Tensor) -> bool:
-    """Whether a storage, a dtype and a geometry say all that there is to say of it."""
+    """Return whether a storage, a dtype and a geometry describe the tensor fully."""
     return (
         (type(tensor) in _PLAIN_TYPES or not is_wrapper(type(tensor)))
         and has_storage(tensor)
@@ -233,7 +247,7 @@ def is_plain_dense(tensor: Tensor) -> bool:
 
 
 def is_external(storage: UntypedStorage) -> bool:
-    """Whether NumPy or another library has this memory too. torch can then no longer resize it."""
+    """Return whether NumPy or another library has this memory too. torch can then no longer resize it."""
     return not (storage.resizable() or storage.is_shared())
 
 
@@ -243,23 +257,25 @@ def view_of(
     device: torch.device,
     geometry: tuple[int, Sequence[int], Sequence[int]],
 ) -> Tensor:
-    """`geometry` is an offset, a shape and strides. No mode needs to see this, but that of fake tensors."""
+    """Return a tensor on the storage. `geometry` is an offset, a shape and strides."""
+    # No dispatch mode needs to see this, except that of fake tensors, whose storages are on the meta device.
     with contextlib.nullcontext() if storage.device == _META else no_python_dispatch():
         return torch.empty(0, dtype=dtype, device=device).set_(storage, *geometry)
 
 
 def flat_view(storage: UntypedStorage, device: torch.device, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Return a 1-D tensor over the whole storage."""
     return view_of(storage, dtype, device, (0, (storage.nbytes() // dtype.itemsize,), (1,)))
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """It shares the tensor's data and version counter, and has no history."""
+    """Return a tensor that shares this one's data and version counter, and has no history."""
     with _bypassing_modes(tensor):
         return tensor.detach()
 
 
 def empty_alias_of(tensor: Tensor) -> Tensor:
-    """It shares the version counter alone."""
+    """Return an empty tensor that shares only this one's version counter."""
     with _bypassing_modes(tensor):
         alias = tensor.detach()
         alias.data = alias.new_empty(0)
@@ -267,12 +283,15 @@ def empty_alias_of(tensor: Tensor) -> Tensor:
 
 
 def _bypassing_modes(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Passing by the dispatch modes saves most of a call's time. A subclass needs its own dispatch."""
+    """Return a context that skips dispatch modes, which take most of a call's time. A subclass needs them."""
     return no_python_dispatch() if type(tensor) is Tensor else contextlib.nullcontext()
 
 
 def checksum_of(storage: UntypedStorage, device: torch.device) -> int:
-    """A sum of the bits, in their own width so that nothing is copied. A sample counts thrice, for order."""
+    """Return a sum of the storage's words, taken without a copy.
+
+    A sample of the words counts three times, so that a change of order shows too.
+    """
     dtype = next(
         each for each in (torch.int64, torch.int32, torch.uint8) if storage.nbytes() % each.itemsize == 0
     )
@@ -281,13 +300,13 @@ def checksum_of(storage: UntypedStorage, device: torch.device) -> int:
 
 
 def checksum_of_elements(tensor: Tensor) -> int:
-    """Like `digest_of`, but without the gaps that the tensor leaves in its storage."""
+    """Return a checksum that leaves out the gaps that the tensor has in its storage."""
     has_gaps = tensor.nbytes < tensor.untyped_storage().nbytes()
     return checksum_of((tensor.clone() if has_gaps else tensor).untyped_storage(), tensor.device)
 
 
 @functools.cache
 def can_checksum(device: torch.device) -> bool:
-    """False on a device that keeps shapes and computes nothing."""
+    """Return False for a device that keeps shapes and computes nothing."""
     known = torch.tensor([3, 5, 11], device=device)
     return checksum_of(known.untyped_storage(), device) == 25
