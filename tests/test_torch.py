@@ -1,0 +1,337 @@
+"""Each private torch API behind paceline._torch still does what Paceline relies on."""
+
+import ast
+import math
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from paceline import _torch
+
+aten = torch.ops.aten
+
+
+class Recording(_torch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+class Intercepting(torch.Tensor):
+    """A subclass with its own dispatch, which refuses every op."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise LookupError(func)
+
+
+def intercepting():
+    return torch.Tensor._make_subclass(Intercepting, torch.ones(2))
+
+
+def tensors():
+    return [torch.tensor([2.0, -4.0]), torch.tensor([8.0])]
+
+
+def as_lists(tensors):
+    return [each.tolist() for each in tensors]
+
+
+def in_backward(function):
+    """Return what `function` returns when a backward pass calls it."""
+    leaf, results = torch.ones((), requires_grad=True), []
+    leaf.register_hook(lambda _: results.append(function()))
+    leaf.backward()
+    return results[0]
+
+
+def traced_ops(function):
+    """Return the names of the calls that torch.compile captures from a function of one tensor."""
+    names = []
+
+    def backend(graph, _):
+        names.extend(node.target for node in graph.graph.nodes if node.op == "call_method")
+        return graph
+
+    torch.compile(function, backend=backend)(torch.ones(2))
+    return names
+
+
+def test_every_name_is_tested_here():
+    own = Path(__file__).read_text()
+    nodes = ast.parse(Path(_torch.__file__).read_text()).body
+    names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [node.target.id for node in nodes if isinstance(node, ast.AnnAssign)]
+    assert [name for name in names if f"_torch.{name}(" not in own and f"(_torch.{name})" not in own] == []
+
+
+def test_version_of_counts_writes_through_any_view():
+    tensor = torch.zeros(4)
+    assert _torch.version_of(tensor) == 0
+    tensor.add_(1)
+    tensor[:2].zero_()
+    assert _torch.version_of(tensor) == _torch.version_of(tensor.detach()) == 2
+
+
+def test_base_of_finds_the_root_of_a_view():
+    tensor = torch.zeros(4)
+    assert _torch.base_of(tensor) is None and _torch.base_of(tensor[1:][1:]) is tensor
+
+
+def test_has_storage_is_false_for_sparse_tensors():
+    assert _torch.has_storage(torch.eye(2)) and not _torch.has_storage(torch.eye(2).to_sparse())
+
+
+def test_is_zero_tensor_is_true_only_for_zeros_without_data():
+    assert _torch.is_zero_tensor(torch._efficientzerotensor(2)) and not _torch.is_zero_tensor(torch.zeros(2))
+
+
+def test_has_own_storage_is_false_for_wrappers():
+    def check(row):
+        found.append(_torch.has_own_storage(row))
+        return row
+
+    found = [_torch.has_own_storage(each) for each in (nn.Parameter(torch.ones(2)), intercepting())]
+    torch.vmap(check)(torch.eye(2))
+    assert found == [True, False, False]
+
+
+def test_is_unshared_is_true_once_no_tensor_uses_the_storage():
+    tensor = torch.ones(2)
+    storage = tensor.untyped_storage()
+    assert not _torch.is_unshared(storage)
+    del tensor
+    assert _torch.is_unshared(storage)
+
+
+def test_shares_storage_is_true_while_another_tensor_uses_it():
+    tensor = torch.ones(2)
+    assert not _torch.shares_storage(tensor)
+    alias = tensor.detach()
+    assert _torch.shares_storage(tensor)
+    del alias
+    assert not _torch.shares_storage(tensor) and not _torch.shares_storage(tensor.to_sparse())
+
+
+def test_may_share_storage_rules_out_lone_tensors():
+    lone = tensors()
+    assert not _torch.may_share_storage(lone) and not _torch.may_share_storage([])
+    assert _torch.may_share_storage([lone[0], lone[1].detach()])
+
+
+def test_sparse_parts_takes_a_tensor_that_is_not_coalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert not tensor.is_coalesced() and as_lists(_torch.sparse_parts(tensor)) == [[[1, 1]], [2, 3]]
+
+
+def test_stream_of_is_zero_on_cpu_and_has_its_call_for_a_gpu():
+    assert _torch.stream_of(torch.device("cpu")) == 0
+    assert not torch.backends.cuda.is_built() or callable(torch._C._cuda_getCurrentRawStream)
+
+
+def streams():
+    device, side = torch.device("cuda", 0), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        inside = _torch.stream_of(device)
+    return [inside, _torch.stream_of(device)], [side.cuda_stream, torch.cuda.default_stream().cuda_stream]
+
+
+def test_stream_of_follows_a_gpus_current_stream(cuda):
+    ((found, expected),) = cuda(streams)
+    assert found == expected and found[0] != found[1]
+
+
+def test_copy_each_converts_and_takes_empty_lists():
+    targets = [torch.zeros(2, dtype=torch.bfloat16), torch.zeros(1)]
+    _torch.copy_each(targets, tensors())
+    _torch.copy_each([], [])
+    assert as_lists(targets) == [[2, -4], [8]]
+
+
+def test_add_each():
+    _torch.add_each(targets := tensors(), tensors(), 0.5)
+    assert as_lists(targets) == [[3, -6], [12]]
+
+
+def test_lerp_each():
+    _torch.lerp_each(targets := tensors(), [torch.zeros(2), torch.zeros(1)], 0.25)
+    assert as_lists(targets) == [[1.5, -3], [6]]
+
+
+@pytest.mark.parametrize("factor", [0.5, torch.tensor(0.5)], ids=["float", "tensor"])
+def test_scale_each_takes_an_empty_list_too(factor):
+    _torch.scale_each(targets := tensors(), factor)
+    _torch.scale_each([], factor)
+    assert as_lists(targets) == [[1, -2], [4]]
+
+
+def test_divide_each():
+    _torch.divide_each(targets := tensors(), torch.tensor(2.0))
+    assert as_lists(targets) == [[1, -2], [4]]
+
+
+def test_max_norm_each_passes_on_nan():
+    *norms, nan = _torch.max_norm_each([*tensors(), torch.tensor([1.0, math.nan])])
+    assert as_lists(norms) == [4, 8] and nan.isnan()
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1.0, 0), (math.inf, 1), (math.nan, 1)])
+def test_scale_and_check_flags_what_is_not_finite(last, expected):
+    targets, flag = [*tensors(), torch.tensor([last])], torch.zeros(())
+    _torch.scale_and_check(targets, torch.tensor(0.5), flag)
+    assert as_lists(targets[:2]) == [[1, -2], [4]] and flag == expected
+
+
+def test_tables_of_shows_later_changes():
+    module = nn.Module()
+    children, parameters, buffers, non_persistent = _torch.tables_of(module)
+    module.child, module.weight = nn.ReLU(), nn.Parameter(torch.ones(1))
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert ([*children], [*parameters], [*buffers]) == (["child"], ["weight"], ["kept", "cache"])
+    assert non_persistent == {"cache"} and parameters["weight"] is module.weight
+
+
+def test_is_in_backward():
+    assert in_backward(lambda: _torch.is_in_backward()) and not _torch.is_in_backward()
+
+
+def test_backward_pass_id_differs_for_a_nested_pass_and_for_the_next():
+    def ids():
+        return _torch.backward_pass_id(), in_backward(_torch.backward_pass_id), _torch.backward_pass_id()
+
+    outer, nested, outer_again = in_backward(ids)
+    assert outer == outer_again and len({outer, nested, in_backward(_torch.backward_pass_id)}) == 3
+
+
+def test_nodes_made_counts_the_ops_that_autograd_records():
+    leaf, before = torch.ones(2, requires_grad=True), _torch.nodes_made()
+    leaf.sin().cos()
+    leaf.detach().sin()
+    assert _torch.nodes_made() - before == 2
+
+
+def test_no_python_dispatch_skips_modes_and_subclasses():
+    tensor = intercepting()
+    with Recording() as mode, _torch.no_python_dispatch():
+        assert tensor.sum().item() == 2
+    assert mode.ops == []
+
+
+def test_no_dispatch_modes_skips_only_modes_and_puts_them_back():
+    plain, subclassed = torch.ones(2), intercepting()
+    with Recording() as mode:
+        with _torch.no_dispatch_modes():
+            plain.sin()
+            with pytest.raises(LookupError):
+                subclassed.sin()
+        plain.cos()
+    assert mode.ops == [aten.cos.default]
+
+
+def test_below_autograd_skips_autocast_graphs_versions_and_function_modes():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            raise LookupError(func)
+
+    leaf, written = torch.eye(2, requires_grad=True), torch.ones(2)
+    with torch.autocast("cpu", torch.bfloat16), Refusing(), _torch.below_autograd():
+        product = aten.mm.default(leaf, leaf)
+        aten.neg_.default(written)
+        assert torch.is_grad_enabled()
+    assert (product.dtype, product.grad_fn) == (torch.float32, None)
+    assert (written.tolist(), _torch.version_of(written)) == ([-1, -1], 0)
+
+
+def test_edit_mode_stack_and_remove_mode_reach_below_the_top():
+    tensor, inserted = torch.ones(2), Recording()
+    with Recording() as lower, Recording() as upper:
+        before = _torch.edit_mode_stack(lambda modes: [inserted, *modes])
+        tensor.sin()
+        during = _torch.remove_mode(inserted)
+        tensor.cos()
+    assert (before, during) == ([lower, upper], [inserted, lower, upper])
+    assert inserted.ops == [aten.sin.default] and lower.ops == [aten.sin.default, aten.cos.default]
+    assert _torch.edit_mode_stack(lambda modes: modes) == []
+
+
+def test_schema_arguments_tells_writes_from_views():
+    assert _torch.schema_arguments(aten.mul_.Tensor) == [("self", True), ("other", False)]
+    assert _torch.schema_arguments(aten.sin.out) == [("self", False), ("out", True)]
+    assert _torch.schema_arguments(aten.t.default) == [("self", False)]
+    assert _torch.schema_arguments(torch.ops.higher_order.cond) is None
+
+
+def test_entry_point_of_runs_the_op_with_no_python_frame():
+    def note(frame, event, _):
+        events.append(event)
+
+    call, tensor, events, before = _torch.entry_point_of(aten.add.Tensor), torch.ones(1), [], sys.getprofile()
+    sys.setprofile(note)
+    try:
+        total = call(tensor, tensor, alpha=2)
+    finally:
+        sys.setprofile(before)
+    assert total.item() == 3 and "call" not in events
+
+
+def test_fake_tensors_have_their_storage_on_the_meta_device():
+    with torch._subclasses.FakeTensorMode():
+        tensor = torch.ones(2)
+    assert (
+        type(tensor) is _torch.FakeTensor and tensor.is_cpu and tensor.untyped_storage().device.type == "meta"
+    )
+
+
+@pytest.fixture
+def dynamo():
+    """Leaves no sign of compiling, which would change what later runs in this process do and say."""
+    from torch._dynamo.utils import compilation_time_metrics
+
+    compilation_time_metrics.clear()
+    yield
+    torch.compiler.reset()
+    compilation_time_metrics.clear()
+
+
+def test_has_compiled_once_a_function_is_traced(dynamo):
+    assert not _torch.has_compiled()
+    assert traced_ops(lambda tensor: tensor.sin()) == ["sin"] and _torch.has_compiled()
+
+
+def test_disable_dynamo_keeps_a_function_out_of_its_callers_graph(dynamo):
+    inner = _torch.disable_dynamo(lambda tensor: tensor.cos())
+    assert traced_ops(lambda tensor: inner(tensor.sin()).exp()) == ["sin", "exp"]
+
+
+def test_hidden_from_dynamo_covers_what_the_function_calls_and_adds_no_wrapper(dynamo):
+    def inner(tensor):
+        return tensor.cos()
+
+    def outer(tensor):
+        return inner(tensor.sin())
+
+    assert _torch.hidden_from_dynamo(outer) is outer and traced_ops(outer) == []
+    assert traced_ops(inner) == ["cos"]
+
+
+def test_an_unwrapped_mode_is_called_directly_and_does_not_stop_compiling(dynamo):
+    @_torch.hidden_from_dynamo
+    def dispatch(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+    class Mode(_torch.UnwrappedDispatchMode):
+        __torch_dispatch__ = dispatch
+
+    assert Mode.__torch_dispatch__ is dispatch
+    with Mode():
+        assert traced_ops(lambda tensor: tensor.tanh()) == ["tanh"]
