@@ -12,7 +12,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 if TYPE_CHECKING:
-    from paceline.hydra.sweep.jobs import Sweep
+    from paceline.hydra.sweep import Sweep
 
 
 class TorchrunLauncher(Launcher):

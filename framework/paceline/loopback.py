@@ -4,12 +4,11 @@ torchrun's store has no authentication, and listens on every interface, even und
 """
 
 import os
-import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Sequence
+
+from paceline.processes import end_with_parent
 
 # Names a process whose end counts as a SIGTERM.
 PARENT_VARIABLE = "PACELINE_PARENT_PID"
@@ -17,8 +16,9 @@ _ADDRESS = "127.0.0.1"
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Run torchrun with these arguments, on a store that listens only on loopback."""
     if parent := os.environ.pop(PARENT_VARIABLE, None):
-        threading.Thread(target=_end_after, args=[int(parent)], daemon=True).start()
+        end_with_parent(int(parent), gracefully=True)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
@@ -54,12 +54,6 @@ def main(arguments: Sequence[str]) -> None:
     )
     torchrun.main(options)
     del store
-
-
-def _end_after(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     try:
         if arguments.command == "doctor":
-            from paceline.cli.doctor import run_doctor
+            from paceline.cli.doctor.checks import run_doctor
 
             return run_doctor()
         if arguments.command == "init":
-            from paceline.cli.init.command import write_starter
+            from paceline.cli.init import write_starter
 
             _print(write_starter(arguments.folder))
             return 0
@@ -110,7 +110,7 @@ def _report(run_dir: Path, form: str) -> None:
 
 
 def _compare(folders: list[Path], form: str) -> None:
-    from paceline.hydra.sweep.folders import runs_in
+    from paceline.records.folder import runs_in
     from paceline.report.side_by_side import SideBySide
 
     run_dirs = [run_dir for folder in folders for run_dir in runs_in(folder) or [folder]]

@@ -26,8 +26,7 @@ from paceline.hydra.arguments import for_hydra, readable
 from paceline.hydra.files import in_place_of_hydras_reader
 from paceline.hydra.mistakes import check_own_keys, explain, is_about_the_config
 from paceline.hydra.presets import register_presets
-from paceline.hydra.sweep.command import bare_command, job_command
-from paceline.hydra.sweep.jobs import Sweep
+from paceline.hydra.sweep import Sweep, bare_command, job_command
 from paceline.hydra.values import expand_homes
 from paceline.lifecycle import Origin
 from paceline.run import Run

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paceline.errors import ConfigError
+from paceline.settings import user_path
 
 CONFIG_FILE, SUMMARY_FILE, METRICS_FILE = "config.yaml", "summary.json", "metrics.jsonl"
 MODEL_FILE, BEST_FILE, BASELINE_LOG = "model.safetensors", "best.safetensors", "baseline.log"
@@ -63,3 +64,20 @@ def unwritable(run_dir: object, error: OSError) -> ConfigError:
     return ConfigError(
         f"run_dir={run_dir} cannot be written: {error.strerror or error}. Choose a writable folder."
     )
+
+
+def is_run(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in (SUMMARY_FILE, MEMORY_FILE, "rank0.log"))
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The runs directly inside a folder that is no run itself, with the numbers in their names in order."""
+    folder = user_path(folder)
+    if not folder.is_dir() or is_run(folder):
+        return []
+    return sorted((path for path in folder.iterdir() if is_run(path)), key=_by_numbers)
+
+
+def _by_numbers(path: Path) -> list[str | float]:
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", path.name)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

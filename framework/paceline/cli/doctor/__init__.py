@@ -1,5 +1,6 @@
-"""`paceline doctor`: whether this machine can train. Torch and NVML load only in child processes."""
+"""`paceline doctor` checks whether this machine can train.
 
-from paceline.cli.doctor.command import run_doctor
-
-__all__ = ["run_doctor"]
+checks.py judges the facts and prints the results. A broken library or driver can crash or hang whatever
+loads it, so the facts come from child processes: probes.py asks torch and NVML, and selftest.py runs
+collectives on the ranks of selftest_worker.py.
+"""

@@ -1,4 +1,7 @@
-"""Asks torch or NVML about the machine: python -m paceline.cli.doctor.probes NAME ANSWER_FILE [UUID...]"""
+"""Asks torch or NVML about the machine, in a child process.
+
+The child is `python -m paceline.cli.doctor.probes NAME ANSWER_FILE [UUID...]`.
+"""
 
 import contextlib
 import json
@@ -8,12 +11,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paceline.processes import run_python, scratch_folder
+
 # With the key "error" alone, if the library gave no answer.
 Facts = dict[str, Any]
 
+_TIMEOUT_S = 120.0
 
-def ask_torch() -> Facts:
-    """Creates no CUDA context, so that only other processes show on the GPUs."""
+
+def run_probe(name: str, *arguments: str) -> Facts:
+    """Run the probe `torch` or `nvml` in a child process. A crash or a hang becomes an error."""
+    with scratch_folder() as scratch:
+        file = scratch / "answer.json"
+        command = ["-m", "paceline.cli.doctor.probes", name, str(file), *arguments]
+        result = run_python(command, scratch, _TIMEOUT_S)
+        if file.exists():
+            return dict(json.loads(file.read_text()))
+    last_line = result.output.strip().splitlines()[-1:]
+    return {"error": ": ".join([f"the process that loaded it {result.describe()}", *last_line])}
+
+
+def probe_torch() -> Facts:
+    """Describe torch and its GPUs. No CUDA context is made, so only other processes show on them."""
     import torch
     import torch.distributed as dist
 
@@ -35,12 +54,12 @@ def ask_torch() -> Facts:
         "distributed": dist.is_available(),
         "nccl": nccl,
         "gpus": gpus,
-        "complaints": [str(warning.message) for warning in caught],
+        "warnings": [str(warning.message) for warning in caught],
     }
 
 
-def ask_nvml(*uuids: str) -> Facts:
-    """Describes the GPUs that torch knows by these UUIDs, or without any, all that the driver has."""
+def probe_nvml(*uuids: str) -> Facts:
+    """Describe the GPUs that torch knows by these UUIDs, or without any, all that the driver has."""
     import pynvml
 
     def attempt(call: Callable[..., Any], *arguments: object) -> Any:
@@ -70,12 +89,13 @@ def ask_nvml(*uuids: str) -> Facts:
     }
 
 
-def answer(name: str, *arguments: str) -> Facts:
+def probe(name: str, *arguments: str) -> Facts:
+    """Run a probe in this process."""
     try:
-        return ask_torch() if name == "torch" else ask_nvml(*arguments)
+        return probe_torch() if name == "torch" else probe_nvml(*arguments)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(answer(sys.argv[1], *sys.argv[3:])))
+    Path(sys.argv[2]).write_text(json.dumps(probe(sys.argv[1], *sys.argv[3:])))

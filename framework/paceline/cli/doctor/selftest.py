@@ -1,68 +1,39 @@
-"""Starts the collective self-test under torchrun, on loopback alone."""
+"""Runs the self-test of collectives under torchrun, and gathers what its ranks reported."""
 
 import json
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-from paceline.cli.doctor.children import run_python, scratch_folder
 from paceline.cli.doctor.probes import Facts
+from paceline.processes import run_torchrun, scratch_folder
 
 TIMEOUT_S = 120.0
-WORKER = ["-m", "paceline.cli.doctor.worker"]
+WORKER = ["-m", "paceline.cli.doctor.selftest_worker"]
 _SHOWN_LINES, _LINE_LENGTH = 6, 300
 
 
-class SelfTest(NamedTuple):
+class SelfTestResult(NamedTuple):
+    """How the self-test ended."""
+
     backend: str
     # Each rank's last report, which is empty if it made none.
     ranks: list[Facts]
     # How torchrun ended, if not well.
     problem: str | None
-    evidence: list[str]
+    error_lines: list[str]
 
 
-def run_self_test(backend: str, size: int) -> SelfTest:
+def run_self_test(backend: str, size: int) -> SelfTestResult:
     with scratch_folder() as scratch:
-        command = [*loopback_torchrun(scratch, size), *WORKER, backend, str(scratch), str(TIMEOUT_S)]
-        ending = run_python(command, scratch, TIMEOUT_S, loopback_variables())
+        result = run_torchrun([*WORKER, backend, str(scratch), str(TIMEOUT_S)], size, scratch, TIMEOUT_S)
         files = [scratch / f"rank{rank}.json" for rank in range(size)]
         ranks: list[Facts] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
-    if ending.exit_code == 0 and all(rank.get("stage") == "done" for rank in ranks):
-        return SelfTest(backend, ranks, None, [])
-    return SelfTest(backend, ranks, ending.describe(TIMEOUT_S), _evidence(ranks, ending.output))
+    if result.exit_code == 0 and all(rank.get("stage") == "done" for rank in ranks):
+        return SelfTestResult(backend, ranks, None, [])
+    return SelfTestResult(backend, ranks, result.describe(), _error_lines(ranks, result.output))
 
 
-def loopback_torchrun(scratch: Path, size: int) -> list[str]:
-    # torchrun's TCP store listens on every interface, whatever address it is given, so files stand in.
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={size}",
-        "--local-addr=127.0.0.1",
-        "--rdzv-backend=c10d",
-        "--rdzv-conf=store_type=file",
-        f"--rdzv-endpoint={scratch / 'rendezvous'}",
-    ]
-
-
-def loopback_variables() -> dict[str, str]:
-    interface = "lo" if sys.platform == "linux" else "lo0"
-    return {
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": f"={interface}",
-        "NCCL_NET": "Socket",
-        "NCCL_NET_PLUGIN": "none",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_OOB_NET_ENABLE": "0",
-        "NCCL_RAS_ENABLE": "0",
-        "NCCL_DEBUG": "WARN",
-        "OMP_NUM_THREADS": "1",
-    }
-
-
-def _evidence(ranks: list[Facts], output: str) -> list[str]:
+def _error_lines(ranks: list[Facts], output: str) -> list[str]:
+    """Pick the few lines that best explain a failure."""
     # A rank's own error is likelier to be the cause than another's silence.
     lines = [f"rank {rank}: {report['error']}" for rank, report in enumerate(ranks) if "error" in report]
     if not lines:

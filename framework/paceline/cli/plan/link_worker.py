@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paceline.cli.plan.link import RESULT_FILE, TIMED_RULES, TIMEOUT_S, LinkSeconds
+from paceline.cli.plan.measurement import LINK_FILE, LINK_TIMEOUT_S, TIMED_RULES, LinkSeconds
 from paceline.config import Config
 from paceline.distributed.launch import Launch
 from paceline.memory.monitor import EARLY_BATCHES
@@ -34,7 +34,7 @@ def time_syncs(folder: Path, device: str, size_bytes: int, tensors: int) -> None
             with Run(Config(run_dir=folder / f"{transport}-{name}", device=device, sync=rule)) as run:
                 seconds.setdefault(transport, {})[name] = _iteration_seconds(run, model, name == "gradient")
     if launch.rank == 0:
-        (folder / RESULT_FILE).write_text(json.dumps(seconds))
+        (folder / LINK_FILE).write_text(json.dumps(seconds))
     dist.destroy_process_group()
 
 
@@ -60,5 +60,5 @@ def _iteration_seconds(run: Run, model: nn.Module, syncs_gradients: bool) -> flo
 
 if __name__ == "__main__":
     # Ends a stuck rank even if the plan has been killed.
-    faulthandler.dump_traceback_later(2 * TIMEOUT_S, exit=True)
+    faulthandler.dump_traceback_later(2 * LINK_TIMEOUT_S, exit=True)
     time_syncs(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

@@ -14,15 +14,27 @@ import torch
 
 from paceline.autotune import trial
 from paceline.autotune.calibration import Calibration
-from paceline.cli.plan.link import TIMED_RULES, LinkSeconds, time_link
 from paceline.errors import PacelineError
+from paceline.processes import run_torchrun, scratch_folder
 from paceline.records.files import write_json
 from paceline.records.schema import read_record
 from paceline.report.wording import printable
+from paceline.settings import MiB
 
-_TIMEOUT_S = 600.0
+_TRIAL_TIMEOUT_S = 600.0
 
 Timings = list[tuple[int, float]]
+
+LINK_TIMEOUT_S = 300.0
+LINK_FILE = "seconds.json"
+TIMED_RULES = ("gradient", "average", "diloco")
+
+# Above this, the time grows in proportion, and two ranks might not fit on the host.
+_MAX_LINK_BYTES = 64 * MiB
+_SHOWN_LINES = 12
+
+# The seconds of one sync, by `sync.transport` and then by rule.
+LinkSeconds = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,9 @@ class Bench:
     def _calibrate(self, command: list[str], log_path: Path) -> Calibration:
         # torchrun gives each rank one thread, unless told otherwise.
         threads = {"OMP_NUM_THREADS": self._threads}
-        return trial.calibrate([sys.executable, *command], log_path, _TIMEOUT_S, self._timed_sizes, threads)
+        return trial.calibrate(
+            [sys.executable, *command], log_path, _TRIAL_TIMEOUT_S, self._timed_sizes, threads
+        )
 
     def _time_together(self, command: list[str], path: Path) -> Timings:
         """CPU ranks share caches and memory bandwidth, and the slower one sets the pace."""
@@ -107,3 +121,20 @@ def _read(path: Path) -> Measurement:
 
 def _say(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+def time_link(device_type: str, trained_bytes: int, trained_tensors: int) -> LinkSeconds:
+    """Empty where the machine has one GPU, and so no link."""
+    if device_type == "cuda" and torch.cuda.device_count() < 2:
+        return {}
+    scale = max(1.0, trained_bytes / _MAX_LINK_BYTES)
+    model = [str(int(trained_bytes / scale)), str(max(1, round(trained_tensors / scale)))]
+    with scratch_folder() as scratch:
+        worker = ["-m", "paceline.cli.plan.link_worker", str(scratch), device_type, *model]
+        result = run_torchrun(worker, 2, scratch, LINK_TIMEOUT_S)
+        if not (scratch / LINK_FILE).exists():
+            errors = [line for line in result.output.splitlines() if "Error" in line][:_SHOWN_LINES]
+            cause = f"Two local ranks could not time a sync: torchrun {result.describe()}."
+            raise PacelineError("\n".join([f"{cause} Run paceline doctor to find the cause.", *errors]))
+        timed: LinkSeconds = json.loads((scratch / LINK_FILE).read_text())
+    return {way: {name: scale * seconds for name, seconds in rules.items()} for way, rules in timed.items()}

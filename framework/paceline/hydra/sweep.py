@@ -1,10 +1,14 @@
 """The jobs of a sweep: where each writes, whether it still has to run, and what became of it."""
 
 import contextlib
+import hashlib
 import os
+import re
 import shlex
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,14 +18,17 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from paceline.autotune.trial import own_command, starting_folder
 from paceline.config import Config, flatten, to_mapping
 from paceline.errors import ConfigError, PacelineError, Preempted
-from paceline.hydra.sweep.command import job_command, run_dir_override
-from paceline.hydra.sweep.folders import is_run, job_name, new_sweep_folder, runs_in
-from paceline.hydra.sweep.torchrun import Torchrun
+from paceline.hydra.arguments import config_flags, quoted
+from paceline.loopback import PARENT_VARIABLE
+from paceline.processes import SignalForwarder
 from paceline.records.files import read_json
-from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE
-from paceline.settings import user_path
+from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE, is_run, makes, numbered, runs_in, unwritable
+from paceline.settings import check_integer, user_path
+
+_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -68,11 +75,11 @@ class Sweep:
 
     def run(self, batch: Sequence[Sequence[str]], first_number: int) -> None:
         jobs = [self._job(number, overrides) for number, overrides in enumerate(batch, first_number)]
-        with self._torchrun.forwarding_signals():
+        with self._torchrun.signals.listening():
             for job in jobs:
                 self._run_job(job, self._folder_of(job, jobs))
-                if self._torchrun.signal:
-                    self._end_for_signal(self._torchrun.signal.name)
+                if received := self._torchrun.signals.received:
+                    self._end_for_signal(received.name)
 
     def end(self) -> None:
         """Say how to compare the jobs, and raise if any did not finish."""
@@ -119,7 +126,7 @@ class Sweep:
         numbering = [f"hydra.job.num={job.number}", f"hydra.job.id={job.number}"]
         overrides = [*self._given["hydra"], *numbering, *job.overrides, run_dir_override(folder)]
         code = self._torchrun.run(job_command(self._command, overrides))
-        if code and not self._torchrun.signal:
+        if code and not self._torchrun.signals.received:
             self._failures.append(f"{job} ended with code {code}. Its output is above.")
 
     def _is_done(self, job: Job, folder: Path) -> bool:
@@ -174,3 +181,58 @@ def _shown(folder: Path) -> str:
 
 def _say(text: str) -> None:
     print(text, flush=True)
+
+
+class Torchrun:
+    def __init__(self, ranks: int | str | None, restarts: int, environment: Mapping[str, str]) -> None:
+        restarts = check_integer("hydra.launcher.max_restarts", restarts, least=0)
+        self._options = [f"--max-restarts={restarts}"]
+        if ranks is not None:
+            if ranks not in ("gpu", "cpu", "auto") and not (type(ranks) is int and ranks > 0):
+                raise ConfigError(
+                    f"hydra.launcher.nproc_per_node={ranks} is not allowed. Give a number of ranks, or gpu."
+                )
+            self._options.append(f"--nproc-per-node={ranks}")
+        self._environment = {**environment, PARENT_VARIABLE: str(os.getpid())}
+        self.signals = SignalForwarder()
+
+    def run(self, python_command: Sequence[str]) -> int:
+        """The exit code. The command goes whole, so the interpreter's own options and -m hold."""
+        python, *rest = python_command
+        torchrun = [sys.executable, "-m", "paceline.loopback", *self._options, "--no-python"]
+        command = [*torchrun, "--", python, "-u", *rest]
+        return self.signals.run(command, env=self._environment, cwd=starting_folder())
+
+
+def bare_command() -> list[str] | None:
+    """This process's command with its config file and no overrides. None where no script would run again."""
+    command, arguments = own_command(), sys.argv[1:]
+    return command and [*command[: len(command) - len(arguments)], *config_flags(arguments)]
+
+
+def job_command(bare: Sequence[str], overrides: Sequence[str]) -> list[str]:
+    # The config file may set the mode too.
+    return [*bare, *overrides, "hydra.mode=RUN"]
+
+
+def run_dir_override(folder: Path) -> str:
+    return "run_dir=" + quoted(str(folder).replace("${", r"\${"))
+
+
+def new_sweep_folder() -> Path:
+    parent = Path("outputs").absolute()
+    try:
+        parent.mkdir(exist_ok=True)
+        return next(filter(makes, numbered(parent, time.strftime("sweep-%Y-%m-%d_%H-%M-%S"))))
+    except OSError as error:
+        raise unwritable("outputs", error) from None
+
+
+def job_name(swept: Sequence[str]) -> str:
+    """`sync.every-10_lr-0.1`. It has no job number, so it lasts when the sweep gains or loses values."""
+    exact = "_".join(override.lstrip("+").replace("=", "-", 1) for override in swept) or "job"
+    # These characters need no quotes, in a shell or in an override.
+    name = re.sub(r"[^\w.+-]+", "-", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    if name == exact:
+        return name
+    return f"{name.strip('-')}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"

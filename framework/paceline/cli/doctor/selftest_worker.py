@@ -1,4 +1,4 @@
-"""One rank of the self-test: torchrun -m paceline.cli.doctor.worker BACKEND FOLDER TIMEOUT_S."""
+"""Runs one rank of the self-test: torchrun -m THIS_MODULE BACKEND FOLDER TIMEOUT_S."""
 
 import faulthandler
 import json
@@ -16,8 +16,8 @@ from paceline.errors import PacelineError
 _ELEMENTS = 2**20
 
 
-class Report:
-    """Saved at each stage, so that it shows where a rank that hangs or dies had got to."""
+class RankProgress:
+    """A rank's report, saved at each stage so that it shows where a rank that hangs or dies had got to."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,17 +30,17 @@ class Report:
         partial.replace(self._path)
 
 
-def take_part(backend: str, folder: Path) -> None:
+def run_rank(backend: str, folder: Path) -> None:
     launch = Launch.read()
-    report = Report(folder / f"rank{launch.rank}.json")
+    progress = RankProgress(folder / f"rank{launch.rank}.json")
     try:
         device = torch.device("cpu")
         if backend == "nccl":
-            report.save(stage="opening its GPU")
+            progress.save(stage="opening its GPU")
             torch.cuda.set_device(device := torch.device("cuda", launch.local_rank))
             torch.cuda.mem_get_info(device)
-            report.save(listing=_listing(device))
-        report.save(stage="connecting")
+            progress.save(listing=_nvml_listing(device))
+        progress.save(stage="connecting")
         dist.init_process_group(
             backend,
             store=dist.FileStore(str(folder / "store"), launch.size),
@@ -48,26 +48,26 @@ def take_part(backend: str, folder: Path) -> None:
             world_size=launch.size,
             device_id=device if backend == "nccl" else None,
         )
-        _exchange(launch.rank, launch.size, device, report)
-        report.save(stage="disconnecting")
+        _check_collectives(launch.rank, launch.size, device, progress)
+        progress.save(stage="disconnecting")
         dist.destroy_process_group()
-        report.save(stage="done")
+        progress.save(stage="done")
     except Exception as error:
-        report.save(error=f"{type(error).__name__}: {error}")
+        progress.save(error=f"{type(error).__name__}: {error}")
         raise
 
 
-def _exchange(rank: int, size: int, device: torch.device, report: Report) -> None:
-    report.save(stage="all_reduce")
+def _check_collectives(rank: int, size: int, device: torch.device, progress: RankProgress) -> None:
+    progress.save(stage="all_reduce")
     values = torch.full((_ELEMENTS,), rank + 1.0, device=device)
     dist.all_reduce(values)
     _expect("all_reduce", values, size * (size + 1) // 2)
 
-    report.save(stage="broadcast")
+    progress.save(stage="broadcast")
     dist.broadcast(values.fill_(rank + 1), src=size - 1)
     _expect("broadcast", values, size)
 
-    report.save(stage="all_gather")
+    progress.save(stage="all_gather")
     parts = [torch.zeros(1024, device=device) for _ in range(size)]
     dist.all_gather(parts, torch.full_like(parts[0], rank + 1))
     for source, part in enumerate(parts):
@@ -80,8 +80,8 @@ def _expect(collective: str, values: torch.Tensor, expected: int) -> None:
         raise PacelineError(f"{collective} gave {wrong[0].item():g} in place of {expected}")
 
 
-def _listing(device: torch.device) -> str:
-    """How NVML shows this process, which is known to hold memory on the device."""
+def _nvml_listing(device: torch.device) -> str:
+    """Say how NVML lists this process, which is known to hold memory on the device."""
     try:
         from paceline.memory.nvml import Card
     except ImportError:
@@ -96,4 +96,4 @@ if __name__ == "__main__":
     faulthandler.enable()
     # Ends a stuck rank even if the doctor has been killed.
     faulthandler.dump_traceback_later(2 * float(sys.argv[3]), exit=True)
-    take_part(sys.argv[1], Path(sys.argv[2]))
+    run_rank(sys.argv[1], Path(sys.argv[2]))

@@ -1,1 +1,0 @@
-"""Sweeps in which each job runs under its own torchrun."""
