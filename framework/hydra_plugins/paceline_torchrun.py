@@ -1,4 +1,4 @@
-"""`hydra/launcher=torchrun`. Hydra takes launchers only from this package.
+"""Defines `hydra/launcher=torchrun`. Hydra takes launchers only from this package.
 
 Every Hydra application imports it at start, so it leaves `paceline.hydra.sweep` unimported until a sweep.
 """
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class TorchrunLauncher(Launcher):
+    """Hands Hydra's jobs to the `Sweep` that `@paceline.main` has attached to the task function."""
+
     def __init__(self, nproc_per_node: int | str | None, max_restarts: int) -> None:
         self._options = nproc_per_node, max_restarts
 

@@ -1,4 +1,7 @@
-"""Checks for the values of config keys, shared by each part's dataclass."""
+"""Parses and checks the values of config keys, for each part's config dataclass.
+
+Each `check_` function returns the clean value, or raises a ConfigError that gives the key and the fix.
+"""
 
 import contextlib
 import difflib
@@ -98,7 +101,7 @@ def check_number(
 
 
 def _as_number(value: object) -> object:
-    """A number in quotes, as an environment variable gives it, or one of NumPy's."""
+    """Convert a number in quotes, as an environment variable gives it, or one of NumPy's."""
     is_numeric = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
     for kind in (int, float) if is_numeric else ():
         with contextlib.suppress(ValueError):
@@ -111,7 +114,7 @@ def _comma(value: object) -> str:
 
 
 def check_flag(key: str, value: object) -> bool:
-    """YAML reads `yes` and `off` as flags, so the command line does too."""
+    """Read a boolean. YAML reads `yes` and `off` as booleans, so the command line does too."""
     flag = _FLAGS.get(str(value).strip().lower())
     if flag is None:
         raise ConfigError(f"{key}={value} is not allowed. Give true or false.")
@@ -131,19 +134,20 @@ def check_choice(
 
 
 def find_choice(word: str, choices: Iterable[str]) -> str | None:
-    """The one that `word` spells, whatever its letter case and whatever joins its parts."""
+    """Return the choice that `word` spells, whatever its letter case and whatever joins its parts."""
     alike = [choice for choice in choices if _folded(choice) == _folded(word)]
     return word if word in alike else next(iter(alike), None)
 
 
-def nearest(name: str, known: Iterable[str], least_likeness: float = 0.7) -> str | None:
+def nearest(name: str, known: Iterable[str], min_similarity: float = 0.7) -> str | None:
+    """Return the known name that is most similar to `name`, or None if none is similar enough."""
     names = {_folded(each): each for each in known}
-    found = difflib.get_close_matches(_folded(name), names, n=1, cutoff=least_likeness)
+    found = difflib.get_close_matches(_folded(name), names, n=1, cutoff=min_similarity)
     return names[found[0]] if found else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or lists them all."""
+    """Return a sentence that offers the nearest known name, or lists them all."""
     names = sorted(known)
     near = nearest(name, names)
     return f"Did you mean {near}?" if near else f"Choose from: {', '.join(names)}."
@@ -154,5 +158,5 @@ def _folded(name: str) -> str:
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. Unlike `Path.expanduser`, it takes `~draft` for a name if that is no user's."""
+    """Expand `~`. Unlike `Path.expanduser`, this takes `~draft` for a name if that is no user's."""
     return Path(os.path.expanduser(path))

@@ -1,4 +1,7 @@
-"""The `paceline` command. Each subcommand imports only what it needs, so reports start without torch."""
+"""Parses the `paceline` command line, and runs the subcommand.
+
+Each subcommand imports only what it needs, so that reports start without torch.
+"""
 
 import argparse
 import gc
@@ -14,6 +17,7 @@ FORMATS = ("table", "json", "csv", "markdown")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code. An error that the user can mend has no traceback."""
     arguments = _parse(argv)
     try:
         if arguments.command == "doctor":
@@ -38,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again at exit, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (PacelineError, OSError) as error:
-        _complain(error, lines=arguments.command == "plan")
+        _print_error(error, lines=arguments.command == "plan")
         return 1
     finally:
         gc.enable()
@@ -83,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(arguments: argparse.Namespace) -> None:
     from paceline.cli.plan.hardware import Hardware
 
+    # Bad options are refused before the slow import of torch.
     hardware = Hardware.parse(arguments.world_size, arguments.device_memory, arguments.link)
 
     from paceline.cli.plan.command import run_plan
@@ -99,7 +104,7 @@ def _report(run_dir: Path, form: str) -> None:
     try:
         write_html(run)
     except PacelineError as error:
-        _complain(error)
+        _print_error(error)
     if form == "table":
         from paceline.report.terminal import print_report
 
@@ -111,28 +116,29 @@ def _report(run_dir: Path, form: str) -> None:
 
 def _compare(folders: list[Path], form: str) -> None:
     from paceline.records.folder import runs_in
-    from paceline.report.side_by_side import SideBySide
+    from paceline.report.compare import Comparison
 
     run_dirs = [run_dir for folder in folders for run_dir in runs_in(folder) or [folder]]
     if run_dirs == folders[:1]:
         raise PacelineError(
             f"{folders[0]} is not a sweep's folder. Give one that holds runs, or two or more runs' folders."
         )
-    runs = SideBySide.of([load_run(run_dir) for run_dir in run_dirs])
+    runs = Comparison.of([load_run(run_dir) for run_dir in run_dirs])
     if form == "table":
-        from paceline.report.terminal import print_sheets
+        from paceline.report.terminal import print_tables
 
-        print_sheets([runs.sheet()], runs.notes)
+        print_tables([runs.table()], runs.notes)
     else:
         _print({"json": runs.json, "csv": runs.csv, "markdown": runs.markdown}[form]())
 
 
 def _print(text: str) -> None:
+    """Print on stdout, with `?` for any letter that its encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _complain(error: Exception, lines: bool = False) -> None:
+def _print_error(error: Exception, lines: bool = False) -> None:
     from paceline.report.wording import printable
 
     print(f"paceline: {printable(str(error), lines=lines)}", file=sys.stderr)

@@ -1,1 +1,6 @@
-"""What lies between the input as people write it and the config that Hydra composes."""
+"""Configures a script from the command line and YAML files, with Hydra.
+
+entry.py has `@paceline.main`. overrides.py rewrites the command line for Hydra, sources.py gives Hydra the
+defaults and the user's files, and errors.py explains what it refuses. sweep.py runs each job of a
+`--multirun` under its own torchrun.
+"""

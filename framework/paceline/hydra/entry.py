@@ -1,10 +1,11 @@
-"""`@paceline.main`: Hydra composes the config, and the function runs inside a `Run`."""
+"""Defines `@paceline.main`, which composes the config with Hydra and calls the function inside a `Run`."""
 
 import contextlib
 import functools
 import inspect
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import fields
@@ -14,7 +15,7 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 import hydra
@@ -22,12 +23,10 @@ from paceline.autotune.trial import own_command
 from paceline.config import Config, flatten, from_mapping, to_mapping
 from paceline.distributed.launch import Launch, tell_torchrun
 from paceline.errors import ConfigError, PacelineError
-from paceline.hydra.arguments import for_hydra, readable
-from paceline.hydra.files import in_place_of_hydras_reader
-from paceline.hydra.mistakes import check_own_keys, explain, is_about_the_config
-from paceline.hydra.presets import register_presets
-from paceline.hydra.sweep import Sweep, bare_command, job_command
-from paceline.hydra.values import expand_homes
+from paceline.hydra.errors import check_own_keys, explain, is_config_error
+from paceline.hydra.overrides import quote_override, rewrite_arguments
+from paceline.hydra.sources import register_presets, replacing_file_source
+from paceline.hydra.sweep import Sweep, base_command, job_command
 from paceline.lifecycle import Origin
 from paceline.run import Run
 from paceline.settings import AUTO
@@ -38,7 +37,10 @@ Task = Callable[[Run, Any], Any]
 
 
 class SweepGuard(Callback):
-    """Hydra calls it however a sweep was asked for, and before it makes the sweep's folder."""
+    """Refuses a sweep under torchrun, and quotes the axes that a config file gives.
+
+    Hydra calls it however a sweep was asked for, and before it makes the sweep's folder.
+    """
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         error = ConfigError(
@@ -52,7 +54,7 @@ class SweepGuard(Callback):
         axes = config.hydra.sweeper.get("params") or {}
         for key, value in cast(Any, OmegaConf.to_container(OmegaConf.create(axes))).items():
             if isinstance(value, str):
-                axes[key] = readable(f"{key}={value}").partition("=")[2]
+                axes[key] = quote_override(f"{key}={value}").partition("=")[2]
 
 
 def main(
@@ -89,9 +91,10 @@ def _exit_for(error: PacelineError) -> SystemExit:
 
 
 def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> None:
+    """Hand over to Hydra, and turn its errors into ConfigErrors. The task's own errors pass unchanged."""
     code = getattr(inspect.unwrap(task), "__code__", None)
     script_folder = Path(code.co_filename if code else sys.argv[0]).resolve().parent
-    arguments, command = for_hydra(sys.argv[1:], script_folder, config_path), bare_command()
+    arguments, command = rewrite_arguments(sys.argv[1:], script_folder, config_path), base_command()
     register_presets()
     errors: list[BaseException] = []
 
@@ -106,10 +109,10 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
     # The task function is all that Hydra hands from here to a launcher.
     vars(job)["sweep"] = sweep = Sweep(_config_of, command)
     try:
-        with _hydra_raising(arguments), in_place_of_hydras_reader():
+        with _hydra_argv(arguments), replacing_file_source():
             hydra.main(None, config_name, version_base="1.3")(job)()
     except Exception as error:
-        if error in errors or not is_about_the_config(error):
+        if error in errors or not is_config_error(error):
             raise
         raise explain(error, arguments) from error
     sweep.end()
@@ -126,13 +129,13 @@ def _config_of(cfg: DictConfig) -> Config:
 
 def _run_job(task: Task, cfg: DictConfig, command: list[str] | None) -> Any:
     config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
-    doubts = list(check_own_keys(written))
+    warnings = list(check_own_keys(written))
     run = Run(config)
     run._origin = Origin(written, _command_of_this_job(command))
-    _show_as_read(cfg, config)
+    _write_back_parsed_values(cfg, config)
     with run:
-        for doubt in doubts if run.rank == 0 else ():
-            log.warning("%s", doubt)
+        for warning in warnings if run.rank == 0 else ():
+            log.warning("%s", warning)
         if config.data.batch_size == AUTO:
             cfg.data.batch_size = run.batch_size
         try:
@@ -141,8 +144,8 @@ def _run_job(task: Task, cfg: DictConfig, command: list[str] | None) -> Any:
             raise explain(error) from error
 
 
-def _show_as_read(cfg: DictConfig, config: Config) -> None:
-    """The script sees `fp16` where the user wrote `FP16`."""
+def _write_back_parsed_values(cfg: DictConfig, config: Config) -> None:
+    """Put the parsed values into `cfg`, so that the script sees `fp16` where the user wrote `FP16`."""
     for key, value in flatten(to_mapping(config)).items():
         if "." in key and OmegaConf.is_interpolation(cfg, key.partition(".")[0]):
             continue  # The group is another key's value, which is the user's own.
@@ -160,7 +163,7 @@ def _resolve(cfg: DictConfig, key: str) -> Any:
 
 
 def _command_of_this_job(command: list[str] | None) -> list[str] | None:
-    """In a sweep, the command line holds every job's overrides, and a trial needs only this job's."""
+    """Return the command for this job's trials. A sweep's own command line holds every job's overrides."""
     job = HydraConfig.get()
     if command is None or job.mode != RunMode.MULTIRUN:
         return own_command()
@@ -169,8 +172,11 @@ def _command_of_this_job(command: list[str] | None) -> list[str] | None:
 
 
 @contextlib.contextmanager
-def _hydra_raising(arguments: list[str]) -> Iterator[None]:
-    """By default Hydra prints an error and exits, and torchrun's summary never sees it."""
+def _hydra_argv(arguments: list[str]) -> Iterator[None]:
+    """Give Hydra these arguments, and make it raise its errors.
+
+    By default it prints an error and exits, and torchrun's summary never sees it.
+    """
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *arguments], "1"
     try:
@@ -180,3 +186,17 @@ def _hydra_raising(arguments: list[str]) -> Iterator[None]:
         os.environ.pop("HYDRA_FULL_ERROR", None)
         if full_error is not None:
             os.environ["HYDRA_FULL_ERROR"] = full_error
+
+
+def expand_homes(node: DictConfig | ListConfig) -> None:
+    """Expand `~/` at the start of every value.
+
+    A shell does this for `run_dir=~/x`, but not for `data.path=~/x`, and nothing does it for a file.
+    """
+    written = OmegaConf.to_container(node)
+    for key, value in written.items() if isinstance(written, dict) else enumerate(written or []):
+        if isinstance(value, dict | list):
+            expand_homes(node[key])  # type: ignore[index]
+        elif isinstance(value, str) and re.match(r"~[\w.-]*/", value):
+            with read_write(node):
+                node[key] = os.path.expanduser(value)  # type: ignore[index]

@@ -1,4 +1,4 @@
-"""The jobs of a sweep: where each writes, whether it still has to run, and what became of it."""
+"""Runs each job of a `--multirun hydra/launcher=torchrun` sweep under its own torchrun."""
 
 import contextlib
 import hashlib
@@ -21,21 +21,31 @@ from omegaconf import DictConfig, OmegaConf
 from paceline.autotune.trial import own_command, starting_folder
 from paceline.config import Config, flatten, to_mapping
 from paceline.errors import ConfigError, PacelineError, Preempted
-from paceline.hydra.arguments import config_flags, quoted
+from paceline.hydra.overrides import config_flags, quoted
 from paceline.loopback import PARENT_VARIABLE
 from paceline.processes import SignalForwarder
 from paceline.records.files import read_json
-from paceline.records.folder import CONFIG_FILE, SUMMARY_FILE, is_run, makes, numbered, runs_in, unwritable
+from paceline.records.folder import (
+    CONFIG_FILE,
+    SUMMARY_FILE,
+    is_run,
+    numbered_paths,
+    runs_in,
+    try_mkdir,
+    unwritable,
+)
 from paceline.settings import check_integer, user_path
 
-_LONGEST_NAME = 100
+_MAX_NAME_LENGTH = 100
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
+    """One point of a sweep, with its composed config."""
+
     number: int
     overrides: Sequence[str]
-    # Those that differ between jobs.
+    # The overrides that differ between jobs.
     swept: Sequence[str]
     cfg: DictConfig
     run_dir: Path | None
@@ -45,17 +55,21 @@ class Job:
 
 
 class Sweep:
-    """It is made before Hydra starts, and does nothing unless the torchrun launcher calls `begin`."""
+    """Gives each job a folder, skips those that have finished, runs the others, and lists the failures.
+
+    A `Sweep` is made before Hydra starts, and does nothing unless the torchrun launcher calls `begin`.
+    """
 
     def __init__(self, config_of: Callable[[DictConfig], Config], command: list[str] | None) -> None:
         self._config_of, self._command = config_of, command or []
         self._environment = dict(os.environ)
         self._folders: list[Path] = []
         self._failures: list[str] = []
-        self._home: Path | None = None
+        self._sweep_dir: Path | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def begin(self, loader: ConfigLoader, master: DictConfig, ranks: int | str | None, restarts: int) -> None:
+        """Check the launcher's options, and choose where the jobs' folders go."""
         if not self._command:
             raise ConfigError(
                 "hydra/launcher=torchrun runs the script again for each job, and there is no script. "
@@ -71,9 +85,10 @@ class Sweep:
             # Hydra's default, where it would leave a folder that holds only its own config.
             master.hydra.sweep.dir = self._scratch.name
         else:
-            self._home = Path(master.hydra.sweep.dir).absolute()
+            self._sweep_dir = Path(master.hydra.sweep.dir).absolute()
 
     def run(self, batch: Sequence[Sequence[str]], first_number: int) -> None:
+        """Run a batch of jobs, each given by its overrides. A signal ends the sweep with `Preempted`."""
         jobs = [self._job(number, overrides) for number, overrides in enumerate(batch, first_number)]
         with self._torchrun.signals.listening():
             for job in jobs:
@@ -94,26 +109,27 @@ class Sweep:
             count = f"{len(self._failures)} of the sweep's {len(self._folders)} jobs did not finish."
             raise PacelineError("\n  ".join([count, *self._failures]))
 
-    def _job(self, number: int, overrides: Sequence[str]) -> Job:
+    def _job(self, number: int, overrides: Sequence[str]) -> SweepJob:
         cfg = self._loader.load_sweep_config(self._master, list(overrides))
         cfg.hydra.job.num, cfg.hydra.job.id = number, str(number)
         HydraConfig.instance().set_config(cfg)
         run_dir = user_path(str(cfg.run_dir)).absolute() if cfg.get("run_dir") else None
         swept = [each for each in overrides if each.partition("=")[0] not in self._fixed_keys]
-        return Job(number, overrides, swept, cfg, run_dir)
+        return SweepJob(number, overrides, swept, cfg, run_dir)
 
-    def _folder_of(self, job: Job, batch: Sequence[Job]) -> Path:
+    def _folder_of(self, job: SweepJob, batch: Sequence[SweepJob]) -> Path:
+        """Return the job's `run_dir` if that is its alone, or else a subfolder named for its overrides."""
         others = [each for each in job.swept if not each.lstrip("+").startswith("run_dir=")]
         name = job_name(others)
         if job.run_dir is None:
-            self._home = self._home or new_sweep_folder()
-            return self._home / name
+            self._sweep_dir = self._sweep_dir or new_sweep_folder()
+            return self._sweep_dir / name
         is_shared = sum(other.run_dir == job.run_dir for other in batch) > 1
         # A batch may hold a single job of many.
         is_common = others == job.swept and _as_written(self._master).get("run_dir") == job.cfg.run_dir
         return job.run_dir / name if is_shared or is_common else job.run_dir
 
-    def _run_job(self, job: Job, folder: Path) -> None:
+    def _run_job(self, job: SweepJob, folder: Path) -> None:
         self._folders.append(folder)
         try:
             if self._is_done(job, folder):
@@ -129,7 +145,8 @@ class Sweep:
         if code and not self._torchrun.signals.received:
             self._failures.append(f"{job} ended with code {code}. Its output is above.")
 
-    def _is_done(self, job: Job, folder: Path) -> bool:
+    def _is_done(self, job: SweepJob, folder: Path) -> bool:
+        """Whether this job has finished in the folder. Raises ConfigError if another config has."""
         summary = folder / SUMMARY_FILE
         if not summary.exists() or read_json(summary).get("status") not in ("finished", "stopped"):
             return False
@@ -142,7 +159,8 @@ class Sweep:
         # With another rule for stopping, the run itself knows whether it can go on.
         return not changed
 
-    def _changed_keys(self, job: Job, folder: Path) -> list[str]:
+    def _changed_keys(self, job: SweepJob, folder: Path) -> list[str]:
+        """List the keys in which the job differs from the config that is saved in the folder."""
         saved = {}
         with contextlib.suppress(OSError):
             saved = flatten(_as_written(OmegaConf.load(folder / CONFIG_FILE)))
@@ -162,7 +180,7 @@ class Sweep:
         ]
 
     def _end_for_signal(self, name: str) -> None:
-        again = f" with run_dir={_shown(self._home)}" if self._home else ""
+        again = f" with run_dir={_shown(self._sweep_dir)}" if self._sweep_dir else ""
         _say(f"{name} has ended the sweep. To go on, run the same command{again}.")
         try:
             self.end()
@@ -172,6 +190,7 @@ class Sweep:
 
 
 def _as_written(cfg: Any) -> dict[str, Any]:
+    """Convert a config to a dict, and leave its interpolations unresolved."""
     return cast(dict[str, Any], OmegaConf.to_container(cfg))
 
 
@@ -184,6 +203,8 @@ def _say(text: str) -> None:
 
 
 class Torchrun:
+    """Runs a job's command under `python -m paceline.loopback`, with the launcher's options."""
+
     def __init__(self, ranks: int | str | None, restarts: int, environment: Mapping[str, str]) -> None:
         restarts = check_integer("hydra.launcher.max_restarts", restarts, least=0)
         self._options = [f"--max-restarts={restarts}"]
@@ -197,22 +218,22 @@ class Torchrun:
         self.signals = SignalForwarder()
 
     def run(self, python_command: Sequence[str]) -> int:
-        """The exit code. The command goes whole, so the interpreter's own options and -m hold."""
+        """Return the job's exit code. The command is passed whole, so Python's own options and -m hold."""
         python, *rest = python_command
         torchrun = [sys.executable, "-m", "paceline.loopback", *self._options, "--no-python"]
         command = [*torchrun, "--", python, "-u", *rest]
         return self.signals.run(command, env=self._environment, cwd=starting_folder())
 
 
-def bare_command() -> list[str] | None:
-    """This process's command with its config file and no overrides. None where no script would run again."""
+def base_command() -> list[str] | None:
+    """Return this process's command with its config file and no overrides, or None without a script."""
     command, arguments = own_command(), sys.argv[1:]
     return command and [*command[: len(command) - len(arguments)], *config_flags(arguments)]
 
 
-def job_command(bare: Sequence[str], overrides: Sequence[str]) -> list[str]:
+def job_command(base: Sequence[str], overrides: Sequence[str]) -> list[str]:
     # The config file may set the mode too.
-    return [*bare, *overrides, "hydra.mode=RUN"]
+    return [*base, *overrides, "hydra.mode=RUN"]
 
 
 def run_dir_override(folder: Path) -> str:
@@ -223,16 +244,19 @@ def new_sweep_folder() -> Path:
     parent = Path("outputs").absolute()
     try:
         parent.mkdir(exist_ok=True)
-        return next(filter(makes, numbered(parent, time.strftime("sweep-%Y-%m-%d_%H-%M-%S"))))
+        return next(filter(try_mkdir, numbered_paths(parent, time.strftime("sweep-%Y-%m-%d_%H-%M-%S"))))
     except OSError as error:
         raise unwritable("outputs", error) from None
 
 
 def job_name(swept: Sequence[str]) -> str:
-    """`sync.every-10_lr-0.1`. It has no job number, so it lasts when the sweep gains or loses values."""
+    """Name a job's folder, as in `sync.every-10_lr-0.1`.
+
+    The name has no job number, so it lasts when the sweep gains or loses values.
+    """
     exact = "_".join(override.lstrip("+").replace("=", "-", 1) for override in swept) or "job"
     # These characters need no quotes, in a shell or in an override.
-    name = re.sub(r"[^\w.+-]+", "-", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    name = re.sub(r"[^\w.+-]+", "-", exact, flags=re.ASCII)[:_MAX_NAME_LENGTH]
     if name == exact:
         return name
     return f"{name.strip('-')}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"

@@ -1,4 +1,4 @@
-"""What budget.json holds, and what a report says of a budget."""
+"""Defines the records of budget.json, and what a report says of a memory budget."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,6 +40,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class SavedPlan:
+    """A recomputation plan, with what is needed to recognise its pass in a later run."""
+
     choice: Choice
     start: Start
     # The replayable ops of the pass with their outputs' bytes, and how many come before backward begins.
@@ -53,5 +55,7 @@ class SavedPlan:
 
 @dataclass(frozen=True)
 class SavedPlans:
+    """The contents of budget.json."""
+
     budget_bytes: int
     plans: list[SavedPlan] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Claiming a run's folder, so that one job writes to it and nothing already in it is lost."""
+"""Locks a run's folder, so that one job writes to it and nothing already in it is lost."""
 
 import contextlib
 import itertools
@@ -13,17 +13,16 @@ from weakref import WeakSet
 
 from paceline.errors import ConfigError, NewerFormat, PacelineError
 from paceline.records import folder
-from paceline.records.files import read_json
+from paceline.records.files import read_json, try_lock
 from paceline.records.folder import (
     BEST_FILE,
     METRICS_FILE,
     SUMMARY_FILE,
     checkpoints_in,
     link_or_copy,
-    makes,
-    numbered,
+    numbered_paths,
+    try_mkdir,
 )
-from paceline.records.locks import try_lock
 
 _LOCK_FILE = ".paceline"
 _RESULTS = (
@@ -43,10 +42,14 @@ _REPORT_WAIT_S, _RESTART_WAIT_S = 0.1, 35.0
 
 
 class Claim:
-    """Rank 0 holds it for as long as the run lasts. Taking it changes none of the run's files."""
+    """The lock on a run's folder, which rank 0 holds for as long as the run lasts.
+
+    Taking it changes none of the run's files. A folder with foreign files, another job or a finished run
+    raises ConfigError.
+    """
 
     def __init__(self, path: Path, is_restart: bool) -> None:
-        """A restart may find that its last attempt was killed after it had finished."""
+        """`is_restart` allows a finished run, since the last attempt may have been killed after its end."""
         self.path = path
         path.mkdir(parents=True, exist_ok=True)
         files = self._files(*_RESULTS, *_LOGS) + self._rank_logs()
@@ -70,7 +73,7 @@ class Claim:
         _held_locks().add(self._lock)
 
     def mark(self, identity: str, token: str) -> None:
-        """What `marks_of` reads: whose folder this is, and a token by which ranks see that they share it."""
+        """Write whose folder this is into the lock file, and a token that shows ranks that they share it."""
         self._lock.truncate(0)
         self._lock.write(f"{identity}\n{token}\n")
         self._lock.flush()
@@ -78,10 +81,11 @@ class Claim:
             os.fsync(self._lock.fileno())
 
     def start_again(self) -> None:
+        """Move the last attempt's files aside, for a run that starts from step 0."""
         self._set_aside(self._files(*_RESULTS, *_LOGS) + self._rank_logs())
 
     def go_back_to(self, checkpoint: Path, metrics_bytes: Mapping[str, int], damaged: Iterable[Path]) -> None:
-        """Whatever came after the checkpoint will be done again, and is set aside."""
+        """Move aside whatever came after the checkpoint, since it will be done again."""
         best, saved_best = self.path / BEST_FILE, checkpoint / BEST_FILE
         keeps_best = best.exists() and saved_best.exists() and best.samefile(saved_best)
         self._set_aside(
@@ -104,7 +108,9 @@ class Claim:
     @cached_property
     def aside(self) -> Path:
         """The folder for what the last attempt has left."""
-        return next(path for path in (self.path / f"attempt-{n}" for n in itertools.count(1)) if makes(path))
+        return next(
+            path for path in (self.path / f"attempt-{n}" for n in itertools.count(1)) if try_mkdir(path)
+        )
 
     def _files(self, *names: str) -> list[Path]:
         return [path for path in (self.path / name for name in names) if path.exists()]
@@ -118,21 +124,21 @@ class Claim:
 
 
 def default_folder(identity: str) -> Path:
-    """A new one under outputs/, unless this SLURM job has left one unfinished with the same config."""
+    """Make a folder under outputs/, or reuse one that this SLURM job left unfinished with this config."""
     parent, job = Path("outputs").absolute(), os.environ.get("SLURM_JOB_ID")
     parent.mkdir(exist_ok=True)
     is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
     def is_ours(path: Path) -> bool:
-        if marks_of(path)[:1] != [identity] or is_claimed(path):
+        if marks_of(path)[:1] != [identity] or is_locked(path):
             return False
         return not has_ended(path) or (is_requeued and bool(checkpoints_in(path)))
 
-    paths = numbered(parent, f"slurm-{job}" if job else time.strftime("%Y-%m-%d_%H-%M-%S"))
-    return next(path for path in paths if makes(path) or (job and is_ours(path)))
+    paths = numbered_paths(parent, f"slurm-{job}" if job else time.strftime("%Y-%m-%d_%H-%M-%S"))
+    return next(path for path in paths if try_mkdir(path) or (job and is_ours(path)))
 
 
-def is_claimed(run_dir: Path) -> bool:
+def is_locked(run_dir: Path) -> bool:
     """Whether a job is writing to the folder now."""
     try:
         with open(run_dir / _LOCK_FILE) as lock:
@@ -142,6 +148,7 @@ def is_claimed(run_dir: Path) -> bool:
 
 
 def marks_of(run_dir: Path) -> list[str]:
+    """Return the identity and token that `Claim.mark` wrote, or an empty list."""
     try:
         return (run_dir / _LOCK_FILE).read_text(errors="replace").split()
     except OSError:
@@ -149,7 +156,10 @@ def marks_of(run_dir: Path) -> list[str]:
 
 
 def status_of(run_dir: Path) -> object:
-    """A summary that a crash has left unreadable must not keep a checkpoint from being used."""
+    """Return the status in summary.json, or None if there is none.
+
+    A summary that a crash has left unreadable must not keep a checkpoint from being used.
+    """
     try:
         return read_json(run_dir / SUMMARY_FILE).get("status") if (run_dir / SUMMARY_FILE).exists() else None
     except PacelineError as error:
@@ -170,7 +180,10 @@ def _finished(run_dir: Path) -> ConfigError:
 
 @cache
 def _held_locks() -> WeakSet[IO[str]]:
-    """A forked DataLoader worker would share the lock, and hold it for seconds after its rank was killed."""
+    """Return the set of held locks, which a forked child closes.
+
+    A DataLoader worker would otherwise share a lock, and hold it for seconds after its rank was killed.
+    """
     locks = WeakSet[IO[str]]()
 
     def close_in_child() -> None:

@@ -1,11 +1,13 @@
-"""Reading and writing the JSON files of a run's folder."""
+"""Reads, writes and locks the files of a run's folder."""
 
 import contextlib
 import json
 import math
 import os
+import sys
+import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from paceline.errors import NewerFormat, PacelineError
 from paceline.settings import MiB, format_bytes
@@ -19,7 +21,7 @@ def write_json(path: Path, data: dict[str, Any], compact: bool = False) -> None:
 
 
 def json_text(data: dict[str, Any], compact: bool = False) -> str:
-    """NaN and infinity become null."""
+    """Encode `data` with the format's number. NaN and infinity become null."""
     layout: dict[str, Any] = {"separators": (",", ":")} if compact else {"indent": 2}
     try:
         return json.dumps({"format": FORMAT, **data}, allow_nan=False, **layout) + "\n"
@@ -76,3 +78,23 @@ def _finite(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return value
+
+
+def try_lock(file: IO[Any], wait_s: float = 0.0, shared: bool = False) -> bool:
+    """Take an advisory lock until the file is closed. False only if another is known to hold it."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+            continue
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+        return True

@@ -1,4 +1,4 @@
-"""The names in a run's folder."""
+"""Names the files in a run's folder, and finds runs and checkpoints on disk."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ LIVE_FOLDER, TENSORBOARD_FOLDER, CHECKPOINTS_FOLDER = "live", "tensorboard", "ch
 
 
 def checkpoints_in(run_dir: Path) -> list[Path]:
-    """The newest first. A second checkpoint of one step ends in `-2`."""
+    """List a run's checkpoints, the newest first. A second checkpoint of one step ends in `-2`."""
     found = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for path in (run_dir / CHECKPOINTS_FOLDER).iterdir():
@@ -29,7 +29,7 @@ def checkpoints_in(run_dir: Path) -> list[Path]:
 
 
 def metrics_bytes_in(run_dir: Path) -> dict[str, int]:
-    """The length of each file to which metrics are appended. Opening one makes NFS look at it afresh."""
+    """Return the length of each file of metrics. Each is opened, which makes NFS refresh its size."""
     lengths = {}
     for path in [run_dir / METRICS_FILE, *run_dir.glob(f"{TENSORBOARD_FOLDER}/rank*/events.*")]:
         with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -37,14 +37,14 @@ def metrics_bytes_in(run_dir: Path) -> dict[str, int]:
     return lengths
 
 
-def numbered(parent: Path, stem: str) -> Iterator[Path]:
-    """`stem`, `stem_2`, `stem_3` and so on."""
+def numbered_paths(parent: Path, stem: str) -> Iterator[Path]:
+    """Yield `stem`, `stem_2`, `stem_3` and so on."""
     yield parent / stem
     yield from (parent / f"{stem}_{number}" for number in itertools.count(2))
 
 
-def makes(folder: Path) -> bool:
-    """Whether this call made it, and no other job."""
+def try_mkdir(folder: Path) -> bool:
+    """Make the folder. False if it exists, so that of several jobs only one gets it."""
     try:
         folder.mkdir()
     except FileExistsError:
@@ -53,7 +53,7 @@ def makes(folder: Path) -> bool:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For files that are replaced, and never written in place."""
+    """Hard-link a file, or else copy it. Only for files that are replaced, and never written in place."""
     try:
         os.link(source, target)
     except OSError:
@@ -71,13 +71,13 @@ def is_run(folder: Path) -> bool:
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """The runs directly inside a folder that is no run itself, with the numbers in their names in order."""
+    """List the runs directly inside a sweep's folder, ordered by the numbers in their names."""
     folder = user_path(folder)
     if not folder.is_dir() or is_run(folder):
         return []
-    return sorted((path for path in folder.iterdir() if is_run(path)), key=_by_numbers)
+    return sorted((path for path in folder.iterdir() if is_run(path)), key=_natural_order)
 
 
-def _by_numbers(path: Path) -> list[str | float]:
+def _natural_order(path: Path) -> list[str | float]:
     parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", path.name)
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""What history.json holds: memory, metrics and speed over the run, thinned to a bounded size."""
+"""Defines the records of history.json: memory, metrics and speed over the run, at a bounded size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,14 +21,18 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timeline:
+class RankTimeline:
+    """One rank's memory over the run."""
+
     rank: int
     readings: list[Reading]
 
 
 @dataclass(frozen=True)
 class History:
-    timelines: list[Timeline] = field(default_factory=list)
+    """The contents of history.json."""
+
+    timelines: list[RankTimeline] = field(default_factory=list)
     # For each logged number: pairs of a step and the mean over the ranks, and the mean of their last values.
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
@@ -37,7 +41,7 @@ class History:
 
 
 class Downsampler(Generic[K, V]):
-    """Values by step and key, in at most `most` spans of steps. Neighbouring spans merge as the run grows."""
+    """Keeps values by step and key in at most `most` spans of steps, which merge as the run grows."""
 
     def __init__(self, most: int, merge: Callable[[V, V], V]) -> None:
         self.width = 1

@@ -1,4 +1,4 @@
-"""Each rank's log file. It takes the user's `logging` messages too, since Hydra's logging is off."""
+"""Writes each rank's log file, which takes the user's `logging` messages too, since Hydra's is off."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def logging_to(run_dir: Path, rank: int) -> Iterator[None]:
+    """Send log messages to rankN.log inside the block, and to the console unless the user has set one up."""
     root = logging.getLogger()
     file = logging.FileHandler(run_dir / f"rank{rank}.log", encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))

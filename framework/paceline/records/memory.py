@@ -1,4 +1,4 @@
-"""What memory.json holds. An unknown figure is None, never 0."""
+"""Defines the records of memory.json. An unknown figure is None, never 0."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from paceline.records.files import write_json
 from paceline.records.folder import MEMORY_FILE
 from paceline.records.schema import read_record
 
+# The rows of the memory report, in order. Each is also the CSS class that colours it in page.css.
 ITEMS = (
     "parameters",
     "gradients",
@@ -53,21 +54,21 @@ class MemoryRecord:
     # The budget is for tensors alone. Each of the script's forward passes under it has a plan.
     budget_bytes: int | None = None
     recomputation: list[Choice] = field(default_factory=list)
-    # When tensors peaked. The phase is None if that iteration was not looked into.
+    # When tensors peaked. The phase is None if that step was not sampled.
     peak_phase: str | None = None
     peak_step: int | None = None
     # Those that hold the most, largest first.
     modules: list[ModuleMemory] = field(default_factory=list)
 
-    def unused_claim_bytes(self) -> int | None:
-        """The part of the `cache` item that memory.preallocate explains."""
-        claimed, cache = self.preallocated_bytes, self.items.get("cache")
-        if claimed is None or cache is None:
+    def unused_preallocated_bytes(self) -> int | None:
+        """Return the part of the `cache` item that memory.preallocate explains."""
+        preallocated, cache = self.preallocated_bytes, self.items.get("cache")
+        if preallocated is None or cache is None:
             return None
-        return max(0, cache - max(0, (self.process_bytes or claimed) - claimed))
+        return max(0, cache - max(0, (self.process_bytes or preallocated) - preallocated))
 
     def above(self, baseline: "MemoryRecord | None") -> Self:
-        """This record, with its overheads filled in."""
+        """Return this record with its overheads above the baseline filled in."""
         base = baseline or MemoryRecord(self.rank)
         return replace(
             self,
@@ -87,6 +88,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """The contents of memory.json."""
+
     device: str
     parameter_bytes: int | None
     baseline: MemoryRecord | None

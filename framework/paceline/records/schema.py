@@ -1,4 +1,4 @@
-"""Turning parsed JSON back into typed records, and refusing what does not fit."""
+"""Turns parsed JSON back into typed records, and refuses what does not fit their annotations."""
 
 import dataclasses
 import functools
@@ -15,7 +15,9 @@ T = TypeVar("T")
 _Reader = Callable[[Any], Any]
 
 
-class _Misfit(ValueError):
+class _SchemaError(ValueError):
+    """A value has the wrong type. `key` is the innermost key above it."""
+
     key: str | None = None
 
     def __str__(self) -> str:
@@ -23,6 +25,7 @@ class _Misfit(ValueError):
 
 
 def read_record(kind: type[T], path: Path) -> T:
+    """Read a JSON file as a `kind`. A file that does not fit raises a PacelineError that names it."""
     data = read_json(path)
     try:
         return restore(kind, data)
@@ -31,14 +34,17 @@ def read_record(kind: type[T], path: Path) -> T:
 
 
 def restore(kind: type[T], data: object) -> T:
-    """Unknown keys are ignored, and missing ones take their defaults. A misfit raises ValueError."""
+    """Build a `kind` from parsed JSON, or raise ValueError.
+
+    Unknown keys are ignored, and missing ones take their defaults.
+    """
     restored: T = _reader(kind)(data)  # type: ignore[arg-type]
     return restored
 
 
 @functools.cache
 def _reader(kind: Any) -> _Reader:
-    """Readers are made once for each type, since a large run's files hold a million values."""
+    """Return the function that reads a `kind`. Cached, since a large run's files hold a million values."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         read = _reader(arguments[0])
@@ -47,16 +53,18 @@ def _reader(kind: Any) -> _Reader:
         return _list_reader(arguments[0])
     if origin is dict:
         read = _reader(arguments[1])
-        return lambda value: {key: _keyed(key, read, item) for key, item in _of(dict, value).items()}
+        return lambda value: {
+            key: _read_key(key, read, item) for key, item in _expect_type(dict, value).items()
+        }
     if row := _row_shape(kind):
         return _row_reader(*row)
     if dataclasses.is_dataclass(kind):
         return _record_reader(kind)
-    return {int: _integer, float: _number}.get(kind) or functools.partial(_of, kind)
+    return {int: _read_integer, float: _read_float}.get(kind) or functools.partial(_expect_type, kind)
 
 
 def _row_shape(kind: Any) -> tuple[tuple[Any, ...], _Reader] | None:
-    """For a tuple or a named tuple: its columns' types, and what makes one."""
+    """Return the column types and the constructor of a tuple or named tuple, or None for other types."""
     if typing.get_origin(kind) is tuple:
         return typing.get_args(kind), tuple
     if hasattr(kind, "_make"):
@@ -68,14 +76,14 @@ def _list_reader(kind: Any) -> _Reader:
     read_item, row = _reader(kind), _row_shape(kind)
 
     def read(value: Any) -> Any:
-        items = _of(list, value)
-        return list(map(row[1] if row and _is_sound_table(items, row[0]) else read_item, items))
+        items = _expect_type(list, value)
+        return list(map(row[1] if row and _is_valid_table(items, row[0]) else read_item, items))
 
     return read
 
 
-def _is_sound_table(rows: list[Any], kinds: tuple[Any, ...]) -> bool:
-    """Checking by column is several times faster than reading each value, which is left to name a misfit."""
+def _is_valid_table(rows: list[Any], kinds: tuple[Any, ...]) -> bool:
+    """Check rows by column, which is several times faster than reading each value, but names no key."""
     if set(map(type, rows)) != {list} or set(map(len, rows)) != {len(kinds)}:
         return False
     for kind, column in zip(kinds, zip(*rows, strict=True), strict=True):
@@ -93,8 +101,8 @@ def _row_reader(kinds: tuple[Any, ...], make: _Reader) -> _Reader:
     readers = [_reader(kind) for kind in kinds]
 
     def read(value: Any) -> Any:
-        if len(_of(list, value)) < len(readers):
-            raise _Misfit(f"has a row of fewer than {len(readers)} values")
+        if len(_expect_type(list, value)) < len(readers):
+            raise _SchemaError(f"has a row of fewer than {len(readers)} values")
         return make([reader(item) for reader, item in zip(readers, value, strict=False)])
 
     return read
@@ -109,35 +117,35 @@ def _record_reader(kind: Any) -> _Reader:
     }
 
     def read(value: Any) -> Any:
-        names = [name for name in readers if name in _of(dict, value) or name not in optional]
+        names = [name for name in readers if name in _expect_type(dict, value) or name not in optional]
         # What is there is read first, so that a wrong value is named before a missing one.
         names.sort(key=lambda name: name not in value)
-        return kind(**{name: _keyed(name, readers[name], value.get(name)) for name in names})
+        return kind(**{name: _read_key(name, readers[name], value.get(name)) for name in names})
 
     return read
 
 
-def _keyed(key: str, read: _Reader, value: Any) -> Any:
+def _read_key(key: str, read: _Reader, value: Any) -> Any:
     try:
         return read(value)
-    except _Misfit as misfit:
-        misfit.key = misfit.key or key
+    except _SchemaError as error:
+        error.key = error.key or key
         raise
 
 
-def _of(kind: type, value: Any) -> Any:
+def _expect_type(kind: type, value: Any) -> Any:
     if type(value) is not kind:
-        raise _Misfit(f"is missing or is not of type {kind.__name__}")
+        raise _SchemaError(f"is missing or is not of type {kind.__name__}")
     return value
 
 
-def _integer(value: Any) -> int:
+def _read_integer(value: Any) -> int:
     if type(value) is int and -(2**63) < value < 2**63:
         return value
-    raise _Misfit("is missing or is not a whole number of 64 bits")
+    raise _SchemaError("is missing or is not a whole number of 64 bits")
 
 
-def _number(value: Any) -> float:
+def _read_float(value: Any) -> float:
     if type(value) is float and math.isfinite(value):
         return value
-    return float(_integer(value))
+    return float(_read_integer(value))

@@ -1,4 +1,4 @@
-"""All that one rank knows of its run. Ranks keep it in live/, so that a run needs no end to be reported."""
+"""Defines the records of live/rankN.json, from which a run is reported before it ends, or if it is killed."""
 
 from dataclasses import dataclass, field
 
@@ -9,23 +9,29 @@ from paceline.records.summary import Seconds
 
 @dataclass(frozen=True)
 class Baseline:
+    """The memory and speed of the same script on one device."""
+
     memory: MemoryRecord
     samples_per_second: float | None = None
 
 
 @dataclass(frozen=True)
 class Pace:
+    """A rank's counts of samples and seconds. `pass_seconds` is the time inside epochs."""
+
     samples: int = 0
     pass_seconds: float = 0.0
     steady_samples: int = 0
     steady_seconds: float = 0.0
     seconds: Seconds | None = None
-    # Pairs of seconds inside passes and samples so far.
+    # Pairs of seconds inside epochs and samples so far.
     progress: list[tuple[float, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One logged metric on one rank, downsampled."""
+
     # Rows of a span's first step, and of the sums of the steps and the values in it, and their count.
     sums: list[tuple[int, int, float, int]]
     latest: float
@@ -33,6 +39,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All that one rank knows of its run."""
+
     device: str
     world_size: int
     memory: MemoryRecord

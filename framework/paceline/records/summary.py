@@ -1,11 +1,11 @@
-"""What summary.json holds. An unknown figure is None, never 0."""
+"""Defines the records of summary.json. An unknown figure is None, never 0."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Seconds:
-    """Where a rank's time went, from the start of its first pass."""
+    """Where a rank's time went, from the start of its first epoch."""
 
     compute: float
     sync: float
@@ -15,6 +15,8 @@ class Seconds:
 
 @dataclass(frozen=True)
 class Summary:
+    """The contents of summary.json."""
+
     # finished, stopped, preempted or failed. A report of a run with no summary.json says running or killed.
     status: str
     world_size: int | None = None
@@ -27,7 +29,7 @@ class Summary:
     micro_batch_size: int | None = None
     trials: int = 0
     samples_per_second: float | None = None
-    # Without the early iterations and evaluations: the run's, one device's, and the ratio of the two.
+    # Without the early steps and evaluations: the run's, one device's, and the ratio of the two.
     steady_samples_per_second: float | None = None
     baseline_samples_per_second: float | None = None
     speedup: float | None = None

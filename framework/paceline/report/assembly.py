@@ -1,4 +1,7 @@
-"""One run's whole record: put together from the ranks' snapshots, or read from its folder."""
+"""Builds a run's whole record from the ranks' snapshots, or reads it from the run's folder.
+
+The findings that need several ranks, or the baseline, are made here too.
+"""
 
 import bisect
 import itertools
@@ -7,29 +10,34 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline.records.claim import is_claimed
+from paceline.records.claim import is_locked
 from paceline.records.files import write_json
 from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE
-from paceline.records.history import Downsampler, History, Timeline
-from paceline.records.memory import MemoryReport
+from paceline.records.history import Downsampler, History, RankTimeline
+from paceline.records.memory import Finding, MemoryRecord, MemoryReport
 from paceline.records.schema import read_record
 from paceline.records.snapshot import Curve, Snapshot
 from paceline.records.summary import Seconds, Summary
-from paceline.report.comparisons import compare_ranks
-from paceline.settings import user_path
+from paceline.settings import MiB, format_bytes, user_path
 
 CURVE_SPANS, _THROUGHPUT_SPANS = 128, 48
+
+# Findings ignore smaller differences, which are not worth a user's time.
+_MIN_UNUSED_BYTES, _MIN_UNEQUAL_BYTES = 256 * MiB, 32 * MiB
+_UNUSED_SHARE, _UNEQUAL_RATIO = 0.25, 1.25
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that a report shows: the contents of summary.json, memory.json and history.json."""
+
     dir: Path
     summary: Summary
     memory: MemoryReport
     history: History
 
     def write(self) -> None:
-        """The summary comes last, since it marks the run as ended."""
+        """Write the three files. The summary comes last, since it marks the run as ended."""
         self.memory.write(self.dir)
         write_json(
             self.dir / HISTORY_FILE,
@@ -40,18 +48,18 @@ class RunRecord:
 
 
 def load_run(run_dir: Path) -> RunRecord:
-    """A run that has ended, is still going, or was killed. A damaged or foreign file raises PacelineError."""
+    """Read a run that has ended, is still going, or was killed. A bad file raises PacelineError."""
     run_dir = user_path(run_dir)
     if not run_dir.is_dir():
         raise PacelineError(f"{run_dir} is not a folder. Give a run's folder, such as outputs/NAME.")
     has_summary, has_memory = (run_dir / SUMMARY_FILE).exists(), (run_dir / MEMORY_FILE).exists()
     summary = read_record(Summary, run_dir / SUMMARY_FILE) if has_summary else None
     if not (has_memory and has_summary) and (snapshots := read_snapshots(run_dir)):
-        unended = Summary("running" if is_claimed(run_dir) else "killed")
-        return assemble(run_dir, snapshots, (summary or unended).status, (summary or unended).error)
+        unfinished = Summary("running" if is_locked(run_dir) else "killed")
+        return assemble(run_dir, snapshots, (summary or unfinished).status, (summary or unfinished).error)
     if not has_memory and (summary or (run_dir / "rank0.log").exists()):
         # The run failed, or is still starting, before any rank has measured anything.
-        summary = summary or Summary("running" if is_claimed(run_dir) else "killed")
+        summary = summary or Summary("running" if is_locked(run_dir) else "killed")
         return RunRecord(run_dir, summary, MemoryReport("unknown", None, None, [], []), History())
     memory, has_history = MemoryReport.read(run_dir), (run_dir / HISTORY_FILE).exists()
     history = read_record(History, run_dir / HISTORY_FILE) if has_history else History()
@@ -59,22 +67,24 @@ def load_run(run_dir: Path) -> RunRecord:
 
 
 def read_snapshots(run_dir: Path) -> list[Snapshot]:
+    """Read what the ranks last saved in live/."""
     return [read_record(Snapshot, path) for path in sorted((run_dir / LIVE_FOLDER).glob("rank*.json"))]
 
 
 def assemble(run_dir: Path, snapshots: list[Snapshot], status: str, error: str | None = None) -> RunRecord:
+    """Combine the ranks' snapshots into one record."""
     snapshots = sorted(snapshots, key=lambda snapshot: snapshot.memory.rank)
     first = snapshots[0]
     baseline = first.baseline.memory if first.baseline else None
     records = [snapshot.memory for snapshot in snapshots]
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
-    findings += compare_ranks(records, baseline, has_failed=status == "failed")
+    findings += _cross_rank_findings(records, baseline, has_failed=status == "failed")
     findings.sort(key=lambda finding: finding.kind != "out_of_memory")
     parameter_bytes = next((s.parameter_bytes for s in snapshots if s.parameter_bytes is not None), None)
     names = dict.fromkeys(name for snapshot in snapshots for name in snapshot.curves)
     curves = {name: [s.curves[name] for s in snapshots if name in s.curves] for name in names}
     history = History(
-        [Timeline(snapshot.memory.rank, snapshot.timeline) for snapshot in snapshots],
+        [RankTimeline(snapshot.memory.rank, snapshot.timeline) for snapshot in snapshots],
         {name: _mean_curve(own) for name, own in curves.items()},
         {name: sum(curve.latest / len(own) for curve in own) for name, own in curves.items()},
         _throughput([snapshot.pace.progress for snapshot in snapshots]),
@@ -115,6 +125,7 @@ def _rate(samples: int, seconds: float) -> float | None:
 
 
 def add_sums(one: tuple[int, float, int], other: tuple[int, float, int]) -> tuple[int, float, int]:
+    """Merge two spans of a metric. Each is the sum of its steps, the sum of its values, and their count."""
     return one[0] + other[0], one[1] + other[1], one[2] + other[2]
 
 
@@ -126,6 +137,7 @@ def _mean_curve(curves: list[Curve]) -> list[tuple[int, float]]:
 
 
 def _throughput(progress_by_rank: list[list[tuple[float, int]]]) -> list[tuple[float, float]]:
+    """Turn each rank's count of samples over time into samples per second over all ranks."""
     series = [[(0.0, 0), *progress] for progress in progress_by_rank if progress]
     if not series or (end_s := max(points[-1][0] for points in series)) <= 0:
         return []
@@ -143,3 +155,55 @@ def _samples_at(points: list[tuple[float, int]], time_s: float) -> float:
         return points[-1][1]
     (start_s, before), (end_s, after) = points[index - 1], points[index]
     return before + (after - before) * (time_s - start_s) / (end_s - start_s) if end_s > start_s else after
+
+
+def _cross_rank_findings(
+    records: list[MemoryRecord], baseline: MemoryRecord | None, has_failed: bool
+) -> list[Finding]:
+    """Compare the ranks with each other and with the baseline.
+
+    The ranks of a failed run stopped at different points, so their peaks are not compared.
+    """
+    findings = [_unused_preallocation(record, baseline) for record in records]
+    return [finding for finding in [*findings, None if has_failed else _unequal_ranks(records)] if finding]
+
+
+def _unused_preallocation(record: MemoryRecord, baseline: MemoryRecord | None) -> Finding | None:
+    preallocated, allocated = record.preallocated_bytes, record.peak_allocated_bytes
+    if preallocated is None or allocated is None:
+        return None
+    held = record.process_bytes or preallocated
+    unused = record.unused_preallocated_bytes() or 0
+    if unused < max(_MIN_UNUSED_BYTES, _UNUSED_SHARE * held):
+        return None
+    alone = baseline.process_bytes if baseline else None
+    against = f", {held / alone:.1f} times the baseline's {format_bytes(alone)}" if alone else ""
+    return Finding(
+        "preallocation",
+        record.rank,
+        f"The process holds {format_bytes(held)}{against}. {format_bytes(unused)} of that is "
+        f"memory.preallocate, which no tensor used: they peaked at {format_bytes(allocated)}. "
+        f"To hold less, unset it, or set memory.preallocate={int(1.2 * (held - unused) / MiB)}MiB.",
+    )
+
+
+def _unequal_ranks(records: list[MemoryRecord]) -> Finding | None:
+    peaks = sorted(
+        (r.peak_allocated_bytes, index) for index, r in enumerate(records) if r.peak_allocated_bytes
+    )
+    if not peaks or peaks[-1][0] < max(_UNEQUAL_RATIO * peaks[0][0], peaks[0][0] + _MIN_UNEQUAL_BYTES):
+        return None
+    least, most = records[peaks[0][1]], records[peaks[-1][1]]
+    item = max(
+        ("parameters", "gradients", "optimizer", "activations", "sync"),
+        key=lambda name: (most.items.get(name) or 0) - (least.items.get(name) or 0),
+    )
+    phase = f", in {most.peak_phase}" if most.peak_phase else ""
+    return Finding(
+        "unequal_ranks",
+        most.rank,
+        f"Tensors peak at {format_bytes(peaks[-1][0])} on rank {most.rank}{phase}, but at "
+        f"{format_bytes(peaks[0][0])} on rank {least.rank}. Most of the difference is {item}. The fullest "
+        "rank limits the batch, so even out the examples' lengths, and move what only that rank keeps "
+        "to the CPU.",
+    )

@@ -1,29 +1,85 @@
-"""report.html: one file that needs no network and runs no script."""
+"""Writes report.html, one file that needs no network and runs no script."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
+from paceline.records.budget import Choice
 from paceline.records.files import write_text
 from paceline.records.folder import REPORT_FILE
+from paceline.records.history import PHASES, Reading
+from paceline.records.memory import ITEMS, MemoryRecord, MemoryReport
 from paceline.records.summary import Summary
-from paceline.report import memory_charts, sheets, wording
+from paceline.report import tables, wording
 from paceline.report.assembly import RunRecord
-from paceline.report.charts import HALF, SMALL, Chart, Series, line_chart
-from paceline.report.memory_charts import Bar, Segment
-from paceline.report.tradeoffs import choices_of, tradeoff_chart, tradeoff_sheet
+from paceline.report.charts import (
+    HALF,
+    SMALL,
+    WIDE,
+    Axis,
+    Chart,
+    ChartTrace,
+    Points,
+    Series,
+    byte_unit,
+    line_chart,
+)
+from paceline.report.tables import Table, TableRow, recompute_choices, tradeoff_subject, tradeoff_table
 from paceline.settings import format_bytes
 
-_MOST_CURVES = 100
+_MAX_CURVES = 100
+
+# With more ranks than this, three stand for them all, and a chart gives each a thin column or line.
+MAX_RANK_BARS = 8
+_PREALLOCATED = "preallocated"
+# Unused memory comes last, so that what the ranks share with the baseline lines up.
+PARTS = {item: item for item in ITEMS if item != "cache"} | {
+    "cache": "cache",
+    _PREALLOCATED: "cache from memory.preallocate, unused",
+}
+_MEASURES = {"process": "process_bytes", "reserved": "reserved_bytes", "allocated": "allocated_bytes"}
 
 
 class Tile(NamedTuple):
+    """A headline figure at the top of the page."""
+
     label: str
     figure: str
     remark: str
+
+
+class BarSegment(NamedTuple):
+    """One coloured part of a stacked bar."""
+
+    tone: str
+    name: str
+    amount: str
+    # Fractions of the bar's full length.
+    start: float
+    length: float
+
+
+class Bar(NamedTuple):
+    """A stacked bar, with its label and total."""
+
+    label: str
+    segments: list[BarSegment]
+    total: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class TimelineSection:
+    """One rank's memory over the run, as charts and a table of peaks by phase."""
+
+    rank: int
+    remark: str
+    charts: list[Chart]
+    phases: Table
 
 
 def write_html(run: RunRecord) -> Path:
@@ -35,7 +91,7 @@ def write_html(run: RunRecord) -> Path:
 
 @cache
 def templates(*packages: str) -> jinja2.Environment:
-    """The report's templates and those of `packages`, all of which escape what they are given."""
+    """Load the report's templates and those of `packages`, all of which escape what they are given."""
     return jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in ("paceline.report", *packages)]),
         autoescape=True,
@@ -47,36 +103,36 @@ def templates(*packages: str) -> jinja2.Environment:
 
 
 def _page(run: RunRecord) -> str:
-    memory, fullest = run.memory, sheets.most_tensors(run.memory)
-    bars = memory_charts.stacked_bars(memory)
+    memory, fullest = run.memory, tables.most_tensors(run.memory)
+    bars = stacked_bars(memory)
     tones = {segment.tone for bar in bars for segment in bar.segments}
-    names = sorted(run.history.curves, key=lambda name: (sheets.is_sync_metric(name), "loss" not in name))
-    drawn = names[:_MOST_CURVES]
+    names = sorted(run.history.curves, key=lambda name: (tables.is_sync_metric(name), "loss" not in name))
+    drawn = names[:_MAX_CURVES]
     page = templates().get_template("page.html")
     return page.render(
         name=run.dir.absolute().name,
         run=run,
         counts=wording.counts(run.summary),
-        gaps=list(wording.gaps(run)),
+        caveats=list(wording.caveats(run)),
         notices=wording.notices(run),
         tiles=list(_tiles(run)),
         caption=wording.memory_caption(run),
         peak=fullest and wording.peak(fullest),
         notes=list(wording.memory_notes(run)),
         bars=bars,
-        parts={tone: name for tone, name in memory_charts.PARTS.items() if tone in tones},
-        columns=memory_charts.rank_columns(memory),
-        items=sheets.item_sheet(memory),
-        ranks=sheets.rank_sheet(memory),
-        modules=sheets.module_sheet(memory),
-        tradeoffs=[(tradeoff_chart(each), tradeoff_sheet(each)) for each in choices_of(memory)],
-        every_timeline=memory_charts.every_timeline(run),
-        timelines=memory_charts.rank_timelines(run),
+        parts={tone: name for tone, name in PARTS.items() if tone in tones},
+        columns=rank_columns(memory),
+        items=tables.item_table(memory),
+        ranks=tables.rank_table(memory),
+        modules=tables.module_table(memory),
+        tradeoffs=[(tradeoff_chart(each), tradeoff_table(each)) for each in recompute_choices(memory)],
+        every_timeline=every_timeline(run),
+        timelines=rank_timelines(run),
         throughput=_throughput(run),
         shares=_shares(run.summary),
         speeds=_speeds(run.summary),
-        curves=_curves(run, [name for name in drawn if not sheets.is_sync_metric(name)]),
-        sync_curves=_curves(run, [name for name in drawn if sheets.is_sync_metric(name)]),
+        curves=_curves(run, [name for name in drawn if not tables.is_sync_metric(name)]),
+        sync_curves=_curves(run, [name for name in drawn if tables.is_sync_metric(name)]),
         undrawn=len(names) - len(drawn),
     )
 
@@ -88,13 +144,13 @@ def _printable(value: object) -> object:
 
 def _tiles(run: RunRecord) -> Iterator[Tile]:
     summary, baseline = run.summary, run.memory.baseline
-    if run.memory.ranks and (held := (record := sheets.by_size(run.memory)[-1]).process_bytes):
+    if run.memory.ranks and (held := (record := tables.by_size(run.memory)[-1]).process_bytes):
         alone = baseline.process_bytes if baseline else None
         against = f", {held / alone:,.2f}x baseline" if alone else ""
         yield Tile("Process memory", format_bytes(held), f"rank {record.rank}{against}")
-        if unused := record.unused_claim_bytes():
+        if unused := record.unused_preallocated_bytes():
             yield Tile("Preallocated, unused", format_bytes(unused), f"{unused / held:.0%} of the process")
-    if (fullest := sheets.most_tensors(run.memory)) and fullest.peak_allocated_bytes is not None:
+    if (fullest := tables.most_tensors(run.memory)) and fullest.peak_allocated_bytes is not None:
         phase = f", in {fullest.peak_phase}" if fullest.peak_phase else ""
         yield Tile("Tensors' peak", format_bytes(fullest.peak_allocated_bytes), f"rank {fullest.rank}{phase}")
     if summary.samples_per_second is not None:
@@ -114,10 +170,10 @@ def _throughput(run: RunRecord) -> Chart | None:
     return line_chart("Samples per second", series, x_label="seconds of training", from_zero=True)
 
 
-def _shares(summary: Summary) -> list[Segment]:
+def _shares(summary: Summary) -> list[BarSegment]:
     segments, start = [], 0.0
     for name, share in wording.time_shares(summary).items():
-        segments.append(Segment(name, name, f"{share:.1%}", start, share))
+        segments.append(BarSegment(name, name, f"{share:.1%}", start, share))
         start += share
     return segments
 
@@ -132,18 +188,153 @@ def _speeds(summary: Summary) -> list[Bar]:
     longest = max(factor for _, factor in factors.values())
     bars = []
     for label, (tone, factor) in factors.items():
-        segment = Segment(tone, label, f"{wording.number(alone * factor)} samples/s", 0, factor / longest)
+        segment = BarSegment(tone, label, f"{wording.number(alone * factor)} samples/s", 0, factor / longest)
         bars.append(Bar(label, [segment], wording.number(alone * factor), f"{factor:,.2f}x"))
     return bars
 
 
 def _curves(run: RunRecord, names: list[str]) -> list[tuple[Chart, str]]:
-    """Each chart, and its latest value."""
+    """Return a chart and the latest value for each of these metrics."""
     curves = []
     for name in names:
-        frame = SMALL if sheets.is_sync_metric(name) else HALF
+        frame = SMALL if tables.is_sync_metric(name) else HALF
         if chart := line_chart(
             wording.short_name(name), [Series("", "line", run.history.curves[name])], frame
         ):
             curves.append((chart, f"latest {wording.number(run.history.latest.get(name))}"))
     return curves
+
+
+def _parts(record: MemoryRecord) -> dict[str, int]:
+    """Return the record's items that are above zero, with unused preallocation split from the cache."""
+    parts = {name: record.items.get(name) or 0 for name in PARTS}
+    parts[_PREALLOCATED] = record.unused_preallocated_bytes() or 0
+    parts["cache"] -= parts[_PREALLOCATED]
+    return {name: count for name, count in parts.items() if count > 0}
+
+
+def stacked_bars(report: MemoryReport) -> list[Bar]:
+    """Make a bar of memory items for the baseline and for each rank shown."""
+    records = tables.shown_records(report, MAX_RANK_BARS)
+    longest = max((sum(_parts(record).values()) for record in records.values()), default=0)
+    alone = report.baseline.process_bytes if report.baseline else None
+    bars = []
+    for label, record in records.items():
+        segments, start = [], 0
+        for name, count in _parts(record).items():
+            segments.append(
+                BarSegment(name, PARTS[name], format_bytes(count), start / longest, count / longest)
+            )
+            start += count
+        held = record.process_bytes
+        ratio = f"{held / alone:,.2f}x" if held and alone and record is not report.baseline else ""
+        bars.append(Bar(label, segments, "unknown" if held is None else format_bytes(held), ratio))
+    return bars
+
+
+def rank_columns(report: MemoryReport) -> Chart | None:
+    """Chart a column for every rank, with a line at the baseline, where they are too many for bars."""
+    parts = {record.rank: _parts(record) for record in report.ranks}
+    if len(parts) <= MAX_RANK_BARS or not any(parts.values()):
+        return None
+    alone = (report.baseline.process_bytes if report.baseline else None) or 0
+    tallest = max(alone, *(sum(own.values()) for own in parts.values()))
+    size, unit = byte_unit(tallest)
+    across = Axis.over(min(parts) - 0.5, max(parts) + 0.5, WIDE.left, WIDE.right, min_step=1)
+    up = Axis.over(0, tallest / size, WIDE.bottom, WIDE.top).widened()
+    width = (WIDE.right - WIDE.left) / (max(parts) - min(parts) + 1)
+    width *= 0.85 if width > 6 else 1
+    # One path for each part keeps the page small.
+    paths = dict.fromkeys(PARTS, "")
+    for rank, own in parts.items():
+        left, below = across.place(rank) - width / 2, 0.0
+        for name, count in own.items():
+            bottom, top = up.place(below), up.place(below := below + count / size)
+            paths[name] += f"M{left:.2f},{bottom:.1f}V{top:.1f}h{width:.2f}V{bottom:.1f}z"
+    traces = [ChartTrace("", f"solid {name}", path, []) for name, path in paths.items() if path]
+    if alone:
+        level = f"M{WIDE.left},{up.place(alone / size):.1f}H{WIDE.right}"
+        traces.append(ChartTrace("baseline", "reference", level, []))
+    return Chart("Every rank", WIDE, "rank", across.ticks(), up.ticks(unit), traces)
+
+
+def rank_timelines(run: RunRecord) -> list[TimelineSection]:
+    """Make the ranks' timelines, with any that failed or leaked first.
+
+    Of many ranks, only those, the fullest, the median and the emptiest are shown.
+    """
+    readings = {timeline.rank: timeline.readings for timeline in run.history.timelines if timeline.readings}
+    remarks: dict[int, str] = {}
+    for notice in wording.notices(run):
+        if notice.ranks and (notice.is_fatal or notice.kind == "leak"):
+            remarks.setdefault(notice.ranks[0], notice.kind.replace("_", " "))
+    if fullest := tables.most_tensors(run.memory):
+        remarks.setdefault(fullest.rank, "most tensors" if len(readings) > 1 else "")
+    if len(readings) <= MAX_RANK_BARS:
+        remarks |= {rank: "" for rank in readings if rank not in remarks}
+    elif ordered := tables.by_size(run.memory):
+        for word, index in (("most", -1), ("median", len(ordered) // 2), ("least", 0)):
+            remarks.setdefault(ordered[index].rank, f"{word} process memory")
+    shown = [rank for rank in remarks if rank in readings][:MAX_RANK_BARS]
+    return [_timeline(rank, remarks[rank], readings[rank]) for rank in shown]
+
+
+def every_timeline(run: RunRecord) -> Chart | None:
+    """Chart a faint line for each of many ranks, so that an odd one stands out."""
+    timelines = run.history.timelines
+    if len(timelines) <= MAX_RANK_BARS:
+        return None
+    measure = _best_measure(max((timeline.readings for timeline in timelines), key=len))
+    series = [Series("", "faint", _highest(timeline.readings, measure)) for timeline in timelines]
+    title = f"{measure.capitalize()} memory, a line for each rank"
+    return line_chart(title, series, WIDE, in_bytes=True, from_zero=True)
+
+
+def _timeline(rank: int, remark: str, readings: list[Reading]) -> TimelineSection:
+    by_phase = {phase: own for phase in PHASES if (own := [r for r in readings if r.phase == phase])}
+    measure = _best_measure(readings)
+    totals = [Series(name, name, _highest(readings, name)) for name in _MEASURES]
+    phases = [Series(phase, phase, _highest(own, measure)) for phase, own in by_phase.items()]
+    title = f"{measure.capitalize()} memory by phase"
+    charts = (
+        line_chart("The most in any phase", totals, in_bytes=True, from_zero=True),
+        # Process memory differs too little between phases to show on an axis from zero.
+        line_chart(title, phases, in_bytes=True, from_zero=measure == "allocated"),
+    )
+    rows = []
+    for name in _MEASURES:
+        peaks = [max((y for _, y in _highest(own, name)), default=None) for own in by_phase.values()]
+        if any(peak is not None for peak in peaks):
+            rows.append(TableRow([name, *map(wording.mib, peaks)]))
+    return TimelineSection(rank, remark, [c for c in charts if c], Table(["peak, MiB", *by_phase], rows))
+
+
+def _best_measure(readings: list[Reading]) -> str:
+    """Choose the figure to draw by phase. On CPU, tensors are followed only through the first steps."""
+    allocated, process = (len(_highest(readings, name)) for name in ("allocated", "process"))
+    return "allocated" if 2 * allocated > process else "process"
+
+
+def _highest(readings: Iterable[Reading], measure: str) -> Points:
+    """Return the highest value of `measure` at each step."""
+    index = Reading._fields.index(_MEASURES[measure])
+    most: dict[int, int] = {}
+    for reading in readings:
+        count = reading[index]
+        if isinstance(count, int) and count > most.get(reading.step, -1):
+            most[reading.step] = count
+    return sorted(most.items())
+
+
+def tradeoff_chart(choice: Choice) -> Chart | None:
+    """Chart peak memory against the extra compute of recomputing."""
+    chosen, points = choice.chosen, sorted(choice.curve, reverse=True)
+    series = [
+        Series("FLOPs", "line", [(100 * point.extra_flops, point.peak_bytes) for point in points]),
+        Series(
+            "time, modelled", "activations", [(100 * point.extra_time, point.peak_bytes) for point in points]
+        ),
+        Series("chosen", "reference", [(100 * x, chosen.peak_bytes) for x in (0, max(points[-1][1:]))]),
+    ]
+    title = f"Peak against extra compute in {tradeoff_subject(choice)}"
+    return line_chart(title, series, x_label="extra compute, %", from_zero=True, in_bytes=True)

@@ -1,4 +1,4 @@
-"""The progress bar: live in a terminal, and a line now and then in a pipe or a job's log."""
+"""Draws the progress bar: live in a terminal, and as a line now and then in a pipe or a job's log."""
 
 import contextlib
 import time
@@ -14,11 +14,14 @@ from rich.text import Text
 _LIVE_PERIOD_S = 0.2
 _FIRST_LINE_S, _LONGEST_PAUSE_S = 2.0, 60.0
 _BAR_WIDTH = 20
-_MOST_METRICS = 3
+_MAX_METRICS = 3
 
 
 class Progress:
-    """It draws from the training thread, so no thread holds a lock when a DataLoader forks."""
+    """Shows an epoch's steps, their rate and the latest metrics on stderr.
+
+    Drawing happens on the training thread, so that no thread holds a lock when a DataLoader forks.
+    """
 
     def __init__(self, visible: bool, metrics: Mapping[str, Any]) -> None:
         self._visible, self._metrics = visible, metrics
@@ -63,7 +66,7 @@ class Progress:
         names = [
             name for name in self._metrics if name not in self._scored and not str(name).startswith("sync_")
         ]
-        shown = _listing({name: self._metrics[name] for name in names[:_MOST_METRICS]})
+        shown = _listing({name: self._metrics[name] for name in names[:_MAX_METRICS]})
         count = f"{self._done}/{self._total}" if self._total else str(self._done)
         rate = (self._done - self._done_before) / max(now - self._started, 1e-9)
         facts = f"{count}  {rate:.1f} it/s  {shown}".rstrip()

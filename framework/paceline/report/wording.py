@@ -1,4 +1,4 @@
-"""The sentences and figures that every form of the report shares."""
+"""Words the sentences, and formats the figures, that every form of the report shares."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,8 @@ from paceline.report.assembly import RunRecord
 from paceline.settings import MiB, format_bytes
 
 UNKNOWN = "-"
-_MOST_NAME_LETTERS = 120
-_MOST_ALIKE_FINDINGS = 2
+_MAX_NAME_LETTERS = 120
+_MAX_SIMILAR_FINDINGS = 2
 
 _SOURCES = {
     "nvml": "Process memory is NVML's figure, as in nvidia-smi.",
@@ -22,7 +22,7 @@ _SOURCES = {
     "resident": "Process memory is the peak resident size.",
     None: "Process memory is unknown: no source could tell this process's share of the device.",
 }
-_UNENDED = {
+_UNFINISHED = {
     "running": "The run is still going. These are the figures that its ranks last saved.",
     "killed": "The run was killed. These are the figures that its ranks last saved.",
     "preempted": "A signal ended the run. Start it again with this run_dir to go on from its checkpoint.",
@@ -50,7 +50,10 @@ class Notice:
 
 
 def notices(run: RunRecord) -> list[Notice]:
-    """The fatal ones first. Ranks that say the same, or the same with other figures, are grouped."""
+    """Return the run's findings and its error, the fatal ones first.
+
+    Ranks that say the same, or the same with other figures, are grouped.
+    """
     alike: dict[tuple[str, str], dict[str, set[int]]] = {}
     for finding in run.memory.warnings:
         pattern = re.sub(r"\d[\d.,]*( ([KMGT]i)?B)?", "#", finding.message)
@@ -59,9 +62,9 @@ def notices(run: RunRecord) -> list[Notice]:
     found = []
     for (kind, _), messages in alike.items():
         said = list(messages.items())
-        rest = {rank for _, ranks in said[_MOST_ALIKE_FINDINGS:] for rank in ranks}
+        rest = {rank for _, ranks in said[_MAX_SIMILAR_FINDINGS:] for rank in ranks}
         if len(rest) > 1:
-            said[_MOST_ALIKE_FINDINGS:] = [("The same, with other figures. --format json gives each.", rest)]
+            said[_MAX_SIMILAR_FINDINGS:] = [("The same, with other figures. --format json gives each.", rest)]
         found += [Notice(kind, sorted(ranks), message, kind == "out_of_memory") for message, ranks in said]
     if run.summary.error:
         found.append(Notice("error", [], run.summary.error, is_fatal=True))
@@ -85,19 +88,19 @@ def counts(summary: Summary) -> list[str]:
     return [f"{n:,} {unit}{'' if n == 1 else 's'}" for unit, n in known.items() if n is not None]
 
 
-def gaps(run: RunRecord) -> Iterator[str]:
-    """Why the report may not be the whole story."""
+def caveats(run: RunRecord) -> Iterator[str]:
+    """Yield the reasons why the report may be incomplete."""
     present, size = len(run.memory.ranks), run.summary.world_size
     if not present:
         yield "No rank has measured its memory."
         return
-    if run.summary.status in _UNENDED:
-        yield _UNENDED[run.summary.status]
+    if run.summary.status in _UNFINISHED:
+        yield _UNFINISHED[run.summary.status]
     if size and present < size:
         yield f"Only {present:,} of the {size:,} ranks saved figures. Totals leave out the others."
 
 
-def pace(summary: Summary) -> Iterator[str]:
+def speed_lines(summary: Summary) -> Iterator[str]:
     if shares := time_shares(summary):
         yield f"Time: {', '.join(f'{share:.1%} {name}' for name, share in shares.items())}."
     if summary.speedup is not None:
@@ -139,7 +142,7 @@ def rank_names(ranks: Iterable[int]) -> str:
 
 
 def spans(ranks: list[int]) -> str:
-    """`[0, 1, 2, 5]` as `0-2, 5`."""
+    """Write `[0, 1, 2, 5]` as `0-2, 5`."""
     present = set(ranks)
     firsts = [rank for rank in ranks if rank - 1 not in present]
     lasts = [rank for rank in ranks if rank + 1 not in present]
@@ -157,7 +160,7 @@ def number(value: float | None) -> str:
 
 
 def printable(text: str, *, lines: bool = False) -> str:
-    """Without what could act on a terminal or fail to encode: control codes and lone surrogates."""
+    """Replace what could act on a terminal or fail to encode: control codes and lone surrogates."""
     if text.isprintable():
         return text
     spaces = {"\n": "\n" if lines else " ", "\t": " "}
@@ -165,6 +168,6 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 
 def short_name(text: str) -> str:
-    """Both ends are kept, since paths and modules' names differ at either."""
-    half = _MOST_NAME_LETTERS // 2
-    return printable(text if len(text) <= _MOST_NAME_LETTERS else f"{text[:half]}...{text[-half:]}")
+    """Cut the middle out of a long name. Paths and modules' names may differ at either end."""
+    half = _MAX_NAME_LETTERS // 2
+    return printable(text if len(text) <= _MAX_NAME_LETTERS else f"{text[:half]}...{text[-half:]}")

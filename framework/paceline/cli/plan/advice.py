@@ -1,4 +1,4 @@
-"""The command line that a plan recommends, and what its figures assume."""
+"""Recommends a command line from a plan's predictions, and lists what they assume."""
 
 import math
 import shlex
@@ -6,28 +6,32 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.autotune.calibration import Calibration
-from paceline.cli.plan import speed
 from paceline.cli.plan.grid import BATCH, Grid
 from paceline.cli.plan.hardware import Hardware, format_rate
-from paceline.cli.plan.prediction import BUDGET, Forecast, Prediction
+from paceline.cli.plan.prediction import BUDGET, HOP_S, PAYLOAD_SHARE, Forecast, Prediction, assumed_link_rate
 from paceline.report.wording import number
 from paceline.settings import MiB, format_bytes
 from paceline.sync.rule import rules_by_name
 
-_LEAST_EFFICIENCY = 0.7
+_MIN_EFFICIENCY = 0.7
 # Speeds this close to the best are within the timings' noise.
 _NEAR_SHARE = 0.95
 _RANKS_PER_NODE = 8
 
 
 class Advice(NamedTuple):
+    """A recommended command line, and the reason for it."""
+
     reason: str
     # Empty if nothing fits.
     command: str
 
 
 def recommend(forecast: Forecast, hardware: Hardware) -> Prediction | None:
-    """The fastest that fits and scales well. Of near equals, the one that changes training the least."""
+    """Pick the fastest point that fits and scales well, or None if nothing fits.
+
+    Of near equals, the one that changes training the least wins.
+    """
     measured = forecast.measured
     # The default world sizes are there to show the trend, not because the user has so many ranks.
     most_ranks = math.inf if hardware.world_sizes else measured.local_ranks
@@ -36,7 +40,7 @@ def recommend(forecast: Forecast, hardware: Hardware) -> Prediction | None:
         lambda each: each.world_size == 1 or each.period is not None,
         lambda each: each.world_size * each.batch_size <= (measured.calibration.examples or math.inf),
         lambda each: each.world_size <= most_ranks,
-        lambda each: each.efficiency >= _LEAST_EFFICIENCY,
+        lambda each: each.efficiency >= _MIN_EFFICIENCY,
     ):
         left = list(filter(wanted, left)) or left
     if not left:
@@ -47,6 +51,7 @@ def recommend(forecast: Forecast, hardware: Hardware) -> Prediction | None:
 
 
 def advise(forecast: Forecast, hardware: Hardware, grid: Grid, script: Sequence[str]) -> Advice:
+    """Return the command line of the recommended point, or say why nothing fits."""
     subject = f" for {' '.join(grid.words(forecast.label))}" if forecast.label else ""
     if (best := recommend(forecast, hardware)) is None:
         return Advice(f"Nothing fits{subject}. {_shortfall(forecast)}", "")
@@ -55,7 +60,7 @@ def advise(forecast: Forecast, hardware: Hardware, grid: Grid, script: Sequence[
         f"{best.efficiency:.0%} efficiency, with {format_bytes(best.peak_process_bytes)} on each rank."
     )
     launcher = _launcher(best.world_size, hardware.link_bytes_per_s is not None)
-    calibration, words = forecast.measured.calibration, grid.words(best.choice)
+    calibration, words = forecast.measured.calibration, grid.words(best.point)
     if _has_own_batch_size(calibration) and best.batch_size != calibration.first_batch:
         reason += f" First change the script's source to make batches of {best.batch_size}."
     if words and not calibration.takes_overrides:
@@ -65,11 +70,13 @@ def advise(forecast: Forecast, hardware: Hardware, grid: Grid, script: Sequence[
 
 
 def _has_own_batch_size(calibration: Calibration) -> bool:
+    """Whether the script makes batches of a size other than data.batch_size."""
     configured = calibration.settings.get(BATCH, "")
     return configured.isdigit() and calibration.first_batch not in (int(configured), calibration.examples)
 
 
 def _shortfall(forecast: Forecast) -> str:
+    """Say how much memory the smallest point lacks, and what would make it fit."""
     least = min(forecast.predictions, key=lambda each: each.peak_allocated_bytes - each.usable_bytes)
     calibration = forecast.measured.calibration
     needed, usable = format_bytes(least.peak_allocated_bytes), format_bytes(least.usable_bytes)
@@ -96,6 +103,7 @@ def _shortfall(forecast: Forecast) -> str:
 
 
 def _launcher(ranks: int, has_wire: bool) -> str:
+    """Return the start of the command line that runs this many ranks."""
     if ranks == 1:
         return "python"
     if ranks <= _RANKS_PER_NODE and not has_wire:
@@ -106,6 +114,7 @@ def _launcher(ranks: int, has_wire: bool) -> str:
 
 
 def assumptions(forecasts: Sequence[Forecast], hardware: Hardware) -> list[str]:
+    """List what the predictions assume, without repeats."""
     lines = [line for forecast in forecasts for line in _assumptions(forecast, hardware)]
     lines.append(
         "Efficiency is against as many lone ranks at the same batch. Start-up, warm-up, evaluation and slow "
@@ -128,7 +137,7 @@ def _assumptions(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
         "beside its tensors. To fit, it must also leave the batch finder's margin free."
     )
     if any(each.world_size > 1 for each in rows):
-        yield _link(speed.wire_of(measured, hardware.link_bytes_per_s), bool(measured.link_seconds))
+        yield _link(assumed_link_rate(measured, hardware.link_bytes_per_s), bool(measured.link_seconds))
     if calibration.method == "aligned":
         yield "The script's ops change with the batch size, so its memory is less certain."
     if calibration.settings.get(BUDGET, "None") != "None":
@@ -163,6 +172,6 @@ def _link(wire_bytes_per_s: float | None, is_measured: bool) -> str:
         )
     unmeasured = "" if is_measured else " With one GPU, no sync could be timed; --link sets the speed."
     return (
-        f"Each rank has a wire of {format_rate(wire_bytes_per_s)} each way, {speed.PAYLOAD_SHARE:.0%} of it "
-        f"payload, with {speed.HOP_S * 1e6:g} microseconds a hop.{unmeasured}"
+        f"Each rank has a wire of {format_rate(wire_bytes_per_s)} each way, {PAYLOAD_SHARE:.0%} of it "
+        f"payload, with {HOP_S * 1e6:g} microseconds a hop.{unmeasured}"
     )

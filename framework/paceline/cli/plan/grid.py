@@ -1,4 +1,4 @@
-"""Overrides in Hydra's sweep syntax, parted into those that need a trial and those that do not."""
+"""Parses overrides in Hydra's sweep syntax into a grid, and groups its points by the trial they need."""
 
 import itertools
 import math
@@ -13,19 +13,21 @@ from hydra.errors import HydraException
 from paceline.autotune.calibration import LARGEST_BATCH
 from paceline.config import Config
 from paceline.errors import ConfigError
-from paceline.hydra.arguments import readable
+from paceline.hydra.overrides import quote_override
 from paceline.settings import AUTO, check_integer, find_choice
 from paceline.sync.rule import SyncRule, rules_by_name
 from paceline.sync.rules import Average, Diloco
 
 BATCH, RULE, PERIOD = "data.batch_size", "sync", "sync.every"
-MOST_TRIALS, MOST_CHOICES = 32, 1000
+MAX_TRIALS, MAX_POINTS = 32, 1000
 
-# Each key's value, as it is written on a command line.
-Choice = dict[str, str]
+# One value for each key, as it is written on a command line.
+GridPoint = dict[str, str]
 
 
-class Axis(NamedTuple):
+class GridAxis(NamedTuple):
+    """A config key and the values that the grid gives it."""
+
     key: str
     # Hydra's +, ++ or ~, which a command line must keep.
     prefix: str
@@ -33,33 +35,35 @@ class Axis(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """What one calibration is made for."""
+    """The points that share one calibration, since they differ only in batch size and sync settings."""
 
     # The values that tell it from the other variants.
-    label: Choice
+    label: GridPoint
     overrides: list[str]
-    choices: list[Choice]
+    points: list[GridPoint]
 
 
 @dataclass(frozen=True)
 class Grid:
-    axes: dict[str, Axis]
+    """Every combination of the overrides' values."""
+
+    axes: dict[str, GridAxis]
 
     @classmethod
     def parse(cls, overrides: Sequence[str]) -> Self:
-        """Refuses all that can be refused before a trial has run."""
+        """Build the grid, and refuse all that can be refused before a trial has run."""
         grid = cls({axis.key: axis for axis in map(_axis, overrides)})
-        if (count := math.prod(len(axis.values) for axis in grid.axes.values())) > MOST_CHOICES:
-            raise ConfigError(f"The grid has {count:,} points, above {MOST_CHOICES:,}. Give fewer values.")
-        if len(variants := grid.variants()) > MOST_TRIALS:
+        if (count := math.prod(len(axis.values) for axis in grid.axes.values())) > MAX_POINTS:
+            raise ConfigError(f"The grid has {count:,} points, above {MAX_POINTS:,}. Give fewer values.")
+        if len(variants := grid.variants()) > MAX_TRIALS:
             raise ConfigError(
-                f"The grid needs {len(variants)} calibrations, above {MOST_TRIALS}. "
+                f"The grid needs {len(variants)} calibrations, above {MAX_TRIALS}. "
                 f"Give fewer values for keys other than {BATCH} and sync.*."
             )
         grid.batch_sizes()
-        for choice in (choice for variant in variants for choice in variant.choices):
+        for point in (point for variant in variants for point in variant.points):
             # With no rule given, only the script's config can say which keys there are, or the period.
-            rule_of(choice if RULE in choice else _common(choice), {PERIOD: AUTO})
+            rule_of(point if RULE in point else _common(point), {PERIOD: AUTO})
         return grid
 
     @property
@@ -72,44 +76,48 @@ class Grid:
 
     def variants(self) -> list[Variant]:
         found: dict[tuple[str, ...], Variant] = {}
-        for choice in combinations({key: axis.values for key, axis in self.axes.items()}):
-            tried = {key: value for key, value in choice.items() if _needs_trial(key, value)}
+        for point in combinations({key: axis.values for key, axis in self.axes.items()}):
+            tried = {key: value for key, value in point.items() if _needs_trial(key, value)}
             label = {key: value for key, value in tried.items() if len(self.axes[key].values) > 1}
             overrides = self.words(tried)
             variant = found.setdefault(tuple(overrides), Variant(label, overrides, []))
-            variant.choices.append(choice)
+            variant.points.append(point)
         return list(found.values())
 
-    def words(self, choice: Choice) -> list[str]:
+    def words(self, point: GridPoint) -> list[str]:
+        """Write a point as command-line overrides."""
         prefixes = {key: axis.prefix for key, axis in self.axes.items()}
         return [
             prefixes.get(key, "") + key + ("" if prefixes.get(key) == "~" and not value else f"={value}")
-            for key, value in choice.items()
+            for key, value in point.items()
         ]
 
 
-def combinations(values: Mapping[str, Sequence[str]]) -> Iterator[Choice]:
+def combinations(values: Mapping[str, Sequence[str]]) -> Iterator[GridPoint]:
     return (dict(zip(values, picked, strict=True)) for picked in itertools.product(*values.values()))
 
 
-def rule_name(choice: Choice, settings: Mapping[str, str]) -> str:
-    return choice.get(RULE) or settings.get("sync.name", Average.name)
+def rule_name(point: GridPoint, settings: Mapping[str, str]) -> str:
+    return point.get(RULE) or settings.get("sync.name", Average.name)
 
 
-def rule_of(choice: Choice, settings: Mapping[str, str]) -> SyncRule:
-    """DiLoCo, the dearest built-in rule, stands in for one that only the user's script defines."""
-    name = rule_name(choice, settings)
+def rule_of(point: GridPoint, settings: Mapping[str, str]) -> SyncRule:
+    """Build the sync rule of a point, over the script's own `settings`.
+
+    DiLoCo, the most costly built-in rule, stands in for one that only the user's script defines.
+    """
+    name = rule_name(point, settings)
     if name not in rules_by_name():
-        return _rule_named(Diloco.name, _common({**settings, **choice}))
+        return _rule_named(Diloco.name, _common({**settings, **point}))
     if name == settings.get("sync.name"):
-        return _rule_named(name, {**settings, **choice})
+        return _rule_named(name, {**settings, **point})
     # What the script's config sets carries over to another rule, if that can take it.
     own = rules_by_name().get(settings.get("sync.name", ""), SyncRule)
     changed = {k: v for k, v in _common(settings).items() if v != str(getattr(own, k.removeprefix("sync.")))}
     try:
-        return _rule_named(name, changed | choice)
+        return _rule_named(name, changed | point)
     except ConfigError:
-        return _rule_named(name, choice)
+        return _rule_named(name, point)
 
 
 def _rule_named(name: str, keys: Mapping[str, str]) -> SyncRule:
@@ -119,8 +127,8 @@ def _rule_named(name: str, keys: Mapping[str, str]) -> SyncRule:
     return Config(sync=values | {"name": name}).sync  # type: ignore[arg-type]
 
 
-def _common(keys: Mapping[str, str]) -> Choice:
-    """The keys that every rule has."""
+def _common(keys: Mapping[str, str]) -> GridPoint:
+    """Keep only the keys that every rule has."""
     return {key: keys[key] for each in fields(SyncRule) if (key := f"sync.{each.name}") in keys}
 
 
@@ -133,18 +141,18 @@ def _typed(text: str) -> object:
 
 def _needs_trial(key: str, value: str) -> bool:
     if key == RULE:
-        # Only the script can tell a rule of its own from a slip of the pen.
+        # Only the script can tell a rule of its own from a typo.
         return value not in rules_by_name()
     return key != BATCH and not key.startswith("sync.")
 
 
-def _axis(text: str) -> Axis:
+def _axis(text: str) -> GridAxis:
     try:
-        override = OverridesParser.create().parse_override(line := readable(text))
+        override = OverridesParser.create().parse_override(line := quote_override(text))
         if not override.is_sweep_override():
             values = [line.partition("=")[2]]
         else:
-            values = list(itertools.islice(override.sweep_string_iterator(), MOST_CHOICES + 1))
+            values = list(itertools.islice(override.sweep_string_iterator(), MAX_POINTS + 1))
     except (HydraException, ValueError):
         values = []
     if not values:
@@ -155,4 +163,4 @@ def _axis(text: str) -> Axis:
     key = written.lstrip("+~")
     names = rules_by_name() if key == RULE else [AUTO] if key in (BATCH, PERIOD) else []
     values = [find_choice(value, names) or value for value in values]
-    return Axis(key, written.removesuffix(key), list(dict.fromkeys(values)))
+    return GridAxis(key, written.removesuffix(key), list(dict.fromkeys(values)))

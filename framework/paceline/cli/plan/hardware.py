@@ -1,4 +1,4 @@
-"""The machines that a plan is for, as its options describe them."""
+"""Parses the options that describe the machines that a plan is for."""
 
 import math
 import re
@@ -8,15 +8,15 @@ from typing import Self
 from paceline.errors import ConfigError
 from paceline.settings import check_integer, parse_size
 
-MOST_RANKS = 1024
-DEFAULT_WORLD_SIZES = (1, 2, 8, 64, MOST_RANKS)
+MAX_RANKS = 1024
+DEFAULT_WORLD_SIZES = (1, 2, 8, 64, MAX_RANKS)
 
 _RATE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(bit(?:/s)?|b/s|bps)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What is None is taken from the machine that was measured."""
+    """The machines to plan for. A field that is None is taken from the machine that was measured."""
 
     world_sizes: tuple[int, ...] | None = None
     device_bytes: int | None = None
@@ -37,7 +37,7 @@ def format_rate(bytes_per_s: float) -> str:
 
 
 def _world_sizes(text: str) -> tuple[int, ...]:
-    return tuple(sorted({check_integer("--world-size", word, 1, MOST_RANKS) for word in text.split(",")}))
+    return tuple(sorted({check_integer("--world-size", word, 1, MAX_RANKS) for word in text.split(",")}))
 
 
 def _device_bytes(text: str) -> int:

@@ -1,4 +1,4 @@
-"""One rank that times syncs: torchrun -m paceline.cli.plan.link_worker FOLDER DEVICE BYTES TENSORS."""
+"""Runs one of the two ranks that time syncs: torchrun -m THIS_MODULE FOLDER DEVICE BYTES TENSORS."""
 
 import faulthandler
 import json
@@ -22,6 +22,7 @@ _SYNCS = 5
 
 
 def time_syncs(folder: Path, device: str, size_bytes: int, tensors: int) -> None:
+    """Time each rule on each transport with a dummy model. Rank 0 writes the seconds into `folder`."""
     launch = Launch.read()
     store = dist.FileStore(str(folder / "store"), launch.size)
     dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size)
@@ -32,14 +33,17 @@ def time_syncs(folder: Path, device: str, size_bytes: int, tensors: int) -> None
             # Under sync=gradient the period is that of the buffers, which cost little.
             rule = rules_by_name()[name](every=1000 if name == "gradient" else 1, transport=transport)
             with Run(Config(run_dir=folder / f"{transport}-{name}", device=device, sync=rule)) as run:
-                seconds.setdefault(transport, {})[name] = _iteration_seconds(run, model, name == "gradient")
+                seconds.setdefault(transport, {})[name] = _step_seconds(run, model, name == "gradient")
     if launch.rank == 0:
         (folder / LINK_FILE).write_text(json.dumps(seconds))
     dist.destroy_process_group()
 
 
-def _iteration_seconds(run: Run, model: nn.Module, syncs_gradients: bool) -> float:
-    """Whole iterations are timed, since ranks also meet and keep records at each sync."""
+def _step_seconds(run: Run, model: nn.Module, syncs_gradients: bool) -> float:
+    """Return the median seconds of a step that only syncs.
+
+    Whole steps are timed, since ranks also coordinate and keep records at each sync.
+    """
     optimizer = torch.optim.SGD(model.to(run.device).parameters(), lr=0.0)
     run.attach(model, optimizer)
     for parameter in model.parameters():

@@ -1,4 +1,4 @@
-"""Measures a script's step and link, or reads what an earlier plan saved."""
+"""Measures a script's step and the link between ranks, or reads what an earlier plan saved."""
 
 import functools
 import hashlib
@@ -39,6 +39,8 @@ LinkSeconds = dict[str, dict[str, float]]
 
 @dataclass(frozen=True)
 class Measurement:
+    """All that was measured for one variant of a script, as calibration-*.json holds it."""
+
     # The script and its arguments.
     command: list[str]
     calibration: Calibration
@@ -54,16 +56,16 @@ class Measurement:
         return self.calibration.device.partition(":")[0]
 
 
-class Bench:
-    """Keeps one file in `folder` for each script and set of arguments."""
+class MeasurementCache:
+    """Measures on demand, and keeps one file in `folder` for each script and set of arguments."""
 
     def __init__(self, script: Path, folder: Path, timed_sizes: Sequence[int], fresh: bool) -> None:
         self._script, self._folder, self._timed_sizes, self._fresh = script, folder, timed_sizes, fresh
         self._threads = os.environ.get("OMP_NUM_THREADS", "1")
         self._time_link = functools.cache(time_link)
 
-    def measurement(self, arguments: Sequence[str]) -> Measurement:
-        """Raises TrialFailed if the script does."""
+    def get(self, arguments: Sequence[str]) -> Measurement:
+        """Return the saved measurement, or make and save one. Raises TrialFailed if the script fails."""
         command = [str(self._script), *arguments]
         identity = self._script.read_bytes() + json.dumps([self._script.name, *arguments]).encode()
         path = self._folder / f"calibration-{hashlib.sha256(identity).hexdigest()[:12]}.json"
@@ -90,7 +92,10 @@ class Bench:
         )
 
     def _time_together(self, command: list[str], path: Path) -> Timings:
-        """CPU ranks share caches and memory bandwidth, and the slower one sets the pace."""
+        """Time the step in two processes at once.
+
+        CPU ranks share caches and memory bandwidth, and the slower one sets the speed.
+        """
         _say("Measuring it beside a second rank")
         logs = [path.with_suffix(f".rank{rank}.log") for rank in range(2)]
         try:
@@ -124,7 +129,10 @@ def _say(line: str) -> None:
 
 
 def time_link(device_type: str, trained_bytes: int, trained_tensors: int) -> LinkSeconds:
-    """Empty where the machine has one GPU, and so no link."""
+    """Time Paceline's own syncs on two local ranks, over loopback, for a model of this size.
+
+    The result is empty where the machine has one GPU, and so no link.
+    """
     if device_type == "cuda" and torch.cuda.device_count() < 2:
         return {}
     scale = max(1.0, trained_bytes / _MAX_LINK_BYTES)

@@ -1,37 +1,56 @@
-"""Memory and speed at each point of the grid."""
+"""Predicts memory and speed at each point of the grid.
 
+A step's time is its measured compute, plus a sync that was measured or that crosses an assumed wire.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from statistics import NormalDist
+
+import numpy as np
 
 from paceline.autotune import finder
 from paceline.autotune.tradeoffs import Tradeoffs
-from paceline.cli.plan import speed
 from paceline.cli.plan.grid import (
     BATCH,
     PERIOD,
     RULE,
-    Choice,
     Grid,
+    GridPoint,
     Variant,
     combinations,
     rule_name,
     rule_of,
 )
 from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
-from paceline.cli.plan.measurement import Measurement
+from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.memory.config import MemoryConfig
 from paceline.records import budget
 from paceline.sync import footprint
-from paceline.sync.rules import Gradient, NoSync
+from paceline.sync.period import smallest_period
+from paceline.sync.rule import SyncRule, fragments_of
+from paceline.sync.rules import Diloco, Gradient, NoSync
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
+
+# TCP's payload in an Ethernet frame of the usual size.
+PAYLOAD_SHARE = 1448 / 1514
+HOP_S = 50e-6
+# Where there is neither a second GPU to measure with, nor --link.
+FALLBACK_BYTES_PER_S = 100e9 / 8
+_SENT_SHARES = {"none": 1.0, "bf16": 0.5, "int8": 33 / 128, "int3": 14 / 144}
+# The share of a step behind which gradients travel, and of a sync that no overlap hides.
+_BACKWARD_SHARE, _NEVER_HIDDEN = 1 / 3, 1 / 16
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The memory and speed of one grid point at one world size."""
+
     # The overrides that give it.
-    choice: Choice
+    point: GridPoint
     world_size: int
     batch_size: int
     micro_batch_size: int | None
@@ -53,7 +72,7 @@ class Prediction:
 class Forecast:
     """The predictions that one calibration gives."""
 
-    label: Choice
+    label: GridPoint
     measured: Measurement
     capacity_bytes: int
     predictions: list[Prediction]
@@ -62,16 +81,17 @@ class Forecast:
 
 
 def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hardware) -> Forecast:
-    choices = variant.choices if grid.has_sweep else _default_choices(variant.choices[0], measured)
+    """Predict each of a variant's points at each world size."""
+    points = variant.points if grid.has_sweep else _default_points(variant.points[0], measured)
     capacity = _capacity_bytes(measured, hardware.device_bytes)
     predictions, seen, tradeoffs = [], set(), Tradeoffs(measured.calibration)
     for ranks in hardware.world_sizes or DEFAULT_WORLD_SIZES:
-        for choice in choices:
-            each = predict(measured, choice, ranks, capacity, hardware, tradeoffs)
+        for point in points:
+            each = predict(measured, point, ranks, capacity, hardware, tradeoffs)
             # One rank never syncs, and gradients have no period, so some points are the same.
             figures = (each.batch_size, each.period, each.peak_allocated_bytes, each.samples_per_second)
-            if (point := (ranks, ranks > 1 and each.rule, *figures)) not in seen:
-                seen.add(point)
+            if (key := (ranks, ranks > 1 and each.rule, *figures)) not in seen:
+                seen.add(key)
                 predictions.append(each)
     largest, curve = max(predictions, key=lambda each: each.micro_batch_size or each.batch_size), None
     if measured.calibration.passes:
@@ -83,14 +103,15 @@ def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hard
 
 def predict(
     measured: Measurement,
-    choice: Choice,
+    point: GridPoint,
     ranks: int,
     capacity_bytes: int,
     hardware: Hardware,
     tradeoffs: Tradeoffs,
 ) -> Prediction:
+    """Predict one point at one world size."""
     calibration, settings = measured.calibration, measured.calibration.settings
-    rule = rule_of(choice, settings)
+    rule = rule_of(point, settings)
     rule.pull(ranks)
     sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
     communicator_bytes = footprint.communicator_bytes(
@@ -101,7 +122,7 @@ def predict(
     budget_bytes = _budget_bytes(measured, capacity_bytes)
     if budget_bytes is not None and (budget_bytes := budget_bytes - sync_bytes) <= room_bytes:
         largest = partial(tradeoffs.largest, budget_bytes)
-    batch_size, micro_batch_size = _sizes(measured, choice, ranks, largest)
+    batch_size, micro_batch_size = _sizes(measured, point, ranks, largest)
     peak_bytes, slowdown = calibration.peak_bytes(batch_size, micro_batch_size), 1.0
     fits = calibration.fits(room_bytes, batch_size, micro_batch_size)
     if budget_bytes is not None and peak_bytes > budget_bytes:
@@ -109,37 +130,37 @@ def predict(
         fits = peak_bytes <= min(budget_bytes, room_bytes)
         slowdown += tradeoffs.extra_time(batch_size, micro_batch_size, budget_bytes)
     allocated_bytes = peak_bytes + sync_bytes
-    step_s = slowdown * speed.compute_seconds(measured, batch_size, ranks)
-    sync_s = speed.sync_seconds(measured, rule, ranks, hardware.link_bytes_per_s, step_s)
-    period = speed.period_of(rule, sync_s, step_s)
-    step_s = step_s * (1 + speed.waiting_share(measured, rule, ranks, period)) + sync_s / period
+    step_s = slowdown * compute_seconds(measured, batch_size, ranks)
+    sync_s = sync_seconds(measured, rule, ranks, hardware.link_bytes_per_s, step_s)
+    period = period_of(rule, sync_s, step_s)
+    step_s = step_s * (1 + waiting_share(measured, rule, ranks, period)) + sync_s / period
     syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
     return Prediction(
-        choice=choice,
+        point=point,
         world_size=ranks,
         batch_size=batch_size,
         micro_batch_size=micro_batch_size,
-        rule=rule_name(choice, settings),
+        rule=rule_name(point, settings),
         period=period if syncs else None,
         peak_allocated_bytes=allocated_bytes,
         peak_process_bytes=allocated_bytes + calibration.outside_bytes + communicator_bytes,
         usable_bytes=max(0, room_bytes) + sync_bytes,
         fits=fits,
         samples_per_second=ranks * batch_size / step_s,
-        efficiency=slowdown * speed.compute_seconds(measured, batch_size, 1) / step_s,
+        efficiency=slowdown * compute_seconds(measured, batch_size, 1) / step_s,
         is_timed=min(timed) <= batch_size <= max(timed),
     )
 
 
 def _sizes(
-    measured: Measurement, choice: Choice, ranks: int, largest: Callable[[int | None, int], int]
+    measured: Measurement, point: GridPoint, ranks: int, largest: Callable[[int | None, int], int]
 ) -> tuple[int, int | None]:
-    """The batch and the micro-batch, with `auto` resolved."""
+    """Return the batch and micro-batch sizes, with `auto` resolved."""
     calibration = measured.calibration
-    if choice.get(BATCH, calibration.settings.get(BATCH)) == "auto":
+    if point.get(BATCH, calibration.settings.get(BATCH)) == "auto":
         batch_size = max(1, largest(None, calibration.most_batch(ranks)))
     else:
-        batch_size = int(float(choice.get(BATCH, calibration.first_batch)))
+        batch_size = int(float(point.get(BATCH, calibration.first_batch)))
     split = calibration.settings.get(MICRO_BATCH, "")
     if split == "auto":
         return batch_size, max(1, largest(batch_size, batch_size))
@@ -147,7 +168,7 @@ def _sizes(
 
 
 def _budget_bytes(measured: Measurement, capacity_bytes: int) -> int | None:
-    """None also where the script's passes could not be traced."""
+    """Return memory.budget, or None if it is unset or the script's passes could not be traced."""
     setting = measured.calibration.settings.get(BUDGET, "None")
     if setting == "None" or not measured.calibration.passes:
         return None
@@ -155,6 +176,7 @@ def _budget_bytes(measured: Measurement, capacity_bytes: int) -> int | None:
 
 
 def _capacity_bytes(measured: Measurement, device_bytes: int | None) -> int:
+    """Return the memory that a rank may use: the device's, or memory.limit if that is less."""
     if device_bytes is None:
         return measured.calibration.capacity_bytes
     limit = measured.calibration.settings.get("memory.limit", "None")
@@ -162,17 +184,92 @@ def _capacity_bytes(measured: Measurement, device_bytes: int | None) -> int:
     return min(device_bytes, limit_bytes or device_bytes)
 
 
-def _default_choices(given: Choice, measured: Measurement) -> list[Choice]:
-    """The config beside a larger batch, a longer period, and gradient sync. What is given stays fixed."""
+def _default_points(given: GridPoint, measured: Measurement) -> list[GridPoint]:
+    """Make a grid for a plan with no axis: the config, a larger batch, a longer period, gradient sync.
+
+    What is given stays fixed.
+    """
     calibration = measured.calibration
     own, rule = calibration.first_batch, rule_of(given, calibration.settings)
     larger = [size for size, _ in sorted(calibration.step_seconds) if size >= 2 * own][:1]
     axes = {BATCH: [str(size) for size in (own, *larger)]}
     if not isinstance(rule, Gradient | NoSync) and isinstance(rule.every, int):
         axes[PERIOD] = [str(rule.every), str(10 * rule.every)]
-    choices = list(combinations(axes | {key: [value] for key, value in given.items()}))
+    points = list(combinations(axes | {key: [value] for key, value in given.items()}))
     if not any(key.partition(".")[0] == RULE for key in given):
-        choices += combinations(
+        points += combinations(
             {BATCH: axes[BATCH], RULE: [Gradient.name]} | {k: [v] for k, v in given.items()}
         )
-    return choices
+    return points
+
+
+def interpolate(timings: Timings, batch_size: int) -> float:
+    """Estimate a step's seconds at this batch size.
+
+    Beyond the timed sizes, a larger batch is no more efficient, and a smaller one no quicker.
+    """
+    sizes, seconds = zip(*sorted(dict(timings).items()), strict=True)
+    return float(np.interp(batch_size, sizes, seconds) * max(1, batch_size / sizes[-1]))
+
+
+def compute_seconds(measured: Measurement, batch_size: int, ranks: int) -> float:
+    """Estimate a step's seconds with data loading, and without syncs."""
+    calibration = measured.calibration
+    timings = (ranks > 1 and measured.busy_step_seconds) or calibration.step_seconds
+    step_s, load_s = interpolate(timings, batch_size), calibration.load_seconds * batch_size
+    workers = int(calibration.settings.get("data.num_workers", 0))
+    return max(step_s, load_s / workers) if workers else step_s + load_s
+
+
+def period_of(rule: SyncRule, sync_s: float, step_s: float) -> int:
+    """Return the steps between syncs of the whole model. The gradient rule's `every` is only for buffers."""
+    if isinstance(rule, Gradient):
+        return 1
+    return rule.every if isinstance(rule.every, int) else smallest_period(rule, sync_s, step_s)
+
+
+def waiting_share(measured: Measurement, rule: SyncRule, ranks: int, period: int) -> float:
+    """Estimate the wait for the slowest rank at each sync, as a share of the compute."""
+    if isinstance(rule, NoSync) or rule.asynchronous:
+        return 0.0
+    # Blom's estimate of the largest among that many normal draws.
+    deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
+    return deviations * measured.calibration.step_spread / math.sqrt(period / fragments_of(rule))
+
+
+def assumed_link_rate(measured: Measurement, link_bytes_per_s: float | None) -> float | None:
+    """Return the wire's bytes per second, or None where the measured syncs stand alone."""
+    return link_bytes_per_s or (None if measured.link_seconds else FALLBACK_BYTES_PER_S)
+
+
+def sync_seconds(
+    measured: Measurement, rule: SyncRule, ranks: int, link_bytes_per_s: float | None, step_s: float
+) -> float:
+    """Estimate the time for which one sync of the whole model holds training up."""
+    if ranks == 1 or isinstance(rule, NoSync):
+        return 0.0
+    calibration, wire = measured.calibration, assumed_link_rate(measured, link_bytes_per_s)
+    is_gradient = isinstance(rule, Gradient)
+    # Each rank sends this many copies of the model, as in a ring. It is 1 on the two ranks that were timed.
+    copies = 2 * (ranks - 1) / ranks
+    moments = 0.0
+    if rule.optimizer_state == "average" and not is_gradient:
+        moments = calibration.optimizer_bytes / max(1, calibration.trained_bytes)
+    seconds = 0.0
+    if link := measured.link_seconds:
+        timed = link.get("collective" if wire else rule.transport, link["auto"])
+        state_s = max(0.0, timed["diloco"] - timed["average"]) * len(rule.state) / len(Diloco.state)
+        seconds = copies * (1 + moments) * (timed["gradient"] if is_gradient else timed["average"] + state_s)
+    if wire:
+        # Slices are pipelined, so the host works while the wire does.
+        sent_bytes = copies * (_SENT_SHARES[rule.compress] + moments) * calibration.trained_bytes
+        seconds = max(seconds, sent_bytes / (wire * PAYLOAD_SHARE)) + 2 * math.ceil(math.log2(ranks)) * HOP_S
+    # Where the processor itself moves the bytes, there is nothing to hide them behind.
+    if not wire and measured.device_type == "cpu":
+        return seconds
+    if is_gradient:
+        return max(seconds - _BACKWARD_SHARE * step_s, _NEVER_HIDDEN * seconds)
+    if rule.offload and measured.device_type == "cuda":
+        return seconds
+    hidden_s = min(seconds / (1 + moments), fragments_of(rule) * rule.overlap_steps * step_s)
+    return max(seconds - hidden_s, _NEVER_HIDDEN * seconds)

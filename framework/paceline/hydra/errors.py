@@ -1,4 +1,4 @@
-"""Says what is wrong with a config, and what was probably meant."""
+"""Turns Hydra's errors into messages that say what is wrong, and what was probably meant."""
 
 import glob
 import itertools
@@ -15,30 +15,30 @@ from yaml import YAMLError
 
 from paceline.config import Config, flatten, to_mapping
 from paceline.errors import ConfigError
-from paceline.hydra.arguments import quoted
+from paceline.hydra.overrides import quoted
 from paceline.settings import COMMA_ADVICE, find_choice, nearest, suggest
 from paceline.sync.rule import rules_by_name
 
 # A group needs less, because the name inside it matches too.
-_NAME_LIKENESS, _GROUP_LIKENESS = 0.8, 0.75
+_NAME_SIMILARITY, _GROUP_SIMILARITY = 0.8, 0.75
 # Hydra raises a plain ValueError with it.
 _NOT_A_NAME = "Config group override must be"
 
 
-def is_about_the_config(error: Exception) -> bool:
+def is_config_error(error: Exception) -> bool:
     kinds = (HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
     return isinstance(error, kinds) or str(error).startswith(_NOT_A_NAME)
 
 
 def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
-    """Hydra tells most of its errors apart only by their text."""
+    """Return a ConfigError with the cause and the fix. Most of Hydra's errors differ only in their text."""
     text = str(error).partition("Config search path:")[0].strip()
     if isinstance(error, MissingMandatoryValue):
         return ConfigError(f"{error.full_key} has no value. Give one, as in {error.full_key}=VALUE.")
     if isinstance(error, OverrideParseException):
-        return ConfigError(_unreadable(error.override, arguments, text))
+        return ConfigError(_unparsable_message(error.override, arguments, text))
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        return ConfigError(_not_found(error, error.missing_cfg_file.removesuffix(".yaml")))
+        return ConfigError(_not_found_message(error, error.missing_cfg_file.removesuffix(".yaml")))
     if text.startswith(_NOT_A_NAME):
         return ConfigError(
             "A group's choice is a name, and not null, a number or a flag. For no sync, write sync=none."
@@ -50,7 +50,7 @@ def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
             f"--multirun. For a list, write {key}=[A,B], and for text, \"{key}='A,B'\"."
         )
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", text):
-        return ConfigError(_unknown_key(unknown[1], _keys_around(error.__cause__)))
+        return ConfigError(_unknown_key_message(unknown[1], _known_keys(error.__cause__)))
     if (group := re.search(r"Could not override '([^']+)'\. No match", text)) and nearest(group[1], ["sync"]):
         text = f"{text.splitlines()[0]} Did you mean sync?"
     cause = f" ({error.__cause__})" if isinstance(error.__cause__, OmegaConfBaseException) else ""
@@ -58,36 +58,39 @@ def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
 
 
 def check_own_keys(mapping: Mapping[str, Any]) -> Iterator[str]:
-    """Refuse a user's key that can only be a slip for Paceline's, and yield a warning if it may be one."""
+    """Refuse a user's key that must be a misspelling of Paceline's, and yield a warning if it may be."""
     defaults = to_mapping(Config())
     ours, given = flatten(defaults), flatten(mapping)
     for key, value in flatten({key: value for key, value in mapping.items() if key != "sync"}).items():
         if key in mapping and "." in key and key.partition(".")[0] in defaults:
             group, _, name = key.partition(".")
             raise ConfigError(f"A file cannot join keys with a dot. Write `{group}: {{{name}: {value}}}`.")
-        meant = None if key in ours else find_choice(key, ours) or _slip_for(key, ours)
+        meant = None if key in ours else find_choice(key, ours) or _intended_key(key, ours)
         # With both set, as data.patch_size and data.batch_size may be, the user knows the difference.
-        if meant and given.get(meant, ours[meant]) == ours[meant] and _suits(meant, value):
-            # A mere likeness proves nothing: data.patch_size and `speed` are as near as any slip.
+        if meant and given.get(meant, ours[meant]) == ours[meant] and _is_valid_for(meant, value):
+            # Similarity alone proves nothing: data.patch_size and `speed` are as near as any typo.
             if find_choice(key, ours):
                 raise ConfigError(f"{key} is not a key of Paceline's. Did you mean {meant}?")
             yield f"{key} is taken for a key of your own, which Paceline ignores. Did you mean {meant}?"
 
 
-def _slip_for(key: str, ours: Mapping[str, Any]) -> str | None:
-    """One part of the dotted key is nearly the same and any other is the same, or _ stands for the dot."""
+def _intended_key(key: str, ours: Mapping[str, Any]) -> str | None:
+    """Return the key of Paceline's that `key` may be a misspelling of.
+
+    One part of the dotted key is nearly the same and any other is the same, or _ stands for the dot.
+    """
     group, _, name = key.rpartition(".")
     for known in ours:
         known_group, _, known_name = known.rpartition(".")
-        is_in_like_group = name == known_name and group and nearest(group, [known_group], _GROUP_LIKENESS)
+        is_in_like_group = name == known_name and group and nearest(group, [known_group], _GROUP_SIMILARITY)
         if is_in_like_group or key == f"{known_group}_{known_name}":
             return known
     siblings = [known.rpartition(".")[2] for known in ours if known.rpartition(".")[0] == group]
-    near = nearest(name, siblings, _NAME_LIKENESS)
+    near = nearest(name, siblings, _NAME_SIMILARITY)
     return near and f"{group}.{near}".removeprefix(".")
 
 
-def _suits(key: str, value: object) -> bool:
+def _is_valid_for(key: str, value: object) -> bool:
     group, _, name = key.rpartition(".")
     # Patience alone is refused, for want of a metric.
     values = {name: value} | ({"metric": "any"} if key == "stop.patience" else {})
@@ -98,7 +101,7 @@ def _suits(key: str, value: object) -> bool:
     return True
 
 
-def _unreadable(override: str, arguments: Sequence[str], cause: str) -> str:
+def _unparsable_message(override: str, arguments: Sequence[str], cause: str) -> str:
     key, equals, value = override.partition("=")
     if not equals or not key:
         before = arguments[arguments.index(override) - 1] if override in arguments[1:] else "-"
@@ -112,7 +115,7 @@ def _unreadable(override: str, arguments: Sequence[str], cause: str) -> str:
     return f"{override} cannot be read. If the value is text, write {as_text}. Hydra says: {cause}"
 
 
-def _not_found(error: MissingConfigException, wanted: str) -> str:
+def _not_found_message(error: MissingConfigException, wanted: str) -> str:
     group, _, name = wanted.rpartition("/")
     if error.options:
         kind = "a rule" if group == "sync" else "a choice"
@@ -127,10 +130,10 @@ def _not_found(error: MissingConfigException, wanted: str) -> str:
     return f"There is no config {wanted} in {place}. {advice}"
 
 
-def _unknown_key(key: str, known: Sequence[str]) -> str:
+def _unknown_key_message(key: str, known: Sequence[str]) -> str:
     if key.partition(".")[0] == "sync":
         return f"{key} is not a key of this sync rule. {_rule_advice(key)}"
-    # The right name in the wrong group, or in none, comes before a likeness.
+    # The right name in the wrong group, or in none, comes before a similar name.
     name = key.rpartition(".")[2]
     misplaced = [each for each in known if each.rpartition(".")[2] == name]
     meant = " or ".join(misplaced) or nearest(key, known)
@@ -138,8 +141,8 @@ def _unknown_key(key: str, known: Sequence[str]) -> str:
     return f"{key} is not a key of the config. {advice} To add a key of your own, write +{key}=..."
 
 
-def _keys_around(cause: BaseException | None) -> list[str]:
-    """Every key and group of the config that refused an override. Only OmegaConf's error still holds it."""
+def _known_keys(cause: BaseException | None) -> list[str]:
+    """List every key and group of the config that refused an override. Only OmegaConf's error has it."""
     node = getattr(cause, "parent_node", None)
     mapping = to_mapping(Config()) if node is None else cast(Any, OmegaConf.to_container(node._get_root()))
     keys = list(flatten({key: value for key, value in mapping.items() if key != "hydra"}))

@@ -1,21 +1,31 @@
-"""`paceline compare`: several runs' figures, and the settings in which they differ."""
+"""Sets several runs' figures side by side for `paceline compare`, with the settings that differ."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
-from paceline.records.files import json_text
+import yaml
+
+from paceline.errors import PacelineError
+from paceline.records.files import damaged, json_text
 from paceline.records.folder import CONFIG_FILE
 from paceline.records.memory import ITEMS
-from paceline.report import sheets, wording
+from paceline.report import tables, wording
 from paceline.report.assembly import RunRecord
 from paceline.report.exports import csv_text, markdown_table, markdown_text
-from paceline.report.saved_config import Value, read_config
-from paceline.report.sheets import Row, Sheet
+from paceline.report.tables import Table, TableRow
+from paceline.settings import KiB, format_bytes
 
 _RUN_KEYS = ("status", "world_size", "steps", "samples", "syncs", "batch_size", "micro_batch_size")
 _SPEED_KEYS = ("samples_per_second", "steady_samples_per_second", "speedup")
 
+
+MAX_CONFIG_BYTES = 256 * KiB
+_MAX_DEPTH = 32
+
+Value = str | float | None
 Section = dict[str, list[Value]]
 
 
@@ -35,7 +45,9 @@ _STYLES: dict[str, tuple[str, Callable[[Any], str], bool]] = {
 
 
 @dataclass(frozen=True)
-class SideBySide:
+class Comparison:
+    """Several runs' figures, by section, in each form that they are printed in."""
+
     names: list[str]
     # In each section, a figure's name and its value in each run.
     sections: dict[str, Section]
@@ -43,7 +55,7 @@ class SideBySide:
 
     @classmethod
     def of(cls, runs: list[RunRecord]) -> Self:
-        configs = [read_config(run.dir) for run in runs]
+        configs = [read_saved_config(run.dir) for run in runs]
         notes = [
             f"{run.dir} has no {CONFIG_FILE}, so settings are not compared."
             for run, config in zip(runs, configs, strict=True)
@@ -53,7 +65,7 @@ class SideBySide:
         # The folders head the columns already.
         differing = {k: each for k, each in settings.items() if len(set(each)) > 1 and k != "run_dir"}
         for run in runs:
-            notes += [f"{run.dir}: {gap}" for gap in wording.gaps(run)]
+            notes += [f"{run.dir}: {caveat}" for caveat in wording.caveats(run)]
             notes += [f"{run.dir}: {n.heading}: {n.message}" for n in wording.notices(run) if n.is_fatal]
         sections = {
             "run": _gather([_outcome(run) for run in runs]),
@@ -65,20 +77,20 @@ class SideBySide:
         }
         return cls([str(run.dir) for run in runs], sections, [wording.printable(note) for note in notes])
 
-    def sheet(self) -> Sheet:
+    def table(self) -> Table:
         is_pair = len(self.names) == 2
-        sheet = Sheet(["", *map(wording.short_name, self.names), *["change"] * is_pair])
+        table = Table(["", *map(wording.short_name, self.names), *["change"] * is_pair])
         for key, section in self.sections.items():
             title, show, has_change = _STYLES[key]
             if section:
-                sheet.rows.append(Row([title, *[""] * (len(sheet.header) - 1)], opens_section=True))
+                table.rows.append(TableRow([title, *[""] * (len(table.header) - 1)], opens_section=True))
             for name, values in section.items():
                 label = name.removesuffix("_bytes") if key == "memory" else wording.short_name(name)
                 cells = [wording.UNKNOWN if value is None else show(value) for value in values]
                 if is_pair:
                     cells.append(_change(*values) if has_change else "")
-                sheet.rows.append(Row([label, *cells], is_part=True))
-        return sheet
+                table.rows.append(TableRow([label, *cells], is_part=True))
+        return table
 
     def json(self) -> str:
         return json_text({"runs": self.names, **self.sections, "notes": self.notes})
@@ -90,11 +102,11 @@ class SideBySide:
         return csv_text([["section", "name", *self.names], *rows])
 
     def markdown(self) -> str:
-        return "\n\n".join([markdown_table(self.sheet()), *map(markdown_text, self.notes)]) + "\n"
+        return "\n\n".join([markdown_table(self.table()), *map(markdown_text, self.notes)]) + "\n"
 
 
 def _gather(figures_by_run: Sequence[Mapping[str, Value]]) -> Section:
-    """Each figure that any run knows."""
+    """Return each figure that any run knows, with its value in each run."""
     names = dict.fromkeys(name for figures in figures_by_run for name in figures)
     rows = {name: [figures.get(name) for figures in figures_by_run] for name in names}
     return {name: values for name, values in rows.items() if any(value is not None for value in values)}
@@ -108,7 +120,7 @@ def _outcome(run: RunRecord) -> dict[str, Value]:
 def _memory(run: RunRecord) -> dict[str, Value]:
     if not run.memory.ranks:
         return {}
-    record = sheets.by_size(run.memory)[-1]
+    record = tables.by_size(run.memory)[-1]
     totals = ("process_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "preallocated_bytes")
     items: dict[str, Value] = {f"{item}_bytes": record.items.get(item) for item in ITEMS}
     return items | {name: getattr(record, name) for name in totals}
@@ -120,3 +132,50 @@ def _change(before: Value, after: Value) -> str:
     if after / before >= 2:
         return f"{wording.number(round(after / before, 1))}x"
     return f"{(after - before) / abs(before):+z.1%}"
+
+
+def read_saved_config(run_dir: Path) -> dict[str, Value] | None:
+    """Read config.yaml by dotted keys, or return None if there is none.
+
+    The file may have come from anyone, so Hydra is not used, and interpolations stay as written.
+    """
+    path = run_dir / CONFIG_FILE
+    try:
+        if not path.is_file():
+            return None
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise PacelineError(
+                f"{path} is above {format_bytes(MAX_CONFIG_BYTES)}. Move it aside to compare the rest."
+            )
+        content = path.read_bytes()
+        _check_plain(content)
+        # libyaml's loader refuses a path that was saved in a locale without its letters.
+        config = yaml.safe_load(content)
+        if not isinstance(config, dict):
+            raise ValueError("it holds no keys")
+        return dict(_flatten(config, ""))
+    except OSError as error:
+        raise PacelineError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise damaged(path, " ".join(str(error).split())) from error
+
+
+def _check_plain(content: bytes) -> None:
+    """Refuse aliases, which can make a small file huge, and nesting that would overflow the stack."""
+    depth = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+        if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
+            raise ValueError("it has a YAML alias or tag, which Paceline does not write")
+
+
+def _flatten(config: dict[object, object], prefix: str) -> Iterator[tuple[str, Value]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is None or (isinstance(value, int | float) and math.isfinite(value)):
+            yield f"{prefix}{key}", value
+        else:
+            yield f"{prefix}{key}", str(value)

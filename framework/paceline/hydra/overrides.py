@@ -1,4 +1,4 @@
-"""The script's command line, rewritten so that Hydra reads it as it was meant."""
+"""Rewrites the script's command line, so that Hydra reads it as it was meant."""
 
 import argparse
 import os
@@ -11,8 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from paceline.hydra.files import read_config
-from paceline.hydra.values import respelled
+from paceline.hydra.sources import quote_numeric_run_dir, read_config
 from paceline.settings import user_path
 
 _CONFIG_FLAGS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
@@ -22,8 +21,11 @@ _ANOTHER_OVERRIDE = re.compile(r"^=|\s[+~]*[\w.]+=")
 _QUOTED = r"""\s*(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""
 
 
-def for_hydra(arguments: Sequence[str], script_folder: Path, config_path: str | None) -> list[str]:
-    """`config_path` is the script's own choice, which --config-path replaces."""
+def rewrite_arguments(arguments: Sequence[str], script_folder: Path, config_path: str | None) -> list[str]:
+    """Return the arguments with config paths resolved and overrides quoted.
+
+    `config_path` is the script's own choice, which --config-path replaces.
+    """
     flags, rest = _split(arguments)
     if config_path := flags.pop("--config-path", config_path):
         # Hydra would take a relative one for a package if the function is imported from another file.
@@ -38,20 +40,20 @@ def for_hydra(arguments: Sequence[str], script_folder: Path, config_path: str | 
         if os.path.isdir(presets):
             flags.setdefault("--config-dir", presets)
         flags |= {"--config-path": str(file.parent.absolute()), "--config-name": file.name}
-    return [*_joined(flags), *(word if word.startswith("-") else readable(word) for word in rest)]
+    return [*_joined(flags), *(word if word.startswith("-") else quote_override(word) for word in rest)]
 
 
 def config_flags(arguments: Sequence[str]) -> list[str]:
-    """Those that choose the config file."""
+    """Return the arguments that choose the config file."""
     return _joined({flag: value for flag, value in _split(arguments)[0].items() if flag in _CONFIG_FLAGS})
 
 
-def readable(override: str) -> str:
-    """The override with quotes around what Hydra's grammar refuses, such as ~, accents and =."""
+def quote_override(override: str) -> str:
+    """Put quotes around the words that Hydra's grammar refuses, such as those with ~, accents or =."""
     key, equals, value = override.partition("=")
-    if not _parses(value) and _parses(with_quotes := _each_word(value, _quoted_if_refused)):
+    if not _parses(value) and _parses(with_quotes := _map_words(value, _quoted_if_refused)):
         value = with_quotes
-    return key + equals + _each_word(value, partial(respelled, key.lstrip("+")))
+    return key + equals + _map_words(value, partial(quote_numeric_run_dir, key.lstrip("+")))
 
 
 def quoted(text: str) -> str:
@@ -59,12 +61,16 @@ def quoted(text: str) -> str:
 
 
 def _names_its_package(config_path: str, name: str) -> bool:
-    """Such a file was written for Hydra's own way with names, and its defaults lead from `config_path`."""
+    """Whether the file has a `@package` line.
+
+    Such a file was written for Hydra's own way with names, and its defaults lead from `config_path`.
+    """
     file = Path(config_path, name)
     return bool(config_path) and file.is_file() and "@package" in read_config(file)
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Separate the flags that take a value from the other arguments."""
     parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     # -c would otherwise pass for a short form of the other three.
     for flag, short in (_CONFIG_FLAGS | {"--cfg": "-c"}).items():
@@ -89,7 +95,7 @@ def _parses(value: str) -> bool:
     return True
 
 
-def _each_word(value: str, change: Callable[[str], str]) -> str:
+def _map_words(value: str, change: Callable[[str], str]) -> str:
     """Change the unquoted words between a sweep's commas, or inside a list, a dict or a call."""
     signs = ",[]()=" if _CALL.match(value) else ",[]" if value.startswith(("[", "{")) else ","
     if "[" in signs and re.search(r"(?<!\$)\{", value):
@@ -103,7 +109,7 @@ def _each_word(value: str, change: Callable[[str], str]) -> str:
 
 
 def _quoted_if_refused(word: str) -> str:
-    # Half a list, a call or a quotation is a slip, and would otherwise pass as text.
+    # Half a list, a call or a quotation is a typo, and would otherwise pass as text.
     is_whole = all(word.count(a) == word.count(b) for a, b in ("()", "[]", "{}"))
     if not is_whole or _ANOTHER_OVERRIDE.search(word) or word.startswith(("'", '"')) or _parses(word):
         return word
