@@ -19,13 +19,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import forked_python
 from harness.platforms import inherited_environment
-from paceline.cli.doctor import checks, children, machine, probes, selftest, worker
-from paceline.cli.doctor.command import run_doctor
-from paceline.cli.doctor.selftest import SelfTest
+from paceline import processes
+from paceline.cli.doctor import checks, probes, selftest, selftest_worker
+from paceline.cli.doctor.checks import run_doctor
+from paceline.cli.doctor.selftest import SelfTestResult
 
 MiB, GiB = 2**20, 2**30
-DOCTOR = "import sys, paceline.cli.doctor; sys.exit(paceline.cli.doctor.run_doctor())"
+DOCTOR = [sys.executable, "-m", "paceline", "doctor"]
 GPU = {"name": "Card", "uuid": "0", "total_bytes": 8 * GiB}
 CARD = {"name": "Card", "total_bytes": 8 * GiB, "used_bytes": 0, "holders": []}
 
@@ -57,7 +59,7 @@ def diagnose():
 
 
 def passed(backend, size):
-    return SelfTest(backend, [{"stage": "done", "listing": "own_id"}] * size, None, [])
+    return SelfTestResult(backend, [{"stage": "done", "listing": "own_id"}] * size, None, [])
 
 
 def roomy(path):
@@ -92,21 +94,22 @@ def facts(monkeypatch):
         },
         "nvml": {"driver": "580.1", "cuda": "13.0", "gpus": [CARD] * 2},
     }
-    monkeypatch.setattr(machine, "ask", lambda name, *uuids: facts[name])
-    monkeypatch.setattr(machine, "run_self_test", passed)
+    monkeypatch.setattr(checks, "run_probe", lambda name, *uuids: facts[name])
+    monkeypatch.setattr(checks, "run_self_test", passed)
     monkeypatch.setattr(shutil, "disk_usage", roomy)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return facts
 
 
 @pytest.mark.slow
+@pytest.mark.process
 def test_a_cpu_machine_passes_on_loopback_and_nothing_is_left(tmp_path, temporary):
     env = inherited_environment() | {
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "none",
         "PET_NNODES": "2",
     }
-    doctor = psutil.Popen([sys.executable, "-c", DOCTOR], env=env, cwd=tmp_path, stdout=subprocess.PIPE)
+    doctor = psutil.Popen(DOCTOR, env=env, cwd=tmp_path, stdout=subprocess.PIPE)
     pids, addresses = set(), set()
     while doctor.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -124,8 +127,8 @@ def test_a_cpu_machine_passes_on_loopback_and_nothing_is_left(tmp_path, temporar
 
 def examine_quickly(self_test=None):
     """Asks the libraries in this process, which saves importing torch again."""
-    machine.ask, shutil.disk_usage = probes.answer, roomy
-    machine.run_self_test = self_test or machine.run_self_test
+    checks.run_probe, shutil.disk_usage = probes.probe, roomy
+    checks.run_self_test = self_test or checks.run_self_test
     return examine()
 
 
@@ -175,7 +178,7 @@ def one_rank(backend, corrupt=False):
     if corrupt:
         dist.all_reduce = lambda values: None
     with contextlib.suppress(RuntimeError):
-        worker.take_part(backend, Path.cwd())
+        selftest_worker.run_rank(backend, Path.cwd())
     return json.loads(Path(f"rank{os.environ['RANK']}.json").read_text())
 
 
@@ -185,7 +188,9 @@ def one_rank(backend, corrupt=False):
 )
 def test_figures_that_nvml_cannot_give_are_noted(sim, facts, monkeypatch, env, expected):
     ranks = sim(one_rank, 2, "nccl", env=env)
-    monkeypatch.setattr(machine, "run_self_test", lambda backend, size: SelfTest(backend, ranks, None, []))
+    monkeypatch.setattr(
+        checks, "run_self_test", lambda backend, size: SelfTestResult(backend, ranks, None, [])
+    )
     status, text = diagnose()["Process memory"]
     assert status == "note" and expected in text
 
@@ -216,10 +221,20 @@ time.sleep(600)
 """
 
 
-def test_a_failing_rank_is_named_with_its_error(facts, monkeypatch, tmp_path, temporary):
+def self_test_with(worker, backend, size):
+    forked_python.enable()
+    selftest.WORKER = [str(worker)]
+    return selftest.run_self_test(backend, size)
+
+
+def test_a_failing_rank_is_named_with_its_error(cpu, facts, monkeypatch, tmp_path):
     (script := tmp_path / "failing.py").write_text(FAILING_WORKER)
-    monkeypatch.setattr(machine, "run_self_test", selftest.run_self_test)
-    monkeypatch.setattr(selftest, "WORKER", [str(script)])
+    (temporary := tmp_path / "temporary").mkdir()
+
+    def run_self_test(backend, size):
+        return cpu(self_test_with, 1, script, backend, size, env={"TMPDIR": temporary})[0]
+
+    monkeypatch.setattr(checks, "run_self_test", run_self_test)
     found = diagnose()
     assert failures(found) == ["Collectives"]
     assert re.search(
@@ -228,10 +243,13 @@ def test_a_failing_rank_is_named_with_its_error(facts, monkeypatch, tmp_path, te
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.process
 def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
-    monkeypatch.setattr(machine, "run_self_test", selftest.run_self_test)
-    monkeypatch.setattr(selftest, "loopback_torchrun", lambda scratch, size: ["-c", HANGING_TORCHRUN])
+    monkeypatch.setattr(checks, "run_self_test", selftest.run_self_test)
+    monkeypatch.setattr(
+        selftest, "run_torchrun", lambda *given: processes.run_python(["-c", HANGING_TORCHRUN], *given[2:])
+    )
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
 
     def sleep(seconds):
@@ -241,7 +259,7 @@ def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
             clock.now = seconds + max(clock.now, selftest.TIMEOUT_S)
 
     clock.sleep = sleep
-    monkeypatch.setattr(children, "time", clock)
+    monkeypatch.setattr(processes, "time", clock)
     found = diagnose()
     assert failures(found) == ["Collectives"]
     for part in ("did not finish in 120 s", "rank 0 stopped in broadcast", "NCCL_P2P_DISABLE"):
@@ -250,11 +268,13 @@ def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.process
 def test_sigterm_leaves_nothing_behind(monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
     program = (
         "from paceline.cli.doctor import selftest\n"
-        f"selftest.loopback_torchrun = lambda scratch, size: ['-c', {HANGING_TORCHRUN!r}]\n"
+        "from paceline.processes import run_python\n"
+        f"selftest.run_torchrun = lambda *given: run_python(['-c', {HANGING_TORCHRUN!r}], *given[2:])\n"
         "selftest.run_self_test('gloo', 2)"
     )
     doctor = subprocess.Popen([sys.executable, "-c", program])
@@ -266,6 +286,7 @@ def test_sigterm_leaves_nothing_behind(monkeypatch, tmp_path, temporary):
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -276,10 +297,8 @@ def test_sigterm_leaves_nothing_behind(monkeypatch, tmp_path, temporary):
 def test_it_works_when_torch_and_pynvml_do_not_load(tmp_path, source, cause):
     (tmp_path / "torch.py").write_text(source)
     (tmp_path / "pynvml.py").write_text("raise ImportError('no pynvml')")
-    env = os.environ | {"PYTHONPATH": "."}
-    ended = subprocess.run(
-        [sys.executable, "-c", DOCTOR], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
+    env = inherited_environment() | {"PYTHONPATH": os.pathsep.join([".", os.environ.get("PYTHONPATH", "")])}
+    ended = subprocess.run(DOCTOR, cwd=tmp_path, env=env, capture_output=True, text=True)
     found = parse(ended.stdout)
     assert (ended.returncode, failures(found)) == (1, ["torch", "NVML"])
     assert cause in found["torch"][1] and "nvidia-ml-py" in found["NVML"][1]

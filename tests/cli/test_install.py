@@ -88,6 +88,7 @@ def git_url(sdist, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.process
 @pytest.mark.xdist_group("install")
 def test_the_wheel_holds_every_file_of_the_package(built):
     source = ROOT / "framework"
@@ -98,6 +99,7 @@ def test_the_wheel_holds_every_file_of_the_package(built):
 
 
 @pytest.mark.slow
+@pytest.mark.process
 @pytest.mark.xdist_group("install")
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_main_job_runs_from_a_fresh_install(built, tmp_path, origin):

@@ -11,7 +11,7 @@ import torch
 from paceline.autotune import finder, trial
 from paceline.autotune.calibration import Curve
 from paceline.cli import main
-from paceline.cli.plan import advice, measurement, speed
+from paceline.cli.plan import advice, measurement, prediction
 from paceline.cli.plan.grid import Grid, rule_of
 from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import Measurement
@@ -77,7 +77,7 @@ def test_only_some_axes_need_trials():
     ]
     variants = Grid.parse([*words, "~lr"]).variants()
     assert [each.overrides for each in variants] == [[f"+width={n}", "dims=[1,2]", "~lr"] for n in (1, 2)]
-    assert [(each.label, len(each.choices)) for each in variants] == [({"width": n}, 12) for n in "12"]
+    assert [(each.label, len(each.points)) for each in variants] == [({"width": n}, 12) for n in "12"]
 
 
 def test_an_overlap_is_not_judged_by_a_period_that_the_script_may_change():
@@ -100,7 +100,7 @@ def test_another_rule_keeps_only_the_common_keys_of_the_config():
 
 
 def test_a_step_is_interpolated_and_gains_nothing_beyond_the_timings():
-    seconds = [speed.interpolate(CALIBRATION.step_seconds, size) for size in (1, 16, 40, 128)]
+    seconds = [prediction.interpolate(CALIBRATION.step_seconds, size) for size in (1, 16, 40, 128)]
     assert seconds == pytest.approx([0.1, 0.1, 0.22, 0.68])
 
 
@@ -116,7 +116,7 @@ def test_speed_on_one_host():
 @pytest.mark.parametrize(("name", "period"), [("gradient", 1), ("average", 10)])
 def test_the_wait_for_the_slowest_rank_matches_a_simulation(ranks, name, period):
     steps = 1 + 0.2 * torch.randn(4000, ranks, period, generator=torch.Generator().manual_seed(0))
-    share = speed.waiting_share(changed(step_spread=0.2), rule_of({"sync": name}, {}), ranks, period)
+    share = prediction.waiting_share(changed(step_spread=0.2), rule_of({"sync": name}, {}), ranks, period)
     assert 1 + share == pytest.approx(steps.mean(2).amax(1).mean().item(), abs=0.01)
 
 
@@ -131,7 +131,7 @@ def test_uneven_steps_slow_only_the_rules_that_wait():
 
 def test_a_sync_takes_the_slower_of_the_wire_and_the_host():
     def seconds(rate, **keys):
-        return speed.sync_seconds(MEASURED, rule_of(keys, {}), 2, rate, step_s=0.1)
+        return prediction.sync_seconds(MEASURED, rule_of(keys, {}), 2, rate, step_s=0.1)
 
     assert seconds(125e6) == pytest.approx(0.877, abs=0.001)
     assert seconds(125e6, **{"sync.optimizer_state": "average"}) == pytest.approx(3 * 0.877, abs=0.003)
@@ -152,7 +152,7 @@ def test_a_plan_chooses_the_period_as_a_run_would():
 @pytest.mark.parametrize(("workers", "seconds"), [("0", 0.42), ("2", 0.16), ("8", 0.1)])
 def test_workers_load_beside_the_step(workers, seconds):
     measured = changed(load_seconds=0.02, settings={"data.num_workers": workers})
-    assert speed.compute_seconds(measured, 16, 1) == pytest.approx(seconds)
+    assert prediction.compute_seconds(measured, 16, 1) == pytest.approx(seconds)
 
 
 def test_a_rules_state_is_sharded():

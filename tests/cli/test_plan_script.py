@@ -2,10 +2,10 @@
 
 import csv
 import json
-import sys
-from pathlib import Path
 
 import pytest
+
+import forked_python
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ train()
 def test_a_plan_from_real_measurements(cpu, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     grid = ["+width=256", "data.batch_size=32", "sync=average,diloco", "--world-size=2"]
-    ended = cpu.script(Path(sys.executable).with_name("paceline"), "plan", "train.py", *grid)
+    (ended,) = cpu(forked_python.run, 1, "-m", "paceline", "plan", "train.py", *grid, timeout_s=120)
     assert ended.returncode == 0, ended.stdout
     assert "torchrun --standalone --nproc-per-node 2 train.py +width=256" in ended.stdout
     assert not (tmp_path / "outputs").exists()

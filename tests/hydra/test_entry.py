@@ -2,9 +2,10 @@
 
 import os
 import re
-import subprocess
-import sys
+import signal
+import socket
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import psutil
 import pytest
 import yaml
 
+import forked_python
 import toy
 from toy import run_as_main
 
@@ -115,24 +117,32 @@ def test_under_slurm_the_job_names_the_folder(cpu, tmp_path, script):
     assert (tmp_path / "outputs/slurm-42/summary.json").exists()
 
 
+def torchrun(cpu, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    return cpu(
+        forked_python.run, 1, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments
+    )[0]
+
+
 @pytest.mark.slow
 def test_torchruns_summary_shows_the_first_traceback(cpu, script):
-    ended = cpu.script(script(), "+crash=true", "sync.every=3", ranks=2)
+    ended = torchrun(cpu, script(), "+crash=true", "sync.every=3")
     assert ended.returncode != 0
     root_cause = ended.stdout.partition("Root Cause")[2]
     assert "in train" in root_cause and "ZeroDivisionError: rank 1 slipped" in root_cause
 
 
 def test_torchruns_summary_shows_a_bad_settings_message(cpu, script):
-    ended = cpu.script(script(), "sync.every=0", ranks=2)
+    ended = torchrun(cpu, script(), "sync.every=0")
     assert ended.returncode != 0
     assert "ConfigError: sync.every=0 is not allowed" in ended.stdout.partition("Root Cause")[2]
     assert "framework" not in ended.stdout
 
 
-def _check_report(tmp_path, ended, device):
-    assert ended.returncode == 0, ended.stdout
-    assert "baseline" in ended.stdout and "rank 1" in ended.stdout
+def _check_report(tmp_path, outcomes, device):
+    assert [outcome.exit_code for outcome in outcomes] == [0, 0], outcomes
+    assert "baseline" in outcomes[0].output and "rank 1" in outcomes[0].output
     assert (tmp_path / "after-the-loop").read_text() == "xx"
     report = toy.read(tmp_path, "memory.json")
     size = 4 * (2 * 1024 * 2048 + 2048 + 1024)
@@ -155,22 +165,23 @@ def _check_report(tmp_path, ended, device):
 
 @pytest.mark.slow
 def test_each_cpu_rank_is_reported_against_the_baseline(cpu, tmp_path, script):
-    ended = cpu.script(script(), "run_dir=run", "sync.every=2", "memory.baseline=true", ranks=2)
-    _check_report(tmp_path, ended, "cpu")
+    overrides = ["run_dir=run", "sync.every=2", "memory.baseline=true"]
+    _check_report(tmp_path, cpu.outcomes(run_as_main, 2, script(), *overrides, timeout_s=120), "cpu")
 
 
 @pytest.mark.slow
 def test_each_gpu_is_reported_against_a_baseline_with_no_preallocation(cuda, tmp_path, script):
     overrides = ["sync.every=2", "sync.check_finite=false", "memory.baseline=true", "memory.preallocate=3GiB"]
-    ended = cuda.script(script(), "run_dir=run", *overrides, ranks=2, values=False)
-    report = _check_report(tmp_path, ended, "cuda")
+    if not cuda.has_devices_for(2):
+        pytest.skip("needs a GPU for each rank")
+    outcomes = cuda.outcomes(run_as_main, 2, script(), "run_dir=run", *overrides, values=False, timeout_s=120)
+    report = _check_report(tmp_path, outcomes, "cuda")
     assert report["baseline"]["process_bytes"] < 2048 * MiB < report["ranks"][1]["process_bytes"]
 
 
 @pytest.mark.slow
 def test_a_failed_baseline_is_reported_and_training_goes_on(cpu, tmp_path, script):
-    ended = cpu.script(script(), "run_dir=run", "memory.baseline=true", "+in_trial=fail")
-    assert ended.returncode == 0, ended.stdout
+    cpu(run_as_main, 1, script(), "run_dir=run", "memory.baseline=true", "+in_trial=fail")
     report = toy.read(tmp_path, "memory.json")
     assert report["baseline"] is report["ranks"][0]["overhead_allocated_bytes"] is None
     assert "ZeroDivisionError" in report["warnings"][0]["message"]
@@ -178,23 +189,31 @@ def test_a_failed_baseline_is_reported_and_training_goes_on(cpu, tmp_path, scrip
 
 @pytest.mark.slow
 def test_each_job_of_a_sweep_gets_its_own_folder_and_baseline(cpu, tmp_path, script):
-    ended = cpu.script(script(), "hydra.mode=MULTIRUN", "data.batch_size=1,1024", "memory.baseline=true")
-    assert ended.returncode == 0, ended.stdout
+    overrides = ["hydra.mode=MULTIRUN", "data.batch_size=1,1024", "memory.baseline=true"]
+    cpu(run_as_main, 1, script(), *overrides, timeout_s=120)
     reports = [toy.read(folder, "memory.json", ".") for folder in (tmp_path / "outputs").iterdir()]
     assert [report["ranks"][0]["overhead_allocated_bytes"] for report in reports] == [
         pytest.approx(0, abs=MiB)
     ] * 2
 
 
+def die_once_the_trial_has_begun(path):
+    def watch():
+        while not (Path("trial.pid").exists() and Path("trial.pid").read_text()):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    run_as_main(path, "memory.baseline=true", "+in_trial=hang")
+
+
 @pytest.mark.slow
-def test_a_trial_does_not_outlive_its_parent(tmp_path, script):
-    command = [sys.executable, script(), "device=cpu", "memory.baseline=true", "+in_trial=hang"]
-    pid_file, deadline = tmp_path / "trial.pid", time.monotonic() + 90
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}) as parent:
-        while not (pid_file.exists() and pid_file.read_text()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        parent.kill()
-    trial = int(pid_file.read_text())
+def test_a_trial_does_not_outlive_its_parent(cpu, tmp_path, script):
+    (parent,) = cpu.outcomes(
+        die_once_the_trial_has_begun, 1, script(), env={"TMPDIR": tmp_path}, timeout_s=90
+    )
+    assert parent.exit_code == -signal.SIGKILL
+    trial = int((tmp_path / "trial.pid").read_text())
     deadline = time.monotonic() + 10
     while psutil.pid_exists(trial) and psutil.Process(trial).status() != psutil.STATUS_ZOMBIE:
         assert time.monotonic() < deadline

@@ -23,9 +23,9 @@ import toy
 from paceline.cli import commands as cli
 from paceline.cli.plan.grid import Grid
 from paceline.config import flatten, to_mapping
-from paceline.hydra.arguments import readable
-from paceline.hydra.files import FileConfigSource
-from paceline.hydra.mistakes import check_own_keys
+from paceline.hydra.errors import check_own_keys
+from paceline.hydra.overrides import quote_override
+from paceline.hydra.sources import FileConfigSource
 from paceline.sync import rules
 from test_sweep import SWEEP, runs_under, sweep_without_torchrun
 
@@ -157,7 +157,7 @@ def test_an_unclear_value_names_its_cause(settings, message):
     ],
 )
 def test_an_override_is_made_readable_once(written, rewritten):
-    assert readable(written) == readable(rewritten) == rewritten
+    assert quote_override(written) == quote_override(rewritten) == rewritten
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_an_override_is_made_readable_once(written, rewritten):
     ["1e-3", "1000.0", "-1e9", "=2", "1 lr=2", "'1e3'", "a b", "", "${a}", "[1,2", "rnage(1,5)", "'é"],
 )
 def test_what_hydra_reads_rightly_or_should_refuse_is_left_alone(value):
-    assert readable(f"key={value}") == f"key={value}"
+    assert quote_override(f"key={value}") == f"key={value}"
 
 
 def load(folder, content):
@@ -354,6 +354,7 @@ def test_a_plan_takes_the_same_forms():
     assert (grid.axes["sync"].values, grid.batch_sizes()) == (["average", "diloco"], [1000])
 
 
+@pytest.mark.process
 def test_the_commands_take_paths_from_home(home, capsys):
     (home / "my runs").mkdir()
     for name in ("a", "é b"):

@@ -1,5 +1,6 @@
 """`--multirun hydra/launcher=torchrun`."""
 
+import contextlib
 import json
 import os
 import runpy
@@ -13,11 +14,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+import forked_python
 import jobs
 import toy
 from paceline.cli import main
-from paceline.hydra.sweep.folders import job_name
-from paceline.hydra.sweep.torchrun import Torchrun
+from paceline.hydra.sweep import Torchrun, job_name
 
 ROOT = Path(__file__).parents[2]
 SWEEP = ("--multirun", "hydra/launcher=torchrun")
@@ -64,52 +65,71 @@ def config_of(folder):
 
 @pytest.mark.slow
 def test_each_job_runs_under_its_own_torchrun_and_a_failure_stops_no_other(
-    start, tmp_path, capsys, monkeypatch
+    cpu, tmp_path, capsys, monkeypatch
 ):
     (tmp_path / "pack/conf").mkdir(parents=True)
     (tmp_path / "pack/conf/other.yaml").write_text("defaults: [paceline, _self_]\ncrash: false\nnote: ''")
     (tmp_path / "pack/train.py").write_text(jobs.SCRIPT % '"conf", "absent"')
     overrides = ["crash=true,false", r"""note='a, "b" it\'s'""", r"run_dir='Bo\'s runs, 1'"]
-    job = start(sys.executable, "-m", "pack.train", "-cn", "other", "-m", SWEEP[1], *overrides)
-    assert job.wait() == 1
-    assert "1 of the sweep's 2 jobs did not finish.\n  Job 0 (crash=True) ended with code 1" in job.output
+    (ended,) = cpu(forked_python.run, 1, "-m", "pack.train", "-cn", "other", "-m", SWEEP[1], *overrides)
+    assert ended.returncode == 1
+    assert "1 of the sweep's 2 jobs did not finish.\n  Job 0 (crash=True) ended with code 1" in ended.stdout
     folder = tmp_path / "Bo's runs, 1"
     assert config_of(folder / "crash-False")["note"] == 'a, "b" it\'s'
     assert not (tmp_path / "multirun").exists() and not (tmp_path / "outputs").exists()
 
     monkeypatch.chdir(tmp_path)
-    advice = shlex.split(job.output.partition("Compare the jobs with: paceline")[2].splitlines()[0])
+    advice = shlex.split(ended.stdout.partition("Compare the jobs with: paceline")[2].splitlines()[0])
     assert advice == ["compare", folder.name] and main([*advice, "--format=json"]) == 0
     table = json.loads(capsys.readouterr().out)
     assert (table["run"]["status"], table["run"]["world_size"]) == (["finished", "failed"], [2, 2])
 
 
+TWO_JOBS = (ONE_RANK, jobs.SMALL_BATCHES, "run_dir=all", "seed=1,2")
+
+
+@contextlib.contextmanager
+def sweep_in_its_first_job():
+    forked_python.enable()
+    Path("hold").touch()
+    job = jobs.Job([sys.executable, "train.py", *SWEEP, *TWO_JOBS], Path.cwd(), "sweep", {})
+    try:
+        job.held_ranks(1)
+        yield job
+    finally:
+        job.kill()
+
+
+def interrupt_a_sweep():
+    with sweep_in_its_first_job() as job:
+        os.killpg(job.process.pid, signal.SIGINT)  # As Ctrl-C does.
+        return job.wait(), job.output, len(job.processes())
+
+
+def kill_a_sweep():
+    with sweep_in_its_first_job() as job:
+        job.process.kill()
+        job.await_(lambda: not job.processes(), timeout_s=20)
+
+
 @pytest.mark.slow
-def test_a_signal_ends_the_sweep_and_the_same_command_goes_on(start, sweep, tmp_path):
-    (tmp_path / "hold").touch()
-    overrides = [ONE_RANK, jobs.SMALL_BATCHES, "run_dir=all", "seed=1,2"]
-    job = start(sys.executable, "train.py", *SWEEP, *overrides)
-    job.held_ranks(1)
-    os.killpg(job.process.pid, signal.SIGINT)  # As Ctrl-C does.
-    assert job.wait() == 75 and "SIGINT has ended the sweep" in job.output
-    assert not job.processes()
+def test_a_signal_ends_the_sweep_and_the_same_command_goes_on(cpu, sweep, tmp_path):
+    [(exit_code, output, survivors)] = cpu(interrupt_a_sweep)
+    assert exit_code == 75 and "SIGINT has ended the sweep" in output
+    assert not survivors
     assert runs_under(tmp_path / "all") == {"seed-1"}
     assert toy.read(tmp_path, "summary.json", "all/seed-1")["status"] == "preempted"
 
     (tmp_path / "hold").unlink()
-    outcome = sweep(*overrides)
+    outcome = sweep(*TWO_JOBS)
     assert outcome.exit_code == 0, outcome.traceback
     for name in ("seed-1", "seed-2"):
         assert sorted(step for step, _ in jobs.steps_seen(tmp_path, name, 1)) == list(range(60))
 
 
 @pytest.mark.slow
-def test_a_job_does_not_outlive_a_killed_sweep(start, tmp_path):
-    (tmp_path / "hold").touch()
-    job = start(sys.executable, "train.py", *SWEEP, ONE_RANK, jobs.SMALL_BATCHES, "run_dir=all", "seed=1,2")
-    job.held_ranks(1)
-    job.process.kill()
-    job.await_(lambda: not job.processes(), timeout_s=20)
+def test_a_job_does_not_outlive_a_killed_sweep(cpu, tmp_path):
+    cpu(kill_a_sweep)
     assert toy.read(tmp_path, "summary.json", "all/seed-1")["status"] == "preempted"
 
 
@@ -188,6 +208,7 @@ def test_a_sweep_under_a_torchrun_of_one_rank_is_refused_before_any_folder(cpu, 
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "error.json"}
 
 
+@pytest.mark.process
 def test_other_hydra_applications_pay_nothing_for_the_plugin():
     code = "import sys, hydra.core.plugins as p; p.Plugins.instance(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()

@@ -13,8 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import paceline
 import resuming
-from paceline.records.metrics import MetricsWriter, Row
-from paceline.records.tensorboard import BURST_POINTS, POINTS_PER_SECOND
+from paceline.records.metrics import BURST_POINTS, POINTS_PER_SECOND, MetricsWriter, Row
 
 
 def read_events(run_dir, rank=0):
@@ -119,6 +118,7 @@ print("tensorflow" in sys.modules, threading.active_count())
 """
 
 
+@pytest.mark.process
 def test_only_a_writer_imports_it_and_with_no_thread_or_tensorflow(tmp_path):
     (tmp_path / "tensorflow.py").touch()
     output = subprocess.check_output([sys.executable, "-c", IMPORTS], cwd=tmp_path, text=True)

@@ -13,8 +13,7 @@ from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.records.snapshot import Snapshot
 from paceline.report.charts import HALF, Series, line_chart
-from paceline.report.html import write_html
-from paceline.report.memory_charts import rank_timelines
+from paceline.report.html import rank_timelines, write_html
 from paceline.settings import MiB
 
 

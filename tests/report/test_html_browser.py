@@ -15,6 +15,8 @@ import sample_runs
 from paceline.report.html import write_html
 from sample_runs import ODD_SHOWN
 
+pytestmark = [pytest.mark.process, pytest.mark.xdist_group("browser")]
+
 TIMEOUT_S = 120
 FLAGS = [
     "--headless",

@@ -8,7 +8,7 @@ import pytest
 
 import sample_runs
 from paceline.cli import main
-from paceline.report.saved_config import MAX_CONFIG_BYTES
+from paceline.report.compare import MAX_CONFIG_BYTES
 from paceline.settings import MiB
 
 

@@ -109,6 +109,7 @@ def test_odd_names_print_in_any_encoding(tmp_path, monkeypatch, form, encoding):
         assert b"red" in written.getvalue() and b"\x1b" not in written.getvalue()
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("form", ["table", "csv"])
 def test_a_closed_pipe_is_not_an_error(tmp_path, form):
     sample_runs.healthy(tmp_path)
@@ -121,6 +122,7 @@ def test_a_closed_pipe_is_not_an_error(tmp_path, form):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("command", [["report", "."], ["compare", ".", "."]], ids=lambda words: words[0])
 def test_the_commands_do_not_import_torch(tmp_path, command):
     sample_runs.healthy(tmp_path)
@@ -132,5 +134,5 @@ def test_the_commands_do_not_import_torch(tmp_path, command):
 
 
 def test_doctor_gives_the_exit_code(monkeypatch):
-    monkeypatch.setattr("paceline.cli.doctor.run_doctor", lambda: 3)
+    monkeypatch.setattr("paceline.cli.doctor.checks.run_doctor", lambda: 3)
     assert main(["doctor"]) == 3
