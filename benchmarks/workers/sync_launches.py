@@ -11,7 +11,7 @@ import paceline
 from benchlib.launching import MiB
 from benchlib.measuring import scratch_run, write_result
 from paceline.distributed.link import Link
-from paceline.sync.rule import rules_by_name
+from paceline.sync.rules import rules_by_name
 
 TENSORS, ACTIVATIONS = 128, 32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

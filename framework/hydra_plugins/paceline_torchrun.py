@@ -1,4 +1,4 @@
-"""`hydra/launcher=torchrun`. Hydra takes launchers only from this package.
+"""Defines `hydra/launcher=torchrun`. Hydra takes launchers only from this package.
 
 Every Hydra application imports it at start, so it leaves `paceline.hydra.sweep` unimported until a sweep.
 """
@@ -12,10 +12,12 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 if TYPE_CHECKING:
-    from paceline.hydra.sweep.jobs import Sweep
+    from paceline.hydra.sweep import Sweep
 
 
 class TorchrunLauncher(Launcher):
+    """Hands Hydra's jobs to the `Sweep` that `@paceline.main` has attached to the task function."""
+
     def __init__(self, nproc_per_node: int | str | None, max_restarts: int) -> None:
         self._options = nproc_per_node, max_restarts
 
