@@ -2,7 +2,9 @@
 
 import ast
 import math
+import re
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -290,6 +292,62 @@ def test_fake_tensors_have_their_storage_on_the_meta_device():
     assert (
         type(tensor) is _torch.FakeTensor and tensor.is_cpu and tensor.untyped_storage().device.type == "meta"
     )
+
+
+def test_real_tensors_can_be_made_inside_a_fake_mode():
+    with _torch.FakeTensorMode(), _torch.unset_fake_temporarily():
+        assert torch.ones(2).tolist() == [1, 1]
+
+
+def test_ops_are_told_apart_by_their_schemas():
+    assert _torch.returns_alias(aten.view.default) and not _torch.returns_alias(aten.clone.default)
+    with Recording() as recording:
+        torch.ones(()).item()
+    assert [_torch.is_item_op(op) for op in recording.ops] == [False, True]
+
+
+def test_is_profiling_only_inside_a_profiler():
+    with torch.autograd.profiler.profile():
+        assert _torch.is_profiling()
+    assert not _torch.is_profiling()
+
+
+def test_the_scaler_unscales_half_precision_gradients():
+    weight, scaler = (
+        torch.ones((), dtype=torch.float16, requires_grad=True),
+        _torch.AnyDtypeGradScaler("cpu", 4),
+    )
+    scaler.scale(3 * weight).backward()
+    scaler.unscale_(torch.optim.SGD([weight]))
+    assert weight.grad == 3
+
+
+def _cuda_calls():
+    device = torch.device("cuda", 0)
+    had_context = _torch.has_cuda_context(device)
+    torch.ones(1, device=device)
+    _torch.set_allocator_settings("max_split_size_mb:64")
+    options = _torch.nccl_options(timedelta(seconds=7))
+    return (
+        (had_context, _torch.has_cuda_context(device)),
+        _torch.allocator_settings()["max_split_size"],
+        (options._timeout.seconds, options.is_high_priority_stream),
+    )
+
+
+def test_the_context_the_allocator_and_nccls_options_can_be_read_and_set(cuda):
+    assert cuda(_cuda_calls, 1) == [((False, True), 64 * 2**20, (7, True))]
+
+
+def test_import_dynamo_loads_the_tracer():
+    _torch.import_dynamo()
+    assert "torch._dynamo.eval_frame" in sys.modules
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._(version|base|schema|cdata)\b")
+    files = set(Path(_torch.__file__).parent.rglob("*.py")) - {Path(_torch.__file__)}
+    assert len(files) > 100 and [file.name for file in files if private.search(file.read_text())] == []
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def with_paceline(
         run.attach(model, optimizer)
         for batch in run.batches(batches if is_stream else OwnBatches(batches)):
             # Paceline watches every module's calls until its own model's next, which would slow the peers.
-            run._parts.memory._watcher.phases._stand_down()
+            run._runtime.memory._phases.evals.disarm()
             yield
             if own_loop:
                 plain_step(model, optimizer, batch, run.sync_gradients)

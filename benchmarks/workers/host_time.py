@@ -48,12 +48,12 @@ def steps_of(name: str, dtype: torch.dtype, alone: dist.ProcessGroup, calls_nccl
             )
             if not calls_nccl:
                 forward.register_comm_hook(None, keep_bucket)
-        transport, done = run._parts.controller.transport, types.SimpleNamespace(wait=lambda: None)
+        transport, done = run._runtime.sync.transport, types.SimpleNamespace(wait=lambda: None)
         if calls_nccl:
-            transport._group = alone
+            transport._nccl = alone
             transport._all_gather = lambda _, own: dist.all_reduce(own, group=alone)
         else:
-            transport._group = types.SimpleNamespace(allreduce_coalesced=lambda *_: done)
+            transport._nccl = types.SimpleNamespace(allreduce_coalesced=lambda *_: done)
             transport._all_gather = lambda *_: None
         transport._reduce_scatter = lambda *_: None
         inputs = torch.zeros(2 * (WARM_UP + REPEATS) * 32, WIDTH, dtype=dtype)

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import paceline
-from paceline.checkpointer import Checkpointer
-from paceline.ending import Ending
-from paceline.lifecycle import Parts
-from paceline.sync.controller import Controller
-from paceline.sync.lockstep import Lockstep
+from paceline.runtime import Runtime
+from paceline.sync.engine import SyncEngine
+from paceline.sync.strategies.gradient import GradientStrategy
+from paceline.teardown import Teardown
+from paceline.train.checkpointing import Checkpointer
 
 RULES = {
     "average": paceline.Average(every=3, warmup_steps=4),
@@ -24,12 +24,12 @@ RULES = {
     "downpour": paceline.Downpour(every=3, reduce="mean"),
 }
 PHASES = {
-    "starting": [(Parts, "start")],
+    "starting": [(Runtime, "start")],
     "resuming": [(Checkpointer, "resume")],
-    "syncing": [(Controller, "_sync"), (Lockstep, "exchange")],
+    "syncing": [(SyncEngine, "sync"), (GradientStrategy, "_exchange_after_backward")],
     "saving": [(Checkpointer, "_write")],
     "evaluating": [(paceline.Run, "evaluate")],
-    "finishing": [(Ending, "finish")],
+    "finishing": [(Teardown, "finish")],
 }
 
 

@@ -20,10 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 import paceline
 from benchlib import models
 from benchlib.measuring import own_gpu, scratch_run, write_result
-from paceline.distributed.world import World
-from paceline.sync import controller
-from paceline.sync.codecs import open_codec
-from paceline.sync.transports.nccl import Nccl
+from paceline.distributed.group import Group
+from paceline.distributed.topology import Topology
+from paceline.sync import engine
+from paceline.sync.compression.codecs import open_codec
+from paceline.sync.transports.nccl import NcclTransport
 from workers.gradient_step import OwnBatches, plain_step
 
 # In these, Paceline meters memory, and both sides order their buckets.
@@ -38,34 +39,35 @@ def tensors_of(offset: float, device: torch.device) -> list[Tensor]:
     return [*dense, whole[:, :33]]
 
 
-def check_calls(world: World, device: torch.device) -> list[str]:
+def check_calls(device: torch.device) -> list[str]:
     """Check each call over the default group. Return the calls' names, or raise at the first wrong value."""
-    world.device, world.nccl = device, dist.group.WORLD
-    with contextlib.closing(world):
-        world.connect()
-        return _check_calls(Nccl(world))
+    with contextlib.closing(Topology(timeout_s=60)) as topology:
+        topology.connect()
+        topology.worker.device, topology.world.nccl = device, dist.group.WORLD
+        return _check_calls(NcclTransport(topology.world))
 
 
-def _check_calls(transport: Nccl) -> list[str]:
+def _check_calls(transport: NcclTransport) -> list[str]:
     rank, ranks, device = transport.rank, transport.ranks, transport.device
     equal, rising, mean = [1.0] * ranks, [1.0 + other for other in range(ranks)], (ranks - 1) / 2
+    sync = transport.reduce_update_gather
     # Rank r's tensors start at an offset of r. Each call gives the offset at which they must end.
     calls: dict[str, tuple[Callable, float]] = {
-        "Mean": (partial(transport.mix, weights=equal, check_finite=True), mean),
-        "Weighted mean": (partial(transport.mix, weights=rising), 2 * (ranks - 1) / 3),
-        "A rule's update": (partial(transport.mix, weights=equal, update=lambda _, at: at + 4), mean + 4),
-        "Half the way": (partial(transport.mix, weights=equal, pull=0.5), (rank + mean) / 2),
+        "Mean": (partial(sync, weights=equal, check_finite=True), mean),
+        "Weighted mean": (partial(sync, weights=rising), 2 * (ranks - 1) / 3),
+        "A rule's update": (partial(sync, weights=equal, update=lambda _, at: at + 4), mean + 4),
+        "Half the way": (partial(sync, weights=equal, pull=0.5), (rank + mean) / 2),
         "Broadcast": (partial(transport.broadcast, source=ranks - 1), ranks - 1),
     }
     for name, (call, offset) in calls.items():
         call(transport.plan(tensors := tensors_of(rank, device)))
         torch.testing.assert_close(tensors, tensors_of(offset, device), msg=f"{name}: {{}}".format)
     rows = torch.arange(ranks, dtype=torch.uint8, device=device)[:, None].repeat(1, 1000)
-    transport.swap(rows + 16 * rank, incoming := torch.zeros_like(rows))()
+    transport.all_to_all(rows + 16 * rank, incoming := torch.zeros_like(rows))()
     torch.testing.assert_close(incoming, 16 * rows + rank)
-    transport.spread(incoming.fill_(rank))()
+    transport.all_gather(incoming.fill_(rank))()
     torch.testing.assert_close(incoming, rows)
-    return [*calls, "Swap", "Spread"]
+    return [*calls, "All-to-all", "All-gather"]
 
 
 def timed_ms(action: Callable[[], object], repeats: int) -> float:
@@ -87,12 +89,12 @@ def timed_ms(action: Callable[[], object], repeats: int) -> float:
 def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
     """Enter a run that uses the NCCL transport even on a lone rank, which would skip its transfers."""
 
-    def open_nccl(_: str, world: World) -> Nccl:
-        world.nccl = dist.group.WORLD
-        return Nccl(world)
+    def open_nccl(_: str, group: Group) -> NcclTransport:
+        group.nccl = dist.group.WORLD
+        return NcclTransport(group)
 
     with (
-        mock.patch.object(controller, "open_transport", open_nccl),
+        mock.patch.object(engine, "open_transport", open_nccl),
         scratch_run(device="cuda", sync=rule) as run,
     ):
         yield run
@@ -143,9 +145,9 @@ class Timer:
 
 
 def main(model_name: str, steps: str, rounds: str) -> None:
-    world, device = World(timeout_s=60), own_gpu()
+    device = own_gpu()
     dist.init_process_group("nccl", device_id=device)
-    calls, timer = check_calls(world, device), Timer(model_name, device, int(steps), int(rounds))
+    calls, timer = check_calls(device), Timer(model_name, device, int(steps), int(rounds))
     step_variants = {
         "No sync": "alone",
         "DistributedDataParallel": "plain",

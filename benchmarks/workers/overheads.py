@@ -29,8 +29,8 @@ def awake_s(device: str, monitored: bool) -> float:
         run.attach(model, torch.optim.SGD(model.norm.parameters()))
         if not monitored:
             # Users have no switch for this.
-            run._parts.memory.close()
-            run._parts.results.publish = lambda *_, **__: None
+            run._runtime.memory.close()
+            run._runtime.writer.publish = lambda *_, **__: None
         stream = run.batches(itertools.repeat(torch.ones(8, 64, device=run.device)))
         seconds = []
         for step in range(WARM_UP_STEPS + TIMED_STEPS):

@@ -10,7 +10,7 @@ import gpusim
 import paceline
 from benchlib.launching import MiB
 from benchlib.measuring import scratch_run, write_result
-from paceline.distributed.link import Link
+from paceline.distributed.host_group import HostGroup
 from paceline.sync.rules import rules_by_name
 
 TENSORS, ACTIVATIONS = 128, 32
@@ -62,8 +62,8 @@ def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
     """Count a steady step, with `run.batches` around it. `case` is `alone`, `ddp` or a codec, and a dtype."""
     kind, dtype = case.split(",")
     rule = paceline.NoSync() if kind in ("alone", "ddp") else paceline.Gradient(every=100, compress=kind)
-    gathers, gather = [], Link.gather
-    Link.gather = lambda link, value: gathers.append(None) or gather(link, value)
+    gathers, gather = [], HostGroup.all_gather
+    HostGroup.all_gather = lambda *arguments: gathers.append(None) or gather(*arguments)
     try:
         with scratch_run(device="cuda", sync=rule, data={"batch_size": 1}) as run:
             loss_fn, readings = attach_model(run, dtype, size_bytes), []
@@ -75,7 +75,7 @@ def in_a_step(case: str, size_bytes: int) -> dict[str, int]:
                 run.step(loss_fn, batch)
             gpusim.stall(False)
     finally:
-        Link.gather = gather
+        HostGroup.all_gather = gather
     (before, gathers_before), (after, gathers_after) = readings[-2:]
     used = after - before
     return {

@@ -4,15 +4,19 @@ What the tape calls for every op is a plain alias, since a Python function would
 """
 
 import contextlib
+import importlib
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -64,6 +68,32 @@ def stream_of(device: torch.device) -> int:
     return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
 
 
+# CUDA and NCCL
+
+
+def has_cuda_context(device: torch.device) -> bool:
+    """Return whether this process has a context on the GPU, without creating one."""
+    return bool(torch._C._cuda_hasPrimaryContext(device.index))  # type: ignore[attr-defined]
+
+
+def allocator_settings() -> dict[str, Any]:
+    """Return the caching allocator's present settings."""
+    settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
+    return settings
+
+
+def set_allocator_settings(text: str) -> None:
+    """Configure the caching allocator, with a text such as PYTORCH_ALLOC_CONF holds."""
+    torch._C._accelerator_setAllocatorSettings(text)
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    """Return NCCL options with a priority stream, so that collectives do not queue behind backward."""
+    options = torch.distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if it differs from the group's.
+    return options
+
+
 # Fused ops on lists of tensors
 
 
@@ -102,6 +132,13 @@ def max_norm_each(tensors: list[Tensor]) -> list[Tensor]:
 def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
     """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)
+
+
+class AnyDtypeGradScaler(torch.amp.GradScaler):
+    """A GradScaler that unscales fp16 gradients too. torch refuses, though scaling protects their backward."""
+
+    def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
 
 
 # Modules
@@ -181,6 +218,21 @@ def schema_arguments(op: Any) -> list[tuple[str, bool]] | None:
     return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in schema.arguments]
 
 
+def returns_alias(op: object) -> bool:
+    """Return whether an op's schema says that it returns one of its inputs, or a view of one."""
+    return any(each.alias_info for each in getattr(getattr(op, "_schema", None), "returns", ()))
+
+
+def is_item_op(op: object) -> bool:
+    """Return whether this is the op behind `Tensor.item`."""
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+def is_profiling() -> bool:
+    """Return whether a profiler is recording this thread's ops."""
+    return torch._C._autograd._profiler_enabled()
+
+
 def entry_point_of(op: Any) -> Callable[..., Any]:
     """Return the C++ function behind an op overload, which saves a Python frame on each call."""
     function: Callable[..., Any] = op._op
@@ -188,6 +240,11 @@ def entry_point_of(op: Any) -> Callable[..., Any]:
 
 
 # torch.compile
+
+
+def import_dynamo() -> None:
+    """Import torch.compile's tracer now, as the first optimizer would later."""
+    importlib.import_module("torch._dynamo")
 
 
 def has_compiled() -> bool:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 import gpusim
+from paceline._torch import has_cuda_context
 from paceline.errors import ConfigError
 from paceline.memory import allocator
 from paceline.memory.config import MemoryConfig
 from paceline.memory.monitor import MemoryMonitor
-from paceline.memory.nvml import has_cuda_context
 from paceline.settings import GiB, MiB
 
 GPU = torch.device("cuda", 0)

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import paceline
-from paceline.memory.nvml import has_cuda_context
+from paceline._torch import has_cuda_context
 from paceline.memory.tensor_meter import TensorMeter
 
 MiB = 2**20

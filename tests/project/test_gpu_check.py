@@ -16,8 +16,8 @@ from benchlib.launching import GiB, backend_for, is_installed
 from gpu import pytest_runner
 from gpu.stages import layout
 from gpu_check import Stage
-from paceline.distributed.world import World
-from paceline.sync.transports.nccl import Nccl
+from paceline.distributed.launch import Launch
+from paceline.sync.transports.nccl import NcclTransport
 from workers import nccl_transport
 
 
@@ -161,13 +161,13 @@ def test_each_test_gets_a_line_and_a_failure_its_cause():
 
 
 def _check_calls(is_broken=False):
-    world = World(timeout_s=20)
-    torch.cuda.set_device(device := torch.device("cuda", world.rank))
-    alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world.size == 1 else {}
+    launch = Launch.read()
+    torch.cuda.set_device(device := torch.device("cuda", launch.rank))
+    alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launch.size == 1 else {}
     dist.init_process_group("nccl", device_id=device, **alone)
     if is_broken:
-        Nccl._average_in_place = lambda *_: None
-    return nccl_transport.check_calls(world, device)
+        NcclTransport._average_in_place = lambda *_: None
+    return nccl_transport.check_calls(device)
 
 
 @pytest.mark.parametrize("world", [1, 3])
@@ -199,7 +199,7 @@ def _lone_rank_with_and_without_nccl():
         (paceline.Diloco(every=4, overlap_steps=2, compress="bf16"), torch.float32),
     ]:
         with nccl_transport.run_over_nccl(rule) as run:
-            over_nccl = _train_alone(dtype, run), run._parts.controller.transport.name
+            over_nccl = _train_alone(dtype, run), run._runtime.sync.transport.name
         with toy.new_run(run_dir=f"run{len(found)}", sync=rule) as run:
             found.append((*over_nccl, _train_alone(dtype, run)))
     return found

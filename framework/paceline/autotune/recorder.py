@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.profiler import ProfilerActivity, profile
 
-from paceline._torch import is_in_backward
+from paceline._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    is_in_backward,
+    is_item_op,
+    is_profiling,
+    returns_alias,
+    unset_fake_temporarily,
+)
 from paceline.memory.allocator import read_stats
 from paceline.memory.tensor_meter import TensorMeter, allocator_changes
 from paceline.settings import MiB
@@ -172,20 +179,6 @@ def drop_fake_gradients(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_leaf and fake_device_of(tensor.grad):
             tensor.grad = None
-
-
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
-
-
-def returns_alias(op: object) -> bool:
-    """Return whether an op's schema says that it returns one of its inputs, or a view of one."""
-    return any(each.alias_info for each in getattr(getattr(op, "_schema", None), "returns", ()))
-
-
-def is_item_op(op: object) -> bool:
-    """Return whether this is the op behind `Tensor.item`."""
-    return op is torch.ops.aten._local_scalar_dense.default
 
 
 def fake_device_of(tensor: object) -> torch.device | None:

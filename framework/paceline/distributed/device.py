@@ -4,13 +4,10 @@ import contextlib
 import os
 import re
 import socket
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 
 from paceline.distributed.launch import Launch
 from paceline.errors import ConfigError
@@ -106,10 +103,3 @@ def has_channel_limit() -> bool:
 def limit_channels() -> None:
     """Set the limit. NCCL reads it once, when the process makes its first communicator."""
     os.environ[_CHANNELS_VARIABLE] = str(_CHANNELS)
-
-
-def group_options(timeout: timedelta) -> Any:
-    """Return NCCL options with a priority stream, so that collectives do not queue behind backward."""
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = timeout  # torch warns if it differs from the group's.
-    return options

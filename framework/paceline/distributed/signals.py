@@ -1,9 +1,7 @@
-"""The signals that preempt a run, and ending with the torchrun that started it."""
+"""The signals that preempt a run."""
 
-import ctypes
 import os
 import signal
-import sys
 import threading
 import time
 from types import FrameType
@@ -12,7 +10,6 @@ from typing import Any, Protocol
 from paceline.distributed.heartbeat import Heartbeat
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
-_PR_SET_PDEATHSIG = 1
 # One press of Ctrl-C may arrive twice: from the terminal, and through a launcher.
 _SECOND_PRESS_S = 1.0
 # torchrun kills a worker 30 s after its signal.
@@ -108,9 +105,3 @@ class Signals:
             os._exit(0)
 
         threading.Thread(target=obey, name="paceline-shield", daemon=True).start()
-
-
-def end_with_parent() -> None:
-    """torchrun starts each worker in a session of its own, where it would outlive a SIGKILL of torchrun."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

@@ -13,11 +13,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from paceline._torch import nccl_options
 from paceline.distributed.device import (
     LATE_CHANNELS,
     choose_backend,
     choose_device,
-    group_options,
     has_channel_limit,
     identify,
     limit_channels,
@@ -103,7 +103,7 @@ class Topology:
         settings: dict[str, Any] = {"backend": worker.backend, "timeout": worker.start_timeout}
         if is_nccl:
             timeout = worker.start_timeout + _NCCL_GRACE
-            settings.update(timeout=timeout, device_id=worker.device, pg_options=group_options(timeout))
+            settings.update(timeout=timeout, device_id=worker.device, pg_options=nccl_options(timeout))
         if not dist.is_initialized():
             store = world.store("default")
             dist.init_process_group(store=store, rank=world.rank, world_size=world.size, **settings)

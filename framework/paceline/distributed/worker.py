@@ -10,8 +10,8 @@ from torch.distributed.rendezvous import rendezvous
 
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.launch import Launch, agree_on_attempt, require_agent, store_of_head, tell_torchrun
-from paceline.distributed.signals import end_with_parent
 from paceline.errors import PeerError
+from paceline.processes import end_with_parent
 
 # Importing torch from a cold disk can part the ranks by more than a short timeout_s.
 _LEAST_START_S = 60.0

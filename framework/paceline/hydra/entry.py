@@ -27,8 +27,8 @@ from paceline.hydra.errors import check_own_keys, explain, is_config_error
 from paceline.hydra.overrides import quote_override, rewrite_arguments
 from paceline.hydra.sources import register_presets, replacing_file_source
 from paceline.hydra.sweep import Sweep, base_command, job_command
-from paceline.runtime import Origin
 from paceline.run import Run
+from paceline.runtime import Origin
 from paceline.settings import AUTO
 
 log = logging.getLogger(__name__)

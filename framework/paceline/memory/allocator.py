@@ -3,10 +3,11 @@
 import contextlib
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from paceline._torch import allocator_settings, set_allocator_settings
 from paceline.settings import MiB
 
 FRAGMENTATION_ADVICE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes."
@@ -218,12 +219,3 @@ class Preallocation:
 
 def _whole_segments(size_bytes: int) -> int:
     return size_bytes // SMALL_SEGMENT_BYTES * SMALL_SEGMENT_BYTES
-
-
-def allocator_settings() -> dict[str, Any]:
-    settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
-    return settings
-
-
-def set_allocator_settings(text: str) -> None:
-    torch._C._accelerator_setAllocatorSettings(text)

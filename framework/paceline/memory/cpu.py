@@ -1,7 +1,6 @@
 """Measures one rank's memory on CPU: the resident size, and tensors op by op in the early steps."""
 
 import ctypes
-import importlib
 import math
 import re
 from collections import deque
@@ -14,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from paceline._torch import import_dynamo
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.meter import AppliedSettings, Headroom, Meter, Usage
@@ -233,7 +233,3 @@ def _return_freed_tensors(promptly: bool) -> None:
     """
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * KiB if promptly else 32 * MiB)
-
-
-def import_dynamo() -> None:
-    importlib.import_module("torch._dynamo")

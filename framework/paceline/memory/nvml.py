@@ -8,6 +8,7 @@ from typing import Any
 import pynvml
 import torch
 
+from paceline._torch import has_cuda_context
 from paceline.memory.allocator import read_stats
 from paceline.settings import format_bytes
 
@@ -171,8 +172,3 @@ class NvmlProcess:
         for pid in (listed.keys() & self._earlier_pids if is_unsure else listed.keys()) - {*rank_pids}:
             if not is_unsure or len(listed) > len(rank_pids):
                 self._strangers[pid] = max(self._strangers.get(pid) or 0, listed[pid] or 0) or None
-
-
-def has_cuda_context(device: torch.device) -> bool:
-    """Return whether this process has a context on the GPU, without creating one."""
-    return bool(torch._C._cuda_hasPrimaryContext(device.index))  # type: ignore[attr-defined]

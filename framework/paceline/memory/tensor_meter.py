@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from paceline._torch import edit_mode_stack, has_own_storage, remove_mode
+from paceline._torch import TorchDispatchMode, edit_mode_stack, has_own_storage, remove_mode
 from paceline.tensors import tensors_in
 
 # Takes the op, its args, its kwargs and its result.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline.records.history import Reading
+from paceline.records.history import Downsampler, Reading
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.records.summary import Seconds
 
@@ -35,6 +35,11 @@ class Curve:
     # Rows of a span's first step, and of the sums of the steps and the values in it, and their count.
     sums: list[tuple[int, int, float, int]]
     latest: float
+
+
+def curve_downsampler() -> Downsampler[None, tuple[int, float, int]]:
+    """Return an empty downsampler whose spans each hold a sum of steps, a sum of values, and a count."""
+    return Downsampler(128, lambda one, other: (one[0] + other[0], one[1] + other[1], one[2] + other[2]))
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from paceline.errors import PacelineError
 from paceline.records.claim import is_locked
 from paceline.records.files import write_json
 from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE
-from paceline.records.history import Downsampler, History, RankTimeline
+from paceline.records.history import History, RankTimeline
 from paceline.records.memory import Finding, MemoryRecord, MemoryReport
 from paceline.records.schema import read_record
-from paceline.records.snapshot import Curve, Snapshot
+from paceline.records.snapshot import Curve, Snapshot, curve_downsampler
 from paceline.records.summary import Seconds, Summary
 from paceline.settings import MiB, format_bytes, user_path
 
-CURVE_SPANS, _THROUGHPUT_SPANS = 128, 48
+_THROUGHPUT_SPANS = 48
 
 # Findings ignore smaller differences, which are not worth a user's time.
 _MIN_UNUSED_BYTES, _MIN_UNEQUAL_BYTES = 256 * MiB, 32 * MiB
@@ -124,13 +124,8 @@ def _rate(samples: int, seconds: float) -> float | None:
     return samples / seconds if samples and seconds > 0 else None
 
 
-def add_sums(one: tuple[int, float, int], other: tuple[int, float, int]) -> tuple[int, float, int]:
-    """Merge two spans of a metric. Each is the sum of its steps, the sum of its values, and their count."""
-    return one[0] + other[0], one[1] + other[1], one[2] + other[2]
-
-
 def _mean_curve(curves: list[Curve]) -> list[tuple[int, float]]:
-    spans = Downsampler[None, tuple[int, float, int]](CURVE_SPANS, add_sums)
+    spans = curve_downsampler()
     for start, steps, total, count in (row for curve in curves for row in curve.sums if row[3] > 0):
         spans.add(start, None, (steps, total, count))
     return sorted((steps // count, total / count) for steps, total, count in spans.values.values())

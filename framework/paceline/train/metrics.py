@@ -12,8 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.records.history import Downsampler
 from paceline.records.metrics import Row
-from paceline.records.snapshot import Curve
-from paceline.report.assembly import CURVE_SPANS, add_sums
+from paceline.records.snapshot import Curve, curve_downsampler
 from paceline.state import State
 
 _FLUSH_S = 0.25
@@ -58,7 +57,7 @@ class Metrics:
     def load_state_dict(self, state: State) -> None:
         self._started = time.monotonic() - state["elapsed_s"]
         for name, (sums, self._last_numbers[name]) in state["curves"].items():
-            self._curves[name] = Downsampler(CURVE_SPANS, add_sums)
+            self._curves[name] = curve_downsampler()
             for start, steps, total, count in sums.tolist():
                 self._curves[name].add(int(start), None, (int(steps), total, int(count)))
 
@@ -89,7 +88,7 @@ class Metrics:
             # The bound keeps sums finite, and leaves out NaN.
             if isinstance(value, int | float) and abs(value) < 1e200:
                 if name not in self._curves and len(self._curves) < _MOST_CURVES:
-                    self._curves[name] = Downsampler(CURVE_SPANS, add_sums)
+                    self._curves[name] = curve_downsampler()
                 if name in self._curves:
                     self._curves[name].add(row.step, None, (row.step, float(value), 1))
                     self._last_numbers[name] = float(value)

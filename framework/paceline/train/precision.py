@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
+from paceline._torch import AnyDtypeGradScaler
 from paceline.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class ScalerListener(Protocol):
     def after_update(self) -> None: ...
 
 
-class Scaler(torch.amp.GradScaler):
+class Scaler(AnyDtypeGradScaler):
     """A GradScaler that looks for overflows only in synced gradients, so all ranks skip the same steps."""
 
     def __init__(self, device: torch.device, enabled: bool, listener: ScalerListener) -> None:
@@ -58,7 +59,3 @@ class Scaler(torch.amp.GradScaler):
         if self.is_enabled():
             super().update(new_scale)
             self._listener.after_update()
-
-    def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
-        """Unscale fp16 gradients too, which torch refuses, though scaling still protects their backward."""
-        return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)

@@ -100,9 +100,9 @@ def _on_real_gpus(fn: Callable[..., Any], is_shared: bool, /, *args: Any, **kwar
     if "GPUSIM_DIR" in os.environ:
         adapt_torch()
     if is_shared:
-        from paceline.distributed import device, world
+        from paceline.distributed import device, topology
 
-        world.choose_backend = lambda _, identities: device.choose_backend("gloo", identities)
+        topology.choose_backend = lambda _, identities: device.choose_backend("gloo", identities)
     return fn(*args, **kwargs)
 
 

@@ -30,8 +30,7 @@ from paceline.memory.config import MemoryConfig
 from paceline.records import budget
 from paceline.sync import footprint
 from paceline.sync.period import smallest_period
-from paceline.sync.rules import SyncRule, fragments_of
-from paceline.sync.rules import Diloco, Gradient, NoSync
+from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 

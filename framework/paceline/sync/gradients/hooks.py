@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from paceline._torch import backward_pass_id, may_share_storage, nodes_made, shares_storage
+from paceline._torch import backward_pass_id, may_share_storage, nodes_made, shares_storage, version_of
 from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.gradients.buckets import Bucket, Filled, ParameterList, gradient_of, has_gaps, mask_of
@@ -79,7 +79,7 @@ class BackwardHooks:
             self._place_hooks()
         if send is not None:
             gradients = enumerate(map(gradient_of, self.parameters.parameters))
-            self._earlier = {index: (each, each._version) for index, each in gradients if each is not None}
+            self._earlier = {index: (each, version_of(each)) for index, each in gradients if each is not None}
         self._send, self._is_in_backward = send, True
         try:
             yield
@@ -178,7 +178,7 @@ class BackwardHooks:
         if has_gaps(gradients):
             return False
         for index, gradient in zip(bucket.indices, gradients, strict=True) if self._earlier else ():
-            if (then := self._earlier.get(index)) and then[0] is gradient and then[1] == gradient._version:
+            if (then := self._earlier.get(index)) and then[0] is gradient and then[1] == version_of(gradient):
                 return False
         return True
 
