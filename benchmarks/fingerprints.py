@@ -42,7 +42,7 @@ ASYNCHRONOUS = {name: {"name": name, "every": 3} for name in ("async_easgd", "as
 MIXES = {
     "bf16 weights": ("diloco, warm-up", {"dtype": torch.bfloat16}, {}),
     "fp16": ("gradient", {}, {"precision": "fp16", "clip_norm": 1.0}),
-    "budget": ("average", {}, {"memory": {"budget": "5MiB"}, "data": {"batch_size": 32}}),
+    "budget": ("average", {"copies": 512}, {"memory": {"budget": "21MiB"}}),
     "micro-batches": ("gradient", {}, {"data": {"batch_size": BATCH_SIZE, "micro_batch_size": 2}}),
     "workers": ("average", {"source": "loader"}, {}),
     "uneven gradient": ("gradient", {"source": "uneven"}, {}),
@@ -59,7 +59,7 @@ class Noisy(Dataset):
         return torch.randn(256, generator=torch.Generator().manual_seed(index)) + torch.rand(256) / 10
 
 
-def train(folder: Path, rule: dict, dtype=torch.float32, source: str = "data set", **settings) -> str:
+def train(folder: Path, rule: dict, dtype=torch.float32, source="data set", copies=1, **settings) -> str:
     settings = {"data": {"batch_size": BATCH_SIZE}, "checkpoint": {"every": 5, "keep": 99}} | settings
     settings["memory"] = settings.get("memory", {}) | {"baseline": False}
     with paceline.Run(paceline.Config(run_dir=folder, sync=rule, **settings)) as run:
@@ -70,6 +70,7 @@ def train(folder: Path, rule: dict, dtype=torch.float32, source: str = "data set
         data = DataLoader(Noisy(), BATCH_SIZE, shuffle=True, num_workers=1) if source == "loader" else Noisy()
 
         def loss_of(batch: torch.Tensor) -> torch.Tensor:
+            batch = batch.repeat(copies, 1)
             return (model(batch.to(dtype)) - batch).square().mean()
 
         for _ in run.epochs(2):

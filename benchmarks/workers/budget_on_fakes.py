@@ -12,13 +12,13 @@ from benchlib.budget_models import MODEL_CASES, by_block, copy_sharing_weights, 
 from benchlib.measuring import write_result
 from paceline.autotune.recorder import Recorder
 from paceline.memory.tensor_meter import OpWatcher
-from paceline.recompute.costs import cost_of
 from paceline.recompute.executor import CompiledPlan, PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.ops import kind_of
 from paceline.recompute.planner import Planner
 from paceline.recompute.review import target_of
-from paceline.records.budget import Start
+from paceline.recompute.tracer import cost_of
+from paceline.records.memory import Start
 
 CPU = torch.device("cpu")
 
@@ -58,8 +58,8 @@ class FakeTensorStep:
             with executor.tape.recording() if budget_bytes else torch.enable_grad():
                 loss = self._loss_fn(model, self._batch)
             loss.backward()
-        if executor.scout:
-            self.trace = executor.scout.trace("run.step", self._examples, start, self._state)
+        if executor.tracer:
+            self.trace = executor.tracer.trace("run.step", self._examples, start, self._state)
         executor.close(has_failed=False)
         counter.stop()
         return meter.peak_bytes, sum(flops)

@@ -22,8 +22,8 @@ from benchlib.measuring import kept_run, write_result
 from paceline.recompute.executor import PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.values import Recipe
-from paceline.records.budget import SavedPlan, SavedPlans
-from paceline.records.files import write_json
+from paceline.records.folder import write_json
+from paceline.records.memory import SavedPlan, SavedPlans
 from paceline.records.schema import read_record, restore
 
 _STEPS_TO_SETTLE = 4
@@ -101,7 +101,7 @@ def carried_over(plan: SavedPlan, case: ModelCase) -> SavedPlan:
     with executor.tape.recording():
         loss = case.loss_fn(case.model, case.batch)
     loss.backward()
-    names = [op.name for op in executor.scout.trace("", 2, plan.start, []).ops]
+    names = [op.name for op in executor.tracer.trace("", 2, plan.start, []).ops]
     executor.close(has_failed=False)
     blocks = SequenceMatcher(
         None, [name for name, _ in plan.ops], names, autojunk=False

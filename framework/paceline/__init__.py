@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline.checkpoint.config import CheckpointConfig
+    from paceline.checkpoint.store import CheckpointConfig
     from paceline.config import Config
-    from paceline.data.config import DataConfig
+    from paceline.data.sharding import DataConfig
     from paceline.errors import ConfigError, PacelineError, PeerError
     from paceline.hydra.entry import main
     from paceline.memory.config import MemoryConfig
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         SlowLink,
         SyncRule,
     )
-    from paceline.train.config import StopConfig
+    from paceline.train.stopping import StopConfig
 
 __all__ = [
     "AsyncDownpour",
@@ -55,11 +55,11 @@ __all__ = [
 # Names load on first use, so that `paceline report` does not wait for torch.
 _HOMES = (
     "errors",
-    "checkpoint.config",
     "memory.config",
     "sync.rules",
-    "data.config",
-    "train.config",
+    "checkpoint.store",
+    "data.sharding",
+    "train.stopping",
     "memory.tracking",
     "config",
     "run",

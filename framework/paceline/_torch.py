@@ -135,7 +135,7 @@ def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None
 
 
 class AnyDtypeGradScaler(torch.amp.GradScaler):
-    """A GradScaler that unscales fp16 gradients too. torch refuses, though scaling protects their backward."""
+    """A GradScaler that also unscales fp16 gradients, which torch refuses to do."""
 
     def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
         return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)

@@ -7,14 +7,14 @@ from types import NoneType
 from typing import Any, get_args
 
 from paceline.autotune.trial import Trial
-from paceline.checkpoint.config import CheckpointConfig
-from paceline.data.config import DataConfig
+from paceline.checkpoint.store import CheckpointConfig
+from paceline.data.sharding import DataConfig
 from paceline.distributed.device import check_device
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.settings import check_choice, check_integer, check_number, suggest, user_path
 from paceline.sync.rules import Average, NoSync, SyncRule, rules_by_name
-from paceline.train.config import StopConfig
+from paceline.train.stopping import StopConfig
 
 _GROUPS: dict[str, Any] = {
     "data": DataConfig,

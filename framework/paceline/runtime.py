@@ -26,11 +26,11 @@ from paceline.distributed.agreement import require_same
 from paceline.distributed.signals import SignalHandler, Signals
 from paceline.distributed.topology import Topology
 from paceline.memory.monitor import MemoryMonitor
-from paceline.recompute.budget import Budget, Trainee
+from paceline.recompute.budget import Budget, TrainingState
 from paceline.recompute.plan_cache import PlanCache
 from paceline.records.folder import BEST_FILE, BUDGET_FILE
 from paceline.records.memory import Finding
-from paceline.records.snapshot import Baseline, Snapshot
+from paceline.records.summary import Baseline, Snapshot
 from paceline.report.progress import Progress
 from paceline.report.writer import RunWriter
 from paceline.settings import AUTO
@@ -322,12 +322,9 @@ class Runtime:
 
         size_bytes = sys.maxsize if self.is_calibration else memory.budget_bytes or 0
         plans = PlanCache(size_bytes, self.world, self.writer.dir / BUDGET_FILE)
-        trainee = Trainee(model, optimizers, uncounted_sync_bytes)
-        budget = Budget(
-            f"memory.budget={self._asked.memory.budget}", size_bytes, device, trainee, memory, plans
-        )
-        budget.is_idle = self.is_calibration
-        return budget
+        training = TrainingState(model, optimizers, uncounted_sync_bytes)
+        setting = f"memory.budget={self._asked.memory.budget}"
+        return Budget(setting, size_bytes, device, training, memory, plans, is_idle=self.is_calibration)
 
     def _stepper_for(
         self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers

@@ -5,12 +5,12 @@ import logging
 import os
 
 from paceline.autotune.in_trial import failure_of
-from paceline.checkpoint.weights import save_weights
+from paceline.checkpoint.torch_state import save_weights
 from paceline.distributed.launch import tell_job_script
 from paceline.errors import PacelineError, Preempted
 from paceline.memory.oom import FailedStep
 from paceline.records.folder import MODEL_FILE
-from paceline.records.snapshot import Baseline, Snapshot
+from paceline.records.summary import Baseline, Snapshot
 from paceline.report.writer import status_after
 from paceline.runtime import Runtime
 from paceline.sync.coordinator import Op
@@ -156,6 +156,6 @@ class Teardown:
             retried_size or runtime.sizes.micro_batch_size,
             runtime.config.precision,
             splits_batches=stepper is not None and stepper.has_run_a_step,
-            deals_batches=runtime.sources.makes_batches,
+            makes_batches=runtime.sources.makes_batches,
             budget_bytes=runtime.memory.budget_bytes,
         )

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from paceline.data.kinds import count_source
 from paceline.data.splitting import split
 from torch.utils.data import DataLoader
 
@@ -20,8 +19,9 @@ from paceline.autotune.calibration import LARGEST_BATCH, MemoryCurve
 from paceline.autotune.finder import BatchSearch
 from paceline.autotune.in_trial import failure_of
 from paceline.autotune.trial import Failure, Trial, TrialFailed, run_trial
+from paceline.data.inspection import count_source
 from paceline.errors import ConfigError, PacelineError
-from paceline.records.snapshot import Baseline
+from paceline.records.summary import Baseline
 from paceline.settings import GiB, MiB
 from sample_calibration import CALIBRATION
 

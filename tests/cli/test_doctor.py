@@ -22,9 +22,8 @@ import torch.distributed as dist
 import forked_python
 from harness.platforms import inherited_environment
 from paceline import processes
-from paceline.cli.doctor import checks, probes, selftest, selftest_worker
-from paceline.cli.doctor.checks import run_doctor
-from paceline.cli.doctor.selftest import SelfTestResult
+from paceline.cli.doctor import checks, probes, selftest_worker
+from paceline.cli.doctor.checks import SelfTestResult, run_doctor
 
 MiB, GiB = 2**20, 2**30
 DOCTOR = [sys.executable, "-m", "paceline", "doctor"]
@@ -211,6 +210,7 @@ sys.exit(1)
 """
 
 # Like torchrun's, this worker has a session of its own.
+RUN_SELF_TEST = checks.run_self_test
 HANGING_TORCHRUN = """
 import os, pathlib, time
 if os.fork() == 0:
@@ -223,8 +223,8 @@ time.sleep(600)
 
 def self_test_with(worker, backend, size):
     forked_python.enable()
-    selftest.WORKER = [str(worker)]
-    return selftest.run_self_test(backend, size)
+    checks.WORKER = [str(worker)]
+    return RUN_SELF_TEST(backend, size)
 
 
 def test_a_failing_rank_is_named_with_its_error(cpu, facts, monkeypatch, tmp_path):
@@ -246,9 +246,9 @@ def test_a_failing_rank_is_named_with_its_error(cpu, facts, monkeypatch, tmp_pat
 @pytest.mark.process
 def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
-    monkeypatch.setattr(checks, "run_self_test", selftest.run_self_test)
+    monkeypatch.setattr(checks, "run_self_test", RUN_SELF_TEST)
     monkeypatch.setattr(
-        selftest, "run_torchrun", lambda *given: processes.run_python(["-c", HANGING_TORCHRUN], *given[2:])
+        checks, "run_torchrun", lambda *given: processes.run_python(["-c", HANGING_TORCHRUN], *given[2:])
     )
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
 
@@ -256,7 +256,7 @@ def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
         """Time passes only once the worker is stuck, however slow this machine is."""
         time.sleep(seconds)
         if pids.exists() and pids.read_text():
-            clock.now = seconds + max(clock.now, selftest.TIMEOUT_S)
+            clock.now = seconds + max(clock.now, checks.TIMEOUT_S)
 
     clock.sleep = sleep
     monkeypatch.setattr(processes, "time", clock)
@@ -272,10 +272,10 @@ def test_a_hang_is_ended_and_located(facts, monkeypatch, tmp_path, temporary):
 def test_sigterm_leaves_nothing_behind(monkeypatch, tmp_path, temporary):
     monkeypatch.setenv("PIDS", str(pids := tmp_path / "pids"))
     program = (
-        "from paceline.cli.doctor import selftest\n"
+        "from paceline.cli.doctor import checks\n"
         "from paceline.processes import run_python\n"
-        f"selftest.run_torchrun = lambda *given: run_python(['-c', {HANGING_TORCHRUN!r}], *given[2:])\n"
-        "selftest.run_self_test('gloo', 2)"
+        f"checks.run_torchrun = lambda *given: run_python(['-c', {HANGING_TORCHRUN!r}], *given[2:])\n"
+        "checks.run_self_test('gloo', 2)"
     )
     doctor = subprocess.Popen([sys.executable, "-c", program])
     while doctor.poll() is None and not (pids.exists() and pids.read_text()):

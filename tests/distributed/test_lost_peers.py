@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import paceline
 import toy
 from groups import connected
-from paceline.distributed import liveness
+from paceline.distributed import heartbeat
 
 CALL_WAITS, GPU_WAITS = {"GPUSIM_NCCL_HANG": 1}, {"GPUSIM_NCCL_HANG": 2}
 OWN_NODES = {"LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0}
@@ -36,7 +36,7 @@ def _assert_reported(outcome, folder, cause):
 
 
 def _reduce_until_lost(lost_rank, number, timeout_s=600, calls=1):
-    liveness.LEAST_SILENCE_S = 1
+    heartbeat.LEAST_SILENCE_S = 1
     with toy.new_run(sync=paceline.NoSync(), timeout_s=timeout_s) as run:
         toy.attach(run)
         for step in run.batches(itertools.count()):
@@ -148,8 +148,8 @@ def test_a_gloo_transfer_ends_when_a_third_rank_is_killed(cpu):
     assert "Lost rank 2" in cpu.outcomes(_receive_from_a_live_peer, 3, until=[0], timeout_s=30)[0].error
 
 
-def _flags_after(act, timeout_s, least_silence_s=liveness.LEAST_SILENCE_S):
-    liveness.LEAST_SILENCE_S = least_silence_s
+def _flags_after(act, timeout_s, least_silence_s=heartbeat.LEAST_SILENCE_S):
+    heartbeat.LEAST_SILENCE_S = least_silence_s
     world = connected(timeout_s).world
     act(world)
     return world.worker.heartbeat.flags

@@ -16,7 +16,7 @@ import toy
 from paceline.memory.cpu import CpuMeter
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.timeline import MemoryTimeline, Sample
-from paceline.records.history import PHASES
+from paceline.records.summary import PHASES
 from paceline.report.assembly import load_run
 from test_findings import MiB, block, findings
 

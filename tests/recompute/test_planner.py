@@ -15,7 +15,7 @@ from paceline.recompute.executor import CompiledPlan, PlanExecutor
 from paceline.recompute.gauge import Gauge
 from paceline.recompute.planner import Planner
 from paceline.recompute.review import estimate_optimizer_memory
-from paceline.records.budget import Start
+from paceline.records.memory import Start
 from taping import CPU
 
 

@@ -14,8 +14,8 @@ from markdown_it import MarkdownIt
 import sample_runs
 from paceline.cli.commands import FORMATS, main
 from paceline.records.claim import Claim
-from paceline.records.files import write_json
-from paceline.report.exports import csv_text, markdown_text
+from paceline.records.folder import write_json
+from paceline.report.text import csv_text, markdown_text
 from paceline.settings import MiB
 from sample_runs import ODD_SHOWN
 

@@ -9,9 +9,8 @@ import pytest
 
 import sample_runs
 from paceline.errors import PacelineError
-from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
-from paceline.records.snapshot import Snapshot
+from paceline.records.summary import Reading, Snapshot
 from paceline.report.charts import HALF, Series, line_chart
 from paceline.report.html import rank_timelines, write_html
 from paceline.settings import MiB

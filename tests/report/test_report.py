@@ -9,7 +9,7 @@ import pytest
 import sample_runs
 from paceline.cli import main
 from paceline.errors import PacelineError
-from paceline.records.files import MAX_FILE_BYTES, read_json, write_json
+from paceline.records.folder import MAX_FILE_BYTES, read_json, write_json
 from paceline.records.memory import ITEMS, Finding, MemoryRecord, MemoryReport
 from paceline.report.assembly import load_run
 from paceline.settings import MiB

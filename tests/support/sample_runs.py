@@ -3,10 +3,8 @@
 import math
 from dataclasses import replace
 
-from paceline.records.history import PHASES, Reading
 from paceline.records.memory import Finding, MemoryRecord, ModuleMemory
-from paceline.records.snapshot import Baseline, Curve, Pace, Snapshot
-from paceline.records.summary import Seconds
+from paceline.records.summary import PHASES, Baseline, Curve, Pace, Reading, Seconds, Snapshot
 from paceline.report.assembly import assemble
 from paceline.settings import MiB
 

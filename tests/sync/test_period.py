@@ -6,7 +6,7 @@ from torch import nn
 import paceline
 import resuming
 import toy
-from paceline.sync import period
+from paceline.sync import clock
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from paceline.sync import period
     [({}, 1.01, 192), ({"max_share": "20%"}, 1.01, 41), ({}, 0.0, 1), ({"overlap_steps": 3}, 0.001, 12)],
 )
 def test_the_period_is_the_smallest_that_keeps_to_the_share(keys, sync_s, steps):
-    assert period.smallest_period(paceline.Average(every="AUTO", **keys), sync_s, 0.1) == steps
+    assert clock.smallest_period(paceline.Average(every="AUTO", **keys), sync_s, 0.1) == steps
 
 
 def _train_by_a_scripted_clock(counts, sync_s, max_steps=None):
@@ -27,7 +27,7 @@ def _train_by_a_scripted_clock(counts, sync_s, max_steps=None):
             synced_at.append(run.steps)
             return mean
 
-    period.stamp = lambda _: now[0]
+    clock.stamp = lambda _: now[0]
     rule, stop = Costly(every="auto", max_share=0.2), paceline.StopConfig(max_steps=max_steps)
     with toy.new_run(sync=rule, stop=stop, checkpoint=resuming.every(1000)) as run:
         run.attach(nn.Linear(4, 4))

@@ -8,7 +8,7 @@ from paceline.autotune.trial import Trial, run_trial
 from paceline.distributed.group import Group
 from paceline.records.folder import BASELINE_LOG
 from paceline.records.memory import Finding
-from paceline.records.snapshot import Baseline
+from paceline.records.summary import Baseline
 
 log = logging.getLogger(__name__)
 

@@ -246,5 +246,5 @@ def _total(each: OpMemory) -> int:
 
 
 def _phases(ops: list[OpMemory]) -> list[list[OpMemory]]:
-    """Split a step's ops into its forward and backward stretches."""
+    """Split a step's ops into its forward and backward parts."""
     return [list(run) for _, run in itertools.groupby(ops, key=lambda each: each.in_backward)]

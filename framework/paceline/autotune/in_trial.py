@@ -11,9 +11,9 @@ from paceline.autotune.calibrator import LARGE, Calibrator, Counted, Handles
 from paceline.autotune.sizes import Sizes
 from paceline.autotune.trial import Failure, Trial
 from paceline.data.batch import tensors_of, to_device
-from paceline.data.config import DataConfig
 from paceline.data.inspection import count_source
 from paceline.data.micro_batches import is_time_major, resized
+from paceline.data.sharding import DataConfig
 from paceline.data.sources import Sources
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.oom import find_oom
@@ -135,9 +135,9 @@ def sizes_in(trial: Trial, data: DataConfig) -> Sizes:
     return Sizes(batch_size, None if data.micro_batch_size is None else int(data.micro_batch_size))
 
 
-def failure_of(error: BaseException, exhaustion: str | None) -> Failure:
+def failure_of(error: BaseException, diagnosis: str | None) -> Failure:
     # A limit that leaves no room is refused as the run starts.
     has_no_room = isinstance(error, ConfigError) and str(error).startswith("memory.limit=")
     shown = str(error) if isinstance(error, PacelineError) else "".join(traceback.format_exception(error))
-    ran_out = bool(exhaustion or has_no_room or isinstance(error, BudgetError) or find_oom(error))
-    return Failure(exhaustion or shown, ran_out)
+    ran_out = bool(diagnosis or has_no_room or isinstance(error, BudgetError) or find_oom(error))
+    return Failure(diagnosis or shown, ran_out)

@@ -20,10 +20,9 @@ from paceline.distributed.group import Group
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.config import MemoryConfig
 from paceline.memory.nvml import Card
-from paceline.records.files import write_json
-from paceline.records.folder import SIZES_FILE, TRIALS_LOG
+from paceline.records.folder import SIZES_FILE, TRIALS_LOG, write_json
 from paceline.records.schema import read_record
-from paceline.records.snapshot import Baseline
+from paceline.records.summary import Baseline
 from paceline.settings import AUTO, format_bytes
 from paceline.sync.footprint import communicator_bytes, sync_bytes
 from paceline.sync.rules import SyncRule

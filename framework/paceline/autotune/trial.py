@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from paceline.autotune.calibration import Calibration
 from paceline.processes import ChildProcess, end_with_parent, environment_for_one_process
-from paceline.records.files import write_json
+from paceline.records.folder import write_json
 from paceline.records.schema import read_record
 
 T = TypeVar("T")

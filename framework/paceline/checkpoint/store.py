@@ -19,15 +19,42 @@ from paceline.checkpoint.tensor_file import TensorFile, checksum_of, write_tenso
 from paceline.checkpoint.tree import TreePacker, unpack
 from paceline.distributed.group import Group
 from paceline.errors import NewerFormat, PacelineError
-from paceline.records.files import read_json, write_json
-from paceline.records.folder import BEST_FILE, CHECKPOINTS_FOLDER, checkpoints_in, link_or_copy
+from paceline.records.folder import (
+    BEST_FILE,
+    CHECKPOINTS_FOLDER,
+    checkpoints_in,
+    link_or_copy,
+    read_json,
+    write_json,
+)
 from paceline.records.schema import restore
-from paceline.records.snapshot import Baseline
+from paceline.records.summary import Baseline
+from paceline.settings import check_integer, check_number
 
 log = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
 _DRAFT, _DISCARDED = ".draft-", ".discarded-"
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig:
+    """When checkpoints are taken, by steps and by seconds, and how many are kept."""
+
+    every: int | None = None
+    every_s: float | None = None
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        if self.every is not None:
+            self.every = check_integer("checkpoint.every", self.every, least=1)
+        if self.every_s is not None:
+            self.every_s = check_number("checkpoint.every_s", self.every_s, above=0)
+        self.keep = check_integer("checkpoint.keep", self.keep, least=1)
+
+    @property
+    def is_on(self) -> bool:
+        return self.every is not None or self.every_s is not None
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,20 @@
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.checkpoint.tree import LeftOut, StoredSparse, StoredTensor, is_storable
-from paceline.errors import ConfigError
+from paceline.errors import ConfigError, PacelineError
 from paceline.settings import KiB
-from paceline.tensors import address_of
+from paceline.tensors import address_of, view_identity_of
 
 # A smaller tensor in an object's state may be a constant that other code shares, so it gets a new one.
 _LEAST_REUSED_BYTES = 64 * KiB
@@ -211,3 +214,35 @@ def _described(tensor: Any) -> str:
 def _replace_contents(container: Any, contents: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def save_weights(model: nn.Module, path: Path) -> None:
+    """Write a file that `safetensors.torch.load_model` reads, atomically and with no device memory.
+
+    A tied tensor is stored once, under its first name, and the metadata leads its other names there.
+    """
+    tensors: dict[str, Tensor] = {}
+    metadata = {"format": "pt"}
+    first_names: dict[object, str] = {}
+    storages: set[int] = set()
+    for key, tensor in model.state_dict().items():
+        if not isinstance(tensor, Tensor):
+            continue
+        name = plain_name(key)
+        first = first_names.setdefault(view_identity_of(tensor), name)
+        if first != name and tensor.numel():
+            metadata[name] = first
+            continue
+        # safetensors refuses different views of one storage.
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        save_file(tensors, partial, metadata)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        partial.unlink(missing_ok=True)
+        raise PacelineError(
+            f"Cannot write {path}: {error}. Free some space, or choose another run_dir."
+        ) from error

@@ -97,7 +97,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _report(run_dir: Path, form: str) -> None:
-    from paceline.report import exports
+    from paceline.report import text
     from paceline.report.html import write_html
 
     run = load_run(run_dir)
@@ -106,11 +106,11 @@ def _report(run_dir: Path, form: str) -> None:
     except PacelineError as error:
         _print_error(error)
     if form == "table":
-        from paceline.report.terminal import print_report
+        from paceline.report.text import print_report
 
         print_report(run)
     else:
-        write = {"json": exports.report_json, "csv": exports.report_csv, "markdown": exports.report_markdown}
+        write = {"json": text.report_json, "csv": text.report_csv, "markdown": text.report_markdown}
         _print(write[form](run))
 
 
@@ -125,7 +125,7 @@ def _compare(folders: list[Path], form: str) -> None:
         )
     runs = Comparison.of([load_run(run_dir) for run_dir in run_dirs])
     if form == "table":
-        from paceline.report.terminal import print_tables
+        from paceline.report.text import print_tables
 
         print_tables([runs.table()], runs.notes)
     else:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -9,7 +10,6 @@ import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from paceline.data.config import DataConfig
 from paceline.data.inspection import (
     batch_size_of,
     count_source,
@@ -23,13 +23,37 @@ from paceline.data.inspection import (
 from paceline.data.sampler import BatchList, DistributedBatchSampler, count_rounds, has_batch_norm, leaves_one
 from paceline.distributed.agreement import digest, require_same
 from paceline.distributed.topology import DataShard
-from paceline.errors import PacelineError
-from paceline.settings import AUTO
+from paceline.errors import ConfigError, PacelineError
+from paceline.settings import AUTO, check_flag, check_integer, check_integer_or_auto
 
 log = logging.getLogger(__name__)
 
 # Returns every shard's value. All ranks call it equally often, whatever their sources are.
 AllGather = Callable[[Any], list[Any]]
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """How examples become batches. A DataLoader keeps its own settings instead."""
+
+    batch_size: int | str = 32
+    micro_batch_size: int | str | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    num_workers: int = 0
+
+    def __post_init__(self) -> None:
+        self.batch_size = check_integer_or_auto("data.batch_size", self.batch_size)
+        if self.micro_batch_size is not None:
+            self.micro_batch_size = check_integer_or_auto("data.micro_batch_size", self.micro_batch_size)
+        if self.batch_size == AUTO and isinstance(self.micro_batch_size, int):
+            raise ConfigError(
+                f"With data.micro_batch_size={self.micro_batch_size} any batch fits, so data.batch_size=auto "
+                "has no answer. Give the batch size that you want."
+            )
+        self.shuffle = check_flag("data.shuffle", self.shuffle)
+        self.drop_last = check_flag("data.drop_last", self.drop_last)
+        self.num_workers = check_integer("data.num_workers", self.num_workers, least=0)
 
 
 class Sharder:

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from paceline.data.config import DataConfig
 from paceline.data.inspection import (
     Collate,
     batch_size_of,
@@ -24,7 +23,7 @@ from paceline.data.loading import EVALUATION, BatchLoader, Counted, Seeded
 from paceline.data.randomness import derive_seed
 from paceline.data.resuming import RemainingBatches
 from paceline.data.sampler import DistributedBatchSampler
-from paceline.data.sharding import AllGather, Sharder
+from paceline.data.sharding import AllGather, DataConfig, Sharder
 from paceline.distributed.topology import DataShard
 from paceline.distributed.worker import Worker
 from paceline.errors import ConfigError

@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from paceline.distributed.heartbeat import Heartbeat, lost_error
+from paceline.distributed.heartbeat import AwakeClock, Heartbeat, lost_error
 from paceline.distributed.launch import name_ranks
-from paceline.distributed.liveness import AwakeClock
 from paceline.errors import PacelineError, PeerError
 
 # A preempted job has seconds left, so it gives up on a silent rank this soon.

@@ -24,12 +24,12 @@ from paceline.errors import ConfigError, PacelineError, Preempted
 from paceline.hydra.overrides import config_flags, quoted
 from paceline.loopback import PARENT_VARIABLE
 from paceline.processes import SignalForwarder
-from paceline.records.files import read_json
 from paceline.records.folder import (
     CONFIG_FILE,
     SUMMARY_FILE,
     is_run,
     numbered_paths,
+    read_json,
     runs_in,
     try_mkdir,
     unwritable,

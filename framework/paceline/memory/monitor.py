@@ -20,8 +20,8 @@ from paceline.memory.meter import ErrorTrap, Headroom
 from paceline.memory.oom import FailedStep, explain_host_oom, explain_oom, find_oom, is_host_oom
 from paceline.memory.phases import BackwardHook, PhaseTracker
 from paceline.memory.tensors import ModelTensors, owning, zero_sizes
-from paceline.records.history import Reading
 from paceline.records.memory import Finding, MemoryRecord
+from paceline.records.summary import Reading
 from paceline.settings import format_bytes
 
 # The second step is the first with optimizer state, and the third with all that a loop carries over.

@@ -46,7 +46,7 @@ class FailedStep:
     precision: str
     # Whether run.step is in use, and whether data.batch_size sets the batches.
     splits_batches: bool
-    deals_batches: bool
+    makes_batches: bool
     budget_bytes: int | None = None
 
 
@@ -214,7 +214,7 @@ def _batch_remedies(step: FailedStep, headroom: Headroom, spare_bytes: int, shar
         yield f"{_WHOLE_MODEL} and a whole example. Shorten the examples."
     elif step.splits_batches:
         yield f"Try data.micro_batch_size={smaller} or data.micro_batch_size=auto, which keep the batch."
-    elif step.deals_batches:
+    elif step.makes_batches:
         yield f"Try data.batch_size={smaller} or data.batch_size=auto, and more GPUs to keep the total."
     else:
         yield f"Have your source make batches of {smaller}, and use more GPUs to keep the total."

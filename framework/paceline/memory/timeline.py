@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from paceline.records.history import PHASES, Downsampler, Reading
+from paceline.records.summary import PHASES, Downsampler, Reading
 from paceline.settings import MiB, format_bytes
 from paceline.tensors import tensors_in
 

@@ -16,7 +16,7 @@ One budgeted pass goes through the files in this order:
 
 A pass that starts with no plan also yields the plan for the next one:
 
-6. tracer.py records it as a `PassTrace` (trace.py), with each op's cost from costs.py.
+6. tracer.py records it as a `PassTrace` (trace.py), with an estimate of each op's cost.
 7. review.py refuses a budget that no plan can meet, before the first optimizer step.
 8. planner.py searches for the values to keep. milp.py proposes a start, and simulator.py scores each choice.
 9. plan_cache.py keeps the plan, shares it with the other ranks, and saves it in budget.json.

@@ -27,7 +27,7 @@ from paceline.recompute.plan_cache import PlanCache
 from paceline.recompute.replay import DistrustedOps
 from paceline.recompute.review import ProjectedPass, estimate_optimizer_memory, review
 from paceline.recompute.trace import PassTrace
-from paceline.records.budget import Start
+from paceline.records.memory import Start
 from paceline.tensors import tensors_in
 
 STEP_SITE = "run.step"
@@ -39,7 +39,7 @@ _PASSES_BETWEEN_WALKS = 50
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainingState:
     """The model, optimizers and sync state whose memory counts against the budget."""
 
     model: nn.Module
@@ -88,12 +88,13 @@ class Budget:
         setting: str,
         size_bytes: int,
         device: torch.device,
-        trainee: Trainee,
+        training: TrainingState,
         memory: MemoryMonitor,
         plans: PlanCache,
+        is_idle: bool = False,
     ) -> None:
         self.plans = plans
-        self._setting, self._bytes, self._trainee, self._memory = setting, size_bytes, trainee, memory
+        self._setting, self._bytes, self._training, self._memory = setting, size_bytes, training, memory
         self._gauge, self._correction_bytes = Gauge(device), 0
         self._cap = ReservedCap(size_bytes, device, memory.cap_reserved) if device.type == "cuda" else None
         self._distrusted_ops = DistrustedOps()
@@ -110,7 +111,7 @@ class Budget:
         self._states = -1
         self._has_failed = False
         # A calibration's budget is idle: it does nothing outside `tracing`.
-        self.is_idle = False
+        self._is_idle = is_idle
         self._requested: list[PassTrace] | None = None
 
     def around_backward(self) -> AbstractContextManager[Any]:
@@ -121,7 +122,7 @@ class Budget:
         """Register the budget's hooks. Return handles, each of which has `remove()`."""
         self._memory.add_backward_hook(self)
         hooks = [
-            each.register_step_pre_hook(self._before_optimizer_step) for each in self._trainee.optimizers
+            each.register_step_pre_hook(self._before_optimizer_step) for each in self._training.optimizers
         ]
         # A calibration for a run with no budget has to measure what that run will hold.
         return [*hooks, _SingleThreadedBackward()] if self._memory.budget_bytes else hooks
@@ -137,7 +138,7 @@ class Budget:
         self._end_pass(has_failed)
         if (
             not has_failed
-            and (self._optimizer_steps or not self._trainee.optimizers)
+            and (self._optimizer_steps or not self._training.optimizers)
             and self._needs_review()
         ):
             self._review(None)
@@ -169,11 +170,11 @@ class Budget:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[list[PassTrace]]:
         """Trace the passes of an idle budget into the yielded list, for a calibration. None is planned."""
-        self._requested, self.is_idle = [], False
+        self._requested, self._is_idle = [], False
         try:
             yield self._requested
         finally:
-            self._requested, self.is_idle = None, True
+            self._requested, self._is_idle = None, True
 
     def note_batch(self, batch: Iterable[Tensor], examples: int) -> None:
         """Note the size of the batch, or micro-batch, that the next pass gets."""
@@ -184,7 +185,7 @@ class Budget:
     @disable_dynamo
     def _record(self, site: str, recording: contextlib.ExitStack) -> PlanExecutor | None:
         """Start recording in the open pass or in a new one. Return its executor, or None."""
-        if self.is_idle or not torch.is_grad_enabled():
+        if self._is_idle or not torch.is_grad_enabled():
             return None
         self._end_pass_if_done()
         self._pass = self._pass or self._begin_pass(site)
@@ -199,7 +200,7 @@ class Budget:
         self._passes += 1
         may_plan = bool(
             self._optimizer_steps
-            or not self._trainee.optimizers
+            or not self._training.optimizers
             or self._passes > _MAX_PASSES_BEFORE_PLANNING
         )
         compiled = plans.plan_for(site, start, may_plan) if self._requested is None else None
@@ -209,7 +210,7 @@ class Budget:
         cap = self._cap if self._requested is None else None
         executor = PlanExecutor(self._gauge, self._bytes, cap, self._distrusted_ops)
         if compiled is None:
-            self._state_bytes = self._optimizer_bytes(self._trainee.optimizers)
+            self._state_bytes = self._optimizer_bytes(self._training.optimizers)
             executor.explore()
         else:
             executor.follow(compiled, plans.slack_bytes(compiled))
@@ -235,7 +236,7 @@ class Budget:
         if self._pass is None or (self._pass.executor.tape.is_recording and not has_failed):
             return
         (executor, site, examples, start, is_early), self._pass = self._pass, None
-        tracer, model = None if has_failed else executor.tracer, self._trainee.model
+        tracer, model = None if has_failed else executor.tracer, self._training.model
         try:
             trace = (
                 tracer.trace(site, examples, start, [*model.parameters(), *model.buffers()])
@@ -260,7 +261,7 @@ class Budget:
                 self._unreviewed = [*others, (trace, self._state_bytes)]
 
     def _before_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or self.is_idle:
+        if torch.compiler.is_compiling() or self._is_idle:
             return
         self._end_pass_if_done()
         # An optimizer step inside a pass is part of its trace, which is reviewed in `end_step`.
@@ -280,7 +281,7 @@ class Budget:
     def _review(self, optimizer: Optimizer | None) -> None:
         """Raise BudgetError if a waiting trace, or the coming optimizer step, cannot meet the budget."""
         now, unreviewed, self._unreviewed = self._measure_start(), self._unreviewed, []
-        state_bytes, update_bytes = self._optimizer_bytes(self._trainee.optimizers), 0
+        state_bytes, update_bytes = self._optimizer_bytes(self._training.optimizers), 0
         if optimizer is not None:
             estimate = estimate_optimizer_memory(optimizer)
             coming_bytes = max(0, estimate.state_bytes - self._optimizer_bytes([optimizer]))
@@ -295,27 +296,27 @@ class Budget:
         for trace, earlier_bytes in unreviewed:
             self._reviewed.add(trace.site)
             trace = trace.raised(state_bytes - earlier_bytes)
-            leftover_bytes = max(0, now.other_bytes - trace.start.other_bytes)
+            retained_bytes = max(0, now.other_bytes - trace.start.other_bytes)
             if not (can_split := trace.site.startswith(STEP_SITE)) and not self._optimizer_steps:
                 # A loop without run.step may clear its gradients only after the forward pass.
-                leftover_bytes += max(0, now.gradient_bytes - trace.start.gradient_bytes)
-            passes.append(ProjectedPass(trace, leftover_bytes, can_split))
+                retained_bytes += max(0, now.gradient_bytes - trace.start.gradient_bytes)
+            passes.append(ProjectedPass(trace, retained_bytes, can_split))
         review(self._setting, self._bytes, passes, update_bytes)
 
     def _measure_start(self) -> Start:
         """Measure what is on the device now, after aligning the gauge with the memory monitor's count."""
         gauge, counted_bytes = self._gauge, self._memory.allocated_bytes()
         # Walking the model takes milliseconds, so it is done only while its state may be growing.
-        states = sum(len(optimizer.state) for optimizer in self._trainee.optimizers)
+        states = sum(len(optimizer.state) for optimizer in self._training.optimizers)
         if self._memory.is_early or states != self._states or self._passes % _PASSES_BETWEEN_WALKS == 0:
-            self._parameters, self._states = list(self._trainee.model.parameters()), states
+            self._parameters, self._states = list(self._training.model.parameters()), states
             gauge.include(self._memory.existing_tensors)
         gradients = [gradient for each in self._parameters if (gradient := each.grad) is not None]
         gauge.include(lambda: gradients)
         gauge.unseen_bytes = 0
         if counted_bytes is not None:
             self._correction_bytes = counted_bytes - gauge.live_bytes()
-        gauge.unseen_bytes = self._correction_bytes + self._trainee.sync_bytes()
+        gauge.unseen_bytes = self._correction_bytes + self._training.sync_bytes()
         gradient_bytes = self._bytes_here(gradients)
         return Start(gauge.live_bytes() - gradient_bytes, gradient_bytes, self._batch_bytes)
 

@@ -15,7 +15,7 @@ from paceline.recompute.tape import Policy, Tape
 from paceline.recompute.trace import RELEASED, SAVED, UNPACKED
 from paceline.recompute.tracer import Tracer
 from paceline.recompute.values import Recipe, Value, can_checksum, flat_view
-from paceline.records.budget import SavedPlan
+from paceline.records.memory import SavedPlan
 
 
 class CompiledPlan:
@@ -55,11 +55,6 @@ class PlanExecutor(Policy):
         self._compiled: CompiledPlan | None = None
         self._is_evicting = self._has_begun_backward = self._is_first_use = False
         self._slack_bytes = self._ops = 0
-
-    @property
-    def scout(self) -> Tracer | None:
-        """The name by which the benchmarks read `tracer`."""
-        return self.tracer
 
     def follow(self, compiled: CompiledPlan, slack_bytes: int) -> None:
         """Drop what the plan names. Evicting starts if the pass makes `slack_bytes` more than planned."""

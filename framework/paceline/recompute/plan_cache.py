@@ -15,8 +15,8 @@ from paceline.recompute.planner import Planner
 from paceline.recompute.review import MARGIN, outcome_for
 from paceline.recompute.simulator import Simulator
 from paceline.recompute.trace import PassTrace
-from paceline.records.budget import Choice, SavedPlan, SavedPlans, Start
-from paceline.records.files import write_json
+from paceline.records.folder import write_json
+from paceline.records.memory import Choice, SavedPlan, SavedPlans, Start
 from paceline.records.schema import read_record, restore
 from paceline.settings import format_bytes
 

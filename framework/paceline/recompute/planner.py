@@ -15,7 +15,7 @@ import numpy as np
 
 from paceline.recompute.simulator import PlanOutcome, Simulator
 from paceline.recompute.trace import PassTrace
-from paceline.records.budget import Choice, SavedPlan, Tradeoff
+from paceline.records.memory import Choice, SavedPlan, Tradeoff
 
 # Effort is counted in simulated values and events, so that a search gives the same answer on any machine.
 # A million take about a third of a second.

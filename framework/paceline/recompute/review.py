@@ -35,7 +35,7 @@ class ProjectedPass(NamedTuple):
 
     trace: PassTrace
     # What the step before may still hold during the forward pass.
-    leftover_bytes: int
+    retained_bytes: int
     # Whether data.micro_batch_size applies to it, as in run.step.
     can_split: bool
 
@@ -64,8 +64,8 @@ def review(setting: str, budget_bytes: int, passes: Sequence[ProjectedPass], upd
     if all(fits) and update_bytes <= budget_bytes:
         return
     needs = [
-        lowest_budget_of(Planner(trace.raised(0, leftover_bytes)) if leftover_bytes else planner)
-        for planner, (trace, leftover_bytes, _) in zip(planners, passes, strict=True)
+        lowest_budget_of(Planner(trace.raised(0, retained_bytes)) if retained_bytes else planner)
+        for planner, (trace, retained_bytes, _) in zip(planners, passes, strict=True)
     ]
     lowest_bytes = max([update_bytes, *needs])
     sentences = [
@@ -110,7 +110,7 @@ def _largest_micro_batch(projected: ProjectedPass, target_bytes: int) -> int:
     trace = projected.trace
 
     def is_too_large(size: int) -> bool:
-        cut = trace.cut_to(size).raised(0, projected.leftover_bytes * size // trace.examples)
+        cut = trace.cut_to(size).raised(0, projected.retained_bytes * size // trace.examples)
         return Planner(cut).lowest_so_far.peak_bytes > target_bytes
 
     return bisect.bisect_left(range(1, trace.examples), True, key=is_too_large)

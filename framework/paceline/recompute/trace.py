@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.records.budget import Start
+from paceline.records.memory import Start
 
 SAVED, UNPACKED, RELEASED = range(3)
 

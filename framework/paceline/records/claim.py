@@ -13,7 +13,6 @@ from weakref import WeakSet
 
 from paceline.errors import ConfigError, NewerFormat, PacelineError
 from paceline.records import folder
-from paceline.records.files import read_json, try_lock
 from paceline.records.folder import (
     BEST_FILE,
     METRICS_FILE,
@@ -21,6 +20,8 @@ from paceline.records.folder import (
     checkpoints_in,
     link_or_copy,
     numbered_paths,
+    read_json,
+    try_lock,
     try_mkdir,
 )
 

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paceline.records.files import FORMAT, try_lock
-from paceline.records.folder import METRICS_FILE, TENSORBOARD_FOLDER
+from paceline.records.folder import FORMAT, METRICS_FILE, TENSORBOARD_FOLDER, try_lock
 
 log = logging.getLogger(__name__)
 

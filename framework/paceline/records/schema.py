@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paceline.records.files import damaged, read_json
+from paceline.records.folder import damaged, read_json
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]

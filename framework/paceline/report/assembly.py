@@ -11,13 +11,18 @@ from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.records.claim import is_locked
-from paceline.records.files import write_json
-from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE
-from paceline.records.history import History, RankTimeline
+from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMMARY_FILE, write_json
 from paceline.records.memory import Finding, MemoryRecord, MemoryReport
 from paceline.records.schema import read_record
-from paceline.records.snapshot import Curve, Snapshot, curve_downsampler
-from paceline.records.summary import Seconds, Summary
+from paceline.records.summary import (
+    Curve,
+    History,
+    RankTimeline,
+    Seconds,
+    Snapshot,
+    Summary,
+    curve_downsampler,
+)
 from paceline.settings import MiB, format_bytes, user_path
 
 _THROUGHPUT_SPANS = 48

@@ -9,13 +9,12 @@ from typing import Any, Self
 import yaml
 
 from paceline.errors import PacelineError
-from paceline.records.files import damaged, json_text
-from paceline.records.folder import CONFIG_FILE
+from paceline.records.folder import CONFIG_FILE, damaged, json_text
 from paceline.records.memory import ITEMS
 from paceline.report import tables, wording
 from paceline.report.assembly import RunRecord
-from paceline.report.exports import csv_text, markdown_table, markdown_text
 from paceline.report.tables import Table, TableRow
+from paceline.report.text import csv_text, markdown_table, markdown_text
 from paceline.settings import KiB, format_bytes
 
 _RUN_KEYS = ("status", "world_size", "steps", "samples", "syncs", "batch_size", "micro_batch_size")

@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 import jinja2
 
-from paceline.records.budget import Choice
-from paceline.records.files import write_text
-from paceline.records.folder import REPORT_FILE
-from paceline.records.history import PHASES, Reading
-from paceline.records.memory import ITEMS, MemoryRecord, MemoryReport
-from paceline.records.summary import Summary
+from paceline.records.folder import REPORT_FILE, write_text
+from paceline.records.memory import ITEMS, Choice, MemoryRecord, MemoryReport
+from paceline.records.summary import PHASES, Reading, Summary
 from paceline.report import tables, wording
 from paceline.report.assembly import RunRecord
 from paceline.report.charts import (

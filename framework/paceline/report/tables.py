@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline.records.budget import Choice
-from paceline.records.memory import ITEMS, MemoryRecord, MemoryReport
+from paceline.records.memory import ITEMS, Choice, MemoryRecord, MemoryReport
 from paceline.report.assembly import RunRecord
 from paceline.report.wording import mib, number, short_name, spans
 

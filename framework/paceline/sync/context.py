@@ -8,13 +8,12 @@ from paceline.distributed.agreement import require_same
 from paceline.distributed.group import Group
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
-from paceline.sync.clock import Clock
+from paceline.sync.clock import Clock, Period
 from paceline.sync.compression.compressor import Compressor
 from paceline.sync.coordinator import CheckIn, Coordinator, Joiner, Op
 from paceline.sync.executor import CommExecutor
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import SyncMetrics
-from paceline.sync.period import Period
 from paceline.sync.replica import Changes, Replica
 from paceline.sync.rules import SyncRule
 from paceline.sync.transports.base import Transport

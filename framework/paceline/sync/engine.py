@@ -14,14 +14,13 @@ from paceline.distributed.agreement import require_same
 from paceline.distributed.group import Group
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
-from paceline.sync.clock import Clock
+from paceline.sync.clock import Clock, Period
 from paceline.sync.compression.compressor import open_compressor
 from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.executor import open_executor, transferring
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import LogFn, SyncMetrics
-from paceline.sync.period import Period
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rules import SyncRule, check_shares
 from paceline.sync.strategies import Strategies, choose_strategies

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.distributed.heartbeat import Heartbeat, stuck_error
-from paceline.distributed.liveness import AwakeClock
+from paceline.distributed.heartbeat import AwakeClock, Heartbeat, stuck_error
 from paceline.errors import PacelineError
 from paceline.state import State
 

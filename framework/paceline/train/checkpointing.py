@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from paceline.checkpoint.config import CheckpointConfig
 from paceline.checkpoint.run_folder import RunFolder
-from paceline.checkpoint.store import CheckpointStore, Manifest
+from paceline.checkpoint.store import CheckpointConfig, CheckpointStore, Manifest
 from paceline.checkpoint.tree import TreePacker
 from paceline.data.iterators import EpochIterator
 from paceline.data.resuming import RemainingBatches, SourceStates, load_states

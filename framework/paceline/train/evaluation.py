@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline.checkpoint.weights import save_weights
+from paceline.checkpoint.torch_state import save_weights
 from paceline.data.batch import BatchCopier
 from paceline.data.inspection import Collate, generators_of
 from paceline.data.loading import Counted

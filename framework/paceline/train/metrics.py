@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.records.history import Downsampler
 from paceline.records.metrics import Row
-from paceline.records.snapshot import Curve, curve_downsampler
+from paceline.records.summary import Curve, Downsampler, curve_downsampler
 from paceline.state import State
 
 _FLUSH_S = 0.25

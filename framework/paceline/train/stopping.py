@@ -3,18 +3,41 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from paceline.distributed.agreement import StepVote
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.errors import ConfigError
-from paceline.settings import suggest
+from paceline.settings import check_choice, check_integer, suggest
 from paceline.state import State
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator
-from paceline.train.config import StopConfig
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class StopConfig:
+    """When training ends early. `metric` names a score of `run.evaluate`, and patience counts evaluations."""
+
+    max_steps: int | None = None
+    metric: str | None = None
+    mode: str = "min"
+    patience: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            self.max_steps = check_integer("stop.max_steps", self.max_steps, least=1)
+        self.metric = None if self.metric is None else str(self.metric)
+        self.mode = check_choice("stop.mode", self.mode, ("min", "max"))
+        if self.patience is not None:
+            self.patience = check_integer("stop.patience", self.patience, least=0)
+            if self.metric is None:
+                raise ConfigError(
+                    f"stop.patience={self.patience} has no score to watch. "
+                    "Set stop.metric to a name that run.evaluate returns."
+                )
 
 
 class Stopper:

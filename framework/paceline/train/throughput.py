@@ -10,9 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from paceline.distributed.timing import WaitTimer
-from paceline.records.history import Downsampler
-from paceline.records.snapshot import Pace
-from paceline.records.summary import Seconds
+from paceline.records.summary import Downsampler, Pace, Seconds
 from paceline.state import State
 from paceline.sync.clock import Clock
 from paceline.sync.metrics import SyncMetrics

@@ -3,7 +3,7 @@
 import math
 import time
 
-from paceline.checkpoint.config import CheckpointConfig
+from paceline.checkpoint.store import CheckpointConfig
 from paceline.distributed.agreement import StepVote
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.signals import Signals

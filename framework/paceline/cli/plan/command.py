@@ -12,14 +12,12 @@ from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import MeasurementCache
 from paceline.cli.plan.prediction import Forecast, Prediction, forecast
 from paceline.errors import ConfigError, PacelineError
-from paceline.records.budget import Choice
-from paceline.records.files import write_text
-from paceline.records.folder import CONFIG_FILE
+from paceline.records.folder import CONFIG_FILE, write_text
+from paceline.records.memory import Choice
 from paceline.report.charts import Chart, Series, line_chart
-from paceline.report.exports import csv_text
 from paceline.report.html import templates, tradeoff_chart
 from paceline.report.tables import Table, TableRow, tradeoff_table
-from paceline.report.terminal import print_tables
+from paceline.report.text import csv_text, print_tables
 from paceline.report.wording import UNKNOWN, mib, number
 from paceline.settings import user_path
 

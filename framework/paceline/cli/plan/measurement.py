@@ -16,7 +16,7 @@ from paceline.autotune import trial
 from paceline.autotune.calibration import Calibration
 from paceline.errors import PacelineError
 from paceline.processes import run_torchrun, scratch_folder
-from paceline.records.files import write_json
+from paceline.records.folder import write_json
 from paceline.records.schema import read_record
 from paceline.report.wording import printable
 from paceline.settings import MiB

@@ -12,7 +12,7 @@ from statistics import NormalDist
 import numpy as np
 
 from paceline.autotune import finder
-from paceline.autotune.tradeoffs import Tradeoffs
+from paceline.autotune.finder import Tradeoffs
 from paceline.cli.plan.grid import (
     BATCH,
     PERIOD,
@@ -29,7 +29,7 @@ from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.memory.config import MemoryConfig
 from paceline.records import budget
 from paceline.sync import footprint
-from paceline.sync.period import smallest_period
+from paceline.sync.clock import smallest_period
 from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.state import SavedTensor, State
-from paceline.sync.backup import backed_up
 from paceline.sync.context import SyncContext, weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
 from paceline.sync.resharding import load_mean
+from paceline.sync.weights import backed_up
 
 
 class SavedReplicas(NamedTuple):
