@@ -43,7 +43,7 @@ MIXES = {
     "bf16 weights": ("diloco, warm-up", {"dtype": torch.bfloat16}, {}),
     "fp16": ("gradient", {}, {"precision": "fp16", "clip_norm": 1.0}),
     "budget": ("average", {"copies": 512}, {"memory": {"budget": "21MiB"}}),
-    "micro-batches": ("gradient", {}, {"data": {"batch_size": BATCH_SIZE, "micro_batch_size": 2}}),
+    "micro-batches": ("gradient", {}, {"data": {"batch_size": 15, "micro_batch_size": 4}}),
     "workers": ("average", {"source": "loader"}, {}),
     "uneven gradient": ("gradient", {"source": "uneven"}, {}),
     "uneven overlap": ("diloco, warm-up, overlap", {"source": "uneven"}, {}),

@@ -17,10 +17,10 @@ from benchlib.launching import ROOT, GiB, is_installed
 # container, NVML cannot tell a process from its neighbours.
 ALONE = {
     "test_memory_gpu.py",
-    "test_exhaustion.py",
+    "test_oom.py",
     "test_retry.py",
     "test_entry.py",
-    "test_finder_script.py",
+    "test_sizes.py",
 }
 _MOST_RANKS, _MOST_WORKERS = 3, 8
 _WORKER_BYTES = 2.5 * GiB

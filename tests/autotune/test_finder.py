@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from paceline.data.splitting import split
 from torch.utils.data import DataLoader
 
 from paceline.autotune.calibration import LARGEST_BATCH, MemoryCurve
@@ -20,6 +19,7 @@ from paceline.autotune.finder import BatchSearch
 from paceline.autotune.in_trial import failure_of
 from paceline.autotune.trial import Failure, Trial, TrialFailed, run_trial
 from paceline.data.inspection import count_source
+from paceline.data.micro_batches import split
 from paceline.errors import ConfigError, PacelineError
 from paceline.records.summary import Baseline
 from paceline.settings import GiB, MiB

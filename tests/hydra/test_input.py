@@ -392,7 +392,7 @@ def test_the_config_page_gives_every_key_and_default():
     rows = re.findall(r"^\| `([\w.]+)` \| ([^|]+) \|(?: ([^|]+) \|(?=.*\|))?", page, re.MULTILINE)
     common = {key: yaml.safe_load(default.strip("`")) for key, default, owners in rows if not owners}
     names = set()
-    for rule in (kind for kind in built_in if isinstance(kind, type)):
+    for rule in (kind for kind in built_in if isinstance(kind, type) and kind is not paceline.SyncRule):
         own = {
             key: yaml.safe_load(default.strip("`"))
             for key, default, owners in rows

@@ -130,6 +130,7 @@ def around_and_inside_a_run():
     return steps, whole.peak_bytes / MiB, whole.device == run.device
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
 def test_works_around_and_inside_a_run(request, platform):
     [(steps, whole, same_device)] = request.getfixturevalue(platform)(around_and_inside_a_run)

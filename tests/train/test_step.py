@@ -204,7 +204,7 @@ TWO, IMAGES = torch.arange(2), [torch.zeros(3, 4), torch.ones(3, 5)]
     ],
 )
 def test_nested_batches_are_split_by_example(batch, second):
-    _, (part, count) = split(batch, examples_in(batch, dealt=2), 1, dealt=2)
+    _, (part, count) = split(batch, examples_in(batch, step_examples=2), 1, dealt=2)
     assert count == 1 and type(part) is type(second)
     torch.testing.assert_close(part, second)
 
@@ -212,13 +212,13 @@ def test_nested_batches_are_split_by_example(batch, second):
 def test_a_time_major_batch_is_not_cut_along_time():
     batch = (torch.zeros(12, 8, 3), torch.zeros(12, 8))
     with pytest.raises(paceline.PacelineError, match="batch_first=True"):
-        split(batch, examples_in(batch, dealt=8), 4, dealt=8)
+        split(batch, examples_in(batch, step_examples=8), 4, dealt=8)
 
 
 def test_an_encodings_word_ids_follow_its_rows():
     batch = Encoding(ids=TWO)
     batch._encodings = ["first", "second"]
-    assert [part._encodings for part, _ in split(batch, 2, 1, dealt=2)] == [["first"], ["second"]]
+    assert [part._encodings for part, _ in split(batch, 2, 1, step_examples=2)] == [["first"], ["second"]]
 
 
 def _ignore_the_settings():

@@ -119,7 +119,8 @@ def _print_line(line: str) -> None:
 
 def check_versions(machine: Machine) -> CheckResult:
     found = {name: _version(name) for name in (*_PACKAGES, "tensorboard")}
-    summary = f"paceline {_version('paceline')}, Python {platform.python_version()}, {platform.platform()}"
+    system = f"{platform.system()} {platform.release()} on {platform.machine()}"
+    summary = f"paceline {_version('paceline')}, Python {platform.python_version()}, {system}"
     details = [", ".join(f"{name} {version}" for name, version in found.items() if version)]
     if missing := [name for name in _PACKAGES if not found[name]]:
         details.append(f"Missing: {', '.join(missing)}")

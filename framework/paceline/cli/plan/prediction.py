@@ -27,7 +27,7 @@ from paceline.cli.plan.grid import (
 from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.memory.config import MemoryConfig
-from paceline.records import budget
+from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
 from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
@@ -76,7 +76,7 @@ class Forecast:
     capacity_bytes: int
     predictions: list[Prediction]
     # Memory against extra compute at the largest batch, for a script that uses run.step or run.forward.
-    curve: budget.Choice | None = None
+    curve: Choice | None = None
 
 
 def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hardware) -> Forecast:
