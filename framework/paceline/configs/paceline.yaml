@@ -13,4 +13,4 @@ hydra:
   output_subdir: null
   callbacks:
     paceline:
-      _target_: paceline.entry.SweepGuard
+      _target_: paceline.hydra.entry.SweepGuard
