@@ -36,7 +36,7 @@ def crash_at_step_9(run):
     assert run.steps < 9 or Path("mended").exists()
 
 
-CRASHING = partial(training, in_iteration=crash_at_step_9)
+CRASHING = partial(training, in_step=crash_at_step_9)
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def limit_files_from_step_5(run):
 
 
 def test_a_save_that_one_rank_cannot_write_leaves_the_last_good_one(cpu, tmp_path):
-    script = partial(training, in_iteration=limit_files_from_step_5)
+    script = partial(training, in_step=limit_files_from_step_5)
     output = cpu.outcomes(outcome_of, 2, script, checkpoint=every(4, keep=1))[0].output
     assert "File too large on rank 1. The last good one, step-00000004, is kept." in output
     assert names_in(tmp_path / "run") == ["step-00000004"]
@@ -160,7 +160,7 @@ def fill_the_disk_at_step_5(run):
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(cpu, tmp_path, small_disk):
-    script = partial(training, in_iteration=fill_the_disk_at_step_5)
+    script = partial(training, in_step=fill_the_disk_at_step_5)
     outcomes = cpu.outcomes(outcome_of, 2, script, checkpoint=every(4, keep=1))
     assert "The last good one, step-00000004, is kept." in outcomes[0].output
     assert "Traceback" not in outcomes[0].output
@@ -172,7 +172,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(cpu, tmp_path, small_disk):
 
 def test_checkpoints_are_taken_by_time(cpu, tmp_path):
     checkpoint = paceline.CheckpointConfig(every_s=0.5, keep=100)
-    script = partial(training, in_iteration=dawdle, period=100)
+    script = partial(training, in_step=dawdle, period=100)
     assert_all_resume_exactly(cpu(from_each_checkpoint, 2, script, checkpoint=checkpoint), least=2)
 
 

@@ -56,8 +56,8 @@ def slowly(run, **signal_options):
 )
 @pytest.mark.slow
 def test_a_signal_saves_at_once_though_the_next_sync_is_far(cpu, tmp_path, number, rank):
-    in_iteration = partial(slowly, step=2, number=number, rank=rank)
-    script = partial(training, source=long_source, epochs=1, in_iteration=in_iteration, period=500)
+    in_step = partial(slowly, step=2, number=number, rank=rank)
+    script = partial(training, source=long_source, epochs=1, in_step=in_step, period=500)
     assert 2 <= assert_saves_and_resumes_exactly(cpu, tmp_path, script, sync=paceline.Average(every=500)) < 30
 
 
@@ -69,17 +69,17 @@ def long_source(run):
 @pytest.mark.parametrize("rule", [paceline.Gradient(), paceline.Diloco(every=2)], ids=lambda rule: rule.name)
 @pytest.mark.slow
 def test_a_signal_saves_among_syncs_and_evaluations(cpu, tmp_path, rule, step):
-    script = partial(training, in_iteration=partial(signal_once, step=step))
+    script = partial(training, in_step=partial(signal_once, step=step))
     assert_saves_and_resumes_exactly(cpu, tmp_path, script, sync=rule)
 
 
 def test_a_signal_saves_a_lone_process(cpu, tmp_path):
-    script = partial(training, in_iteration=partial(signal_once, step=4, rank=0))
+    script = partial(training, in_step=partial(signal_once, step=4, rank=0))
     assert assert_saves_and_resumes_exactly(cpu, tmp_path, script, world=1) == 5
 
 
 def test_a_signal_saves_a_run_on_gpus(cuda, tmp_path):
-    script = partial(training, in_iteration=partial(signal_once, step=1), epochs=1)
+    script = partial(training, in_step=partial(signal_once, step=1), epochs=1)
     assert_saves_and_resumes_exactly(cuda, tmp_path, script, sync=paceline.Gradient())
 
 
@@ -95,12 +95,34 @@ def averaging_its_losses(run, signal_at):
 
 
 @pytest.mark.parametrize("signal_at", [4, 9])
-def test_a_signal_in_a_passs_last_iteration_lets_the_epoch_end(cpu, tmp_path, signal_at):
+def test_a_signal_in_an_epochs_last_step_lets_the_epoch_end(cpu, tmp_path, signal_at):
     script = partial(averaging_its_losses, signal_at=signal_at)
     assert assert_saves_and_resumes_exactly(cpu, tmp_path, script) == signal_at + 1
 
 
-def dawdling_after_the_pass(run):
+def saving_in_a_helper(run, signals_first):
+    def save_and_say():
+        run.save()
+        print("saved")
+
+    model, loss_fn = attach(run)
+    for _ in run.epochs(2):
+        losses = [run.step(loss_fn, batch).item() for batch in run.batches(DATA)]
+        run.log(mean=sum(losses) / len(losses))
+        if signals_first:
+            signal_once(run, 5)
+        save_and_say()
+        signal_once(run, 5)
+    return {"weights": weights_of(model)}
+
+
+@pytest.mark.parametrize("signals_first", [True, False])
+def test_a_save_that_ends_an_epoch_resumes_at_the_next_wherever_it_is_called(cpu, tmp_path, signals_first):
+    script = partial(saving_in_a_helper, signals_first=signals_first)
+    assert assert_saves_and_resumes_exactly(cpu, tmp_path, script) == 5
+
+
+def dawdling_after_the_epoch(run):
     signals._LAST_CALL_S = 2
     attach(run)
     for _ in run.epochs(2):
@@ -110,7 +132,7 @@ def dawdling_after_the_pass(run):
 
 
 def test_an_epoch_that_does_not_end_in_time_is_saved_all_the_same(cpu, tmp_path):
-    assert_preempted(cpu.outcomes(signalled, 2, dawdling_after_the_pass, until=[1])[1:], tmp_path)
+    assert_preempted(cpu.outcomes(signalled, 2, dawdling_after_the_epoch, until=[1])[1:], tmp_path)
     assert names_in(tmp_path / "run") == ["step-00000005"]
 
 
@@ -177,7 +199,7 @@ def with_workers(run):
 
 
 def test_a_signal_that_reaches_a_loaders_workers_too_still_saves(cpu, tmp_path):
-    script = partial(training, source=with_workers, in_iteration=signal_workers_too, epochs=1)
+    script = partial(training, source=with_workers, in_step=signal_workers_too, epochs=1)
     assert_saves_and_resumes_exactly(cpu, tmp_path, script)
 
 
@@ -226,9 +248,7 @@ def handlers_around_a_run():
     calls = []
     signal.signal(signal.SIGUSR1, own := lambda *_: calls.append("own"))
     with pytest.raises(SystemExit):
-        outcome_of(
-            partial(training, in_iteration=partial(signal_once, step=1, number=signal.SIGUSR1, rank=0))
-        )
+        outcome_of(partial(training, in_step=partial(signal_once, step=1, number=signal.SIGUSR1, rank=0)))
     return calls, signal.getsignal(signal.SIGUSR1) is own, signal.getsignal(signal.SIGTERM)
 
 

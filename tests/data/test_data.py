@@ -305,3 +305,29 @@ def _workers_left_after_a_stop():
 
 def test_a_stopped_run_lets_go_of_persistent_workers(cpu):
     assert cpu(_workers_left_after_a_stop) == [0]
+
+
+class OpenedInWorker:
+    offset = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + self.offset
+
+
+def _open_in_worker(_):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.offset = 10 if type(dataset) is OpenedInWorker else 0
+
+
+def _load_after_worker_init():
+    with toy.new_run() as run:
+        toy.attach(run)
+        loader = DataLoader(OpenedInWorker(), 2, num_workers=1, worker_init_fn=_open_in_worker)
+        return [batch.tolist() for batch in run.batches(loader)]
+
+
+def test_a_worker_init_fn_gets_the_scripts_own_data_set(cpu):
+    assert cpu(_load_after_worker_init) == [[[10, 11], [12, 13]]]

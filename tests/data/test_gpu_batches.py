@@ -185,6 +185,6 @@ def _waiting_share(is_gpu_busy):
 
 
 @pytest.mark.parametrize("is_gpu_busy", [False, True])
-def test_a_meeting_counts_as_waiting_only_while_the_gpu_is_idle(sim, is_gpu_busy):
+def test_a_check_in_counts_as_waiting_only_while_the_gpu_is_idle(sim, is_gpu_busy):
     share, _ = sim(_waiting_share, 2, is_gpu_busy, values=False)
     assert share == 0 if is_gpu_busy else share > 0

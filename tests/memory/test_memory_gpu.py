@@ -379,7 +379,7 @@ def count_waits():
     return gpusim.counters() - before
 
 
-def test_an_ordinary_iteration_neither_waits_nor_allocates(sim):
+def test_an_ordinary_step_neither_waits_nor_allocates(sim):
     [used] = sim(count_waits, values=False)
     assert (used.syncs, used.mallocs) == (0, 0)
 

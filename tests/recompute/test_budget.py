@@ -181,7 +181,7 @@ def test_an_optimizer_may_step_inside_backward(here):
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
-def test_a_side_output_does_not_keep_a_pass_open_outside_an_iteration(here):
+def test_a_side_output_does_not_keep_a_pass_open_outside_a_step(here):
     def loop(run, model, optimizer, source):
         def loss_fn(batch):
             hidden = model(batch)

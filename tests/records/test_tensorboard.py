@@ -131,7 +131,7 @@ def crash_once(run):
 
 
 def test_a_resumed_run_has_each_point_once(cpu, tmp_path):
-    script = partial(resuming.training, in_iteration=crash_once, epochs=1)
+    script = partial(resuming.training, in_step=crash_once, epochs=1)
     cpu.outcomes(resuming.outcome_of, 1, script, checkpoint=resuming.every(4))
     assert len(read_points(tmp_path / "run")["loss"]) == 7
     (tmp_path / "mended").touch()

@@ -24,7 +24,7 @@ def make_parts(run, optimizer_class=torch.optim.AdamW):
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, gamma=0.8)
 
 
-def training(run, source=lambda run: DATA, epochs=2, in_iteration=lambda run: None, period=3):
+def training(run, source=lambda run: DATA, epochs=2, in_step=lambda run: None, period=3):
     model, optimizer, scheduler = make_parts(run)
     tally = {"loss": 0.0, "seen": []}
     run.attach(model, optimizer, scheduler=scheduler, tally=tally)
@@ -37,7 +37,7 @@ def training(run, source=lambda run: DATA, epochs=2, in_iteration=lambda run: No
         for inputs, labels in run.batches(data):
             if run.due(period):
                 run.log(**run.evaluate(score, HELD_OUT))
-            in_iteration(run)
+            in_step(run)
             noise = (random.random() + np.random.rand()) / 10
             loss = run.step(lambda batch: loss_of(model, batch), (inputs + noise, labels))
             tally["loss"] += loss.item()

@@ -231,7 +231,7 @@ def _two_optimizers():
         return seen
 
 
-def test_the_period_counts_iterations_and_not_optimizer_steps(cpu):
+def test_the_period_counts_batches_and_not_optimizer_steps(cpu):
     first, second = cpu(_two_optimizers, 2)
     assert [step for step in range(10) if first[step] == second[step]] == [0, 4, 8]
 

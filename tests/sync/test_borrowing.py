@@ -153,7 +153,7 @@ def _gradients_that_the_script_still_needs():
         return seen
 
 
-def test_gradients_stay_after_a_sync_in_their_iteration_and_once_an_own_loop_adds_to_them(sim):
+def test_gradients_stay_after_a_sync_in_their_step_and_once_an_own_loop_adds_to_them(sim):
     assert sim(_gradients_that_the_script_still_needs, 2, values=False) == [[True] * 3] * 2
 
 

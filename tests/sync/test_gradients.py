@@ -174,7 +174,7 @@ def test_a_rank_that_always_overflows_is_named(cpu):
     toy.assert_all_fail(cpu.outcomes(_nan_loss_under_fp16, 2), "on rank 1 at step 31")
 
 
-def _accumulate_over_iterations():
+def _accumulate_over_steps():
     with toy.new_run(sync=paceline.Gradient()) as run:
         model = nn.ParameterList([torch.zeros(1)])
         run.attach(model, optimizer := torch.optim.SGD(model.parameters(), lr=1.0))
@@ -187,4 +187,4 @@ def _accumulate_over_iterations():
 
 
 def test_accumulated_gradients_are_weighted_by_all_their_examples(cpu):
-    assert cpu(_accumulate_over_iterations, 2) == [-4 * 2 / 8] * 2
+    assert cpu(_accumulate_over_steps, 2) == [-4 * 2 / 8] * 2

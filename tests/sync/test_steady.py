@@ -128,7 +128,7 @@ def _check_each(by_rank, habits):
     ("world", "keys", "micro"),
     [(2, {"transport": "collective"}, None), (2, {"reduce": "sum"}, 3), (3, {"transport": "collective"}, 3)],
 )
-def test_a_habit_that_sets_in_late_gives_the_same_as_with_meetings(cpu, world, keys, micro):
+def test_a_habit_that_sets_in_late_gives_the_same_as_with_check_ins(cpu, world, keys, micro):
     settings = {"sync": paceline.Gradient(**keys), "data": {"micro_batch_size": micro}}
     _check_each(cpu(_train_each, world, HABITS, timeout_s=120, **settings), HABITS)
 

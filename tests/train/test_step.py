@@ -276,10 +276,10 @@ def test_a_later_run_does_not_find_an_earlier_ones_model_on_the_gpu(cuda):
 
 @pytest.mark.parametrize("boxes", [(1, 2, 5), (2, 2), (1, 2, 4, 5)])
 @pytest.mark.parametrize("is_dealt", [True, False])
-def test_a_detection_batch_is_counted_and_cut_by_example(boxes, is_dealt):
+def test_a_detection_batch_is_counted_and_cut_by_example(boxes, is_sharded):
     images = tuple(torch.rand(3, 8 + n, 9) for n in boxes)
     targets = tuple({"boxes": torch.rand(n, 4), "size": torch.tensor([8 + n, 9])} for n in boxes)
-    dealt = len(boxes) if is_dealt else None
+    dealt = len(boxes) if is_sharded else None
     assert examples_in((images, targets), dealt) == len(boxes)
     parts = [part for part, _ in split((images, targets), len(boxes), 1, dealt)]
     toy.assert_same([((image,), (target,)) for image, target in zip(images, targets, strict=True)], parts)
