@@ -53,10 +53,10 @@ def _check_calls(transport: NcclTransport) -> list[str]:
     sync = transport.reduce_update_gather
     # Rank r's tensors start at an offset of r. Each call gives the offset at which they must end.
     calls: dict[str, tuple[Callable, float]] = {
-        "Mean": (partial(sync, weights=equal, check_finite=True), mean),
-        "Weighted mean": (partial(sync, weights=rising), 2 * (ranks - 1) / 3),
-        "A rule's update": (partial(sync, weights=equal, update=lambda _, at: at + 4), mean + 4),
-        "Half the way": (partial(sync, weights=equal, pull=0.5), (rank + mean) / 2),
+        "Mean": (partial(sync, rank_weights=equal, check_finite=True), mean),
+        "Weighted mean": (partial(sync, rank_weights=rising), 2 * (ranks - 1) / 3),
+        "A rule's update": (partial(sync, rank_weights=equal, update=lambda _, at: at + 4), mean + 4),
+        "Half the way": (partial(sync, rank_weights=equal, pull=0.5), (rank + mean) / 2),
         "Broadcast": (partial(transport.broadcast, source=ranks - 1), ranks - 1),
     }
     for name, (call, offset) in calls.items():

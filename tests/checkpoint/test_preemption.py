@@ -100,25 +100,33 @@ def test_a_signal_in_an_epochs_last_step_lets_the_epoch_end(cpu, tmp_path, signa
     assert assert_saves_and_resumes_exactly(cpu, tmp_path, script) == signal_at + 1
 
 
-def saving_in_a_helper(run, signals_first):
+def saving_in_a_helper(run, when):
+    class Signalling:
+        def state_dict(self):
+            signal_once(run, 5 if when == "during" else -1)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
     def save_and_say():
         run.save()
         print("saved")
 
-    model, loss_fn = attach(run)
+    model, loss_fn = attach(run, signalling=Signalling())
     for _ in run.epochs(2):
         losses = [run.step(loss_fn, batch).item() for batch in run.batches(DATA)]
         run.log(mean=sum(losses) / len(losses))
-        if signals_first:
+        if when == "before":
             signal_once(run, 5)
         save_and_say()
         signal_once(run, 5)
     return {"weights": weights_of(model)}
 
 
-@pytest.mark.parametrize("signals_first", [True, False])
-def test_a_save_that_ends_an_epoch_resumes_at_the_next_wherever_it_is_called(cpu, tmp_path, signals_first):
-    script = partial(saving_in_a_helper, signals_first=signals_first)
+@pytest.mark.parametrize("when", ["before", "during", "after"])
+def test_a_save_that_ends_an_epoch_resumes_at_the_next_wherever_it_is_called(cpu, tmp_path, when):
+    script = partial(saving_in_a_helper, when=when)
     assert assert_saves_and_resumes_exactly(cpu, tmp_path, script) == 5
 
 

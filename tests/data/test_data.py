@@ -331,3 +331,22 @@ def _load_after_worker_init():
 
 def test_a_worker_init_fn_gets_the_scripts_own_data_set(cpu):
     assert cpu(_load_after_worker_init) == [[[10, 11], [12, 13]]]
+
+
+class Advancing(DataLoader):
+    def __iter__(self):
+        if isinstance(self.dataset, OpenedInWorker):
+            self.dataset.offset = (self.dataset.offset or 0) + 10
+        return super().__iter__()
+
+
+def _load_through_a_subclass(context):
+    with toy.new_run() as run:
+        toy.attach(run)
+        loader = Advancing(OpenedInWorker(), 2, num_workers=1, multiprocessing_context=context)
+        return [batch.tolist() for _ in run.epochs(2) for batch in run.batches(loader)]
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_workers_see_what_a_loaders_subclass_sets_in_its_data_set(cpu, context):
+    assert cpu(_load_through_a_subclass, 2, context) == [[[10, 11], [20, 21]], [[12, 13], [22, 23]]]

@@ -17,6 +17,7 @@ import resuming
 import toy
 from paceline._torch import add_each, lerp_each, max_norm_each
 from paceline.sync.layout import divide
+from paceline.sync.strategies.streaming import StreamingStrategy
 from test_average import CPU_WORLDS, Odd
 from test_cuda_path import MiB, train_wide
 
@@ -341,3 +342,17 @@ def test_only_the_fragment_in_flight_takes_memory_over_nccl_and_the_report_has_i
 def test_a_setting_that_cannot_work_is_refused_with_the_reason(rule, keys, phrase):
     with pytest.raises(paceline.ConfigError, match=phrase):
         rule(**keys)
+
+
+def _save_while_idle_since_the_warm_up():
+    was_transferring, state_dict = [], StreamingStrategy.state_dict
+    StreamingStrategy.state_dict = lambda self: (
+        was_transferring.append(self._is_transferring) or state_dict(self)
+    )
+    rule = paceline.Diloco(every=4, overlap_steps=2, warmup_steps=3)
+    toy.train((7, 1), sync=rule, checkpoint={"every": 5})
+    return was_transferring
+
+
+def test_a_rank_that_is_idle_since_the_warm_up_saves_only_after_the_transfer(cpu):
+    assert cpu(_save_while_idle_since_the_warm_up, 2) == [[False]] * 2

@@ -171,8 +171,11 @@ class _SeedingDataset:
     So what a batch draws depends on neither the worker nor its earlier batches, which a resume skips.
     """
 
+    _dataset: Any
+    _init_worker: Callable[[int], None] | None
+
     def __init__(self, dataset: Any, init_worker: Callable[[int], None] | None) -> None:
-        self._dataset, self._init_worker = dataset, init_worker
+        vars(self).update(_dataset=dataset, _init_worker=init_worker)
 
     def __getitem__(self, index: Any) -> Any:
         return self._dataset[_seed_for(index)]
@@ -183,9 +186,19 @@ class _SeedingDataset:
     def __len__(self) -> int:
         return len(self._dataset)
 
+    # A DataLoader's subclass may read, set and inspect the data set that it was made with.
     def __getattr__(self, name: str) -> Any:
-        """Give a DataLoader's subclass the attributes of the data set that it was made with."""
-        return getattr(object.__getattribute__(self, "_dataset"), name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._dataset.__class__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SeedingDataset, (self._dataset, self._init_worker)
 
     def init_worker(self, worker_id: int) -> None:
         """Show the script its own data set in `get_worker_info()`, and call its `worker_init_fn`."""

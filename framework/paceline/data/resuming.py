@@ -133,7 +133,7 @@ class SourceStates:
     def __init__(self) -> None:
         self._parts: dict[int, list[Callable[[], Any]]] = {}
 
-    def epochs(self) -> list[int]:
+    def last_epochs(self) -> list[int]:
         """Return the numbers of the finished epochs whose sources are still alive."""
         return [number for number, parts in self._parts.items() if any(part() is not None for part in parts)]
 
@@ -151,7 +151,7 @@ class SourceStates:
             self._parts[number] = list(map(_reference, parts))
 
     def state_dict(self) -> dict[int, list[Any]]:
-        return {number: [_state_of(part()) for part in self._parts[number]] for number in self.epochs()}
+        return {number: [_state_of(part()) for part in self._parts[number]] for number in self.last_epochs()}
 
 
 def load_states(parts: Sequence[Any], states: Sequence[Any]) -> None:

@@ -18,9 +18,6 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from paceline.errors import PacelineError, PeerError, Preempted
 
-_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_PREFIXES = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "PACELINE_STATUS_FILE")
-
 _LONGEST_PAUSE_S = 0.1
 _RENDEZVOUS_PORT = 29400
 
@@ -71,15 +68,6 @@ class Launch:
     @property
     def may_lose_its_store(self) -> bool:
         return self.may_restart and not self.has_one_agent and not self.head
-
-
-def environment_for_one_process() -> dict[str, str]:
-    """Return this process's environment without torchrun's variables, for a child that runs alone."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in _VARIABLES and not name.startswith(_PREFIXES)
-    }
 
 
 def tell_job_script(status: str) -> None:

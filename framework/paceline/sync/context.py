@@ -73,7 +73,7 @@ class SyncContext:
     period: Period
     counters: SyncCounters
     replica: Replica
-    weights: WeightSync
+    weight_sync: WeightSync
     transport: Transport
     compressor: Compressor | None
     executor: CommExecutor
@@ -88,7 +88,8 @@ class SyncContext:
     ) -> CheckIn:
         """Check in, and bring the ranks to agree on which tensors they sync.
 
-        With `is_thorough`, frozen parameters are read whole. They are anyway, except at routine syncs.
+        Frozen parameters are compared in full, except at routine syncs and idle check-ins. With
+        `is_thorough` they are there too.
         """
         replica, clock = self.replica, self.clock
         is_first_sync = op in _SYNCS and clock.in_epoch and clock.global_step <= self.period.steps
@@ -125,7 +126,7 @@ def work_of(check_in: CheckIn) -> list[float]:
     return [ReplicaStatus._make(value).work for value in check_in.values]
 
 
-def weights_of(check_in: CheckIn) -> list[float]:
+def rank_weights_of(check_in: CheckIn) -> list[float]:
     """Return each rank's weight in a mean: its work, or the same for all if none has done any."""
     work = work_of(check_in)
     return work if any(work) else [1.0] * len(work)

@@ -1,7 +1,7 @@
 """Check-ins: before ranks do anything together, they all-gather on the host which call each has come for.
 
 So a mismatch ends in an error that names the ranks, and never in a collective that hangs. Only a steady
-exchange of gradients has no check-in, and a rank that waits in one looks out for those.
+exchange of gradients has no check-in. So a rank that waits in a check-in polls for such exchanges.
 """
 
 from functools import partial
@@ -20,7 +20,7 @@ class Op:
     """What a rank checks in for. Each text completes the sentence "rank 1 is ..."."""
 
     ATTACH = "in run.attach"
-    COUNT_EPOCH = "starting an epoch"
+    NEXT_EPOCH = "starting an epoch"
     BEGIN_EPOCH = "starting run.batches"
     IDLE = "at the end of its batches"
     PERIODIC_SYNC = "syncing"
@@ -40,7 +40,7 @@ class Op:
 _OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, Op.GRADIENTS)
 # A rank that waits in these can be saved as it is.
 _OPEN_TO_SAVING = (Op.SAVE, Op.IDLE, Op.PERIODIC_SYNC)
-_BETWEEN_EPOCHS = (Op.COUNT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)
+_BETWEEN_EPOCHS = (Op.NEXT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)
 
 
 class RankStatus(NamedTuple):

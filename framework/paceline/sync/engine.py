@@ -89,7 +89,7 @@ class SyncEngine:
         )
         require_same(descriptions, "models", "Build the same model on every rank.")
         finite_check = FiniteCheck(group)
-        weights = WeightSync(group, replica, self.transport, lender, finite_check, rule.check_finite)
+        weight_sync = WeightSync(group, replica, self.transport, lender, finite_check, rule.check_finite)
         self._context = SyncContext(
             rule=rule,
             group=group,
@@ -98,7 +98,7 @@ class SyncEngine:
             period=self.period,
             counters=self.counters,
             replica=replica,
-            weights=weights,
+            weight_sync=weight_sync,
             transport=self.transport,
             compressor=self._compressor,
             executor=self._executor,
@@ -111,11 +111,11 @@ class SyncEngine:
         dense_caches = {name: t for name, t in replica.caches.items() if t.layout is torch.strided}
         with transferring(group.worker):
             self._strategies = choose_strategies(self._context, schedulers)
-            weights.broadcast(
+            weight_sync.broadcast(
                 0, [*(replica.parameters | replica.averaged | replica.copied | dense_caches).values()]
             )
             replica.remember_frozen()
-            weights.remember_buffers()
+            weight_sync.remember_buffers()
             for strategy in self._strategies.each():
                 strategy.start()
 
@@ -145,9 +145,9 @@ class SyncEngine:
         if finished:
             self._context.lender.end_step(trained)
 
-    def after_step(self) -> bool:
-        """Do what needs no other rank after a finished step, and say whether all ranks are due to sync."""
-        return self._strategies.at(self._clock.global_step - 1).after_step()
+    def advance(self) -> bool:
+        """Move on after a finished step, and return whether all ranks are now due to `sync`."""
+        return self._strategies.at(self._clock.global_step - 1).advance()
 
     def check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:
         """Check in for a periodic sync, or as an idle rank. See `SyncContext.check_in`."""
@@ -183,8 +183,7 @@ class SyncEngine:
     def shut_down(self) -> None:
         """Wait for every transfer and check, at the end of a run that has not failed. All ranks call it."""
         strategies = self._strategies.each()
-        for strategy in strategies:
-            strategy.wait()
+        self._wait()
         self.metrics.flush(wait=True)
         if any(
             self._coordinator.all_gather(Op.END_RUN, bool(strategies) and self._context.has_fault(wait=True))
@@ -219,7 +218,7 @@ class SyncEngine:
         """
         steady = self._coordinator.steady
         self.metrics.flush(wait=True)
-        with self._active.transferring():
+        with self._transferring():
             self.replica.refresh()
             self._context.require_finite()
             self.require_finite_weights()
@@ -242,19 +241,20 @@ class SyncEngine:
     def load_state_dict(self, state: State) -> None:
         """Restore one rank's state, after the model's. `state["ranks"]` has every saved rank's."""
         steady = self._coordinator.steady
-        with self._active.transferring():
-            self._clock.load_state_dict(state["clock"])
-            self.replica.load_state_dict(state["replica"])
-            self.counters.load_state_dict(state)
-            self.metrics.seconds, steady.joined = state["sync_seconds"], set(state["behind"])
-            steady.forget()
-            # The first release saved neither of these, and its earliest checkpoints have no period.
-            if "steady" in state and len(state["ranks"]) == self._group.size:
-                steady.load_state_dict(state["steady"])
-                self._context.lender.load_state_dict(state["lender"])
-            self.period.load_state_dict(state.get("period", self.period.state_dict()))
-            if self._compressor:
-                self._compressor.turns = state["turns"]
+        self._wait()
+        self._clock.load_state_dict(state["clock"])
+        self.replica.load_state_dict(state["replica"])
+        self.counters.load_state_dict(state)
+        self.metrics.seconds, steady.joined = state["sync_seconds"], set(state["behind"])
+        steady.forget()
+        # The first release saved neither of these, and its earliest checkpoints have no period.
+        if "steady" in state and len(state["ranks"]) == self._group.size:
+            steady.load_state_dict(state["steady"])
+            self._context.lender.load_state_dict(state["lender"])
+        self.period.load_state_dict(state.get("period", self.period.state_dict()))
+        if self._compressor:
+            self._compressor.turns = state["turns"]
+        with self._transferring():
             for strategy in self._strategies.each():
                 strategy.load_state_dict(state)
 
@@ -273,3 +273,12 @@ class SyncEngine:
     @property
     def _active(self) -> Strategy:
         return self._strategies.at(self._clock.global_step)
+
+    def _wait(self) -> None:
+        """Wait for every strategy's transfers. A rank that is idle since the warm-up joins later ones."""
+        for strategy in self._strategies.each():
+            strategy.wait()
+
+    def _transferring(self) -> AbstractContextManager[None]:
+        self._wait()
+        return transferring(self._group.worker)

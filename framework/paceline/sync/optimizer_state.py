@@ -32,14 +32,14 @@ class OptimizerStateSync:
     def __init__(self, group: Group, transport: Transport, optimizers: Sequence[Optimizer]) -> None:
         self._group, self._transport, self._optimizers = group, transport, optimizers
 
-    def average(self, weights: Sequence[float]) -> None:
+    def average(self, rank_weights: Sequence[float]) -> None:
         """Average the moments. Counters, such as Adam's step, stay each rank's own."""
         summary = self._summary()
         if len(set(self._group.all_gather(digest(sorted(summary))))) > 1:
             for other in self._group.all_gather_tensors(summary):
                 self._set({key: value for key, value in other.items() if key not in summary})
                 summary = other | summary
-        self._transport.reduce_update_gather(self._transport.plan(self._tensors(summary)), weights)
+        self._transport.reduce_update_gather(self._transport.plan(self._tensors(summary)), rank_weights)
 
     def copy_from(self, source: int, schedulers: Sequence[Any]) -> None:
         """Give every rank the optimizers' state and settings of `source`, and its schedulers' state."""

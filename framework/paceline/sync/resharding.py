@@ -59,10 +59,10 @@ def read_ranges(
 
 
 def load_mean(
-    target: Tensor, replicas: Sequence[SavedTensor], weights: Sequence[float], span: range | None = None
+    target: Tensor, replicas: Sequence[SavedTensor], rank_weights: Sequence[float], span: range | None = None
 ) -> None:
     """Set `target`, or that span of it, to the replicas' weighted mean. Where they agree, it is exact."""
-    (base, _), *others = sorted(zip(replicas, weights, strict=True), key=lambda pair: -pair[1])
+    (base, _), *others = sorted(zip(replicas, rank_weights, strict=True), key=lambda pair: -pair[1])
     in_order = local_tensor(target).permute(base.order)
     flat = in_order.contiguous().view(-1)
     span = span or range(len(flat))
@@ -74,7 +74,7 @@ def load_mean(
         for replica, weight in others:
             if weight:
                 part = _read_part(replica, first, count).to(wide)
-                mean += torch.where(part == start, 0, part - start) * (weight / sum(weights))
+                mean += torch.where(part == start, 0, part - start) * (weight / sum(rank_weights))
         flat[first : first + count] = mean.to(base.dtype)
     if not in_order.is_contiguous():
         in_order.copy_(flat.view(in_order.shape))

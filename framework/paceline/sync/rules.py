@@ -1,6 +1,6 @@
 """The sync rules: their base class, and the built-in ones, whose equations are in docs/sync.md.
 
-The built-in rules work in place, because a temporary the size of a slice would break the 8 MiB promise.
+The built-in rules work in place, so that a rank stays within 8 MiB of a single device's peak.
 """
 
 import contextlib

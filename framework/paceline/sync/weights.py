@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class WeightSync:
     """Broadcasts, averages and checks the tensors of one replica, through a transport.
 
-    `weights` are the ranks' shares of a mean, and `steps` their steps, for error messages.
+    `rank_weights` are the ranks' shares of a mean, and `steps` their steps, for error messages.
     """
 
     def __init__(
@@ -52,24 +52,24 @@ class WeightSync:
         self._transport.broadcast(self._transport.plan(tensors), source)
 
     def average(
-        self, weights: Sequence[float], steps: Sequence[int], may_drop_gradients: bool = False
+        self, rank_weights: Sequence[float], steps: Sequence[int], may_drop_gradients: bool = False
     ) -> None:
         """Set the trained parameters to their weighted mean over the ranks."""
         plan = self.trained_plan
         self.enqueue_check(plan.views, steps)
         staged_bytes = 0 if self._transport.is_local else plan.dense_and_rest[1].staged_bytes
         with self.naming_faults(steps), self.borrowing(staged_bytes, 0.0, may_drop_gradients):
-            self._transport.reduce_update_gather(plan, weights, check_finite=self.checks_in_transfer)
+            self._transport.reduce_update_gather(plan, rank_weights, check_finite=self.checks_in_transfer)
 
-    def average_buffers(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+    def average_buffers(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the buffers.
 
         Integers, such as BatchNorm's counter, come from the rank that did the most.
         """
         for views in _by_device(self._replica.averaged) if self._check_finite else ():
             self._check_buffers(views, steps[self._group.rank])
-        self._transport.reduce_update_gather(self._plan("averaged"), weights)
-        self._transport.broadcast(self._plan("copied"), source=list(weights).index(max(weights)))
+        self._transport.reduce_update_gather(self._plan("averaged"), rank_weights)
+        self._transport.broadcast(self._plan("copied"), source=list(rank_weights).index(max(rank_weights)))
 
     @contextlib.contextmanager
     def borrowing(self, staged_bytes: int, overhead: float, may_drop_gradients: bool) -> Iterator[None]:

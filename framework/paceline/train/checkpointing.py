@@ -70,7 +70,7 @@ class Checkpointer:
         # Where the latest checkpoint was taken: in the script, and on the clock.
         self._last_place: State | None = None
         self._last_step: int | None = None
-        # Whether to save again when run.epochs next turns, and the checkpoint that this will replace.
+        # Whether to save again when run.epochs starts its next epoch, and the checkpoint to replace then.
         self._saves_again = False
         self._provisional: Path | None = None
         # Whether a preempted run has been saved, and goes on only to the end of its epoch.
@@ -97,7 +97,7 @@ class Checkpointer:
         self._run.metrics.is_muted = False
         self._trigger.start_from(self._resume.checkpoint.manifest.step)
         self._run.early_stopping.stop_if_out_of_patience()
-        # A run that has come to its end with that call, and is started again, is meant to go on.
+        # Repeat run.stop() only if the earlier attempt was interrupted. One that ended is meant to go on.
         if self._resume.stop_was_called and not self._folder.had_stopped:
             self.stop()
 
@@ -111,12 +111,12 @@ class Checkpointer:
 
     # ---- run.epochs
 
-    def begin_count(self) -> tuple[int, int | None]:
-        return self.cursor.begin_count()
+    def enter_epochs_loop(self) -> tuple[int, int | None]:
+        return self.cursor.enter_epochs_loop()
 
-    def count_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
+    def next_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
         was_replaying = self.is_replaying
-        self.cursor.count_epoch(number, epoch, is_past_end)
+        self.cursor.next_epoch(number, epoch, is_past_end)
         self._rng.at_boundary(number, epoch, self.is_replaying)
         if was_replaying and not self.is_replaying:
             self._last_place = self._place(EPOCH)
@@ -127,14 +127,16 @@ class Checkpointer:
         if is_past_end:
             return
         # A source that keeps state is better saved in its next epoch, which then needs none replayed.
-        is_wanted = not self.is_replaying and self._trigger.is_wanted() and not self._source_states.epochs()
-        is_wanted = any(self._coordinator.all_gather(Op.COUNT_EPOCH, is_wanted))
+        is_wanted = (
+            not self.is_replaying and self._trigger.is_wanted() and not self._source_states.last_epochs()
+        )
+        is_wanted = any(self._coordinator.all_gather(Op.NEXT_EPOCH, is_wanted))
         if self._coordinator.stop_is_agreed:
             self._stop_here(EPOCH, is_wanted)
         elif is_wanted:
             self._save(EPOCH)
 
-    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None:
+    def leave_epochs_loop(self, number: int, left_early: bool, is_outermost: bool) -> None:
         self._saves_again = False
         if is_outermost and not self.is_replaying:
             own = not (left_early or self._place(EPOCH) == self._last_place), self._trigger.signal
@@ -144,7 +146,7 @@ class Checkpointer:
             elif self.is_lingering:
                 self.is_lingering = False
                 self._write(None)
-        self.cursor.end_count(number, left_early)
+        self.cursor.leave_epochs_loop(number, left_early)
 
     # ---- run.batches
 
@@ -225,8 +227,8 @@ class Checkpointer:
     def request(self) -> None:
         """Serve `run.save()`: at the end of this step, or between epochs at once.
 
-        A resume from there would replay the epoch's code with no batches. So if `run.epochs` turns before
-        another step is taken, the run is saved again there, in this checkpoint's place.
+        A resume from there would replay the epoch's code with no batches. So if `run.epochs` starts its
+        next epoch before another step is taken, the run is saved again there, in this checkpoint's place.
         """
         if self._folder.refusal:
             raise ConfigError(self._folder.refusal)
@@ -238,9 +240,9 @@ class Checkpointer:
         if self._batches is not None:
             self._trigger.request()
             return
-        is_signalled = any(self._coordinator.all_gather(Op.ASKED_SAVE, self._trigger.signal))
-        self._saves_again = self.cursor.is_counting
-        self._provisional = self._save(SAVE, lingers=is_signalled and self._saves_again)
+        self._coordinator.check_in(Op.ASKED_SAVE)
+        self._saves_again = self.cursor.is_in_epochs_loop
+        self._provisional = self._save(SAVE, lingers=self._saves_again)
 
     def stop(self) -> None:
         """Serve `run.stop()`, and remember it for a resume."""
@@ -277,7 +279,7 @@ class Checkpointer:
         self._rng.at_boundary(0, self.cursor.epochs, self.is_replaying)
 
     def _place(self, kind: str) -> dict[str, Any]:
-        return self.cursor.place(kind, self._source_states.epochs())
+        return self.cursor.place(kind, self._source_states.last_epochs())
 
     def _save(
         self, kind: str, owes_sync: bool = False, lingers: bool = False, replaces: Path | None = None
@@ -313,6 +315,7 @@ class Checkpointer:
             has_best = self._run.early_stopping.score is not None
             if path := self._store.add(packer, state, manifest, has_best, replaces):
                 log.info("Saved %s in %.3f s.", path.name, time.perf_counter() - started_s)
+        self.is_lingering &= any(signals)
         if (name := next(filter(None, signals), None)) and not self.is_lingering:
             self._preemption.preempt(name)
         self._trigger.start_from(max(steps))

@@ -55,7 +55,7 @@ class ResumeCursor:
         return self._target is not None
 
     @property
-    def is_counting(self) -> bool:
+    def is_in_epochs_loop(self) -> bool:
         """Whether the script is inside a `run.epochs`."""
         return bool(self._counts)
 
@@ -74,7 +74,7 @@ class ResumeCursor:
         self._target = place
         self._next_segment()
 
-    def begin_count(self) -> tuple[int, int | None]:
+    def enter_epochs_loop(self) -> tuple[int, int | None]:
         """Return the number of this `run.epochs`, and its first epoch."""
         number = self._loops = self._loops + 1
         first: int | None = 0
@@ -82,7 +82,7 @@ class ResumeCursor:
             first, self.epochs, self._loops = self._target["starts"][number]
         return number, first
 
-    def count_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
+    def next_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
         """Note an epoch of a `run.epochs`, even the one after the last, from which a longer run goes on."""
         if number in self._starts:
             self._starts_before[number] = self._starts[number]
@@ -99,7 +99,7 @@ class ResumeCursor:
         if number not in dict(segment["epochs"]) and self.epochs == segment["passes"]:
             self._arrive()
 
-    def end_count(self, number: int, left_early: bool) -> None:
+    def leave_epochs_loop(self, number: int, left_early: bool) -> None:
         if self._target is not None and number in dict(self._target["stretch"]["epochs"]):
             self.give_up()
         self._counts.pop(number, None)

@@ -5,6 +5,9 @@ A driver, such as the loops in loop.py, calls
     open_epoch, begin_epoch,  then for each batch: next_batch, begin_step, (the script's code), end_step
     end_epoch
     finish,                   when the outermost loop has ended
+
+`run.epochs` adds enter_epochs_loop, next_epoch and leave_epochs_loop around these, which only serve
+checkpoints and stopping.
 """
 
 import logging
@@ -65,7 +68,7 @@ class Engine:
     _epochs_after_stop: int = field(default=0, init=False)
 
     def open_epoch(self, source: Any, collate: Collate) -> Epoch | None:
-        """Shard a source for one epoch. Return None if a resumed run has that epoch behind it."""
+        """Shard a source for one epoch. Return None if it had finished before a resumed checkpoint."""
         if self.checkpoints.skips_epoch(source):
             return None
         self.sync.begin_epoch()
@@ -132,20 +135,20 @@ class Engine:
         """Stop measuring a step that the script has left. This waits for no other rank, and never raises."""
         self.memory.end_step()
 
-    def begin_count(self) -> tuple[int, int | None]:
+    def enter_epochs_loop(self) -> tuple[int, int | None]:
         """Begin a `run.epochs`. Return its number, and its first epoch or None if it had been left."""
         self.is_finished = False
-        return self.checkpoints.begin_count()
+        return self.checkpoints.enter_epochs_loop()
 
-    def count_epoch(self, number: int, epoch: int, count: int) -> bool:
+    def next_epoch(self, number: int, epoch: int, count: int) -> bool:
         """Take a checkpoint if one is due before this epoch, and say whether the epoch is to run."""
-        self.checkpoints.count_epoch(number, epoch, is_past_end=epoch >= count)
+        self.checkpoints.next_epoch(number, epoch, is_past_end=epoch >= count)
         if goes_on := epoch < count and not self.coordinator.stop_is_agreed:
             self.progress.show_epoch(epoch, count)
         return goes_on
 
-    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None:
-        self.checkpoints.end_count(number, left_early, is_outermost)
+    def leave_epochs_loop(self, number: int, left_early: bool, is_outermost: bool) -> None:
+        self.checkpoints.leave_epochs_loop(number, left_early, is_outermost)
 
     def finish(self) -> None:
         """Leave every rank with the consensus model, unless a resumed script has yet to reach its place."""
@@ -192,12 +195,12 @@ class Engine:
         finally:
             self.memory.end_step(self.step.has_optimized)
         if finished:
-            self.step.throughput.end_step(self.step.examples, self.step.is_steady)
+            self.step.throughput.end_step(self.step.examples, self.step.is_typical)
             self.progress.advance(stride)
             self.report.after_step()
 
     def _sync_if_due(self) -> None:
-        if self.sync.after_step():
+        if self.sync.advance():
             self.sync.sync(self._check_in(Op.PERIODIC_SYNC))
 
     def _check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:

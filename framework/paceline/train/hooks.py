@@ -1,4 +1,4 @@
-"""What the engine asks of the things that hang on it."""
+"""The protocols of the engine's hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
@@ -21,12 +21,12 @@ class CheckpointHook(Protocol):
     def remaining_batches(self) -> RemainingBatches | None:
         """What is left of the interrupted epoch, while the script is on its way there."""
 
-    def begin_count(self) -> tuple[int, int | None]:
+    def enter_epochs_loop(self) -> tuple[int, int | None]:
         """Begin a `run.epochs`. Return its number, and its first epoch or None if it had been left."""
 
-    def count_epoch(self, number: int, epoch: int, is_past_end: bool) -> None: ...
+    def next_epoch(self, number: int, epoch: int, is_past_end: bool) -> None: ...
 
-    def end_count(self, number: int, left_early: bool, is_outermost: bool) -> None: ...
+    def leave_epochs_loop(self, number: int, left_early: bool, is_outermost: bool) -> None: ...
 
     def skips_epoch(self, source: Any) -> bool:
         """Say whether this `run.batches` had finished before the checkpoint that is being resumed."""

@@ -40,12 +40,12 @@ class Loops:
 
     def epochs(self, count: int) -> Iterator[int]:
         self.end_abandoned()
-        number, first = self._engine.begin_count()
+        number, first = self._engine.enter_epochs_loop()
         self._scopes.append(scope := _Scope(number))
         try:
             for epoch in () if first is None else itertools.count(first):
                 self._end_inside(scope)
-                if not self._engine.count_epoch(number, epoch, count):
+                if not self._engine.next_epoch(number, epoch, count):
                     break
                 yield epoch
                 self._require_open(scope)
@@ -118,7 +118,7 @@ class Loops:
         if scope.number is None:
             self._engine.end_epoch(left_early, is_outermost=not self._scopes)
         else:
-            self._engine.end_count(scope.number, left_early, is_outermost=not self._scopes)
+            self._engine.leave_epochs_loop(scope.number, left_early, is_outermost=not self._scopes)
         if not self._scopes:
             self._engine.finish()
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and who restores each part of it, on the same ranks or on others."""
+"""What a checkpoint holds, and who restores each part of it, at the same world size or another."""
 
 import logging
 import sys
@@ -99,7 +99,7 @@ class RunState:
 class Resume:
     """Restores a run from one checkpoint.
 
-    On the same ranks and under a synchronous rule, each rank takes back exactly what it saved. Otherwise the
+    At the same world size and under a synchronous rule, each rank takes back what it saved. Otherwise the
     run is resharded: all ranks take the consensus model, and the epoch's remaining batches are sharded anew.
     On another number of ranks, everything else comes from the rank that had come furthest.
     """
@@ -200,9 +200,9 @@ class _ByRank(Sequence[State]):
 
 
 def _end_step_in(state: State) -> None:
-    """Move a saved place out of its step, which other ranks cannot replay.
+    """Move a saved place out of its step, which a resharded run cannot replay.
 
-    It counts if an optimizer stepped.
+    The interrupted step counts as done if an optimizer stepped in it.
     """
     position, loop, sync = state["progress"]["position"], state["progress"]["loop"], state["sync"]
     if position["place"]["stretch"]["in_iteration"]:

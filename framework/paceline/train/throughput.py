@@ -39,9 +39,9 @@ class ThroughputMeter:
         self._counted_until_s, self._last_step_s = time.perf_counter(), self._training_s
         self._waits.is_on = True
 
-    def end_step(self, examples: int, is_steady: bool) -> None:
+    def end_step(self, examples: int, is_typical: bool) -> None:
         self._count()
-        if is_steady:
+        if is_typical:
             self.steady_steps += examples > 0
             self._steady_samples += examples
             self.steady_seconds += self._training_s - self._last_step_s
@@ -144,7 +144,7 @@ class StepState:
         return self.has_optimized or not self._has_optimizers
 
     @property
-    def is_steady(self) -> bool:
+    def is_typical(self) -> bool:
         """Whether the step's time is typical of training."""
         return self.is_warm and not self.awaits_training
 

@@ -42,7 +42,7 @@ class Compressor(ABC):
     def reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
@@ -55,14 +55,14 @@ class Compressor(ABC):
         self._codec.shift(self.turns * _SCATTER_STRIDE + transport.rank / transport.ranks)
         self._result_codec.shift(self.turns * _GATHER_STRIDE)
         self._reduce_update_gather(
-            plan, weights, update, pull, check_finite and bool(weights[transport.rank]), bases
+            plan, rank_weights, update, pull, check_finite and bool(rank_weights[transport.rank]), bases
         )
 
     @abstractmethod
     def _reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
@@ -101,7 +101,7 @@ class GpuCompressor(Compressor):
     def _reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
@@ -112,7 +112,7 @@ class GpuCompressor(Compressor):
             transport.require_finite(plan.views)
         if len(staging) != transport.chunk_bytes:
             lanes = lanes.new_empty(2, self._lane_bytes(len(staging)))
-        shares = [weight / sum(weights) for weight in weights]
+        shares = [weight / sum(rank_weights) for weight in rank_weights]
         for chunk in plan.chunks_for(len(staging), is_staged_twice=False):
             values, base = _rows(staging, chunk, chunk.summed_as), _base_of(chunk, bases)
             wire, inbox = self._wire(lanes[0], chunk), self._wire(lanes[1], chunk)
@@ -153,7 +153,7 @@ class HostCompressor(Compressor):
     def _reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
@@ -170,7 +170,7 @@ class HostCompressor(Compressor):
             if 0 <= (due := index - depth) < len(chunks):
                 scatters.popleft()()
                 chunk, base = chunks[due], _base_of(chunks[due], bases)
-                change = self._mean_change(due, chunk, base, weights, check)
+                change = self._mean_change(due, chunk, base, rank_weights, check)
                 gathers.append(
                     self._update_slice(chunk, change, base, update, self._lane(self._by_owner, due, chunk))
                 )
@@ -187,7 +187,7 @@ class HostCompressor(Compressor):
         return self._transport.all_to_all(wire, self._lane(self._inbox, index, chunk))
 
     def _mean_change(
-        self, index: int, chunk: Chunk, base: Tensor | None, weights: Sequence[float], check: bool
+        self, index: int, chunk: Chunk, base: Tensor | None, rank_weights: Sequence[float], check: bool
     ) -> Tensor:
         inbox, rows = self._lane(self._inbox, index, chunk), _rows(self._values, chunk, chunk.summed_as)
         for source in range(chunk.ranks):
@@ -195,11 +195,11 @@ class HostCompressor(Compressor):
                 self._load(chunk.slices[source], rows[source], None if base is None else base[source], check)
             else:
                 self._codec.decode(inbox[source : source + 1], rows[source : source + 1])
-        first, *others = (source for source, weight in enumerate(weights) if weight)
-        change, so_far = rows[first], weights[first]
+        first, *others = (source for source, weight in enumerate(rank_weights) if weight)
+        change, so_far = rows[first], rank_weights[first]
         for source in others:
-            so_far += weights[source]
-            change.lerp_(rows[source], weights[source] / so_far)
+            so_far += rank_weights[source]
+            change.lerp_(rows[source], rank_weights[source] / so_far)
         return change
 
     def _finish_gather(self, index: int, chunk: Chunk, base: Tensor | None, pull: float) -> None:

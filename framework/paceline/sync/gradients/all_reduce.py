@@ -30,7 +30,7 @@ class Contribution:
     # None for a rank whose batches have run out.
     weight: float | Tensor | None
     # Every rank's, if they have checked in and know them.
-    weights: Sequence[float | None] | None
+    rank_weights: Sequence[float | None] | None
     steps: Sequence[int]
     # Whether to raise at a gradient that is not finite; or else a zero that such a gradient makes nonzero.
     checks_now: bool
@@ -125,11 +125,11 @@ class HostAllReduce(BucketAllReduce):
 
     def begin(self, step: Contribution) -> None:
         self._step = step
-        if step.weights is None:
+        if step.rank_weights is None:
             # The transport waits for a GPU anyway.
             self._arrival = self._all_gather_header(None if step.weight is None else float(step.weight))
         else:
-            self._take(step.weights)
+            self._take(step.rank_weights)
 
     def send(self, bucket: Bucket, gradients: list[Tensor]) -> None:
         self._executor.submit(partial(self._combine, [(bucket, gradients)]))
@@ -151,10 +151,10 @@ class HostAllReduce(BucketAllReduce):
             self._arrival = None
             self._take([weight if count else None for weight, count in self._header.tolist()])
 
-    def _take(self, weights: Sequence[float | None]) -> None:
-        equal = [float(weight is not None) for weight in weights]
+    def _take(self, rank_weights: Sequence[float | None]) -> None:
+        equal = [float(weight is not None) for weight in rank_weights]
         self._weights, self._active = (
-            [each or 0.0 for each in weights] if any(weights) else equal,
+            [each or 0.0 for each in rank_weights] if any(rank_weights) else equal,
             int(sum(equal)),
         )
 

@@ -35,7 +35,7 @@ class Exchange(NamedTuple):
     steps: Sequence[int]
     global_step: int
     # After a check-in: each rank's weight, and the parameters that any of them has gradients for.
-    weights: Sequence[float | None] | None = None
+    rank_weights: Sequence[float | None] | None = None
     used: int = 0
     # Whether all ranks do the same, in an epoch that gives them equally many batches.
     is_even: bool = False
@@ -72,7 +72,7 @@ class GradientReducer:
         # Where ranks use different parameters, its collectives and the buckets' would not match.
         talks_in_backward = any(isinstance(module, nn.SyncBatchNorm) for module in replica.model.modules())
         self._may_overlap = (
-            transport.waits_for_wire and transport.device == group.device and not talks_in_backward
+            transport.frees_processor and transport.device == group.device and not talks_in_backward
         )
         # The optimizer whose last backward pass `noting_order` has seen.
         self.noted: int | None = None
@@ -108,7 +108,7 @@ class GradientReducer:
     def begin(self, exchange: Exchange) -> None:
         hooks, self.noted = self._hooks[exchange.signature.optimizer], None
         # With no check-in, no rank could ask for a second transfer. So a new graph is first only watched.
-        self._is_dry_run = self._graphs.has_new_functions(exchange.loss) and exchange.weights is None
+        self._is_dry_run = self._graphs.has_new_functions(exchange.loss) and exchange.rank_weights is None
         self._holds_back = self._keeps_cores_busy and hooks.is_regular
         if exchange.weight is None:
             hooks.begin()
@@ -133,7 +133,7 @@ class GradientReducer:
         has_grown = self._is_dry_run and bool(hooks.take_back())
         if not exchange.signature.in_buckets:
             used, is_regular = self._exchange_at_once(hooks.parameters, exchange)
-        elif exchange.weights is not None:
+        elif exchange.rank_weights is not None:
             used, is_regular = self._finish_after_check_in(hooks, exchange)
         else:
             used, is_regular = self._finish_steadily(hooks)
@@ -164,11 +164,11 @@ class GradientReducer:
         checks_now, flag = self._check_finite and self.is_on_host and not is_scaled, None
         if self._check_finite and not checks_now and exchange.weight is not None:
             flag = self._check.flag_for(steps[self._group.rank], exchange.global_step, is_scaled)
-        return Contribution(exchange.weight, exchange.weights, steps, checks_now, flag)
+        return Contribution(exchange.weight, exchange.rank_weights, steps, checks_now, flag)
 
     def _exchange_at_once(self, parameters: ParameterList, exchange: Exchange) -> tuple[int, bool]:
         """Send all gradients as one bucket, after backward."""
-        has_checked_in = exchange.weights is not None
+        has_checked_in = exchange.rank_weights is not None
         used = exchange.used if has_checked_in else parameters.trainable_mask
         missing = self._send_now([parameters.bucket(parameters.indices_in(used))])
         self._all_reduce.wait()
@@ -188,7 +188,7 @@ class GradientReducer:
 
     def _finish_after_check_in(self, hooks: BackwardHooks, exchange: Exchange) -> tuple[int, bool]:
         group, parameters = self._group, hooks.parameters
-        active = [rank for rank, weight in enumerate(exchange.weights or ()) if weight is not None]
+        active = [rank for rank, weight in enumerate(exchange.rank_weights or ()) if weight is not None]
         missing, grown = self._finish_buckets(hooks)
         gathered = group.all_gather(hooks.outcome(parameters.with_gradients() & ~missing, grown))
         outcomes = [gathered[rank] for rank in active]

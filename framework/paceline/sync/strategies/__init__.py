@@ -30,7 +30,7 @@ class Strategies(NamedTuple):
 
 
 def choose_strategies(context: SyncContext, schedulers: Sequence[Any]) -> Strategies:
-    """Make the strategies that the context's rule asks for. No other code chooses by the kind of rule."""
+    """Make the strategies that the context's rule asks for. No other code chooses a strategy."""
     rule = context.rule
     if isinstance(rule, Gradient):
         return Strategies(GradientStrategy(context, schedulers, sums=rule.reduce == "sum"), None, math.inf)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.state import SavedTensor, State
-from paceline.sync.context import SyncContext, weights_of, work_of
+from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
@@ -39,7 +39,7 @@ class Strategy:
     def __init__(self, context: SyncContext) -> None:
         self._context, self._rule, self._group = context, context.rule, context.group
         self._clock, self._counters = context.clock, context.counters
-        self._replica, self._weights = context.replica, context.weights
+        self._replica, self._weight_sync = context.replica, context.weight_sync
 
     def start(self) -> None:
         """Start from the present weights, on which the ranks agree."""
@@ -54,8 +54,11 @@ class Strategy:
     def end_step(self) -> None:
         """Note the end of a step, even of one that `break` has cut short."""
 
-    def after_step(self) -> bool:
-        """Do what needs no other rank after a finished step, and say whether all ranks are due to `sync`."""
+    def advance(self) -> bool:
+        """Move on after a finished step, and return whether all ranks are now due to `sync`.
+
+        Work that waits for no other rank is done here, such as a merge or an asynchronous sync.
+        """
         return self._context.period.phase(self._clock.global_step) == 0
 
     def sync(self, check_in: CheckIn) -> None:
@@ -91,7 +94,7 @@ class Strategy:
 
     def require_finite_weights(self) -> None:
         """Raise if this rank's weights hold NaN or infinity, before they are written to a file."""
-        self._weights.require_finite(self._clock.steps)
+        self._weight_sync.require_finite(self._clock.steps)
 
     def wait(self) -> None:
         """Wait until no transfer runs beside training."""
@@ -134,7 +137,7 @@ class Strategy:
             self._context.period.end(check_in.global_step)
 
     def _average_buffers(self, check_in: CheckIn) -> None:
-        self._weights.average_buffers(weights_of(check_in), check_in.steps)
+        self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
         self._counters.owes_buffers = False
 
     def _needs_closing_sync(self, check_in: CheckIn) -> bool:
@@ -159,27 +162,27 @@ class Strategy:
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
         if self._group.size > 1:
             if is_in_place:
-                self._weights.check_weights(check_in.steps)
+                self._weight_sync.check_weights(check_in.steps)
             else:
-                self._weights.average(weights_of(check_in), check_in.steps)
-            self._weights.average_buffers(weights_of(check_in), check_in.steps)
+                self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
+            self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
 
     def _load_saved_mean(self, saved: SavedReplicas, weighs_work: bool) -> list[float]:
         """Set the model to the mean of the saved replicas, and return their weights in it."""
         joined, is_weighted = self._context.coordinator.steady.joined, weighs_work and any(saved.work)
-        weights = [float(own) if is_weighted else 1.0 for own in saved.work]
-        weights = [0.0 if rank in joined else weight for rank, weight in enumerate(weights)]
-        weights = weights if any(weights) else [1.0] * len(weights)
+        rank_weights = [float(own) if is_weighted else 1.0 for own in saved.work]
+        rank_weights = [0.0 if rank in joined else weight for rank, weight in enumerate(rank_weights)]
+        rank_weights = rank_weights if any(rank_weights) else [1.0] * len(rank_weights)
         for name, tensor in (self._replica.trained | self._replica.averaged).items():
             if copies := saved.copies_of(name):
-                load_mean(tensor, copies, weights)
-        return weights
+                load_mean(tensor, copies, rank_weights)
+        return rank_weights
 
 
 class NoSyncStrategy(Strategy):
     """Leaves each rank its own model. Rank 0's stands for the consensus."""
 
-    def after_step(self) -> bool:
+    def advance(self) -> bool:
         return False
 
     def sync_now(self) -> None:
@@ -192,7 +195,7 @@ class NoSyncStrategy(Strategy):
         """Check nothing, as a plain loop would."""
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
-        self._weights.broadcast(0, self._replaced_by_consensus(is_in_place))
+        self._weight_sync.broadcast(0, self._replaced_by_consensus(is_in_place))
 
 
 class RuleStrategy(Strategy, ABC):
@@ -247,13 +250,13 @@ class RuleStrategy(Strategy, ABC):
             super()._load_consensus(check_in, is_in_place)
             return
         if is_in_place:
-            self._weights.check_weights(check_in.steps)
+            self._weight_sync.check_weights(check_in.steps)
         else:
             self._average_stateless(check_in)
             self._adopt_centre()
-        self._weights.average_buffers(weights_of(check_in), check_in.steps)
+        self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
 
     def _average_stateless(self, check_in: CheckIn) -> None:
         """Average the parameters that were unfrozen since the last sync, and so have no centre yet."""
         transport = self._context.transport
-        transport.reduce_update_gather(transport.plan(self._outer_state.follow()), weights_of(check_in))
+        transport.reduce_update_gather(transport.plan(self._outer_state.follow()), rank_weights_of(check_in))

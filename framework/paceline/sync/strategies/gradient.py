@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.state import State
-from paceline.sync.context import SyncContext, weights_of
+from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.gradients.all_reduce import open_all_reduce
@@ -115,11 +115,11 @@ class GradientStrategy(Strategy):
         hands_over = self._successor and is_periodic and check_in.global_step == self._rule.warmup_steps
         with self._context.memory.syncing(), self.transferring():
             if is_periodic and not hands_over:
-                self._weights.check_weights(check_in.steps)
+                self._weight_sync.check_weights(check_in.steps)
                 self._average_buffers(check_in)
             else:
                 self._catch_up()
-                self._weights.average(weights_of(check_in), check_in.steps)
+                self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
                 self._average_buffers(check_in)
                 if self._successor:
                     self._successor.take_over(check_in.steps)
@@ -155,7 +155,7 @@ class GradientStrategy(Strategy):
         """Give the ranks that have missed steps the weights and optimizer state of one that has not."""
         if joined := self._steady.joined:
             leader = min(set(range(self._group.size)) - joined)
-            self._weights.broadcast(leader, list(self._replica.trained.values()))
+            self._weight_sync.broadcast(leader, list(self._replica.trained.values()))
             self._optimizer_state.copy_from(leader, self._schedulers)
             joined.clear()
 
@@ -218,12 +218,12 @@ class GradientStrategy(Strategy):
                 {r: ExchangeSignature(*s.signature) for r, s in active.items()}
             )
             require_same_rates({rank: status.rates for rank, status in active.items()})
-        weights = [active[rank].weight if rank in active else None for rank in ranks]
+        rank_weights = [active[rank].weight if rank in active else None for rank in ranks]
         used = functools.reduce(operator.or_, (status.used for status in active.values()))
         kinds = {(status.signature, status.used, status.epoch_steps) for status in active.values()}
         is_even = len(active) == len(ranks) and len(kinds) == 1 and kinds.pop()[2] is not None
         return Exchange(
-            signature, weight, loss, check_in.steps, self._clock.global_step, weights, used, is_even
+            signature, weight, loss, check_in.steps, self._clock.global_step, rank_weights, used, is_even
         )
 
     def _exchange_at_once(self, exchange: Exchange) -> None:
@@ -246,7 +246,7 @@ class GradientStrategy(Strategy):
         except BaseException:
             self._coordinator.stranded_by = _CUT_SHORT
             raise
-        if exchange.weights is None:
+        if exchange.rank_weights is None:
             self._steady.is_irregular |= not is_regular and exchange.weight is not None
         else:
             self._steady.learn(exchange.signature, is_regular and exchange.is_even)

@@ -74,7 +74,7 @@ class ParameterServerStrategy(RuleStrategy):
         self._clock.queue = BatchQueue(store, group.rank, group.size, batches, prefetched)
         return iter(self._clock.queue)
 
-    def after_step(self) -> bool:
+    def advance(self) -> bool:
         if self._clock.steps % self._context.period.steps == 0:
             self.sync_now()
         return False

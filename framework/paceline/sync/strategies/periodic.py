@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline.sync.context import SyncContext, weights_of, work_of
+from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
@@ -55,13 +55,13 @@ class PeriodicStrategy(RuleStrategy):
         self.start()
 
     def sync(self, check_in: CheckIn) -> None:
-        metrics, weights, steps = self._context.metrics, weights_of(check_in), check_in.steps
+        metrics, rank_weights, steps = self._context.metrics, rank_weights_of(check_in), check_in.steps
         # A script may read a step's gradients later in that step, and once the loop has ended.
         may_drop_gradients = check_in.op != Op.FINISH and not self._clock.in_step
         with self._context.memory.syncing(), self.transferring():
-            distance, sent_before = self._measure_drift(weights), self._transport.sent_bytes
+            distance, sent_before = self._measure_drift(rank_weights), self._transport.sent_bytes
             with metrics.timing():
-                self._apply_rule(weights, self._fragment_weights(check_in), steps, may_drop_gradients)
+                self._apply_rule(rank_weights, self._fragment_weights(check_in), steps, may_drop_gradients)
                 self._sync_buffers_and_moments(check_in)
             metrics.write(self._clock.steps, self._transport.sent_bytes - sent_before, distance)
         self._counters.holds_consensus = False
@@ -80,25 +80,25 @@ class PeriodicStrategy(RuleStrategy):
 
     def _apply_rule(
         self,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         by_fragment: FragmentWeights,
         steps: Sequence[int],
         may_drop_gradients: bool = False,
         ranks: int | None = None,
     ) -> None:
-        """Move the weights as the rule says. With `ranks`, it takes their mean for that of so many ranks."""
-        rule, outer_state, check = self._rule, self._outer_state, self._weights.checks_in_transfer
+        """Move the model as the rule says. When resharding, `ranks` is the world size that the rule sees."""
+        rule, outer_state, check = self._rule, self._outer_state, self._weight_sync.checks_in_transfer
         pull = rule.pull(ranks or self._group.size)
         if self._only_averages and pull == 1.0 and not outer_state.is_needed:
-            self._weights.average(self._counted(weights), steps, may_drop_gradients)
+            self._weight_sync.average(self._counted(rank_weights), steps, may_drop_gradients)
             return
-        whole = self._weights.trained_plan
-        self._weights.enqueue_check(whole.views, steps)
-        staging = self._weights.borrowing(whole.staged_bytes, self._overhead(whole), may_drop_gradients)
-        with self._weights.naming_faults(steps), staging:
+        whole = self._weight_sync.trained_plan
+        self._weight_sync.enqueue_check(whole.views, steps)
+        staging = self._weight_sync.borrowing(whole.staged_bytes, self._overhead(whole), may_drop_gradients)
+        with self._weight_sync.naming_faults(steps), staging:
             if not outer_state.is_needed:
                 update = None if self._only_averages else partial(self._update_without_state, ranks)
-                self._transport.reduce_update_gather(whole, self._counted(weights), update, pull, check)
+                self._transport.reduce_update_gather(whole, self._counted(rank_weights), update, pull, check)
                 return
             outer_state.follow()
             for fragment, own in enumerate(by_fragment):
@@ -106,48 +106,48 @@ class PeriodicStrategy(RuleStrategy):
                     if own is not None:
                         self._sync_part(part, own, pull, check)
                     elif "centre" not in rule.state:
-                        self._transport.reduce_update_gather(part.plan, weights, check_finite=check)
-        self._give_state_to_unfrozen(weights, steps)
+                        self._transport.reduce_update_gather(part.plan, rank_weights, check_finite=check)
+        self._give_state_to_unfrozen(rank_weights, steps)
 
     def _sync_part(
-        self, part: FragmentPart, weights: Sequence[float], pull: float = 1.0, check_finite: bool = False
+        self, part: FragmentPart, rank_weights: Sequence[float], pull: float = 1.0, check_finite: bool = False
     ) -> None:
-        weights = self._counted(weights)
+        rank_weights = self._counted(rank_weights)
         if compressor := self._context.compressor:
             update = None if self._only_averages else part.update
-            compressor.reduce_update_gather(part.plan, weights, update, pull, check_finite, part.bases)
+            compressor.reduce_update_gather(part.plan, rank_weights, update, pull, check_finite, part.bases)
         else:
-            self._transport.reduce_update_gather(part.plan, weights, part.update, pull, check_finite)
+            self._transport.reduce_update_gather(part.plan, rank_weights, part.update, pull, check_finite)
 
     def _update_without_state(self, ranks: int | None, chunk: Chunk, mean: Tensor) -> Tensor:
         return apply(self._rule, mean, {}, ranks or self._group.size)
 
-    def _counted(self, weights: Sequence[float]) -> Sequence[float]:
-        return weights if self._rule.weighs_work() else [1.0] * len(weights)
+    def _counted(self, rank_weights: Sequence[float]) -> Sequence[float]:
+        return rank_weights if self._rule.weighs_work() else [1.0] * len(rank_weights)
 
     def _fragment_weights(self, check_in: CheckIn) -> FragmentWeights:
-        return [weights_of(check_in)]
+        return [rank_weights_of(check_in)]
 
-    def _give_state_to_unfrozen(self, weights: Sequence[float], steps: Sequence[int]) -> None:
+    def _give_state_to_unfrozen(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the parameters that were unfrozen since the last sync, and start their state from that."""
         if stateless := self._outer_state.follow():
-            self._weights.enqueue_check((plan := self._transport.plan(stateless)).views, steps)
-            with self._weights.naming_faults(steps):
+            self._weight_sync.enqueue_check((plan := self._transport.plan(stateless)).views, steps)
+            with self._weight_sync.naming_faults(steps):
                 self._transport.reduce_update_gather(
-                    plan, weights, check_finite=self._weights.checks_in_transfer
+                    plan, rank_weights, check_finite=self._weight_sync.checks_in_transfer
                 )
             self._outer_state.add_state()
 
     def _sync_buffers_and_moments(self, check_in: CheckIn) -> None:
         self._average_buffers(check_in)
         if self._rule.optimizer_state == "average":
-            self._optimizer_state.average(weights_of(check_in))
+            self._optimizer_state.average(rank_weights_of(check_in))
 
-    def _measure_drift(self, weights: list[float]) -> Tensor:
+    def _measure_drift(self, rank_weights: list[float]) -> Tensor:
         """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
         transport = self._transport
         sample, sent_bytes = self._context.metrics.sample(self._replica), transport.sent_bytes
-        transport.reduce_update_gather(transport.plan([mean := sample.clone()]), weights)
+        transport.reduce_update_gather(transport.plan([mean := sample.clone()]), rank_weights)
         transport.sent_bytes = sent_bytes
         return drift(sample, mean)
 
@@ -170,7 +170,9 @@ class PeriodicStrategy(RuleStrategy):
         return len(found := set(self._group.all_gather(own))) == 1 and None not in found
 
     def _adopt_centre(self) -> None:
-        with self._weights.borrowing(self._weights.trained_plan.staged_bytes, 0.0, may_drop_gradients=False):
+        with self._weight_sync.borrowing(
+            self._weight_sync.trained_plan.staged_bytes, 0.0, may_drop_gradients=False
+        ):
             for part in self._outer_state.all_parts():
                 look_up = partial(_slice_of_centre, part.centre)
                 self._transport.reduce_update_gather(part.plan, self._transport.only(0), look_up)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.state import State
-from paceline.sync.context import SyncContext, weights_of
+from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import CommExecutor, transferring
 from paceline.sync.layout import Chunk
@@ -183,7 +183,7 @@ class StreamingStrategy(PeriodicStrategy):
         super().take_over(steps)
         self._restart(steps)
 
-    def after_step(self) -> bool:
+    def advance(self) -> bool:
         self._merge_if_due()
         return self._fragment_at(self._clock.global_step) is not None
 
@@ -256,22 +256,22 @@ class StreamingStrategy(PeriodicStrategy):
         return [float(now - then) for now, then in zip(steps, self._steps_at_launch[fragment], strict=True)]
 
     def _launch(self, check_in: CheckIn) -> None:
-        weights, steps = weights_of(check_in), check_in.steps
+        rank_weights, steps = rank_weights_of(check_in), check_in.steps
         fragment = self._fragment_at(check_in.global_step)
         assert fragment is not None
         work, is_last = self._work_on(fragment, steps), fragment == self._fragments - 1
         with self._blocking():
             self._sent_before = self._transport.sent_bytes
-            self._give_state_to_unfrozen(weights, steps)
+            self._give_state_to_unfrozen(rank_weights, steps)
             self._reserve()
             if is_last:
-                self._drift = self._measure_drift(weights)
+                self._drift = self._measure_drift(rank_weights)
                 self._sync_buffers_and_moments(check_in)
             self._pending.launch(
                 fragment,
                 self._outer_state.parts(fragment),
-                partial(self._sync_part, weights=work if any(work) else weights),
-                partial(self._weights.check_snapshot, steps) if self._rule.check_finite else None,
+                partial(self._sync_part, rank_weights=work if any(work) else rank_weights),
+                partial(self._weight_sync.check_snapshot, steps) if self._rule.check_finite else None,
             )
             self._is_transferring = True
         self._steps_at_launch = [
@@ -310,7 +310,7 @@ class StreamingStrategy(PeriodicStrategy):
 
         The closing sync leaves out one that has only just been synced.
         """
-        fallback = None if check_in.op == Op.FINISH and self._has_diverged else weights_of(check_in)
+        fallback = None if check_in.op == Op.FINISH and self._has_diverged else rank_weights_of(check_in)
         work = [self._work_on(fragment, check_in.steps) for fragment in range(self._fragments)]
         return [own if any(own) else fallback for own in work]
 
@@ -326,19 +326,20 @@ class StreamingStrategy(PeriodicStrategy):
 
     def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:
         """Load each fragment's own mean, since each has had other work since its last sync."""
-        weights, size, owed = self._load_saved_mean(saved, self._rule.weighs_work()), self._group.size, []
+        rank_weights = self._load_saved_mean(saved, self._rule.weighs_work())
+        size, owed = self._group.size, []
         for fragment in range(self._fragments):
             work = self._work_on(fragment, [state["clock"]["steps"] for state in saved.states])
             owed.append([1.0] * size if any(work) else None)
             # Until a fragment has been synced alone, the mean of the whole model holds for each.
             if self._has_diverged:
                 self._load_fragment(
-                    fragment, saved, work if any(work) and self._rule.weighs_work() else weights
+                    fragment, saved, work if any(work) and self._rule.weighs_work() else rank_weights
                 )
         self._restart([self._clock.steps] * size)
         return owed if any(owed) else None
 
-    def _load_fragment(self, fragment: int, saved: SavedReplicas, weights: Sequence[float]) -> None:
+    def _load_fragment(self, fragment: int, saved: SavedReplicas, rank_weights: Sequence[float]) -> None:
         """Load the mean of what the saved ranks would hold after their merges.
 
         Some may have merged already.
@@ -347,7 +348,8 @@ class StreamingStrategy(PeriodicStrategy):
         parts, pull = self._outer_state.parts(fragment), self._rule.pull(len(states))
         waiting = [rank for rank, own in enumerate(states) if own["away"] and own["away"][0] == fragment]
         kept = [
-            own * (pending.kept_share(pull) if rank in waiting else 1) for rank, own in enumerate(weights)
+            own * (pending.kept_share(pull) if rank in waiting else 1)
+            for rank, own in enumerate(rank_weights)
         ]
         for ranges in ranges_of(self._contents(fragment)[0], self._replica) if any(kept) else ():
             for name, first, count in ranges:
@@ -357,4 +359,6 @@ class StreamingStrategy(PeriodicStrategy):
         for ranks in [[rank] for rank in waiting] if self._rule.merge_share() is None else [waiting]:
             if ranks:
                 self._read_contents(fragment, states[ranks[0]]["contents"])
-                pending.merge(fragment, parts, pull * sum(weights[rank] for rank in ranks) / sum(weights))
+                pending.merge(
+                    fragment, parts, pull * sum(rank_weights[rank] for rank in ranks) / sum(rank_weights)
+                )

@@ -17,7 +17,7 @@ def open_transport(choice: str, group: Group) -> Transport:
     """Return the transport for `sync.transport=choice` among the ranks of `group`."""
     if group.size == 1:
         return LocalTransport(group.device)
-    if choice != "collective":
+    if choice in ("auto", "shared"):
         try:
             if group.device.type != "cpu":
                 raise Unavailable("the ranks train on GPUs")

@@ -130,10 +130,10 @@ class Transport(ABC):
 
     name: str
     chunk_bytes: int
-    # How many more chunks are scattered before one is reduced.
+    # The pipeline's depth: how many chunks are sent ahead of the one that is being reduced.
     depth = 0
     # Whether a transfer leaves the processor free, so that there is a gain in running it beside backward.
-    waits_for_wire = False
+    frees_processor = False
     # Whether that wire is one host's loopback, with no core free to move its bytes while the ranks compute.
     lacks_cores = False
     # Whether nothing is ever sent. NCCL on one rank does send, which lets one GPU check and time that path.
@@ -163,7 +163,7 @@ class Transport(ABC):
     def reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
@@ -171,7 +171,7 @@ class Transport(ABC):
         """Move the tensors the share `pull` of the way to their weighted mean over the ranks.
 
         With `update`, the goal is `update(chunk, mean)` instead, computed by each slice's owner.
-        `check_finite` makes the host wait for a GPU, where `FiniteCheck` does not.
+        With `check_finite`, raise `NotFinite` for NaN or infinity. On a GPU, that makes the host wait.
         """
 
     @abstractmethod

@@ -29,7 +29,7 @@ class GlooTransport(HostTransport):
 
     name = "gloo"
     depth = 1
-    waits_for_wire = _reduces_in_place = True
+    frees_processor = _reduces_in_place = True
 
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)
@@ -57,17 +57,17 @@ class GlooTransport(HostTransport):
     def bytes_on(self, device: torch.device) -> int:
         return self._staging_bytes if device.type == "cpu" else 0
 
-    def _start_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+    def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
         inbox, slots = self._inbox.of(index, chunk), self._by_owner.of(index, chunk)
-        rows = [(peer, row) for peer, row in zip(self.peers, inbox, strict=True) if weights[peer]]
+        rows = [(peer, row) for peer, row in zip(self.peers, inbox, strict=True) if rank_weights[peer]]
         transfers = self._receive(rows, _SCATTER_TAG)
-        for peer in self.peers if weights[self.rank] else ():
+        for peer in self.peers if rank_weights[self.rank] else ():
             if (sent := chunk.slices[peer].in_place) is None:
                 chunk.slices[peer].pack(sent := slots[peer])
             transfers += self._send([(peer, sent)], _SCATTER_TAG)
         self._scattering.append((transfers, rows))
 
-    def _finish_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+    def _finish_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> Rows:
         transfers, rows = self._scattering.popleft()
         self._host.wait(transfers)
         return rows

@@ -43,7 +43,7 @@ class HostTransport(Transport):
     small enough to stay in the cache from stage to stage.
     """
 
-    # Whether a result can be sent from anywhere.
+    # Whether a result can be sent straight from the tensor, without staging.
     _reduces_in_place = False
 
     def __init__(self, rank: int, ranks: int) -> None:
@@ -54,7 +54,7 @@ class HostTransport(Transport):
     def reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
@@ -62,10 +62,10 @@ class HostTransport(Transport):
         chunks, depth = plan.chunks, self.depth
         for index in range(len(chunks) + depth + 1 if chunks else 0):
             if index < len(chunks):
-                self._start_scatter(index, chunks[index], weights)
+                self._start_scatter(index, chunks[index], rank_weights)
             self._barrier()
             if 0 <= (due := index - depth) < len(chunks):
-                self._update_slice(due, plan, weights, update, pull, check_finite)
+                self._update_slice(due, plan, rank_weights, update, pull, check_finite)
             if due >= 1:
                 self._finish_gather(due - 1, chunks[due - 1], pull)
         if chunks:
@@ -86,7 +86,7 @@ class HostTransport(Transport):
         self,
         index: int,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None,
         pull: float,
         check: bool,
@@ -94,16 +94,16 @@ class HostTransport(Transport):
         """Take the mean of this rank's slice of a chunk, apply `update`, and start to send the result."""
         chunk = plan.chunks[index]
         own, (scratch, result) = chunk.slices[self.rank], self._buffers(index, chunk)
-        # No gradient need be kept from another rank's NaN, so their mean can be taken where they lie.
+        # Gradients may be overwritten even if a peer has sent NaN, so they are reduced in place.
         if self._reduces_in_place and plan.divide_first and own.in_place is not None:
             result = own.in_place
-        rows = self._finish_scatter(index, chunk, weights)
+        rows = self._finish_scatter(index, chunk, rank_weights)
         if own.numel:
-            if weights[self.rank]:
+            if rank_weights[self.rank]:
                 if own.in_place is None:
                     own.pack(scratch)
                 rows = [(self.rank, scratch if own.in_place is None else own.in_place), *rows]
-            mean = _combine(rows, weights, chunk.summed_as, plan.divide_first, out=result)
+            mean = _combine(rows, rank_weights, chunk.summed_as, plan.divide_first, out=result)
             # A dot product is the quickest pass, but large finite values can overflow it.
             if check and not math.isfinite(mean.dot(mean)):
                 self._raise_for_source(own, sorted(rows, key=lambda row: row[1] is result))
@@ -113,7 +113,7 @@ class HostTransport(Transport):
         if result is not own.in_place:
             own.unpack(result, pull)
         self.sent_bytes += chunk.dtype.itemsize * own.numel * len(self.peers)
-        if weights[self.rank]:
+        if rank_weights[self.rank]:
             self.sent_bytes += chunk.dtype.itemsize * (chunk.numel - own.numel)
 
     def _raise_for_source(self, own: Chunk, rows: Rows) -> None:
@@ -125,14 +125,14 @@ class HostTransport(Transport):
                     raise NotFinite(rank, piece)
 
     @abstractmethod
-    def _start_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
+    def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
         """Start this rank's copy of each slice on its way to the owner."""
 
     def _barrier(self) -> None:
         """Order the ranks' writes before their reads, where the transport needs that."""
 
     @abstractmethod
-    def _finish_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+    def _finish_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> Rows:
         """Return the other ranks' copies of this rank's slice, but for those of weight zero."""
 
     @abstractmethod
@@ -143,6 +143,7 @@ class HostTransport(Transport):
         already in the cache.
         """
 
+    @abstractmethod
     def _start_gather(self, index: int, chunk: Chunk, result: Tensor, pull: float) -> None:
         """Start this rank's result on its way to the others."""
 
@@ -152,23 +153,23 @@ class HostTransport(Transport):
 
 
 def _combine(
-    rows: Rows, weights: Sequence[float], dtype: torch.dtype, divide_first: bool, out: Tensor
+    rows: Rows, rank_weights: Sequence[float], dtype: torch.dtype, divide_first: bool, out: Tensor
 ) -> Tensor:
     """Return the rows' weighted mean. It goes into `out` if that has the dtype for it."""
     if dtype != out.dtype or divide_first:
         (first, mean), *others = sorted(rows, key=lambda row: row[1] is not out)
-        total = sum(weights)
-        share = weights[first] / total
+        total = sum(rank_weights)
+        share = rank_weights[first] / total
         mean = torch.mul(mean, share, out=out) if dtype == out.dtype else mean.to(dtype).mul_(share)
         for rank, row in others:
-            mean.add_(row, alpha=weights[rank] / total)
+            mean.add_(row, alpha=rank_weights[rank] / total)
         return mean
     (first, mean), *others = rows
     if not others:
         return out.copy_(mean)
     # A running mean leaves values on which the ranks agree exactly as they are.
-    so_far = weights[first]
+    so_far = rank_weights[first]
     for rank, row in others:
-        so_far += weights[rank]
-        mean = torch.lerp(mean, row, weights[rank] / so_far, out=out)
+        so_far += rank_weights[rank]
+        mean = torch.lerp(mean, row, rank_weights[rank] / so_far, out=out)
     return out

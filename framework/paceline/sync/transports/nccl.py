@@ -24,7 +24,7 @@ class NcclTransport(StagedTransport):
 
     name = "nccl"
     chunk_bytes = 4 * MiB
-    waits_for_wire = True
+    frees_processor = True
 
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size, group.device)
@@ -51,7 +51,7 @@ class NcclTransport(StagedTransport):
     def reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
@@ -60,8 +60,8 @@ class NcclTransport(StagedTransport):
             self.require_finite(plan.views)
         if update is None and pull == 1.0:
             dense, plan = plan.dense_and_rest
-            self._average_in_place(dense, weights)
-        self._pipeline(plan, weights, update, pull)
+            self._average_in_place(dense, rank_weights)
+        self._pipeline(plan, rank_weights, update, pull)
 
     def start_sum(self, tensors: list[Tensor], nbytes: int) -> list[Any]:
         """Start summing dense tensors of one dtype where they lie, on the process group's own stream.
@@ -94,11 +94,11 @@ class NcclTransport(StagedTransport):
             if self.rank != source:
                 chunk.unpack(packed)
 
-    def _average_in_place(self, tensors: list[Tensor], weights: Sequence[float]) -> None:
+    def _average_in_place(self, tensors: list[Tensor], rank_weights: Sequence[float]) -> None:
         options = self._mean
-        if len(set(weights)) > 1:
+        if len(set(rank_weights)) > 1:
             options = self._sum
-            weigh(tensors, weights[self.rank] / sum(weights))
+            weigh(tensors, rank_weights[self.rank] / sum(rank_weights))
         for work in self._start_all_reduce(tensors, sum(tensor.nbytes for tensor in tensors), options):
             work.wait()
 

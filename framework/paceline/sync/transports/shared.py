@@ -64,8 +64,8 @@ class SharedMemoryTransport(HostTransport):
         """Return the pages that this rank touches, which its resident size counts though they are shared."""
         return self._touched_bytes
 
-    def _start_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> None:
-        if weights[self.rank]:
+    def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
+        if rank_weights[self.rank]:
             for peer, slot in zip(self.peers, self._outbox.of(index, chunk), strict=True):
                 chunk.slices[peer].pack(slot)
 
@@ -81,12 +81,15 @@ class SharedMemoryTransport(HostTransport):
     def _barrier(self) -> None:
         self._segment.data_barrier.wait()
 
-    def _finish_scatter(self, index: int, chunk: Chunk, weights: Sequence[float]) -> Rows:
+    def _finish_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> Rows:
         rows = zip(self.peers, self._inbox.of(index, chunk), strict=True)
-        return [(peer, row) for peer, row in rows if weights[peer]]
+        return [(peer, row) for peer, row in rows if rank_weights[peer]]
 
     def _buffers(self, index: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
         return self._own.of(index, chunk)[0], self._inbox.of(index, chunk)[0]
+
+    def _start_gather(self, index: int, chunk: Chunk, result: Tensor, pull: float) -> None:
+        """Do nothing, since the result already lies where the others read it."""
 
     def _finish_gather(self, index: int, chunk: Chunk, pull: float) -> None:
         for peer, result in zip(self.peers, self._results.of(index, chunk), strict=True):

@@ -47,11 +47,11 @@ class StagedTransport(Transport):
         return 0 if self._own is None else self._own.nbytes
 
     def _pipeline(
-        self, plan: TransferPlan, weights: Sequence[float], update: Update | None, pull: float
+        self, plan: TransferPlan, rank_weights: Sequence[float], update: Update | None, pull: float
     ) -> None:
         for chunk in plan.chunks_for(len(self.staging)):
-            mean = self._reduce(chunk, weights[self.rank] / sum(weights))
-            chunk.unpack(self._share(chunk, update(chunk, mean) if update else mean), pull)
+            mean = self._reduce(chunk, rank_weights[self.rank] / sum(rank_weights))
+            chunk.unpack(self._gather_result(chunk, update(chunk, mean) if update else mean), pull)
 
     def _padded(self, chunk: Chunk, dtype: torch.dtype, offset_bytes: int = 0) -> Tensor:
         """Return a chunk's place in the staging, padded to the equal slices that NCCL needs."""
@@ -65,7 +65,7 @@ class StagedTransport(Transport):
         self._count(packed.nbytes)
         return packed[chunk.owned(self.rank)]
 
-    def _share(self, chunk: Chunk, result: Tensor) -> Tensor:
+    def _gather_result(self, chunk: Chunk, result: Tensor) -> Tensor:
         whole = self._padded(chunk, chunk.summed_as)
         if chunk.dtype != chunk.summed_as:
             whole = self._padded(chunk, chunk.dtype, offset_bytes=whole.nbytes)
@@ -110,7 +110,7 @@ class LocalTransport(StagedTransport):
     def reduce_update_gather(
         self,
         plan: TransferPlan,
-        weights: Sequence[float],
+        rank_weights: Sequence[float],
         update: Update | None = None,
         pull: float = 1.0,
         check_finite: bool = False,
