@@ -72,7 +72,7 @@ MISTAKES = {
     ),
     "A str is not a source": lambda run: _batches_of(run, "train.txt"),
     "collate_fn has no effect": lambda run: _batches_of(run, iter([1]), collate_fn=list),
-    "Only one pass runs at a time": _nested_passes,
+    "Only one runs at a time": _nested_passes,
     "has no length": lambda run: run.steps_per_epoch(iter([])),
     "weight is on meta, but this rank trains on cpu": lambda run: run.attach(nn.Linear(1, 1, device="meta")),
     "Run one batch through the model": lambda run: run.attach(nn.LazyLinear(1)),

@@ -355,4 +355,4 @@ def _save_while_idle_since_the_warm_up():
 
 
 def test_a_rank_that_is_idle_since_the_warm_up_saves_only_after_the_transfer(cpu):
-    assert cpu(_save_while_idle_since_the_warm_up, 2) == [[False]] * 2
+    assert cpu(_save_while_idle_since_the_warm_up, 2) == [[False, False]] * 2

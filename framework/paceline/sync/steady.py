@@ -94,15 +94,14 @@ class SteadyState:
     def furthest(self, needs_break: int | None) -> tuple[int, int]:
         """Return the most exchanges that a rank has begun before the present check-in, and that rank.
 
-        With `needs_break`, only ranks that have heard of a break in that epoch count. So they end their loops
-        after the first exchange that this rank joins, and not at some later one.
+        With `needs_break`, none counts until all have heard of a break in that epoch. So they all end their
+        loops after the first exchange that this rank joins, and not at some later one.
         """
         heartbeat = self._heartbeat
         counts = [(self.exchanges, heartbeat.rank)]
-        for rank, post in enumerate(heartbeat.read_all("exchanges") if self._agreed else ()):
-            exchanges, gathers, heard = post
-            if gathers < heartbeat.gathers and needs_break in (None, heard):
-                counts.append((exchanges, rank))
+        posts = heartbeat.read_all("exchanges") if self._agreed else []
+        if all(needs_break in (None, heard) for _, _, heard in posts):
+            counts += [(post[0], rank) for rank, post in enumerate(posts) if post[1] < heartbeat.gathers]
         return max(counts)
 
     def state_dict(self) -> dict[str, Any]:
