@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import os
 import signal
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch
 import forked_trials
 import paceline
 import toy
+from forked_trials import run_forked
 from jobs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,15 +40,6 @@ def train(run, cfg):
 
 train()
 """
-
-
-def run_forked(launcher, *arguments, ranks=1, main=forked_trials.run_as_main, **options):
-    """Run a script on forked ranks, and return its exit code and all that it printed."""
-    outcomes = launcher.outcomes(main, ranks, *arguments, values=False, timeout_s=240, **options)
-    return SimpleNamespace(
-        returncode=max(abs(each.exit_code) for each in outcomes),
-        stdout="".join(each.output + (each.traceback or "") for each in outcomes),
-    )
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import forked_trials
 import paceline
 import toy
 from jobs import ROOT
@@ -278,7 +279,9 @@ def test_what_nvml_cannot_give_is_named_with_the_method_used(sim, tmp_path, env,
 def test_the_lstms_fourfold_memory_is_put_down_to_preallocation(sim, tmp_path):
     overrides = ["run_dir=run", "memory.preallocate=0.95", "sync.check_finite=false", "epochs=1"]
     overrides += ["data.examples=2000", "data.length=8"]
-    ended = sim.outcomes(toy.run_as_main, 2, ROOT / "examples/train_lstm.py", *overrides, values=False)
+    ended = sim.outcomes(
+        forked_trials.run_as_main, 2, ROOT / "examples/train_lstm.py", *overrides, values=False
+    )
     assert [each.exit_code for each in ended] == [0, 0], ended
     report, found = toy.read(tmp_path, "memory.json"), findings(tmp_path)
     assert set(found) == {("preallocation", 0), ("preallocation", 1)}

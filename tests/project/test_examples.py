@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+import forked_trials
 import paceline
 import toy
 from benchlib.sample_data import WORDS, save_tiny_gpt2, write_images, write_text
@@ -128,7 +129,7 @@ def test_a_resnet_learns_at_the_batch_that_was_found_and_within_its_budget(cpu, 
     data = ["data.path=photos", "data.size=64", "data.num_workers=1"]
     memory = ["memory.budget=145MiB", "memory.baseline=false"]
     overrides = ["run_dir=run", "epochs=3", "lr=0.02", *data, *memory]
-    cpu(toy.run_as_main, 1, EXAMPLES / "train_resnet.py", *overrides, timeout_s=500)
+    cpu(forked_trials.run_as_main, 1, EXAMPLES / "train_resnet.py", *overrides, timeout_s=500)
     summary = toy.read(tmp_path, "summary.json")
     assert 8 <= summary["batch_size"] < 49 and summary["trials"] >= 2 and summary["samples"] == 3 * 49
     (rank,) = toy.read(tmp_path, "memory.json")["ranks"]

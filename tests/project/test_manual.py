@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import forked_trials
 import paceline
 import toy
 from paceline.cli import commands as cli
@@ -62,7 +63,7 @@ def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
             ranks, start = (2, [*TORCHRUN, "gpu"]) if words[0] == "torchrun" else (1, ["python"])
             assert words[: len(start)] == start
             script, *overrides = words[len(start) :]
-            sim(toy.run_as_main, ranks, tmp_path / script, *overrides, timeout_s=240)
+            sim(forked_trials.run_as_main, ranks, tmp_path / script, *overrides, timeout_s=240)
     reports = [toy.read(path.parent, "memory.json", ".") for path in tmp_path.rglob("summary.json")]
     assert [report["device"] for report in reports] == ["cuda"] * sum(
         words[0] != "paceline" for words in commands

@@ -2,12 +2,12 @@
 
 import csv
 import math
-import sys
-from pathlib import Path
 
 import pytest
 
+import forked_python
 import toy
+from forked_trials import run_forked
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,6 @@ def train(run, cfg):
 
 train()
 """
-PACELINE = Path(sys.executable).with_name("paceline")
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +34,7 @@ def script(tmp_path):
 
 def test_the_finder_gives_the_largest_batch_that_recomputing_allows(cuda, tmp_path):
     settings = ["+length=16384", "memory.budget=1GiB", "sync=none", "stop.max_steps=5"]
-    options = {"values": False, "timeout_s": 240}
-    ended = cuda.script("train.py", *settings, "run_dir=run", "data.batch_size=auto", **options)
+    ended = run_forked(cuda, "train.py", *settings, "run_dir=run", "data.batch_size=auto")
     assert ended.returncode == 0, ended.stdout
     summary, (record,) = toy.read(tmp_path, "summary.json"), toy.read(tmp_path, "memory.json")["ranks"]
     assert summary["trials"] <= 3 and record["peak_allocated_bytes"] <= 2**30
@@ -45,14 +43,14 @@ def test_the_finder_gives_the_largest_batch_that_recomputing_allows(cuda, tmp_pa
     assert "Peak against extra compute in run.step" in (tmp_path / "run/report.html").read_text()
 
     larger = f"data.batch_size={math.ceil(1.1 * summary['batch_size'])}"
-    ended = cuda.script("train.py", *settings, "run_dir=larger", larger, **options)
+    ended = run_forked(cuda, "train.py", *settings, "run_dir=larger", larger)
     assert ended.returncode and "memory.budget=1GiB cannot be met" in ended.stdout
-    assert "Traceback" not in ended.stdout
+    assert "SystemExit: BudgetError" in ended.stdout
 
 
 def test_the_finder_splits_a_batch_to_meet_a_budget_with_no_limit_on_cpu(cpu, tmp_path):
     settings = ["+length=256", "memory.budget=16MiB", "data.batch_size=128", "data.micro_batch_size=auto"]
-    ended = cpu.script("train.py", *settings, "run_dir=run", "stop.max_steps=3", timeout_s=240)
+    ended = run_forked(cpu, "train.py", *settings, "run_dir=run", "stop.max_steps=3")
     assert ended.returncode == 0, ended.stdout
     assert 32 <= toy.read(tmp_path, "summary.json")["micro_batch_size"] < 128
     assert toy.read(tmp_path, "memory.json")["ranks"][0]["peak_allocated_bytes"] <= 16 * 2**20
@@ -66,7 +64,7 @@ def test_the_finder_leaves_room_in_a_budget_for_two_ranks_sync(cpu, tmp_path):
         "sync=diloco",
         "stop.max_steps=3",
     ]
-    ended = cpu.script("train.py", *settings, "run_dir=run", ranks=2, timeout_s=240)
+    ended = run_forked(cpu, "train.py", *settings, "run_dir=run", ranks=2)
     assert ended.returncode == 0, ended.stdout
     assert toy.read(tmp_path, "summary.json")["trials"] <= 3
     for record in toy.read(tmp_path, "memory.json")["ranks"]:
@@ -75,7 +73,7 @@ def test_the_finder_leaves_room_in_a_budget_for_two_ranks_sync(cpu, tmp_path):
 
 def test_a_plan_shows_the_curve_and_what_a_budget_allows(cpu, tmp_path):
     grid = ["+length=256", "memory.budget=32MiB", "data.batch_size=8,64,512", "--world-size=1"]
-    ended = cpu.script(PACELINE, "plan", "train.py", *grid, timeout_s=240)
+    (ended,) = cpu(forked_python.run, 1, "-m", "paceline", "plan", "train.py", *grid, timeout_s=240)
     assert ended.returncode == 0 and "recomputing in run.step, batch 512" in " ".join(ended.stdout.split()), (
         ended.stdout
     )

@@ -193,4 +193,4 @@ def _many_short_passes():
 def test_short_passes_still_fall_due_and_keep_within_the_schedule(cpu, tmp_path):
     first, second = cpu(_many_short_passes, 2)
     assert first[0] == second[0] >= 5 and max(first[1], second[1]) == 12
-    assert (tmp_path / "run/rank0.log").read_text().count("unfrozen during this pass") == 1
+    assert (tmp_path / "run/rank0.log").read_text().count("unfrozen during this epoch") == 1

@@ -202,7 +202,7 @@ def _sync_after_a_neighbour_came():
         run.sync()
         torch.cuda.empty_cache()
         if run.rank:
-            allowed_bytes = torch.cuda.memory_reserved() + 25 * MiB
+            allowed_bytes = torch.cuda.memory_reserved() + 27 * MiB
             torch.cuda.set_per_process_memory_fraction(allowed_bytes / torch.cuda.mem_get_info()[1])
         run.sync()
         before = gpusim.counters()

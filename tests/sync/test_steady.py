@@ -17,8 +17,14 @@ import toy
 from paceline import _torch
 from paceline.distributed.host_group import HostGroup
 from paceline.sync.gradients import buckets
+from paceline.sync.transports import gloo
 
 STEPS, LATE = 14, 7
+
+
+def _always_overlap():
+    """Small models, and ranks that have no core to spare, would send their buckets after backward."""
+    buckets.LEAST_BUCKET_BYTES, gloo._has_no_spare_core = 1, lambda _: False
 
 
 def _count_gathers():
@@ -109,7 +115,8 @@ HABITS = [
 
 def _train_each(habits, **settings):
     global _GATHERS
-    buckets.LEAST_BUCKET_BYTES, _GATHERS = 1, _count_gathers()
+    _always_overlap()
+    _GATHERS = _count_gathers()
     return [[_train(*case, is_sized, **settings) for is_sized in (True, False)] for case in habits]
 
 
@@ -240,7 +247,7 @@ def test_hosts_that_run_ahead_of_their_gpus_make_the_same_exchanges(sim):
 
 
 def _second_gradient_in_a_graph_of_the_same_size():
-    buckets.LEAST_BUCKET_BYTES = 1
+    _always_overlap()
     with toy.new_run(sync=paceline.Gradient(transport="collective")) as run:
         run.attach(model := Changing(), torch.optim.SGD(model.parameters(), lr=0.1))
 

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import toy
 
@@ -38,6 +39,15 @@ def run_as_main(path, *arguments):
     toy.run_as_main(path, *arguments)
 
 
+def run_forked(launcher, *arguments, ranks=1, main=run_as_main, **options):
+    """Run a script on forked ranks, and return its exit code and all that it printed."""
+    outcomes = launcher.outcomes(main, ranks, *arguments, values=False, timeout_s=240, **options)
+    return SimpleNamespace(
+        returncode=max(abs(each.exit_code) for each in outcomes),
+        stdout="".join(each.output + (each.traceback or "") for each in outcomes),
+    )
+
+
 def _serve(listener):
     while True:
         with listener.accept()[0] as stub:
@@ -54,7 +64,9 @@ def _run_trial(stub):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
-    os.getppid = lambda: parent_pid
+    real_getppid, own_pid = os.getppid, os.getpid()
+    os.getppid = lambda: parent_pid if os.getpid() == own_pid else real_getppid()
+    multiprocessing.current_process().daemon = False  # A trial may start loader workers.
     # The run ends a trial by killing the stub.
     threading.Thread(target=lambda: stub.recv(1) or os._exit(1), daemon=True).start()
     try:
