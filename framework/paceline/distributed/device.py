@@ -19,7 +19,7 @@ _CHANNELS_VARIABLE, _CHANNELS = "NCCL_MAX_P2P_NCHANNELS", 2
 _CHANNEL_BYTES = 12 * MiB
 
 LATE_CHANNELS = (
-    "NCCL was started before this run, so Paceline cannot limit its channels, and compression's "
+    "The script or an earlier run has started NCCL, so its channels cannot be limited, and compression's "
     f"all-to-all may take up to 384 MiB of each GPU for every other rank. Set {_CHANNELS_VARIABLE}="
     f"{_CHANNELS} in the environment."
 )
