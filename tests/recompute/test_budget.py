@@ -29,6 +29,8 @@ from paceline.recompute.tape import Tape
 from paceline.settings import MiB
 from taping import differences
 
+pytestmark = pytest.mark.heavy
+
 
 def assert_kept(plain, budgeted):
     assert differences(plain.state, budgeted.state) == []

@@ -47,6 +47,7 @@ def residual(depth, examples=1024):
 @pytest.mark.parametrize(
     "name", ["residual", "SqueezeNet", "GPT-2", "Llama", "in place", "norms", "custom function"]
 )
+@pytest.mark.heavy
 def test_the_simulator_bounds_the_real_peak_of_random_plans_closely(name, monkeypatch):
     model, loss_fn = residual(4) if name == "residual" else ARCHITECTURES[name]()
     planner, chance = Planner(metered(model, loss_fn)[1]), random.Random(0)

@@ -204,7 +204,7 @@ TWO, IMAGES = torch.arange(2), [torch.zeros(3, 4), torch.ones(3, 5)]
     ],
 )
 def test_nested_batches_are_split_by_example(batch, second):
-    _, (part, count) = split(batch, examples_in(batch, step_examples=2), 1, dealt=2)
+    _, (part, count) = split(batch, examples_in(batch, step_examples=2), 1, step_examples=2)
     assert count == 1 and type(part) is type(second)
     torch.testing.assert_close(part, second)
 
@@ -212,7 +212,7 @@ def test_nested_batches_are_split_by_example(batch, second):
 def test_a_time_major_batch_is_not_cut_along_time():
     batch = (torch.zeros(12, 8, 3), torch.zeros(12, 8))
     with pytest.raises(paceline.PacelineError, match="batch_first=True"):
-        split(batch, examples_in(batch, step_examples=8), 4, dealt=8)
+        split(batch, examples_in(batch, step_examples=8), 4, step_examples=8)
 
 
 def test_an_encodings_word_ids_follow_its_rows():
@@ -275,7 +275,7 @@ def test_a_later_run_does_not_find_an_earlier_ones_model_on_the_gpu(cuda):
 
 
 @pytest.mark.parametrize("boxes", [(1, 2, 5), (2, 2), (1, 2, 4, 5)])
-@pytest.mark.parametrize("is_dealt", [True, False])
+@pytest.mark.parametrize("is_sharded", [True, False])
 def test_a_detection_batch_is_counted_and_cut_by_example(boxes, is_sharded):
     images = tuple(torch.rand(3, 8 + n, 9) for n in boxes)
     targets = tuple({"boxes": torch.rand(n, 4), "size": torch.tensor([8 + n, 9])} for n in boxes)

@@ -1,7 +1,7 @@
 """A pytest plugin that sorts tests into the tiers quick, ordinary and slow, and keeps the quick ones honest.
 
-A test is quick unless it is marked `slow`, `gpu` or `process`, or uses a launcher or `start`. A quick test
-that starts a process fails in any run, so the whole suite also checks what `make test-quick` promises.
+A test is quick unless it is marked `slow`, `gpu`, `heavy` or `process`, or uses a launcher or `start`. A
+quick test that starts a process fails in any run, so the whole suite checks what `make test-quick` promises.
 """
 
 import multiprocessing.util
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         # With more ranks than two cores, a test's wider variants take several times as long.
         if hasattr(item, "callspec") and item.callspec.params.get("world", 1) > 2:
             item.add_marker(pytest.mark.slow)
-        is_marked = any(map(item.get_closest_marker, ("slow", "gpu", "process")))
+        is_marked = any(map(item.get_closest_marker, ("slow", "gpu", "heavy", "process")))
         if not is_marked and _PROCESS_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.quick)
     yield
