@@ -54,6 +54,8 @@ class Config:
             self.clip_norm = check_number("clip_norm", self.clip_norm, above=0)
         for key, kind in {"sync": SyncRule, **_GROUPS}.items():
             value = getattr(self, key)
+            if key == "sync" and isinstance(value, str):
+                value = {"name": value}
             if isinstance(value, Mapping):
                 value = _build_group(key, value)
             if not isinstance(value, kind):

@@ -1,6 +1,6 @@
 """`paceline.Run`: what a training script calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.config import Config
-from paceline.data.inspection import Collate, check_source
+from paceline.data.inspection import Collate, Count, check_source
 from paceline.errors import PacelineError
 from paceline.runtime import Origin, Runtime, Training
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
 from paceline.teardown import Teardown
 from paceline.train.evaluation import ScoreFn
-from paceline.train.step import LossFn
+from paceline.train.step import LossFn, Split
 
 T = TypeVar("T")
 
@@ -130,13 +130,14 @@ class Run:
         """Count from 0 to n - 1, or on from a checkpoint. The sync period runs on across epochs."""
         return self._attached("epochs").loops.epochs(check_integer("run.epochs: n", n, least=0))
 
-    def batches(self, source: Any, collate_fn: Collate = None) -> Iterator[Any]:
+    def batches(self, source: Any, collate_fn: Collate = None, *, count: Count = None) -> Iterator[Any]:
         """Yield one epoch of `source`'s batches, on this rank's device. Syncs happen between the steps.
 
         When the outermost of `epochs` and `batches` ends, every rank holds the consensus model.
+        `count(batch)` gives a batch's examples, for a source that Paceline cannot count.
         """
         check_source(source, collate_fn)
-        return self._attached("batches").loops.batches(source, collate_fn)
+        return self._attached("batches").loops.batches(source, collate_fn, count)
 
     def steps_per_epoch(self, source: Any) -> int:
         """Return how many batches one epoch gives this rank. It works before `attach`, for schedules.
@@ -151,12 +152,25 @@ class Run:
             )
         return self._runtime.schedule_scale.answer(steps) if self._runtime.training is None else steps
 
-    def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None) -> Tensor:
+    def step(
+        self,
+        loss_fn: LossFn,
+        batch: Any,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        *,
+        split: Split = None,
+    ) -> Tensor:
         """Run forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
 
         `loss_fn(batch)` returns a mean loss, or `(loss, weight)`. The result is the batch's detached loss.
+        `split(batch, size)` gives the micro-batches, for a batch that Paceline cannot cut. Outside `batches`,
+        each call counts as a step.
         """
-        return self._attached("step").stepper.step(loss_fn, batch, optimizer)
+        training = self._outside_abandoned_loops("step")
+        if self._runtime.clock.in_step or training.engine.checks.is_evaluating:
+            return training.stepper.step(loss_fn, batch, optimizer, split)
+        with training.loops.lone_step(batch):
+            return training.stepper.step(loss_fn, batch, optimizer, split)
 
     def forward(self) -> AbstractContextManager[Any]:
         """Return the context for an own loop's forward pass: autocast by `precision`, and `memory.budget`."""
@@ -178,22 +192,38 @@ class Run:
         """Do `scaler.scale(loss).backward()` and `sync_gradients` in one, so that the two can overlap."""
         self._attached("backward").stepper.backward(loss, optimizer, weight)
 
-    def evaluate(self, fn: ScoreFn, source: Any, collate_fn: Collate = None) -> dict[str, float]:
+    def evaluate(
+        self, fn: ScoreFn, source: Any, collate_fn: Collate = None, *, count: Count = None
+    ) -> dict[str, float]:
         """Score the consensus model on each example once. It never changes training.
 
         `fn(batch)` returns a dict of means, or of `(mean, weight)`. Every rank gets the same result.
         """
         training = self._outside_abandoned_loops("evaluate")
         training.checkpoints.begin_evaluation()
-        with self._runtime.step.throughput.evaluating(), self._runtime.memory.evaluating():
-            return training.evaluator.evaluate(fn, source, collate_fn)
+        runtime = self._runtime
+        with (
+            runtime.step.throughput.evaluating(),
+            runtime.memory.evaluating(),
+            training.engine.checks.pausing(),
+        ):
+            return training.evaluator.evaluate(fn, source, collate_fn, count)
 
     def due(self, n: int) -> bool:
         """Return True about every n steps, on all ranks together, to guard `evaluate` in an epoch."""
         return self._runtime.clock.due(check_integer("run.due: n", n, least=1))
 
-    def log(self, /, **values: Any) -> None:
-        """Record numbers or strings in metrics.jsonl, without waiting for other ranks or for the GPU."""
+    def log(self, named: Mapping[str, Any] | None = None, /, **values: Any) -> None:
+        """Record numbers or strings in metrics.jsonl, without waiting for other ranks or for the GPU.
+
+        Give them as keywords, or as a dict for names such as `train/loss`.
+        """
+        if named is not None:
+            if not isinstance(named, Mapping):
+                raise PacelineError(
+                    f"run.log got a {type(named).__name__} with no name. Write run.log(loss=loss)."
+                )
+            values = {str(name): value for name, value in named.items()} | values
         # Reading a value would end a calibration's steps on fake tensors.
         if not self._runtime.is_calibration:
             self._runtime.metrics.log(self.steps, values)

@@ -20,7 +20,7 @@ from paceline.autotune.trial import Trial, own_command
 from paceline.checkpoint.run_folder import open_folder
 from paceline.checkpoint.store import Manifest
 from paceline.config import Config, flatten, for_trial, to_mapping
-from paceline.data.randomness import seed_all, seed_rank
+from paceline.data.seeding import Seeder
 from paceline.data.sources import Sources
 from paceline.distributed.agreement import require_same
 from paceline.distributed.signals import SignalHandler, Signals
@@ -47,6 +47,7 @@ from paceline.train.evaluation import Evaluator
 from paceline.train.gradient_sync import GradientSync
 from paceline.train.hooks import TrialHook
 from paceline.train.loop import Loops
+from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
 from paceline.train.precision import Scaler, autocast_for
 from paceline.train.resume import Resume, RunState
@@ -103,7 +104,9 @@ class Runtime:
         self._origin = origin or Origin({}, own_command() if self._number == 0 else None)
         self._baseline: Baseline | None = None
         self._findings: list[Finding] = []
+        self._seeder = Seeder(self.config.seed)
         self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._seeder.close)
         self._cleanup.callback(self.topology.close)
 
     def start(self, signal_handler: SignalHandler) -> None:
@@ -119,6 +122,7 @@ class Runtime:
             signals.listen()
             self._cleanup.callback(signals.close)
         settings = self._open_folder()
+        self._seeder.agree(self.world, self._saved.seed if self._saved else None, self._saved is not None)
         self._measure(settings)
         self._connect_devices()
         self._build_parts_without_model(signals)
@@ -126,7 +130,7 @@ class Runtime:
         self.memory.introduce(self.world.all_gather)
         self.writer.publish(self.snapshot)
         self.world.barrier()  # No rank's script starts if another's settings cannot be met.
-        seed_all(self.config.seed)
+        self._seeder.seed_run()
 
     def attach(
         self,
@@ -137,7 +141,7 @@ class Runtime:
     ) -> None:
         """Build the engine and what hangs on it for this model, and resume if the folder has a checkpoint."""
         config, device, memory = self.config, self.worker.device, self.memory
-        schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock)
+        schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock, self.worker.findings)
         memory.attach(model, optimizers, self.sync.held_bytes, self.metrics.count_on_device)
         self.budget = self._budget_for(model, optimizers)
         stepper = self._stepper_for(model, optimizers, schedulers)
@@ -145,6 +149,10 @@ class Runtime:
         self.sync.attach(model, optimizers, [self.scaler, *schedulers.all], lender)
         self.sources.attach(model, is_trial=self.trial is not None)
         hooks = [*self.step.watch(optimizers), *self._gradient_sync.watch(optimizers), *stepper.watch()]
+        checks = LoopChecks(
+            self.worker.findings, self.clock, self.step, self.sync, config.sync, self.topology.replicas.size
+        )
+        hooks += checks.watch(optimizers)
         if self.budget:
             hooks += self.budget.watch()
             self._cleanup.callback(self.budget.end_step, has_failed=True)
@@ -152,7 +160,7 @@ class Runtime:
             self._cleanup.callback(hook.remove)
         self.writer.publish(self.snapshot)
         trial_hook = self._trial_hook(stepper, objects)
-        seed_rank(config.seed, self.worker.rank)
+        self._seeder.seed_rank(self.world)
         checkpoints = self._checkpointer_for(stepper, objects, preemption)
         engine = Engine(
             world=self.world,
@@ -162,6 +170,7 @@ class Runtime:
             sources=self.sources,
             stopper=self.stopper,
             step=self.step,
+            checks=checks,
             checkpoints=checkpoints,
             memory=memory,
             budget=self.budget,
@@ -204,7 +213,7 @@ class Runtime:
             ),
             parameter_bytes=memory.parameter_bytes,
             baseline=self._baseline,
-            findings=self._findings + memory.findings(),
+            findings=self.worker.findings.all() + self._findings + memory.findings(),
             timeline=memory.timeline(),
             curves=self.metrics.curves(),
             pace=self.step.throughput.pace(),
@@ -291,7 +300,7 @@ class Runtime:
         )
         self.collectives = Collectives(self.world, coordinator)
         self.step = StepState(clock, ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics))
-        self._gradient_sync = GradientSync(self.sync, self.step, is_scaled=is_fp16, warns=worker.rank == 0)
+        self._gradient_sync = GradientSync(self.sync, self.step, worker.findings, is_scaled=is_fp16)
         self.autocast = autocast_for(config.precision, worker.device)
         self.scaler = Scaler(worker.device, is_fp16, self._gradient_sync)
         self.stopper = Stopper(worker.heartbeat, clock, coordinator, config.stop.max_steps, is_asynchronous)
@@ -303,7 +312,7 @@ class Runtime:
             config.data,
             self.sizes.batch_size,
             self.sizes.micro_batch_size,
-            config.seed,
+            self._seeder.seed,
             self.topology.data_shard,
             worker,
             self.sync,
@@ -345,6 +354,7 @@ class Runtime:
             memory=self.memory,
             clock=self.clock,
             step_state=self.step,
+            world=self.world,
         )
 
     def _trial_hook(self, stepper: Stepper, objects: Mapping[str, Any]) -> TrialHook | None:
@@ -393,6 +403,7 @@ class Runtime:
             baseline=self._baseline,
             steps_per_epoch=self.schedule_scale.answers,
             first_world_size=self._first_world_size,
+            seed=self._seeder.saved_seed,
         )
         checkpoints = Checkpointer(
             config.checkpoint,
@@ -407,7 +418,7 @@ class Runtime:
         self._cleanup.callback(checkpoints.close)
         if saved := self._folder.checkpoint:
             checkpoints.resume(
-                Resume(state, saved, self.topology.data_shard, config.seed, config.sync.asynchronous)
+                Resume(state, saved, self.topology.data_shard, self._seeder.seed, config.sync.asynchronous)
             )
         return checkpoints
 

@@ -45,6 +45,7 @@ class Teardown:
             if training.checkpoints.is_replaying:
                 training.checkpoints.cursor.give_up()
                 runtime.sync.finish()
+            training.engine.reconcile(Op.END_RUN)
         if runtime.budget is not None:
             runtime.budget.end_step()
             runtime.budget.plans.plan_the_rest()
@@ -101,7 +102,8 @@ class Teardown:
                 self._report_failure(error)
         finally:
             worker.fail(error)
-        if training and training.engine.is_finished and not self._was_preempted:
+        has_trained = training and training.engine.is_finished and not training.loops.was_ended_by(error)
+        if has_trained and not self._was_preempted:
             with contextlib.suppress(Exception):
                 runtime.sync.require_finite_weights()
                 self._save_model()

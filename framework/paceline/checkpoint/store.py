@@ -73,6 +73,8 @@ class Manifest:
     # What run.steps_per_epoch said when the schedules were first made, and on how many ranks.
     steps_per_epoch: list[int] = field(default_factory=list)
     first_world_size: int | None = None
+    # The run's seed, which may be the script's own. The first release saved none.
+    seed: int | None = None
     # Each file's XXH3-128.
     files: dict[str, str] = field(default_factory=dict)
 

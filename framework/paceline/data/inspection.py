@@ -10,6 +10,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from paceline.errors import PacelineError
 
+# The script's own function that returns a batch's number of examples.
+Count = Callable[[Any], int] | None
 Collate = Callable[[list[Any]], Any] | None
 
 

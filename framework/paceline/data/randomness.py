@@ -19,12 +19,6 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def seed_rank(seed: int, rank: int) -> None:
-    """Give each rank its own stream. Rank 0 keeps the one it has, so one device equals a plain loop."""
-    if rank:
-        seed_all(derive_seed(seed, torch.initial_seed(), rank))
-
-
 def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)

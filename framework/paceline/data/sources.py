@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.data.inspection import (
     Collate,
+    Count,
     batch_size_of,
     check_source,
     generators_of,
@@ -67,7 +68,13 @@ class Sources:
         return self._sharder.steps(source, self.own_batch_size)
 
     def for_training(
-        self, source: Any, collate: Collate, epoch: int, all_gather: AllGather, saved: RemainingBatches | None
+        self,
+        source: Any,
+        collate: Collate,
+        count: Count,
+        epoch: int,
+        all_gather: AllGather,
+        saved: RemainingBatches | None,
     ) -> EpochIterator:
         """Open one epoch of a source, or with `saved` the rest of the one that a checkpoint interrupted."""
         self.batch_size = batch_size_of(source) or self.own_batch_size
@@ -96,7 +103,12 @@ class Sources:
         set_generators(source, saved.own["generators"])
         return iterator
 
-    def for_evaluation(self, source: Any, collate: Collate, all_gather: AllGather) -> Iterator[Counted]:
+    def end_epoch(self, all_gather: AllGather) -> None:
+        """Finish an epoch of training. All ranks call it together."""
+
+    def for_evaluation(
+        self, source: Any, collate: Collate, count: Count, all_gather: AllGather
+    ) -> Iterator[Counted]:
         """Open a source so that each example goes to exactly one rank, with none dropped or repeated."""
         check_source(source, collate)
         if (batches := self._sharder.each_once(source, self._scored_size, all_gather)) is None:

@@ -12,18 +12,20 @@ from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.launch import Launch, agree_on_attempt, require_agent, store_of_head, tell_torchrun
 from paceline.errors import PeerError
 from paceline.processes import end_with_parent
+from paceline.records.findings import Findings
 
 # Importing torch from a cold disk can part the ranks by more than a short timeout_s.
 _LEAST_START_S = 60.0
 
 
 class Worker:
-    """Holds what belongs to this process and to no group: its device, its heartbeat and its failure."""
+    """Holds what belongs to this process and to no group: its device, heartbeat, findings and failure."""
 
     def __init__(self, timeout_s: float) -> None:
         self.launch = Launch.read()
         self.rank, self.size, self.timeout_s = self.launch.rank, self.launch.size, timeout_s
         self.start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
+        self.findings = Findings(self.rank)
         self.heartbeat = Heartbeat(self.rank, self.size, timeout_s)
         # `Topology.choose_device` sets these three.
         self.device, self.backend, self.ranks_on_device = torch.device("cpu"), "gloo", 1

@@ -33,6 +33,8 @@ class Clock:
 
     def __init__(self, max_steps: int | None) -> None:
         self.steps = self.global_step = self.epochs = 0
+        # The steps that `run.step` has taken outside `run.batches`, since the last loop began or ended.
+        self.lone_steps = 0
         self.in_step = self.in_epoch = self.was_asked_due = False
         self.queue: BatchQueue | None = None
         # How far this step moves `global_step`, as this rank sees it. Schedulers step as often.
@@ -43,8 +45,9 @@ class Clock:
         self._seen = (0, 0)
         self._periods: set[int] = set()
 
-    def begin_epoch(self) -> None:
-        self.epochs += 1
+    def begin_epoch(self, has_batches: bool = True) -> None:
+        """Begin a `run.batches`, or a series of lone steps, which is no epoch for the data's order."""
+        self.epochs += has_batches
         self.in_epoch, self._epoch_start = True, self.global_step
 
     def begin_step(self, closes_queue: bool) -> None:
@@ -66,6 +69,13 @@ class Clock:
     def end_epoch(self, global_step: int) -> None:
         """Catch up with the rank that has come furthest."""
         self.in_epoch, self.global_step, self.queue = False, global_step, None
+        self.lone_steps = 0
+
+    def rewind_lone_steps(self) -> None:
+        """Go back to before the latest lone steps, which a resumed script takes again."""
+        self.steps -= self.lone_steps
+        self.global_step -= self.lone_steps
+        self.lone_steps = 0
 
     def due(self, n: int) -> bool:
         """Answer `run.due(n)`, alike on all ranks."""
@@ -91,12 +101,14 @@ class Clock:
             "strides": self._strides,
             "seen": self._seen,
             "periods": sorted(self._periods),
+            "lone_steps": self.lone_steps,
         }
 
     def load_state_dict(self, state: State) -> None:
         self.steps, self.global_step, self.epochs = state["steps"], state["position"], state["passes"]
         self._epoch_start, self._strides, self._seen = state["pass_start"], state["strides"], state["seen"]
         self.stride, self._periods = 1, set(state["periods"])
+        self.lone_steps = state.get("lone_steps", 0)
         if self.queue:
             # The queue holds only the batches that were left, and counts its rounds from here.
             self._epoch_start, self._seen = self.global_step, (self.global_step - 1, self.global_step - 1)

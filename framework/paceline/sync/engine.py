@@ -1,5 +1,6 @@
 """The sync engine: the one object through which training keeps its replicas together."""
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from paceline.distributed.agreement import require_same
 from paceline.distributed.group import Group
+from paceline.errors import PacelineError
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.clock import Clock, Period
@@ -24,7 +26,7 @@ from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.replica import Replica, describe
 from paceline.sync.rules import SyncRule, check_shares
 from paceline.sync.strategies import Strategies, choose_strategies
-from paceline.sync.strategies.base import SavedReplicas, Strategy
+from paceline.sync.strategies.base import NoSyncStrategy, SavedReplicas, Strategy
 from paceline.sync.strategies.gradient import GradientStrategy
 from paceline.sync.transports import open_transport
 from paceline.sync.weights import WeightSync
@@ -118,6 +120,7 @@ class SyncEngine:
             weight_sync.remember_buffers()
             for strategy in self._strategies.each():
                 strategy.start()
+            self._shared_fingerprint = replica.fingerprint(is_portable=True) if group.size > 1 else None
 
     @property
     def gradients(self) -> GradientStrategy | None:
@@ -172,6 +175,35 @@ class SyncEngine:
         """Leave every rank with the consensus model."""
         self._active.finish(self._context.check_in(Op.FINISH))
         self.counters.holds_consensus = True
+
+    def note_uncounted_step(self) -> None:
+        """Note an optimizer step between steps, so that a closing sync is not left out."""
+        self.counters.work += not (self.counters.holds_consensus or self.counters.work)
+
+    def reconcile(self, op: str) -> bool:
+        """Average replicas that have all changed and parted outside any loop, and say whether they had.
+
+        All ranks call it together. A change on some ranks only, such as loading the best model on rank 0, or
+        a model that has left the device, is the script's own affair.
+        """
+        context, replica, size = self._context, self.replica, self._group.size
+        if size == 1 or isinstance(self._active, NoSyncStrategy):
+            return False
+        own = None
+        with contextlib.suppress(PacelineError):
+            replica.refresh()
+            own = replica.fingerprint(is_portable=True)
+        is_changed = own not in (None, self._shared_fingerprint)
+        check_in = self._coordinator.check_in(op, (own, replica.digest, is_changed))
+        fingerprints, digests, changes = zip(*check_in.values, strict=True)
+        if have_parted := all(changes) and len(set(digests)) == 1 and len(set(fingerprints)) > 1:
+            with self._transferring():
+                context.weight_sync.average([1.0] * size, check_in.steps)
+                context.weight_sync.average_buffers([1.0] * size, check_in.steps)
+                context.require_finite()
+            own = replica.fingerprint(is_portable=True)
+        self._shared_fingerprint = own
+        return have_parted
 
     def consensus(self) -> AbstractContextManager[None]:
         """Return a context in which the consensus model takes the place of this rank's."""

@@ -59,6 +59,7 @@ class Checkpointer:
         self._folder, self._manifest, self._run, self._sources = folder, manifest, run, sources
         self._trigger, self._stopper, self._preemption = trigger, stopper, preemption
         self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
+        self._is_on = config.is_on
         self._saves_at_end = config.is_on or folder.checkpoint is not None
         self._store = CheckpointStore(run.world, folder.path, config.keep)
         self.cursor = ResumeCursor(self)
@@ -85,6 +86,7 @@ class Checkpointer:
         """Restore the run for the script's code before its loops, and set out for the saved place."""
         self._resume, self.gave_empty_epoch = resume, True
         resume.restore()
+        self._clock.rewind_lone_steps()
         self._rng.load_state_dict(resume.position)
         self.cursor.set_target(resume.position["place"])
         resume.announce()
@@ -223,6 +225,15 @@ class Checkpointer:
         self._leave_epoch()
 
     # ---- The script's own calls
+
+    def warn_of_lone_steps(self) -> None:
+        if self._is_on and not self.cursor.is_in_epochs_loop and not self.cursor.epochs:
+            self._world.worker.findings.warn(
+                "no_checkpoints",
+                "Checkpoints are taken only in run.batches and run.epochs, and this loop uses neither. "
+                "Loop with `for batch in run.batches(source):`, or call run.save().",
+                on_all_ranks=True,
+            )
 
     def request(self) -> None:
         """Serve `run.save()`: at the end of this step, or between epochs at once.

@@ -7,7 +7,8 @@ A driver, such as the loops in loop.py, calls
     finish,                   when the outermost loop has ended
 
 `run.epochs` adds enter_epochs_loop, next_epoch and leave_epochs_loop around these, which only serve
-checkpoints and stopping.
+checkpoints and stopping. A `run.step` outside `run.batches` is a lone step. A series of those stands between
+begin_lone_steps and end_lone_steps, and is synced like an epoch, but has no place for a checkpoint.
 """
 
 import logging
@@ -17,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from paceline.data.batch import BatchCopier, tensors_of
-from paceline.data.inspection import Collate
+from paceline.data.inspection import Collate, Count
 from paceline.data.iterators import EpochIterator
 from paceline.data.loading import Counted
 from paceline.data.sources import Sources
@@ -27,12 +28,19 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
+from paceline.train.loop_checks import LoopChecks
 from paceline.train.stopping import Stopper
 from paceline.train.throughput import StepState
 
 log = logging.getLogger(__name__)
 
+_PARTED = (
+    "The ranks' weights had changed apart outside run.batches and run.step, so they were averaged once. "
+    "To train with syncs, loop with `for batch in run.batches(source):`, and attach the optimizer."
+)
 _MOST_EPOCHS_AFTER_STOP = 2000
+# Fewer may only warm a model up before its loop.
+_LONE_STEPS_OF_A_LOOP = 20
 
 
 @dataclass
@@ -57,6 +65,7 @@ class Engine:
     sources: Sources
     stopper: Stopper
     step: StepState
+    checks: LoopChecks
     checkpoints: CheckpointHook
     memory: MemoryHook
     budget: BudgetHook | None
@@ -65,9 +74,10 @@ class Engine:
     report: ReportHook
     # Whether the loops have ended, so that every rank holds the consensus model with nothing pending.
     is_finished: bool = field(default=False, init=False)
+    _has_batches: bool = field(default=True, init=False)
     _epochs_after_stop: int = field(default=0, init=False)
 
-    def open_epoch(self, source: Any, collate: Collate) -> Epoch | None:
+    def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch | None:
         """Shard a source for one epoch. Return None if it had finished before a resumed checkpoint."""
         if self.checkpoints.skips_epoch(source):
             return None
@@ -75,14 +85,16 @@ class Engine:
         self.clock.begin_epoch()
         remaining = self.checkpoints.remaining_batches
         all_gather = partial(self.coordinator.all_gather, Op.BEGIN_EPOCH)
-        batches = self.sources.for_training(source, collate, self.clock.epochs - 1, all_gather, remaining)
+        batches = self.sources.for_training(
+            source, collate, count, self.clock.epochs - 1, all_gather, remaining
+        )
         if self.trial:
             batches.batches = self.trial.replace_batches(batches.batches, source)
         self._refuse_endless_epochs()
         return Epoch(batches, BatchCopier(self.world.device, source), self.clock.global_step, bool(remaining))
 
     def begin_epoch(self, epoch: Epoch) -> None:
-        self.is_finished = False
+        self.is_finished, self._has_batches = False, True
         steps = self.sources.steps(epoch.batches.source)
         self.sync.expect_steps(steps)
         self.progress.begin_epoch(steps, epoch.batches.taken)
@@ -102,7 +114,8 @@ class Engine:
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
         self.clock.begin_step(self.stopper.closes_queue())
-        self.checkpoints.begin_step()
+        if self._has_batches:
+            self.checkpoints.begin_step()
         self.memory.begin_step(self.clock.steps, tensors_of(batch))
         if self.budget:
             self.budget.begin_step(tensors_of(batch), examples)
@@ -115,21 +128,40 @@ class Engine:
 
     def end_epoch(self, left_early: bool, is_outermost: bool) -> None:
         """Take part in the other ranks' syncs until their batches have run out too."""
-        if was_in_step := self.clock.in_step:
-            # A step that `break` has cut short counts if an optimizer stepped in it.
-            self._end_step(finished=self.step.has_optimized)
-        if left_early:
-            self.coordinator.announce_break()
-        check_in = self._check_in(Op.IDLE, left_early, is_thorough=True)
-        while check_in.op != Op.IDLE:
-            self.sync.sync(check_in)
-            check_in = self._check_in(Op.IDLE, left_early)
+        was_in_step = self.clock.in_step
+        global_step = self._join_the_others(left_early)
+        self.sources.end_epoch(self.world.all_gather)
         self.checkpoints.end_batches(was_in_step, is_outermost)
-        self.clock.end_epoch(check_in.global_step)
+        self.clock.end_epoch(global_step)
         self.sync.end_epoch()
         self.checkpoints.end_epoch()
-        self.step.throughput.end_epoch()
-        self.memory.end_epoch(self.clock.steps)
+        self._stop_measuring()
+
+    def begin_lone_steps(self) -> None:
+        self.is_finished = self._has_batches = False
+        self.checks.before_lone_steps()
+        self.sync.begin_epoch()
+        self.clock.begin_epoch(has_batches=False)
+        self.progress.begin_epoch(None, 0)
+        self.step.throughput.begin_epoch()
+
+    def end_lone_step(self) -> bool:
+        """End a lone step, and say whether training has just come to a stop."""
+        self.clock.lone_steps += 1
+        if self.clock.lone_steps == _LONE_STEPS_OF_A_LOOP:
+            self.checkpoints.warn_of_lone_steps()
+        self.end_step()
+        return not self.coordinator.stop_is_agreed and self.stopper.is_reached()
+
+    def end_lone_steps(self) -> None:
+        self.clock.end_epoch(self._join_the_others(left_early=False))
+        self.sync.end_epoch()
+        self._stop_measuring()
+
+    def drop_step(self) -> None:
+        """End a lone step that has raised, without counting it."""
+        self.clock.end_step(finished=False)
+        self.memory.end_step()
 
     def abandon_step(self) -> None:
         """Stop measuring a step that the script has left. This waits for no other rank, and never raises."""
@@ -154,11 +186,17 @@ class Engine:
         """Leave every rank with the consensus model, unless a resumed script has yet to reach its place."""
         if not self.checkpoints.is_replaying:
             self.sync.finish()
+            self.reconcile(Op.FINISH)
             # From here on, the model is written even if the run fails, so no collective may be pending.
             self.world.worker.synchronize()
             self.world.barrier()
             self.progress.close()
             self.is_finished = True
+
+    def reconcile(self, op: str) -> None:
+        """Give ranks that have parted where no step was counted their mean."""
+        if self.sync.reconcile(op) and not self.checks.has_seen_uncounted_step:
+            self.world.worker.findings.warn("uncounted_step", _PARTED, on_all_ranks=True)
 
     def after_loop(self, epoch: Epoch | None, is_outermost: bool) -> None:
         """Report an epoch that had no batch, and end a trial, after a loop that has run to its end."""
@@ -180,7 +218,8 @@ class Engine:
             self.is_finished = True
 
     def _end_step(self, finished: bool) -> None:
-        self.checkpoints.end_step()
+        if self._has_batches:
+            self.checkpoints.end_step()
         stride, period, trained = self.clock.stride, self.sync.period, self.step.has_trained
         try:
             if self.budget:
@@ -191,7 +230,7 @@ class Engine:
             self.sync.end_step(finished, trained)
             if finished:
                 with period.timing(self.clock.global_step, trained) if period.is_probing else nullcontext():
-                    self._sync_if_due()
+                    self.checks.end_step(has_synced=self._sync_if_due())
         finally:
             self.memory.end_step(self.step.has_optimized)
         if finished:
@@ -199,9 +238,30 @@ class Engine:
             self.progress.advance(stride)
             self.report.after_step()
 
-    def _sync_if_due(self) -> None:
-        if self.sync.advance():
+    def _sync_if_due(self) -> bool:
+        """Return whether a rule has moved the weights, as an asynchronous one does without a check-in."""
+        syncs, syncs_gradients = self.sync.counters.syncs, self.sync.gradients is not None
+        if is_due := self.sync.advance():
             self.sync.sync(self._check_in(Op.PERIODIC_SYNC))
+        return not syncs_gradients and (is_due or self.sync.counters.syncs > syncs)
+
+    def _join_the_others(self, left_early: bool) -> int:
+        """Take part in syncs until no rank has a step left, and return the furthest rank's global step."""
+        if self.clock.in_step:
+            # A step that `break` has cut short counts if an optimizer stepped in it.
+            self._end_step(finished=self.step.has_optimized)
+        if left_early:
+            self.coordinator.announce_break()
+        check_in = self._check_in(Op.IDLE, left_early, is_thorough=True)
+        while check_in.op != Op.IDLE:
+            self.sync.sync(check_in)
+            check_in = self._check_in(Op.IDLE, left_early)
+        return check_in.global_step
+
+    def _stop_measuring(self) -> None:
+        self.step.throughput.end_epoch()
+        self.memory.end_epoch(self.clock.steps)
+        self.checks.end_epoch()
 
     def _check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:
         """Check in, and first take any checkpoint for which another rank has come."""

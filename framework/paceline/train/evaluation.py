@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.torch_state import save_weights
 from paceline.data.batch import BatchCopier
-from paceline.data.inspection import Collate, generators_of
+from paceline.data.inspection import Collate, Count, generators_of
 from paceline.data.loading import Counted
 from paceline.data.randomness import generators_kept
 from paceline.data.sources import Sources
@@ -60,23 +60,23 @@ class Evaluator:
     most_batches: int | None
     _is_cut_short: bool = field(default=False, init=False)
 
-    def evaluate(self, fn: ScoreFn, source: Any, collate: Collate) -> dict[str, float]:
+    def evaluate(self, fn: ScoreFn, source: Any, collate: Collate, count: Count) -> dict[str, float]:
         """Return the scores.
 
         A preempted run is saved as it was before, and evaluates again when it resumes.
         """
-        while (scores := self._scores(fn, source, collate)) is None:
+        while (scores := self._scores(fn, source, collate, count)) is None:
             self.checkpoints.save_before_evaluation()
         if not self.checkpoints.is_replaying:
             log.info("Step %d: %s", self.clock.steps, scores)
             self.progress.show_scores(self.clock.steps, scores)
         return scores
 
-    def _scores(self, fn: ScoreFn, source: Any, collate: Collate) -> dict[str, float] | None:
+    def _scores(self, fn: ScoreFn, source: Any, collate: Collate, count: Count) -> dict[str, float] | None:
         all_gather, model = partial(self.coordinator.all_gather, Op.EVALUATE), self.sync.replica.model
         with generators_kept(self.world.device, generators_of(source)), self.sync.consensus():
             with bindings_kept(model), _scoring(model):
-                batches = self.sources.for_evaluation(source, collate, all_gather)
+                batches = self.sources.for_evaluation(source, collate, count, all_gather)
                 totals = self._add_up(fn, batches, BatchCopier(self.world.device, source))
                 all_totals, cuts = zip(*all_gather((totals, self._is_cut_short)), strict=True)
             if any(cuts):

@@ -1,7 +1,6 @@
 """Making sure that each optimizer's gradients are synced exactly once before it steps."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,14 +11,13 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled
 from paceline.errors import PacelineError
+from paceline.records.findings import Findings
 from paceline.state import State
 from paceline.sync.engine import SyncEngine
 from paceline.sync.gradients.hooks import nodes_of
 from paceline.sync.strategies.gradient import GradientWeight
 from paceline.train.accumulation import Weight
 from paceline.train.throughput import StepState
-
-log = logging.getLogger(__name__)
 
 _MOST_IN_ONE_NODE = 0.75
 
@@ -30,8 +28,8 @@ class GradientSync:
     An own loop may sync by `run.backward`, by `run.sync_gradients`, or unknowingly by `scaler.unscale_`.
     """
 
-    def __init__(self, sync: SyncEngine, step: StepState, is_scaled: bool, warns: bool) -> None:
-        self._sync, self._step, self._is_scaled, self._warns = sync, step, is_scaled, warns
+    def __init__(self, sync: SyncEngine, step: StepState, findings: Findings, is_scaled: bool) -> None:
+        self._sync, self._step, self._findings, self._is_scaled = sync, step, findings, is_scaled
         self._optimizers: Sequence[Optimizer] = ()
         self._overlapped: set[Optimizer] = set()
         # The optimizers whose gradients are synced: by the script's call, or early by the scaler.
@@ -54,10 +52,10 @@ class GradientSync:
         """Sync the gradients of the backward pass in this context, during it where that saves time."""
         strategy = self._sync.gradients
         assert strategy is not None
-        if optimizer not in self._overlapped and loss is not None and self._warns:
+        if optimizer not in self._overlapped and loss is not None:
             self._overlapped.add(optimizer)
             if strategy.reducer.can_overlap(self._optimizers.index(optimizer)):
-                _warn_if_backward_is_one_node(loss)
+                _warn_if_backward_is_one_node(loss, self._findings)
         with strategy.syncing(optimizer, GradientWeight(weight, examples or 1, self._is_scaled), loss):
             yield
         self._synced.add(optimizer)
@@ -99,6 +97,7 @@ class GradientSync:
 
     def after_update(self) -> None:
         # A step that the scaler has skipped reaches no hook.
+        self._step.has_updated_scaler = True
         self._synced.clear()
         self._synced_early.clear()
 
@@ -123,7 +122,7 @@ class GradientSync:
         self._synced.discard(optimizer)
 
 
-def _warn_if_backward_is_one_node(loss: Tensor) -> None:
+def _warn_if_backward_is_one_node(loss: Tensor, findings: Findings) -> None:
     """Say how to overlap, if nearly all gradients come out of one compiled graph, and so only at its end."""
     if not has_compiled():
         return
@@ -133,9 +132,11 @@ def _warn_if_backward_is_one_node(loss: Tensor) -> None:
         if node.name() == "CompiledFunctionBackward":
             most_bytes = max(most_bytes, sum(map(_bytes_of, {each for each, _ in node.next_functions})))
     if most_bytes > _MOST_IN_ONE_NODE * all_bytes:
-        log.warning(
+        findings.warn(
+            "no_overlap",
             "The model is compiled as one graph, so its gradients are synced only after backward has ended. "
-            "To overlap the two, compile it block by block: for block in model.blocks: block.compile()."
+            "To overlap the two, compile it block by block: for block in model.blocks: block.compile().",
+            on_all_ranks=True,
         )
 
 

@@ -49,6 +49,9 @@ class CheckpointHook(Protocol):
 
     def end_epoch(self) -> None: ...
 
+    def warn_of_lone_steps(self) -> None:
+        """Note that the script trains outside `run.batches`, where no checkpoint falls due."""
+
 
 class MemoryHook(Protocol):
     """Measures memory, by step and by phase."""

@@ -1,26 +1,61 @@
-"""The generators behind `run.epochs` and `run.batches`, which drive the engine."""
+"""The loops behind `run.epochs`, `run.batches` and a lone `run.step`, which drive the engine."""
 
+import contextlib
 import dis
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
-from paceline.data.inspection import Collate
+from paceline.data.batch import count_examples
+from paceline.data.inspection import Collate, Count
 from paceline.errors import PacelineError
 from paceline.train.engine import Engine
+
+_EPOCHS, _BATCHES, _LONE_STEPS = "run.epochs", "run.batches", "lone steps"
+
+# A frame's code, and the offset of its current instruction.
+_Place = tuple[CodeType, int]
 
 
 @dataclass(eq=False)
 class _Scope:
     """One loop of the script's that has begun and not yet ended."""
 
-    # The number of a run.epochs, or None for a run.batches.
-    number: int | None
+    kind: str
+    # Where the script first asked it for an item.
+    asked_at: _Place | None = None
+    # The number of a run.epochs.
+    number: int = 0
     is_abandoned: bool = False
+
+
+class Batches:
+    """What `run.batches` returns: a generator that also has a length, if its source has one."""
+
+    def __init__(self, batches: Generator[Any, None, None], steps: Callable[[], int | None]) -> None:
+        self._batches, self._steps = batches, steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        if (steps := self._steps()) is None:
+            raise TypeError("This run.batches has no len(), because its source has none.")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 class Loops:
@@ -29,19 +64,21 @@ class Loops:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._scopes: list[_Scope] = []
+        # Where the script was when it last dropped a loop's iterator.
+        self._dropped_at: _Place | None = None
 
     @property
     def is_open(self) -> bool:
-        return any(not scope.is_abandoned for scope in self._scopes)
+        return any(not scope.is_abandoned and scope.kind != _LONE_STEPS for scope in self._scopes)
 
     @property
     def is_in_epoch(self) -> bool:
-        return any(scope.number is None for scope in self._scopes)
+        return any(scope.kind == _BATCHES for scope in self._scopes)
 
     def epochs(self, count: int) -> Iterator[int]:
-        self.end_abandoned()
+        self._make_way()
         number, first = self._engine.enter_epochs_loop()
-        self._scopes.append(scope := _Scope(number))
+        self._scopes.append(scope := _Scope(_EPOCHS, _place_of(sys._getframe(1)), number))
         try:
             for epoch in () if first is None else itertools.count(first):
                 self._end_inside(scope)
@@ -55,20 +92,50 @@ class Loops:
         self._end(scope, left_early=first is None)
         self._engine.after_loop(None, is_outermost=not self._scopes)
 
-    def batches(self, source: Any, collate: Collate) -> Iterator[Any]:
+    def batches(self, source: Any, collate: Collate, count: Count) -> Batches:
+        return Batches(self._batches(source, collate, count), partial(self._engine.sources.steps, source))
+
+    @contextlib.contextmanager
+    def lone_step(self, batch: Any) -> Iterator[None]:
+        """Surround a `run.step` outside `run.batches`. The series stays open until another loop moves."""
         engine = self._engine
-        self.end_abandoned()
-        for earlier in [scope for scope in self._scopes if scope.number is None]:
+        engine.world.worker.check()
+        if not self._scopes or self._scopes[-1].kind != _LONE_STEPS:
+            self._scopes.append(_Scope(_LONE_STEPS))
+            engine.begin_lone_steps()
+        engine.begin_step(batch, count_examples(batch) or 1)
+        try:
+            yield
+        except BaseException:
+            engine.drop_step()
+            raise
+        if engine.end_lone_step():
+            self._end(self._scopes[-1], left_early=False)
+
+    def was_ended_by(self, error: BaseException) -> bool:
+        """Say whether it was this error, and no `break`, that dropped a loop, as one from `zip` can."""
+        raised_at, traceback = set(), error.__traceback__
+        while traceback:
+            raised_at.add((traceback.tb_frame.f_code, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return self._dropped_at in raised_at
+
+    def _batches(self, source: Any, collate: Collate, count: Count) -> Generator[Any, None, None]:
+        engine = self._engine
+        self._make_way()
+        for earlier in [scope for scope in self._scopes if scope.kind == _BATCHES]:
             self._end(earlier, left_early=True)
-        if (epoch := engine.open_epoch(source, collate)) is None:
+        if (epoch := engine.open_epoch(source, collate, count)) is None:
             return
-        self._scopes.append(scope := _Scope(None))
+        self._scopes.append(scope := _Scope(_BATCHES, _place_of(sys._getframe(1))))
         try:
             engine.begin_epoch(epoch)
             while (counted := engine.next_batch(epoch)) is not None:
                 engine.begin_step(*counted)
                 # No reference stays here, so the batch lives only as long as the script keeps it.
                 held, counted = [epoch.copier.move(counted[0])], None
+                if epoch.batches.taken == 1:
+                    engine.checks.note_first_batch(held[0])
                 yield held.pop()
                 self._require_open(scope)
                 engine.end_step()
@@ -77,6 +144,13 @@ class Loops:
             raise
         self._end(scope, left_early=not epoch.has_run_out)
         engine.after_loop(epoch, is_outermost=not self._scopes)
+
+    def _make_way(self) -> None:
+        """End what cannot stay open when a loop begins. Lone steps lead into it with no closing sync."""
+        self.end_abandoned()
+        if self._scopes and self._scopes[-1].kind == _LONE_STEPS:
+            self._scopes.pop()
+            self._engine.end_lone_steps()
 
     def end_abandoned(self) -> None:
         """End the loops that the script has left. Every call that involves other ranks does this first."""
@@ -99,9 +173,11 @@ class Loops:
         if scope not in self._scopes:
             return
         scope.is_abandoned = True
-        if scope.number is None:
+        if scope.kind == _BATCHES:
             self._engine.abandon_step()
-        if isinstance(cause, GeneratorExit) and _left_by_statement(sys._getframe(1).f_back):
+        caller = sys._getframe(1).f_back
+        if isinstance(cause, GeneratorExit) and _left_by_statement(caller, scope.asked_at):
+            self._dropped_at = _place_of(caller)
             try:
                 self.end_abandoned()
             except BaseException as error:
@@ -115,15 +191,21 @@ class Loops:
     def _end(self, scope: _Scope, left_early: bool) -> None:
         self._end_inside(scope)
         self._scopes.pop()
-        if scope.number is None:
+        if scope.kind == _BATCHES:
             self._engine.end_epoch(left_early, is_outermost=not self._scopes)
+        elif scope.kind == _LONE_STEPS:
+            self._engine.end_lone_steps()
         else:
             self._engine.leave_epochs_loop(scope.number, left_early, is_outermost=not self._scopes)
         if not self._scopes:
             self._engine.finish()
 
 
-def _left_by_statement(frame: FrameType | None) -> bool:
+def _place_of(frame: FrameType | None) -> _Place | None:
+    return (frame.f_code, frame.f_lasti) if frame else None
+
+
+def _left_by_statement(frame: FrameType | None, asked_at: _Place | None) -> bool:
     """Say whether `break` or `return` dropped the iterator, rather than an exception on its way up.
 
     A generator is told the same in both cases. But those statements drop it with an instruction that
@@ -135,5 +217,7 @@ def _left_by_statement(frame: FrameType | None) -> bool:
     if frame is None:
         return False
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    # A wrapper such as islice that has had enough drops it within FOR_ITER.
-    return instruction in ("POP_TOP", "POP_ITER") or (instruction == "FOR_ITER" and not wrapped)
+    # A wrapper such as islice that has had enough drops it within the loop's own FOR_ITER. In that of an
+    # inner loop, it is dropped because that loop's iterator has raised.
+    is_own_loop = instruction == "FOR_ITER" and not wrapped and _place_of(frame) == asked_at
+    return instruction in ("POP_TOP", "POP_ITER") or is_own_loop

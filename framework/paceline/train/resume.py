@@ -68,6 +68,7 @@ class RunState:
                 **{key: part.state_dict() for key, part in self.progress.items()},
                 "random": random,
                 "stop_was_called": stop_was_called,
+                "findings": self.world.worker.findings.state_dict(),
             },
         }
 
@@ -133,6 +134,8 @@ class Resume:
         progress = own["progress"] | {"loop": own["progress"]["loop"] | {"samples": samples}}
         for key, part in run.progress.items():
             part.load_state_dict(progress[key])
+        # The first release did not save these.
+        self._world.worker.findings.load_state_dict(progress.get("findings", {"found": []}))
 
     def restore_generators(self) -> None:
         """Restore the generators. That waits for the saved place, so the script's set-up draws as before."""

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paceline.errors import PacelineError
+from paceline.records.findings import Findings
 from paceline.sync.clock import Clock
 
 
@@ -43,9 +44,14 @@ class Schedulers:
     """Steps the learning-rate schedulers that were attached as `scheduler`, or as `NAME_scheduler`."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], stateful: Mapping[str, Any], scale: ScheduleScale, clock: Clock
+        self,
+        optimizers: Sequence[Optimizer],
+        stateful: Mapping[str, Any],
+        scale: ScheduleScale,
+        clock: Clock,
+        findings: Findings,
     ) -> None:
-        self.scale, self._clock = scale, clock
+        self.scale, self._clock, self._findings = scale, clock, findings
         self._by_optimizer = _match_schedulers(optimizers, stateful)
         self.all = [scheduler for own in self._by_optimizer.values() for scheduler in own]
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from paceline._torch import has_compiled
 from paceline.data.batch import tensors_of
 from paceline.data.micro_batches import examples_in, explaining_batch_norm, split
 from paceline.data.sampler import has_batch_norm, leaves_one
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.memory.monitor import MemoryMonitor
 from paceline.recompute.budget import STEP_SITE, Budget
@@ -40,6 +41,8 @@ from paceline.train.throughput import StepState
 
 log = logging.getLogger(__name__)
 
+# The script's own function that cuts a batch into micro-batches of at most so many examples.
+Split = Callable[[Any, int], Iterable[Any]] | None
 LossFn = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 
 _ARGUMENTS = {"step": "loss_fn, batch, ", "backward": "loss, "}
@@ -79,6 +82,7 @@ class Stepper:
     memory: MemoryMonitor
     clock: Clock
     step_state: StepState
+    world: Group
 
     def __post_init__(self) -> None:
         self.examples_in_failed_step: int | None = None
@@ -90,7 +94,7 @@ class Stepper:
     def watch(self) -> list[RemovableHandle]:
         return [each.register_step_post_hook(self._warn_of_unused_settings) for each in self.optimizers]
 
-    def step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None) -> Tensor:
+    def step(self, loss_fn: LossFn, batch: Any, optimizer: Any, split: Split) -> Tensor:
         try:
             return self._step(loss_fn, batch, self._choose(optimizer, "step"))
         except (RuntimeError, MemoryError):

@@ -125,7 +125,7 @@ class StepState:
     def __init__(self, clock: Clock, throughput: ThroughputMeter) -> None:
         self.throughput, self._clock = throughput, clock
         self.examples = 0
-        self.has_optimized = self.is_warm = self._has_optimizers = False
+        self.has_optimized = self.has_updated_scaler = self.is_warm = self._has_optimizers = False
         # Whether no optimizer has stepped yet, as in a first epoch that only gathers statistics.
         self.awaits_training = False
 
@@ -149,7 +149,8 @@ class StepState:
         return self.is_warm and not self.awaits_training
 
     def begin(self, examples: int, is_warm: bool) -> None:
-        self.examples, self.has_optimized, self.is_warm = examples, False, is_warm
+        self.examples, self.is_warm = examples, is_warm
+        self.has_optimized = self.has_updated_scaler = False
 
     def end(self, finished: bool) -> None:
         self.throughput.samples += finished * self.examples

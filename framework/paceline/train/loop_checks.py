@@ -1,0 +1,132 @@
+"""Warns of training loops whose optimizer steps do not fit the steps that the run counts."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from paceline._torch import nodes_made
+from paceline.data.batch import tensors_of
+from paceline.records.findings import Findings
+from paceline.sync.clock import Clock
+from paceline.sync.engine import SyncEngine
+from paceline.sync.replica import parameters_of
+from paceline.sync.rules import SyncRule
+from paceline.train.throughput import StepState
+
+_UNCOUNTED = (
+    "optimizer.step() ran outside any step, where Paceline cannot count it, so no sync, checkpoint or stop "
+    "follows it. Loop with `for batch in run.batches(source):`, or take the step with run.step."
+)
+_READ_AHEAD = (
+    "The script trains on batches after run.batches has moved past them, as with list(run.batches(...)) or "
+    "a wrapper that reads ahead. Syncs and checkpoints then fall at the wrong steps, and some steps count "
+    "twice. Put the wrapper inside: `for batch in run.batches(wrapper(loader)):`."
+)
+
+
+class LoopChecks:
+    """Follows the optimizers' steps among the run's, on the host and with no word to another rank."""
+
+    _first_tensor: weakref.ref[Any] | None
+
+    def __init__(
+        self, findings: Findings, clock: Clock, step: StepState, sync: SyncEngine, rule: SyncRule, ranks: int
+    ) -> None:
+        self._findings, self._clock, self._step, self._sync, self._rule = findings, clock, step, sync, rule
+        self._syncs_move_weights = ranks > 1 or bool(rule.state)
+        self.has_seen_uncounted_step = self.is_evaluating = False
+        # The steps since an optimizer last stepped or was skipped, and the length of the stretch before.
+        self._accumulated = self._accumulated_before = 0
+        self._has_synced_within = self._had_synced_within = False
+        # Autograd's count of nodes when the latest epoch ended.
+        self._nodes = -1
+        self._begin_epoch()
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
+        return [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
+
+    def note_first_batch(self, batch: Any) -> None:
+        """Note the first batch of a `run.batches`, as the script gets it."""
+        self._begin_epoch()
+        first = next(iter(tensors_of(batch)), None)
+        self._first_tensor, self._is_first = None if first is None else weakref.ref(first), True
+
+    def end_step(self, has_synced: bool) -> None:
+        """Note a finished step, and whether the weights were synced after it."""
+        has_updated = self._step.has_trained or self._step.has_updated_scaler
+        self._began_untrained |= self._is_first and not has_updated
+        self._has_trained |= has_updated
+        self._is_first = False
+        self._accumulated += 1
+        if not has_updated:
+            self._has_synced_within |= has_synced and self._syncs_move_weights
+            return
+        if min(self._accumulated, self._accumulated_before) > 1 and (
+            self._has_synced_within or self._had_synced_within
+        ):
+            self._warn_of_period(self._accumulated, self._accumulated == self._accumulated_before)
+        self._accumulated_before, self._had_synced_within = self._accumulated, self._has_synced_within
+        self._accumulated, self._has_synced_within = 0, False
+
+    def end_epoch(self) -> None:
+        self._nodes = nodes_made()
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        """Surround an evaluation. An optimizer that adapts the model there takes no training step."""
+        self.is_evaluating = True
+        try:
+            yield
+        finally:
+            self.is_evaluating = False
+
+    def before_lone_steps(self) -> None:
+        """Note that `run.step` has been called outside `run.batches`."""
+        if self._has_read_ahead():
+            self._findings.warn("read_ahead", _READ_AHEAD, on_all_ranks=True)
+        self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self._is_first = self._began_untrained = self._has_trained = False
+        self._first_tensor = None
+
+    def _has_read_ahead(self) -> bool:
+        """Say whether the latest epoch's first batch was put aside, and not just used for statistics."""
+        is_kept = self._first_tensor is None or self._first_tensor() is not None
+        return self._began_untrained and (self._has_trained or is_kept)
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._clock.in_step or self.is_evaluating:
+            return
+        if all(parameter.grad is None for parameter in parameters_of(optimizer)):
+            return
+        self.has_seen_uncounted_step = True
+        self._sync.note_uncounted_step()
+        if nodes_made() == self._nodes:
+            # It applies the gradients that the epoch's last steps have accumulated.
+            self._accumulated, self._has_synced_within = 0, False
+        elif self._has_read_ahead():
+            self._findings.warn("read_ahead", _READ_AHEAD, on_all_ranks=True)
+        else:
+            self._findings.warn("uncounted_step", _UNCOUNTED)
+
+    def _warn_of_period(self, steps: int, is_regular: bool) -> None:
+        every, overlap = self._sync.period.steps, math.ceil(self._rule.overlap_steps / steps) * steps
+        unit = overlap or steps
+        better = max(math.ceil(every / unit), 2 if overlap else 1) * unit
+        if not is_regular:
+            fix = "Accumulate a fixed number of steps that divides it, or use data.micro_batch_size."
+        elif (better, overlap) == (every, self._rule.overlap_steps):
+            fix = f"Step the optimizer `if (run.steps + 1) % {steps} == 0`, which counts across epochs."
+        else:
+            fix = f"Set sync.every={better}" + (f" sync.overlap_steps={overlap}." if overlap else ".")
+        self._findings.warn(
+            "accumulation",
+            f"The script accumulates gradients over {steps} steps, and sync.every={every} counts each of "
+            f"them, so a sync moves the weights in the middle of an accumulation. {fix}",
+        )
