@@ -18,7 +18,7 @@ import toy
         ({"sync": {"every": 2.5}}, "sync.every=2.5 is not allowed"),
         ({"sync": {"evry": 2}}, "sync.evry is not a key of sync=average. Did you mean sync.every?"),
         ({"sync": {"transport": "pigeon"}}, "Choose one of: auto, shared, collective."),
-        ({"sync": "average"}, "In Python, give paceline.Average(every=10)."),
+        ({"sync": 10}, "In Python, give paceline.Average(every=10)."),
         ({"data": {"batch_size": True}}, "data.batch_size=True is not allowed"),
         ({"data": {"shuffle": "maybe"}}, "data.shuffle=maybe is not allowed. Give true or false."),
         ({"memory": {"preallocate": 1.5}}, "memory.preallocate=1.5 is more than the whole device"),

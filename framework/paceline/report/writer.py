@@ -160,7 +160,8 @@ class _Console(logging.Handler):
         if is_ours and record.levelno != logging.WARNING:
             return
         if record.levelno >= logging.WARNING:
-            print(f"[rank {self._rank}] {record.levelname.title()}: {self.format(record)}", file=sys.stderr)
+            # One write, so that the ranks' lines do not run into each other.
+            sys.stderr.write(f"[rank {self._rank}] {record.levelname.title()}: {self.format(record)}\n")
         # httpx tells of every request, and Hugging Face makes several for each file.
         elif self._rank == 0 and not record.name.startswith("httpx"):
             print(self.format(record), file=sys.stderr)
