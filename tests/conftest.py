@@ -1,5 +1,7 @@
 """The `cpu`, `sim` and `cuda` launchers, and `start`. docs/testing.md describes them."""
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -46,6 +48,15 @@ def cpu(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
 def sim(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
     """Launches ranks on simulated GPUs, for tests that need the simulator's switches or counters."""
     return Launcher(shared_platform(SimulatedGpus), tmp_path)
+
+
+@pytest.fixture
+def no_script_warnings(tmp_path: Path) -> Iterator[None]:
+    """Fails a test if a run in its folder has a finding of a kind that docs/checks.md lists."""
+    yield
+    kinds = re.findall(r"^\| `(\w+)` \|", (jobs.ROOT / "docs/checks.md").read_text(), re.MULTILINE)
+    reports = [json.loads(path.read_text()) for path in tmp_path.rglob("memory.json")]
+    assert [each for report in reports for each in report["warnings"] if each["kind"] in kinds] == []
 
 
 @pytest.fixture

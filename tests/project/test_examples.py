@@ -18,6 +18,8 @@ from benchlib.sample_data import WORDS, save_tiny_gpt2, write_images, write_text
 from harness import Launcher
 from harness.platforms import Cpu
 
+pytestmark = pytest.mark.usefixtures("no_script_warnings")
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MiB = 2**20
 RULES, PARAGRAPHS = ("average", "gradient", "slow_link"), 200

@@ -1,16 +1,21 @@
 """The manual's code runs, its report is a real one, its links lead somewhere, and its API is whole."""
 
 import inspect
+import itertools
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import forked_trials
 import paceline
 import toy
 from paceline.cli import commands as cli
+
+pytestmark = pytest.mark.usefixtures("no_script_warnings")
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -73,6 +78,36 @@ def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
 def test_both_sides_of_the_move_from_distributed_data_parallel_end_on_the_same_weights(cpu):
     theirs, ours = (cpu(weights_after, 2, program) for program in sides_of_diff("docs/migrating.md"))
     toy.assert_near(ours, theirs, tolerance=1e-6)
+
+
+def _run_the_manuals_loops():
+    """Run each block that trains, in a run of its own, with the names that the manual takes for granted."""
+    ran = []
+    for page, rule in itertools.product(("training", "step", "data", "checkpoints"), ("average", "gradient")):
+        for number, block in enumerate(blocks(f"docs/{page}.md", "python")):
+            if "@paceline.main" in block or not re.search(r"^(for|while) ", block, re.MULTILINE):
+                continue
+            with toy.new_run(run_dir=f"{page}-{number}-{rule}", sync=rule) as run:
+                model, data = toy.make_model(), toy.make_data(128)
+                names = {"torch": torch, "run": run, "model": model, "train_set": data, "valid_set": data}
+                names["loss_fn"], names["optimizer"] = partial(toy.loss_of, model), toy.make_optimizer(model)
+                names["get_batch"] = lambda data=data: data[torch.randint(128, (8,))]
+                if "run.attach" not in block:
+                    run.attach(model, names["optimizer"])
+                exec(block.replace("< 1000", "< 30"), names)
+                ran.append(run.steps)
+    return ran
+
+
+def test_the_manuals_loops_run_without_a_warning(cpu):
+    for steps in cpu(_run_the_manuals_loops, 2):
+        assert len(steps) >= 8 and all(steps)
+
+
+def test_the_page_of_checks_lists_each_kind_of_finding():
+    source = "".join(path.read_text() for path in ROOT.glob("framework/paceline/**/*.py"))
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE)
+    assert {*re.findall(r'\.warn\(\s*"(\w+)",', source)} == {*listed} - {"kind"}
 
 
 def documented(heading):
