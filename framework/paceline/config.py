@@ -16,6 +16,9 @@ from paceline.settings import check_choice, check_integer, check_number, suggest
 from paceline.sync.rules import Average, NoSync, SyncRule, rules_by_name
 from paceline.train.stopping import StopConfig
 
+DEFAULTS_ADVICE = (
+    "Start your file with `defaults: [paceline, _self_]`, or add paceline to the defaults that it has."
+)
 _GROUPS: dict[str, Any] = {
     "data": DataConfig,
     "memory": MemoryConfig,
@@ -97,9 +100,7 @@ def from_mapping(mapping: Mapping[str, Any]) -> Config:
     """Keys at the top and in `data` that Paceline does not know are the user's own."""
     missing = [key for key in _names(Config) if key not in mapping]
     if missing:
-        raise ConfigError(
-            f"The config has no {missing[0]}. Start your file with `defaults: [paceline, _self_]`."
-        )
+        raise ConfigError(f"The config has no {missing[0]}. {DEFAULTS_ADVICE}")
     values = {key: mapping[key] for key in _names(Config)}
     for key in ("sync", *_GROUPS):
         if not isinstance(values[key], Mapping):

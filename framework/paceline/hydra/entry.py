@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import logging
 import os
 import re
 import sys
@@ -23,15 +22,14 @@ from paceline.autotune.trial import own_command
 from paceline.config import Config, flatten, from_mapping, to_mapping
 from paceline.distributed.launch import Launch, tell_torchrun
 from paceline.errors import ConfigError, PacelineError
+from paceline.hydra.composition import Composition, ConfigWarning
 from paceline.hydra.errors import check_own_keys, explain, is_config_error
 from paceline.hydra.overrides import quote_override, rewrite_arguments
-from paceline.hydra.sources import register_presets, replacing_file_source
+from paceline.hydra.sources import register_presets, replacing_file_sources
 from paceline.hydra.sweep import Sweep, base_command, job_command
 from paceline.run import Run
 from paceline.runtime import Origin
 from paceline.settings import AUTO
-
-log = logging.getLogger(__name__)
 
 Task = Callable[[Run, Any], Any]
 
@@ -96,12 +94,13 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
     script_folder = Path(code.co_filename if code else sys.argv[0]).resolve().parent
     arguments, command = rewrite_arguments(sys.argv[1:], script_folder, config_path), base_command()
     register_presets()
+    composition = Composition()
     errors: list[BaseException] = []
 
     @functools.wraps(task)
     def job(cfg: DictConfig) -> Any:
         try:
-            return _run_job(task, cfg, command)
+            return _run_job(task, cfg, command, composition.warnings)
         except Exception as error:
             errors.append(error)
             raise
@@ -109,7 +108,7 @@ def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> N
     # The task function is all that Hydra hands from here to a launcher.
     vars(job)["sweep"] = sweep = Sweep(_config_of, command)
     try:
-        with _hydra_argv(arguments), replacing_file_source():
+        with _hydra_argv(arguments), replacing_file_sources(), composition.installed():
             hydra.main(None, config_name, version_base="1.3")(job)()
     except Exception as error:
         if error in errors or not is_config_error(error):
@@ -127,15 +126,15 @@ def _config_of(cfg: DictConfig) -> Config:
     return from_mapping(resolved)
 
 
-def _run_job(task: Task, cfg: DictConfig, command: list[str] | None) -> Any:
+def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: list[ConfigWarning]) -> Any:
     config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
-    warnings = list(check_own_keys(written))
+    warnings = [*of_files, *(ConfigWarning("config_key", message) for message in check_own_keys(written))]
     run = Run(config)
     run._origin = Origin(written, _command_of_this_job(command))
     _write_back_parsed_values(cfg, config)
     with run:
-        for warning in warnings if run.rank == 0 else ():
-            log.warning("%s", warning)
+        for kind, message in warnings:
+            run._runtime.worker.findings.warn(kind, message, subject=message, on_all_ranks=True)
         if config.data.batch_size == AUTO:
             cfg.data.batch_size = run.batch_size
         try:

@@ -4,6 +4,7 @@ import glob
 import itertools
 import re
 import shlex
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, cast
@@ -13,26 +14,31 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from paceline.config import Config, flatten, to_mapping
+from paceline.config import DEFAULTS_ADVICE, Config, flatten, to_mapping
 from paceline.errors import ConfigError
+from paceline.hydra.limits import too_deep
 from paceline.hydra.overrides import quoted
 from paceline.settings import COMMA_ADVICE, find_choice, nearest, suggest
 from paceline.sync.rules import rules_by_name
 
 # A group needs less, because the name inside it matches too.
 _NAME_SIMILARITY, _GROUP_SIMILARITY = 0.8, 0.75
-# Hydra raises a plain ValueError with it.
 _NOT_A_NAME = "Config group override must be"
 
 
 def is_config_error(error: Exception) -> bool:
-    kinds = (HydraException, OmegaConfBaseException, YAMLError, UnicodeError)
-    return isinstance(error, kinds) or str(error).startswith(_NOT_A_NAME)
+    kinds = (HydraException, OmegaConfBaseException, YAMLError, UnicodeError, RecursionError)
+    # Hydra refuses a malformed defaults list or choice with a plain ValueError.
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_hydras = frame.f_globals.get("__name__", "").startswith("hydra.")
+    return isinstance(error, kinds) or (isinstance(error, ValueError) and is_hydras)
 
 
 def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
     """Return a ConfigError with the cause and the fix. Most of Hydra's errors differ only in their text."""
     text = str(error).partition("Config search path:")[0].strip()
+    if isinstance(error, RecursionError) or "RecursionError" in text:
+        return too_deep("The config")
     if isinstance(error, MissingMandatoryValue):
         return ConfigError(f"{error.full_key} has no value. Give one, as in {error.full_key}=VALUE.")
     if isinstance(error, OverrideParseException):
@@ -51,6 +57,8 @@ def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
         )
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", text):
         return ConfigError(_unknown_key_message(unknown[1], _known_keys(error.__cause__)))
+    if "Could not override 'sync'. No match" in text:
+        return ConfigError(f"The config has no sync rule to replace. {DEFAULTS_ADVICE}")
     if (group := re.search(r"Could not override '([^']+)'\. No match", text)) and nearest(group[1], ["sync"]):
         text = f"{text.splitlines()[0]} Did you mean sync?"
     cause = f" ({error.__cause__})" if isinstance(error.__cause__, OmegaConfBaseException) else ""

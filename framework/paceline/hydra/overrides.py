@@ -11,7 +11,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from paceline.hydra.sources import quote_numeric_run_dir, read_config
+from paceline.hydra.limits import MAX_DEPTH, bracket_depth, too_deep
+from paceline.hydra.yaml_file import quote_numeric_run_dir, read_config
 from paceline.settings import user_path
 
 _CONFIG_FLAGS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
@@ -51,6 +52,10 @@ def config_flags(arguments: Sequence[str]) -> list[str]:
 def quote_override(override: str) -> str:
     """Put quotes around the words that Hydra's grammar refuses, such as those with ~, accents or =."""
     key, equals, value = override.partition("=")
+    # Brackets inside quotes are only text, unless they belong to an interpolation.
+    brackets = value if "${" in value else re.sub(_QUOTED, "", value)
+    if key.count(".") + 1 + bracket_depth(brackets) > MAX_DEPTH:
+        raise too_deep(f"The override {override[:40]}...")
     if not _parses(value) and _parses(with_quotes := _map_words(value, _quoted_if_refused)):
         value = with_quotes
     return key + equals + _map_words(value, partial(quote_numeric_run_dir, key.lstrip("+")))
