@@ -140,6 +140,7 @@ def test_a_file_that_cannot_be_right_is_refused_quickly(cpu):
         ("lr: 1", "sync=diloco"): start,
         ("defaults: [{model: big}, _self_]",): start,
         ("defaults: [{override sync: diloco}, _self_]",): start,
+        ("defaults: [paceline, {1: a}]",): "check its defaults list",
         ("defaults: paceline",): "defaults must be a list",
         (HEAD + "sync: {evry: 5}",): "Did you mean sync.every?",
         ("defaults: [paceline, loop]",): "no file pulls in itself",
@@ -173,6 +174,7 @@ REFUSED = {
     "alias in itself": ("a: &a [1, *a]", r"the alias \*a inside its own anchor"),
     "bytes": ("#" * (2**20 + 1), "over the limit of 1.0 MiB"),
     "digits": ("a: " + "1" * 5000, "file.yaml cannot be read"),
+    "tag": ("a: !!bool x", "file.yaml cannot be read"),
     "no keys": ("lr=0.1", "has no keys"),
     "duplicate": (
         "sync:\n  every: 1\n  every: 2",

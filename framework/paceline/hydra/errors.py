@@ -28,10 +28,10 @@ _NOT_A_NAME = "Config group override must be"
 
 def is_config_error(error: Exception) -> bool:
     kinds = (HydraException, OmegaConfBaseException, YAMLError, UnicodeError, RecursionError)
-    # Hydra refuses a malformed defaults list or choice with a plain ValueError.
+    # Hydra refuses a malformed defaults list or choice with a plain ValueError or an assert.
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_hydras = frame.f_globals.get("__name__", "").startswith("hydra.")
-    return isinstance(error, kinds) or (isinstance(error, ValueError) and is_hydras)
+    return isinstance(error, kinds) or (isinstance(error, ValueError | AssertionError) and is_hydras)
 
 
 def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
@@ -62,7 +62,7 @@ def explain(error: Exception, arguments: Sequence[str] = ()) -> ConfigError:
     if (group := re.search(r"Could not override '([^']+)'\. No match", text)) and nearest(group[1], ["sync"]):
         text = f"{text.splitlines()[0]} Did you mean sync?"
     cause = f" ({error.__cause__})" if isinstance(error.__cause__, OmegaConfBaseException) else ""
-    return ConfigError(f"The config cannot be read: {text}{cause}")
+    return ConfigError(f"The config cannot be read: {text or 'check its defaults list.'}{cause}")
 
 
 def check_own_keys(mapping: Mapping[str, Any]) -> Iterator[str]:

@@ -111,7 +111,7 @@ def _load(source: ConfigSource, file: Traversable, config_path: str) -> FileResu
         config = OmegaConf.load(named_stream(text, name))
     except ConfigError:
         raise
-    except ValueError as error:
+    except (ValueError, KeyError) as error:  # From a header, or a value that does not fit its tag.
         raise ConfigError(f"{name} cannot be read: {error}") from error
     return FileResult(
         source.provider,

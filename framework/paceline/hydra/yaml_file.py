@@ -142,12 +142,12 @@ def find_misreadings(node: yaml.Node | None, path: str, key: str = "") -> Iterat
         if word.lower() in ("yes", "no", "on", "off"):
             yield Misreading(key, word, _value(node), place, problem=None)
         elif ":" in word or (_LEADING_ZERO.fullmatch(word) and _value(node) != int(word.replace("_", ""))):
-            value, base = _value(node), 60 if ":" in word else 8
+            number, base = _value(node), 60 if ":" in word else 8
             problem = (
-                f"{key}: {word} is read as {value}, in {place}, because YAML takes it for a number in base "
+                f"{key}: {word} is read as {number}, in {place}, because YAML takes it for a number in base "
                 f"{base}. Write the number in plain digits with no leading zero, or '{word}' for text."
             )
-            yield Misreading(key, word, value, place, problem)
+            yield Misreading(key, word, number, place, problem)
 
 
 def _repeated_keys(node: yaml.MappingNode, path: str, key: str) -> Iterator[Misreading]:
