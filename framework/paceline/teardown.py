@@ -1,6 +1,7 @@
 """The three ways in which a run ends: it finishes, is preempted, or fails."""
 
 import contextlib
+import copy
 import logging
 import os
 
@@ -8,12 +9,15 @@ from paceline.autotune.in_trial import failure_of
 from paceline.checkpoint.torch_state import save_weights
 from paceline.distributed.launch import tell_job_script
 from paceline.errors import PacelineError, Preempted
-from paceline.memory.oom import FailedStep
+from paceline.memory.remedies import FailedStep
+from paceline.recompute.review import estimate_optimizer_memory, is_estimable
 from paceline.records.folder import MODEL_FILE
 from paceline.records.summary import Baseline, Snapshot
 from paceline.report.writer import status_after
 from paceline.runtime import Runtime
+from paceline.settings import AUTO
 from paceline.sync.coordinator import Op
+from paceline.sync.footprint import sync_bytes_of
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +137,7 @@ class Teardown:
         if runtime.has_started:
             # The device may be broken too, and nothing here may hide the first error.
             with contextlib.suppress(Exception):
-                if diagnosis := runtime.memory.explain_if_oom(error, self._failed_step()):
+                if diagnosis := runtime.memory.explain_if_oom(error, self._failed_step):
                     error.add_note(diagnosis)
                 runtime.metrics.flush(wait=self._worker.size == 1)
             runtime.writer.publish(runtime.snapshot)
@@ -153,11 +157,36 @@ class Teardown:
         stepper = runtime.training.stepper if runtime.training else None
         examples = stepper.examples_in_failed_step if stepper else None
         retried_size = stepper.retry.last_size if stepper and stepper.retry else None
+        optimizers = list(dict.fromkeys(stepper.optimizers)) if stepper else []
+        estimates = [estimate_optimizer_memory(each, has_gradients=False) for each in optimizers]
+        temporary_bytes = max((each.temporary_bytes for each in estimates), default=0)
+        sync_bytes = self._sync_bytes(runtime.config.sync.offload)
         return FailedStep(
             examples or runtime.step.examples_now or runtime.sources.batch_size,
             retried_size or runtime.sizes.micro_batch_size,
-            runtime.config.precision,
             splits_batches=stepper is not None and stepper.has_run_a_step,
             makes_batches=runtime.sources.makes_batches,
-            budget_bytes=runtime.memory.budget_bytes,
+            searchable_keys=self._searchable_keys(),
+            temporary_bytes=temporary_bytes if all(map(is_estimable, optimizers)) else None,
+            can_fuse=all(
+                "fused" in each.defaults and not each.defaults.get("foreach") for each in optimizers
+            ),
+            optimizer_bytes=sum(each.state_bytes for each in estimates),
+            sync_bytes=sync_bytes,
+            offloadable_bytes=sync_bytes - self._sync_bytes(offload=True),
         )
+
+    def _sync_bytes(self, offload: bool) -> int:
+        runtime, rule = self._runtime, copy.copy(self._runtime.config.sync)
+        rule.offload = offload
+        if runtime.training is None:
+            return 0
+        return sync_bytes_of(rule, runtime.training.model, self._worker.size, self._worker.device.type)
+
+    def _searchable_keys(self) -> tuple[str, ...]:
+        data, memory = self._runtime.config.data, self._runtime.config.memory
+        has_bound = self._worker.device.type != "cpu" or memory.limit or memory.budget
+        if not (self._runtime.can_run_trials and has_bound) or data.micro_batch_size == AUTO:
+            return ()
+        is_open = data.batch_size != AUTO and data.micro_batch_size is None
+        return ("data.micro_batch_size", "data.batch_size") if is_open else ("data.micro_batch_size",)

@@ -170,8 +170,36 @@ def test_a_healthy_run_on_cpu_has_no_finding(cpu, tmp_path, plant):
     assert findings(tmp_path) == {}
 
 
-def test_kept_losses_are_a_leak_on_cpu(cpu, tmp_path):
-    cpu(train, 1, _keep_the_loss, 40)
+def _fill_a_cache_for_ten_steps(run, model, batch, loss, kept):
+    if run.steps < 10:
+        kept += [block(run, 0.25), loss]
+
+
+def _reuse_a_buffer(run, model, batch, loss, kept):
+    """As DistributedDataParallel does with the buckets that it rebuilds in its second step."""
+    if run.steps == 1:
+        kept.append(torch.empty(512, 256, device=run.device))
+    for buffer in kept:
+        torch.mul(model[0].weight.grad, 0.5, out=buffer)
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("platform", ["cpu", "sim"])
+@pytest.mark.parametrize("plant", [_fill_a_cache_for_ten_steps, _reuse_a_buffer])
+def test_a_rise_that_ends_is_no_leak(request, tmp_path, platform, plant):
+    request.getfixturevalue(platform)(train, 1, plant, 40)
+    assert findings(tmp_path) == {}
+
+
+def _sum_the_losses(run, model, batch, loss, kept):
+    if not kept:
+        kept.append(torch.zeros(()))
+    kept[0] += loss
+
+
+@pytest.mark.parametrize("plant", [_keep_the_loss, _sum_the_losses])
+def test_kept_losses_are_a_leak_on_cpu(cpu, tmp_path, plant):
+    cpu(train, 1, plant, 40)
     assert set(findings(tmp_path)) == {("leak", 0)}
 
 

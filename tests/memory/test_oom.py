@@ -43,7 +43,7 @@ def explanation(launcher, tmp_path, world=1, **options):
     return message
 
 
-def test_a_batch_that_is_too_large_on_one_rank_gets_a_micro_batch_that_fits(cuda, tmp_path):
+def test_a_batch_that_is_too_large_on_one_rank_is_reported_by_that_rank(cuda, tmp_path):
     # A real context and communicator can take more than 1 GiB of the limit.
     settings = {"rows": 8192, "memory": {"limit": "3GiB"}}
     message = explanation(cuda, tmp_path, 2, **settings)
@@ -52,14 +52,12 @@ def test_a_batch_that_is_too_large_on_one_rank_gets_a_micro_batch_that_fits(cuda
     )
     assert ("held: activations 2." if cuda.simulated else "activations") in message
     assert "parameters 128.0 MiB" in message
-    assert "would not help" not in message and "precision=bf16" in message
+    assert "would not help" not in message and "data.micro_batch_size" in message
     of_the_machine = () if cuda.simulated else ("nvml", "process_unknown", "other_process")
     assert [found for found in findings(tmp_path) if found[0] not in of_the_machine] == [("out_of_memory", 1)]
     report = toy.read(tmp_path, "memory.json")
     assert [record["rank"] for record in report["ranks"]] == [0, 1]
     assert (report["ranks"][1]["peak_phase"], report["ranks"][1]["peak_step"]) == ("forward", 3)
-    advised = int(re.search(r"data.micro_batch_size=(\d+)", message)[1])
-    cuda(exhaust, 2, run_dir="again", data={"micro_batch_size": advised}, values=False, **settings)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +69,8 @@ def test_a_batch_that_is_too_large_on_one_rank_gets_a_micro_batch_that_fits(cuda
             ["in the backward pass", "need 3.5 GiB at any batch size", "More GPUs would not help"],
         ),
         ({"layers": 8}, ["in the optimizer's step", "less state saves up to 1.0 GiB", "would not help"]),
-        ({"layers": 6, "fused": None}, ["in the optimizer's step", "fused=True saves"]),
-        ({"layers": 5, "sync": paceline.Diloco(check_finite=False)}, ["sync.offload=true frees about 6"]),
+        ({"layers": 6, "fused": None}, ["in the optimizer's step", "fused=True, which frees"]),
+        ({"layers": 5, "sync": paceline.Diloco(check_finite=False)}, ["offload=true, which frees about 6"]),
     ],
 )
 def test_a_model_that_is_too_large_is_told_from_a_batch_that_is(sim, tmp_path, options, phrases):
@@ -114,6 +112,8 @@ def _exhaust_an_own_loop(how):
             model(batch).sum().backward()
             optimizer.step()
             kept.append(block(run, 100 if how == "leak" else 0))
+            if how == "one rise" and run.steps in (2, 6):
+                kept.append(block(run, 1000))
             if how == "host":
                 torch.empty(2**50, dtype=torch.uint8)
         if how == "copy":
@@ -124,9 +124,10 @@ def _exhaust_an_own_loop(how):
 @pytest.mark.parametrize(
     ("how", "advice"),
     [
-        ("data set", "Try data.batch_size="),
+        ("data set", "data.batch_size"),
         ("loader", "Have your source make batches of"),
         ("leak", "has piled up between iterations"),
+        ("one rise", "Activations have"),
         ("host", "the host's RAM, and not the GPU's"),
         ("copy", "in evaluation"),
         ("between", "Work in smaller pieces here"),

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import re
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,14 +15,13 @@ import torch.distributed as dist
 from paceline._torch import import_dynamo
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
+from paceline.memory.kept import KeptTensors
 from paceline.memory.meter import AppliedSettings, Headroom, Meter, Usage
 from paceline.memory.tensor_meter import TensorMeter
 from paceline.memory.timeline import MIN_LEAK_BYTES, LeakDetector, Sample, describe_leak
 from paceline.settings import KiB, MiB, format_bytes
 
 CPU = torch.device("cpu")
-# Tensors that outlive their step by this many steps are taken to be kept for good.
-_LEAK_STEPS = 5
 # malloc's own growth stays below this.
 _MIN_RESIDENT_LEAK_BYTES = 64 * MiB
 _M_MMAP_THRESHOLD = -3
@@ -54,10 +52,8 @@ class CpuMeter(Meter):
         self._tensors = TensorMeter(CPU)
         # The most that tensors have taken, and their peak in a sync that no sample has covered yet.
         self._tensor_peak_bytes = self._unsampled_sync_bytes = 0
-        # What each of the last two early steps made, which shows what it left behind.
-        self._made: deque[TensorMeter] = deque(maxlen=2)
+        self._kept = KeptTensors(CPU, self.leaks)
         self._has_counted = self._step_has_sample = False
-        self._uncounted_steps = 0
 
     def before_binding(self) -> None:
         if CpuMeter._has_run:
@@ -88,9 +84,14 @@ class CpuMeter(Meter):
     def begin_early_step(self, existing: list[torch.Tensor]) -> None:
         self._tensors.include(existing)
         if self._has_counted:
-            self._made.append(TensorMeter(CPU))
+            self._kept.begin_early_step()
         self._has_counted = True
         self._start_counting()
+
+    def begin_later_step(self) -> None:
+        if self._kept.begin_later_step() and self._kept.current:
+            self.is_probing_for_leaks = True
+            self._kept.current.start()
 
     def end_step(self, step: int, logged_tensors: int, is_sampled: bool) -> Sample | None:
         if self._tensors.running:
@@ -98,7 +99,8 @@ class CpuMeter(Meter):
                 return self.sample()
             finally:
                 self._stop_counting()
-        self._uncounted_steps += 1
+        if self.is_probing_for_leaks:
+            self._stop_counting()
         if is_sampled and not self._step_has_sample:
             self._read()
         if is_sampled and self._resident:
@@ -177,8 +179,7 @@ class CpuMeter(Meter):
                 yield "not_applicable", f"memory.{key}={value} does not apply on CPU, and had no effect."
         if violation := self.limit_violation():
             yield "over_limit", violation
-        left_bytes = min(made.live_bytes for made in self._made) if len(self._made) == 2 else 0
-        has_lasted = self._uncounted_steps >= _LEAK_STEPS
+        left_bytes, has_lasted = self._kept.bytes_per_step(), self._kept.is_confirmed
         if has_lasted and left_bytes >= MIN_LEAK_BYTES:
             yield "leak", describe_leak("Tensors grow", left_bytes)
         elif rate := self.leaks.rate():
@@ -194,11 +195,12 @@ class CpuMeter(Meter):
             _return_freed_tensors(promptly=False)
 
     def _start_counting(self) -> None:
-        for meter in (self._tensors, *list(self._made)[-1:]):
+        for meter in filter(None, (self._tensors, self._kept.current)):
             meter.start()
 
     def _stop_counting(self) -> None:
-        for meter in (self._tensors, *self._made):
+        self.is_probing_for_leaks = False
+        for meter in filter(None, (self._tensors, self._kept.current)):
             meter.stop()
 
     def _read(self) -> Resident:

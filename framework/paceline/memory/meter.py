@@ -81,6 +81,7 @@ class Meter(ABC):
         self.settings, self.leaks = settings, leaks
         # The most that syncing has held on the device. The monitor keeps it up to date.
         self.sync_bytes = 0
+        self.is_probing_for_leaks = False
         # The ids by which NVML knows this process and all the ranks.
         self.pid: int | None = None
         self.rank_pids: list[int | None] | None = None
@@ -104,6 +105,9 @@ class Meter(ABC):
     @abstractmethod
     def begin_early_step(self, existing: list[Tensor]) -> None:
         """Begin one of the first steps, which are measured closely. `existing` are the known tensors."""
+
+    def begin_later_step(self) -> None:  # noqa: B027
+        """Begin a step that is not early. A device with counters has nothing to do."""
 
     @abstractmethod
     def end_step(self, step: int, logged_tensors: int, is_sampled: bool) -> Sample | None:

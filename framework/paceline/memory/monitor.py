@@ -17,8 +17,9 @@ from paceline.memory.config import MemoryConfig
 from paceline.memory.cpu import CpuMeter
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.meter import ErrorTrap, Headroom
-from paceline.memory.oom import FailedStep, explain_host_oom, explain_oom, find_oom, is_host_oom
+from paceline.memory.oom import explain_host_oom, explain_oom, find_oom, is_host_oom
 from paceline.memory.phases import BackwardHook, PhaseTracker
+from paceline.memory.remedies import Demand, FailedStep
 from paceline.memory.tensors import ModelTensors, owning, zero_sizes
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.records.summary import Reading
@@ -61,6 +62,9 @@ class MemoryMonitor:
         self._steps = self._optimizer_steps_to_see = 0
         self._is_bound = self._in_step = self._step_is_early = self._has_synced = False
         self._next_poll_s = 0.0
+        self._last_budgeted_step: int | None = None
+        # The parameters and the sync's state, as the first step began.
+        self._first_state_bytes = 0
         self._oom_message: str | None = None
         self._final_record: MemoryRecord | None = None
         with self._errors:
@@ -122,6 +126,10 @@ class MemoryMonitor:
         if self._step_is_early:
             with self._errors:
                 self._meter.begin_early_step([*self.existing_tensors(), *owning(batch)])
+        else:
+            self._meter.begin_later_step()
+        if self._steps == 1:
+            self._first_state_bytes = self.parameter_bytes + self._meter.sync_bytes
         if self._steps == 2:
             with self._errors:
                 self._phases.profile_modules(self._device)
@@ -130,6 +138,10 @@ class MemoryMonitor:
         """Note that the script has entered `run.forward()`, and so may call backward itself."""
         if not torch.compiler.is_compiling() and self._model is not None:
             self._phases.backwards.begin_own_forward()
+
+    def begin_budgeted_forward(self) -> None:
+        """Note that the budget sees a forward pass, and so may be held to account for this step."""
+        self._last_budgeted_step = self._steps
 
     def backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
         """Return the context for a backward pass that `run.step` or `run.backward` makes."""
@@ -232,13 +244,13 @@ class MemoryMonitor:
             warnings.append(("measurement", self._errors.message))
         return [Finding(kind, self._rank, message) for kind, message in warnings]
 
-    def explain_if_oom(self, error: BaseException, job: FailedStep) -> str | None:
+    def explain_if_oom(self, error: BaseException, read_step: Callable[[], FailedStep]) -> str | None:
         """If this rank ran out of memory, return why, and add that to the findings."""
         is_limit = isinstance(error, PacelineError) and self._meter.limit_violation() is not None
         cause = None if isinstance(error, PeerError) else find_oom(error) or (error if is_limit else None)
         if cause is not None and self._is_bound:
             with self._errors:
-                self._oom_message = self._explain(cause, job)
+                self._oom_message = self._explain(cause, read_step())
         return self._oom_message
 
     def close(self) -> None:
@@ -309,13 +321,21 @@ class MemoryMonitor:
         sync = {"sync": self._meter.sync_bytes}
         held, needed = (self._model.current() if self._model else sizes) | sync, sizes | sync
         headroom = replace(self.headroom(), leaked_bytes=self._meter.leaks.grown_bytes(sum(needed.values())))
-        return explain_oom(error, self._rank, site, headroom, held, needed, phases.modules, job)
+        # This errs high: gradients may have existed in forward, and the optimizer's state in either phase.
+        forward_bytes, backward_bytes = map(phases.timeline.peak_bytes_in, ("forward", "backward"))
+        pass_bytes = max(forward_bytes, backward_bytes - sizes["gradients"]) - self._first_state_bytes
+        is_under_budget = self._last_budgeted_step == self._steps
+        demand = Demand(needed, max(0, pass_bytes), self.budget_bytes, is_under_budget)
+        return explain_oom(error, self._rank, site, headroom, held, demand, phases.modules, job)
 
     def _describe_over_budget(self, peak_bytes: int, budget_bytes: int) -> str:
         timeline = self._phases.timeline
         where = f", in {timeline.peak_phase} at step {timeline.peak_step}" if timeline.peak_phase else ""
-        return (
-            f"Tensors reached {format_bytes(peak_bytes)}{where}, above the budget of "
-            f"{format_bytes(budget_bytes)}. It covers run.step and run.forward(), and only as far as "
-            "recomputing can. Raise it, or work in smaller batches there."
+        advice = (
+            "The budget never acted. Put the forward pass in `with run.forward():`, or use run.step."
+            if self._last_budgeted_step is None and self._steps
+            else "It covers run.step and run.forward(), and only as far as recomputing can. Raise it, or "
+            "work in smaller batches there."
         )
+        budget = format_bytes(budget_bytes)
+        return f"Tensors reached {format_bytes(peak_bytes)}{where}, above the budget of {budget}. {advice}"

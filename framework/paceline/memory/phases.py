@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from paceline._torch import has_compiled
 from paceline.memory.hooks import BackwardDetector, EvalDetector
 from paceline.memory.meter import ErrorTrap, Meter
-from paceline.memory.oom import OomSite, locate
+from paceline.memory.oom import locate
+from paceline.memory.remedies import OomSite
 from paceline.memory.tensors import ModuleProfiler
 from paceline.memory.timeline import MemoryTimeline
 from paceline.records.memory import ModuleMemory
@@ -162,7 +163,7 @@ class PhaseTracker:
     @contextmanager
     def _backward(self, roots: Any) -> Iterator[None]:
         self._finish_profile()
-        if self._step in (1, 2):
+        if self._step in (1, 2) or self._meter.is_probing_for_leaks:
             with self._errors:
                 self._meter.leaks.mark_graph(self._step, roots)
         if not self.evals.in_run_evaluate:

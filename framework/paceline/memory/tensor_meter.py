@@ -73,6 +73,11 @@ class TensorMeter:
         for storage in self._storages_of(list(tensors)):
             self._follow(storage)
 
+    def live_bytes_beside(self, others: Iterable["TensorMeter"]) -> int:
+        """Return `live_bytes` without the storages that `others` count too, such as a reused `out` buffer."""
+        shared = set().union(*(other._storages.copy() for other in others))
+        return sum(size for key, (_, size) in self._storages.copy().items() if key not in shared)
+
     def _count(self, op: object, args: object, kwargs: dict[str, Any], result: object) -> None:
         try:
             # torch.tensor() shows its new storage as an input, and compiled code shows its buffers as `out`.

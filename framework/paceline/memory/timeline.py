@@ -25,6 +25,8 @@ LEAK_ADVICE = (
 _TREND_SPANS, _MIN_TREND_SPANS = 16, 5
 # The optimizer's state and a loop's own variables have settled by this step.
 _FIRST_SETTLED_STEP = 2
+# Growth of which one step made this share is no leak.
+_ONE_RISE_SHARE = 0.75
 
 
 class Sample(NamedTuple):
@@ -61,6 +63,11 @@ class MemoryTimeline:
         self._peak = _highest(self._peak, sample)
         if phase and (is_peak or not only_if_peak):
             self._spans.add(step, phase, sample)
+
+    def peak_bytes_in(self, phase: str) -> int:
+        """Return the most that tensors have been seen to take in a phase."""
+        samples = [sample for (_, each), sample in self._spans.values.items() if each == phase]
+        return max((sample.allocated_bytes or 0 for sample in samples), default=0)
 
     def readings(self) -> list[Reading]:
         readings = [Reading(step, phase, *sample) for (step, phase), sample in self._spans.values.items()]
@@ -114,12 +121,15 @@ class LeakDetector:
         self._first_bytes: int | None = None
         # The very last reading may be of a step that failed, and still holds its activations.
         self._last_bytes: deque[int] = deque([0], maxlen=2)
+        self._largest_rise_bytes = 0
         self._graphs: dict[int, weakref.ref[_GraphMarker]] = {}
 
     def add(self, step: int, held_bytes: int, blocks: int | None = None) -> None:
         """Note what is held at the end of a step, and in how many allocations."""
         self._first_bytes = self._first_bytes or held_bytes
+        before_bytes = max(min(self._last_bytes), self._first_bytes)
         self._last_bytes.append(held_bytes)
+        self._largest_rise_bytes = max(self._largest_rise_bytes, min(self._last_bytes) - before_bytes)
         if step < _FIRST_SETTLED_STEP:
             return
         floor_bytes, start = self._floor or (held_bytes, step)
@@ -149,8 +159,9 @@ class LeakDetector:
         return len(self._graphs) > 1 and all(marker() for marker in self._graphs.values())
 
     def grown_bytes(self, state_bytes: int) -> int:
-        """Return what has piled up since the first step, beside the training state."""
-        return max(0, min(self._last_bytes) - max(self._first_bytes or 0, state_bytes))
+        """Return what has piled up beside the training state since the first step. One rise is no pile."""
+        grown_bytes = max(0, min(self._last_bytes) - max(self._first_bytes or 0, state_bytes))
+        return grown_bytes if self._largest_rise_bytes < _ONE_RISE_SHARE * grown_bytes else 0
 
     def rate(self, min_growth_bytes: int = 0) -> float:
         """Return the leak in bytes per step, or 0. Growth in bytes alone must also reach the argument."""

@@ -185,6 +185,7 @@ class Budget:
     @disable_dynamo
     def _record(self, site: str, recording: contextlib.ExitStack) -> PlanExecutor | None:
         """Start recording in the open pass or in a new one. Return its executor, or None."""
+        self._memory.begin_budgeted_forward()
         if self._is_idle or not torch.is_grad_enabled():
             return None
         self._end_pass_if_done()

@@ -131,16 +131,21 @@ class OptimizerMemory(NamedTuple):
     temporary_bytes: int = 0
 
 
-def estimate_optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
+def is_estimable(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def estimate_optimizer_memory(optimizer: Optimizer, has_gradients: bool = True) -> OptimizerMemory:
     """Estimate an optimizer's memory before its first step, by stepping a clone on meta tensors.
 
     Only torch's own optimizers are estimated, and others give zeros: their clone could share state with them.
+    Unless the model `has_gradients`, every parameter that requires one is taken to get one.
     """
     kind = type(optimizer)
-    if not kind.__module__.startswith("torch.optim."):
+    if not is_estimable(optimizer):
         return OptimizerMemory()
     clone = object.__new__(kind)
-    groups = [_meta_group(group) for group in optimizer.param_groups]
+    groups = [_meta_group(group, has_gradients) for group in optimizer.param_groups]
     vars(clone).update(vars(optimizer), state=defaultdict(dict), param_groups=groups)
     meter = TensorMeter(torch.device("meta"))
     meter.start()
@@ -155,9 +160,9 @@ def estimate_optimizer_memory(optimizer: Optimizer) -> OptimizerMemory:
     return OptimizerMemory(meter.live_bytes, 0 if is_fused else meter.peak_bytes - meter.live_bytes)
 
 
-def _meta_group(group: dict[str, Any]) -> dict[str, Any]:
+def _meta_group(group: dict[str, Any], has_gradients: bool) -> dict[str, Any]:
     """Copy a parameter group, with meta tensors in place of the parameters that have gradients."""
-    trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+    trained = [p for p in group["params"] if (p.grad is not None if has_gradients else p.requires_grad)]
     clones = [torch.empty_like(parameter, device="meta") for parameter in trained]
     for clone in clones:
         clone.grad = torch.empty_like(clone)
