@@ -161,8 +161,8 @@ def test_what_ended_the_run_comes_last(tmp_path, capsys):
     assert "Only 2 of the 4 ranks saved figures. Totals leave out the others." in lines
     assert lines[-3:] == [
         "Warning (leak, rank 1): It grows.",
-        "Out of memory (rank 1): Halve data.batch_size.",
         "Error: Rank 1: OutOfMemoryError: CUDA out of memory.",
+        "Out of memory (rank 1): Halve data.batch_size.",
     ]
 
 

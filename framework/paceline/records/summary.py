@@ -13,6 +13,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 PHASES = ("setup", "forward", "backward", "optimizer", "sync", "evaluation")
+MAX_METRICS = 5000
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,14 @@ class RankTimeline:
 
 
 @dataclass(frozen=True)
+class OmittedMetrics:
+    """The logged names that have no curve: how many, and the first few."""
+
+    count: int = 0
+    names: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class History:
     """The contents of history.json."""
 
@@ -80,6 +89,7 @@ class History:
     latest: dict[str, float] = field(default_factory=dict)
     # Pairs of seconds of training and samples per second, over all ranks.
     throughput: list[tuple[float, float]] = field(default_factory=list)
+    omitted_metrics: OmittedMetrics = OmittedMetrics()
 
 
 class Downsampler(Generic[K, V]):
@@ -130,9 +140,9 @@ class Curve:
     latest: float
 
 
-def curve_downsampler() -> Downsampler[None, tuple[int, float, int]]:
+def curve_downsampler(spans: int = 128) -> Downsampler[None, tuple[int, float, int]]:
     """Return an empty downsampler whose spans each hold a sum of steps, a sum of values, and a count."""
-    return Downsampler(128, lambda one, other: (one[0] + other[0], one[1] + other[1], one[2] + other[2]))
+    return Downsampler(spans, lambda one, other: (one[0] + other[0], one[1] + other[1], one[2] + other[2]))
 
 
 @dataclass(frozen=True)
@@ -147,6 +157,7 @@ class Snapshot:
     findings: list[Finding] = field(default_factory=list)
     timeline: list[Reading] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
+    omitted_metrics: OmittedMetrics = OmittedMetrics()
     pace: Pace = field(default_factory=Pace)
     steps: int = 0
     syncs: int = 0

@@ -6,6 +6,7 @@ The findings that need several ranks, or the baseline, are made here too.
 import bisect
 import itertools
 import statistics
+from collections.abc import Container
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from paceline.records.schema import read_record
 from paceline.records.summary import (
     Curve,
     History,
+    OmittedMetrics,
     RankTimeline,
     Seconds,
     Snapshot,
@@ -44,9 +46,11 @@ class RunRecord:
     def write(self) -> None:
         """Write the three files. The summary comes last, since it marks the run as ended."""
         self.memory.write(self.dir)
+        timelines = [*map(vars, self.history.timelines)]
         write_json(
             self.dir / HISTORY_FILE,
-            vars(self.history) | {"timelines": [*map(vars, self.history.timelines)]},
+            vars(self.history)
+            | {"timelines": timelines, "omitted_metrics": vars(self.history.omitted_metrics)},
             compact=True,
         )
         write_json(self.dir / SUMMARY_FILE, asdict(self.summary))
@@ -93,6 +97,7 @@ def assemble(run_dir: Path, snapshots: list[Snapshot], status: str, error: str |
         {name: _mean_curve(own) for name, own in curves.items()},
         {name: sum(curve.latest / len(own) for curve in own) for name, own in curves.items()},
         _throughput([snapshot.pace.progress for snapshot in snapshots]),
+        _omitted([snapshot.omitted_metrics for snapshot in snapshots], curves),
     )
     memory = MemoryReport.of(first.device, parameter_bytes, baseline, records, findings)
     return RunRecord(run_dir, _summary(snapshots, status, error), memory, history)
@@ -123,6 +128,13 @@ def _summary(snapshots: list[Snapshot], status: str, error: str | None) -> Summa
         best_step=first.best_step,
         error=error,
     )
+
+
+def _omitted(by_rank: list[OmittedMetrics], shown: Container[str]) -> OmittedMetrics:
+    """Join what the ranks left out. Past the names that they list, the count is the least that it can be."""
+    names = list(dict.fromkeys(name for each in by_rank for name in each.names if name not in shown))
+    unlisted = max(each.count - len(each.names) for each in by_rank)
+    return OmittedMetrics(len(names) + unlisted, names[: max(len(each.names) for each in by_rank)])
 
 
 def _rate(samples: int, seconds: float) -> float | None:

@@ -34,7 +34,7 @@ def _as_written(value: Value) -> str:
 
 # Each section's title, how its values are shown, and whether a relative change means anything.
 _STYLES: dict[str, tuple[str, Callable[[Any], str], bool]] = {
-    "run": ("Run", lambda value: f"{value:,}" if isinstance(value, int) else _as_written(value), False),
+    "run": ("Run", lambda value: f"{value:,}" if isinstance(value, int) else wording.printable(value), False),
     "speed": ("Speed", wording.number, True),
     "time_share": ("Share of time", "{:.1%}".format, False),
     "memory": ("Fullest rank, MiB", wording.mib, True),
@@ -64,7 +64,9 @@ class Comparison:
         # The folders head the columns already.
         differing = {k: each for k, each in settings.items() if len(set(each)) > 1 and k != "run_dir"}
         for run in runs:
-            notes += [f"{run.dir}: {caveat}" for caveat in wording.caveats(run)]
+            notes += [
+                f"{run.dir}: {caveat}" for caveat in (*wording.caveats(run), *wording.metric_notes(run))
+            ]
             notes += [f"{run.dir}: {n.heading}: {n.message}" for n in wording.notices(run) if n.is_fatal]
         sections = {
             "run": _gather([_outcome(run) for run in runs]),

@@ -130,7 +130,8 @@ def _page(run: RunRecord) -> str:
         speeds=_speeds(run.summary),
         curves=_curves(run, [name for name in drawn if not tables.is_sync_metric(name)]),
         sync_curves=_curves(run, [name for name in drawn if tables.is_sync_metric(name)]),
-        undrawn=len(names) - len(drawn),
+        undrawn=tables.metric_table(run, names[_MAX_CURVES:]),
+        metric_notes=list(wording.metric_notes(run)),
     )
 
 

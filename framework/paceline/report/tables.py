@@ -1,5 +1,6 @@
 """Builds the report's tables as plain text, for the terminal, Markdown and HTML to lay out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from paceline.records.memory import ITEMS, Choice, MemoryRecord, MemoryReport
@@ -117,13 +118,11 @@ def module_table(report: MemoryReport) -> Table | None:
     return Table([f"module on rank {record.rank}", "type", "activations, MiB"], rows, text_columns=2)
 
 
-def metric_table(run: RunRecord) -> Table | None:
-    """List the latest value of each of the user's own metrics."""
-    rows = [
-        TableRow([short_name(name), number(value)])
-        for name, value in run.history.latest.items()
-        if not is_sync_metric(name)
-    ]
+def metric_table(run: RunRecord, names: Iterable[str] | None = None) -> Table | None:
+    """List the latest value of these metrics, or else of each of the user's own."""
+    latest = run.history.latest
+    names = [name for name in latest if not is_sync_metric(name)] if names is None else names
+    rows = [TableRow([short_name(name), number(latest.get(name))]) for name in names]
     return Table(["metric", "latest"], rows) if rows else None
 
 

@@ -23,7 +23,7 @@ _FIGURES = (*tables.TOTALS.values(), *tables.SETTINGS.values(), "process_source"
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
-def print_report(run: RunRecord) -> None:
+def print_report(run: RunRecord, with_metrics: bool = True) -> None:
     """Print the report on stdout. A closed pipe raises BrokenPipeError."""
     console = _ReportConsole()
     console.say(f"Run {wording.printable(str(run.dir))}\n{wording.headline(run.summary)}", "bold")
@@ -40,8 +40,16 @@ def print_report(run: RunRecord) -> None:
             console.say(peak)
     for note in wording.memory_notes(run):
         console.print(Text(note, "dim"))
-    # What ended the run comes last, where it is still on the screen.
-    for notice in sorted(wording.notices(run), key=lambda notice: notice.is_fatal):
+    if with_metrics:
+        if metrics := tables.metric_table(run):
+            console.print()
+            console.show(metrics)
+        for note in wording.metric_notes(run):
+            console.say(note, "dim")
+    # What ended the run comes last, where it is still on the screen, and its fixes last of all.
+    for notice in sorted(
+        wording.notices(run), key=lambda each: (each.is_fatal, each.kind == "out_of_memory")
+    ):
         line = f"{notice.heading}: {notice.message}"
         console.say(f"\n{line}" if notice.is_fatal else line, "bold red" if notice.is_fatal else "yellow")
 
@@ -89,7 +97,10 @@ class _ReportConsole(Console):
 
 
 def report_json(run: RunRecord) -> str:
-    return json_text(asdict(run.memory) | {"summary": asdict(run.summary), "metrics": run.history.latest})
+    added: dict[str, object] = {"summary": asdict(run.summary), "metrics": run.history.latest}
+    if run.history.omitted_metrics.count:
+        added["omitted_metrics"] = asdict(run.history.omitted_metrics)
+    return json_text(asdict(run.memory) | added)
 
 
 def report_csv(run: RunRecord) -> str:
@@ -103,7 +114,8 @@ def report_csv(run: RunRecord) -> str:
         kinds = dict.fromkeys(each.kind for each in run.memory.warnings if each.rank in (None, record.rank))
         rows.append([record.rank, *_figures(record), " ".join(kinds), run.summary.status, run.summary.error])
     if not run.memory.ranks:
-        rows.append([*[None] * (len(header) - 2), run.summary.status, run.summary.error])
+        kinds = dict.fromkeys(each.kind for each in run.memory.warnings)
+        rows.append([*[None] * (len(header) - 3), " ".join(kinds), run.summary.status, run.summary.error])
     return csv_text(rows)
 
 
@@ -129,8 +141,7 @@ def report_markdown(run: RunRecord) -> str:
     lines = [wording.headline(run.summary) + ".", *wording.speed_lines(run.summary), *wording.caveats(run)]
     blocks = [f"# Run {markdown_text(str(run.dir))}", markdown_text(" ".join(lines))]
     if notices := wording.notices(run):
-        bullets = (f"- **{markdown_text(each.heading)}:** {markdown_text(each.message)}" for each in notices)
-        blocks += ["## Findings", "\n".join(bullets)]
+        blocks += ["## Findings", "\n".join(map(_markdown_bullet, notices))]
     if fullest := tables.most_tensors(run.memory):
         made = (make(run.memory) for make in (tables.item_table, tables.module_table, tables.rank_table))
         blocks += ["## Memory", markdown_text(f"{wording.memory_caption(run)} {wording.peak(fullest) or ''}")]
@@ -139,7 +150,15 @@ def report_markdown(run: RunRecord) -> str:
         blocks.append(markdown_text(" ".join(wording.memory_notes(run))))
     if metrics := tables.metric_table(run):
         blocks += ["## Metrics", markdown_table(metrics)]
+    blocks += map(markdown_text, wording.metric_notes(run))
     return "\n\n".join(blocks) + "\n"
+
+
+def _markdown_bullet(notice: wording.Notice) -> str:
+    """Make a list item of a notice, in which the message's own list stays a list."""
+    return f"- **{markdown_text(notice.heading)}:** " + "\n  - ".join(
+        map(markdown_text, notice.message.split("\n- "))
+    )
 
 
 def markdown_table(table: Table) -> str:

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 
 from paceline.records.memory import MemoryRecord
-from paceline.records.summary import Summary
+from paceline.records.summary import MAX_METRICS, Summary
 from paceline.report.assembly import RunRecord
 from paceline.settings import MiB, format_bytes
 
 UNKNOWN = "-"
 _MAX_NAME_LETTERS = 120
-_MAX_SIMILAR_FINDINGS = 2
+# Of findings that differ only in their figures, two are shown if more ranks have them, or if they are many.
+_MAX_SIMILAR_FINDINGS, _MANY_FINDINGS = 2, 8
 
 _SOURCES = {
     "nvml": "Process memory is NVML's figure, as in nvidia-smi.",
@@ -63,7 +64,7 @@ def notices(run: RunRecord) -> list[Notice]:
     for (kind, _), messages in alike.items():
         said = list(messages.items())
         rest = {rank for _, ranks in said[_MAX_SIMILAR_FINDINGS:] for rank in ranks}
-        if len(rest) > 1:
+        if len(rest) > 1 or len(said) > _MANY_FINDINGS:
             said[_MAX_SIMILAR_FINDINGS:] = [("The same, with other figures. --format json gives each.", rest)]
         found += [Notice(kind, sorted(ranks), message, kind == "out_of_memory") for message, ranks in said]
     if run.summary.error:
@@ -126,6 +127,18 @@ def memory_notes(run: RunRecord) -> Iterator[str]:
         yield "The baseline is the same script on one device. Overheads are above it."
     elif sources and not any(finding.kind == "baseline" for finding in run.memory.warnings):
         yield "No baseline was measured. Set memory.baseline=true to compare with one device."
+
+
+def metric_notes(run: RunRecord) -> Iterator[str]:
+    """Yield what the report leaves out of the logged metrics."""
+    omitted = run.history.omitted_metrics
+    if omitted.count:
+        more = omitted.count - len(omitted.names)
+        names = ", ".join(map(short_name, omitted.names)) + (f" and {more:,} more" if more > 0 else "")
+        yield (
+            f"Only metrics.jsonl has {names}. A report leaves out a metric that was never a finite number, "
+            f"and any after the first {MAX_METRICS:,} names."
+        )
 
 
 def peak(record: MemoryRecord) -> str | None:

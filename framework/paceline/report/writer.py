@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,9 @@ class RunWriter:
         return self.dir / LIVE_FOLDER / f"rank{self._rank}.json"
 
     def _present(self, record: RunRecord, aloud: bool) -> None:
-        for show in (write_html, print_report) if aloud else (write_html,):
+        # The progress bar has shown the metrics, and hundreds of them would push the rest off the screen.
+        shows: list[Callable[[RunRecord], object]] = [write_html, partial(print_report, with_metrics=False)]
+        for show in shows if aloud else shows[:1]:
             try:
                 show(record)
             except Exception as error:

@@ -1,5 +1,6 @@
 """Recording logged values without waiting for the device or for other ranks."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.records.metrics import Row
-from paceline.records.summary import Curve, Downsampler, curve_downsampler
+from paceline.records.summary import MAX_METRICS, Curve, Downsampler, OmittedMetrics, curve_downsampler
 from paceline.state import State
 
 _FLUSH_S = 0.25
 _MOST_WAITING = 512
-_MOST_CURVES = 64
+# Later names get coarser curves, which bounds a snapshot. Pairs of a count of names and their spans.
+_SPANS = ((128, 128), (1000, 16), (MAX_METRICS, 1))
+_MOST_OMITTED_NAMES = 20
 
 
 class Metrics:
@@ -34,6 +37,7 @@ class Metrics:
         self._in_flight: deque[_PendingRows] = deque()
         self._curves: dict[str, Downsampler[None, tuple[int, float, int]]] = {}
         self._last_numbers: dict[str, float] = {}
+        self._omitted: dict[str, None] = {}
 
     def count_on_device(self) -> int:
         return len(self._on_device)
@@ -46,19 +50,28 @@ class Metrics:
             for name, spans in self._curves.items()
         }
 
+    def omitted(self) -> OmittedMetrics:
+        return OmittedMetrics(len(self._omitted), list(itertools.islice(self._omitted, _MOST_OMITTED_NAMES)))
+
     def state_dict(self) -> dict[str, Any]:
         self.flush(wait=True)
         curves = {
             name: (np.array(curve.sums, np.float64), curve.latest) for name, curve in self.curves().items()
         }
-        return {"curves": curves, "elapsed_s": time.monotonic() - self._started}
+        omitted = {"omitted": self.omitted().names} if self._omitted else {}
+        return {"curves": curves, "elapsed_s": time.monotonic() - self._started, **omitted}
 
     def load_state_dict(self, state: State) -> None:
         self._started = time.monotonic() - state["elapsed_s"]
+        self._omitted |= dict.fromkeys(state.get("omitted", ()))
+        # The saved names come first, so that each gets the spans that it had.
+        newer = {name: spans for name, spans in self._curves.items() if name not in state["curves"]}
+        self._curves = {}
         for name, (sums, self._last_numbers[name]) in state["curves"].items():
-            self._curves[name] = curve_downsampler()
+            self._start_curve(name)
             for start, steps, total, count in sums.tolist():
                 self._curves[name].add(int(start), None, (int(steps), total, int(count)))
+        self._curves |= newer
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if self.is_muted:
@@ -85,12 +98,21 @@ class Metrics:
     def _add_to_curves(self, row: Row) -> None:
         for name, value in row.values.items():
             # The bound keeps sums finite, and leaves out NaN.
-            if isinstance(value, int | float) and abs(value) < 1e200:
-                if name not in self._curves and len(self._curves) < _MOST_CURVES:
-                    self._curves[name] = curve_downsampler()
-                if name in self._curves:
-                    self._curves[name].add(row.step, None, (row.step, float(value), 1))
-                    self._last_numbers[name] = float(value)
+            is_number = isinstance(value, int | float) and abs(value) < 1e200
+            if is_number and name not in self._curves and len(self._curves) < MAX_METRICS:
+                self._start_curve(name)
+            if name not in self._curves:
+                if value is not None:
+                    self._omitted[name] = None
+            elif is_number:
+                self._curves[name].add(row.step, None, (row.step, float(value), 1))
+                self._last_numbers[name] = float(value)
+
+    def _start_curve(self, name: str) -> None:
+        self._omitted.pop(name, None)
+        self._curves[name] = curve_downsampler(
+            next(spans for most, spans in _SPANS if len(self._curves) < most)
+        )
 
 
 class _PendingRows:
