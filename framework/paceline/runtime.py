@@ -200,6 +200,10 @@ class Runtime:
         else:
             self.writer.publish(self.snapshot, now=self.clock.steps in _STEPS_TO_PUBLISH)
 
+    @property
+    def can_run_trials(self) -> bool:
+        return self._origin.command is not None and self.trial is None
+
     def snapshot(self) -> Snapshot:
         """Return all that the report shows of this rank, as it is now."""
         memory, sync = self.memory, self.sync
@@ -216,6 +220,7 @@ class Runtime:
             findings=self.worker.findings.all() + self._findings + memory.findings(),
             timeline=memory.timeline(),
             curves=self.metrics.curves(),
+            omitted_metrics=self.metrics.omitted(),
             pace=self.step.throughput.pace(),
             steps=self.clock.steps,
             syncs=sync.counters.syncs,
