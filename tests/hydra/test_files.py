@@ -123,6 +123,7 @@ def test_a_file_that_is_doubtful_keeps_its_values_and_gets_one_finding(cpu):
         HEAD + "ratios: [1, 16:9]": ("ratios", [1, 969], "value", "base 60"),
         HEAD + "labels: {no: 0}": ("labels.false", 0, "value", "The key no is read as False"),
         HEAD + "names: {1: a, 1: b}": ("names.1", "b", "value", "names.1 is a duplicate key"),
+        HEAD + "sync: {name: slow_link}": ("sync.compress", "none", "order", "write sync=slow_link"),
         HEAD + "precison: bf16": ("precision", "fp32", "key", "Did you mean precision?"),
         "defaults: [base, _self_]\nepoch: 9": ("epochs", 4, "key", "Did you mean epochs?"),
         "defaults: [base, _self_]\nmodel: {widht: 9}": ("model.width", 8, "key", "Did you mean model.width?"),

@@ -30,6 +30,7 @@ from paceline.hydra.sweep import Sweep, base_command, job_command
 from paceline.run import Run
 from paceline.runtime import Origin
 from paceline.settings import AUTO
+from paceline.sync.rules import SyncRule, rules_by_name
 
 Task = Callable[[Run, Any], Any]
 
@@ -129,6 +130,7 @@ def _config_of(cfg: DictConfig) -> Config:
 def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: list[ConfigWarning]) -> Any:
     config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
     warnings = [*of_files, *(ConfigWarning("config_key", message) for message in check_own_keys(written))]
+    warnings += _lost_defaults(config.sync)
     run = Run(config)
     run._origin = Origin(written, _command_of_this_job(command))
     _write_back_parsed_values(cfg, config)
@@ -141,6 +143,24 @@ def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: l
             return task(run, cfg)
         except MissingMandatoryValue as error:
             raise explain(error) from error
+
+
+def _lost_defaults(rule: SyncRule) -> list[ConfigWarning]:
+    """Warn if `sync.name` has chosen a rule, which then has the defaults of the one that `sync=` chose."""
+    chosen = rules_by_name().get(HydraConfig.get().runtime.choices.get("sync", ""))
+    if chosen is None or chosen is type(rule):
+        return []
+    theirs, own = ({each.name: each.default for each in fields(kind)} for kind in (chosen, rule))
+    lost = [
+        f"sync.{key}={value}"
+        for key, value in theirs.items()
+        if getattr(rule, key, None) == value != own.get(key, value)
+    ]
+    message = (
+        f"sync.name={rule.name} has kept {' and '.join(lost)} from sync={chosen.name}. For the rule's own "
+        f"defaults, write sync={rule.name}, or `override sync: {rule.name}` in the defaults list."
+    )
+    return [ConfigWarning("config_order", message)] if lost else []
 
 
 def _write_back_parsed_values(cfg: DictConfig, config: Config) -> None:
