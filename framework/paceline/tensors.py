@@ -25,7 +25,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     """Return a real view of each local element once, which is 1-D unless the tensor has gaps."""
     tensor = local_tensor(tensor)
     if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.is_contiguous():
         return tensor if tensor.stride() == (1,) else tensor.view(-1)
     axes = [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if stride]

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from paceline._torch import version_of
+from paceline._torch import sum_norm_each, version_of
+from paceline.distributed.agreement import digest
 from paceline.sync.finite import Download
 from paceline.tensors import bytes_of, in_memory_order
 
@@ -35,6 +36,33 @@ def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tupl
     return [tuple(next(values) for _ in row) for row in rows]
 
 
+class Fingerprint:
+    """One sum for each tensor, which a GPU takes in a few launches and sends to the host with no wait.
+
+    Unlike GPUs may round their sums differently, so confirm a difference with portable `checksums`.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for view in map(in_memory_order, tensors):
+            by_dtype.setdefault(view.dtype, []).append(view)
+        self._sums = [Download(torch.stack(_sums_of(views))) for views in by_dtype.values()]
+
+    def has_arrived(self) -> bool:
+        return all(each.has_arrived() for each in self._sums)
+
+    def digest(self) -> bytes:
+        return digest([bytes(bytes_of(each.wait())) for each in self._sums])
+
+
+def _sums_of(views: list[Tensor]) -> list[Tensor]:
+    dtype = views[0].dtype
+    if views[0].is_cuda and dtype.itemsize > 1:
+        return sum_norm_each(views, torch.promote_types(dtype, torch.float32))
+    bits = INTEGERS[dtype.itemsize]
+    return [view.view(bits).sum(dtype=bits) for view in views]
+
+
 class FrozenChecksums:
     """Notices that a frozen parameter has changed, as an EMA copy does, without reading it at every sync.
 
@@ -50,7 +78,7 @@ class FrozenChecksums:
         """Watch these tensors from now on. One with no checksum yet counts as changed."""
         self._tensors = tensors
         self._counted = [tensor for tensor in tensors.values() if not tensor.is_inference()]
-        self._pieces = [_sample_of(tensor) for tensor in tensors.values()]
+        self._pieces = [sample_of(tensor) for tensor in tensors.values()]
         self._host_pieces = [bytes_of(piece) for piece in self._pieces if piece.is_cpu]
         self._versions: list[int] | None = None
         self._sample = b""
@@ -94,7 +122,7 @@ class FrozenChecksums:
         return dict(zip(self._tensors, checksums(self._tensors.values()), strict=True))
 
 
-def _sample_of(tensor: Tensor) -> Tensor:
+def sample_of(tensor: Tensor) -> Tensor:
     """Return a few elements from the middle as bytes, since an embedding's first row may never change."""
     view = in_memory_order(tensor)
     while view.dim() > 1:

@@ -8,6 +8,7 @@ from paceline.distributed.agreement import require_same
 from paceline.distributed.group import Group
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
+from paceline.sync.buffer_check import BufferCheck, Suspect
 from paceline.sync.clock import Clock, Period
 from paceline.sync.compression.compressor import Compressor
 from paceline.sync.coordinator import CheckIn, Coordinator, Joiner, Op
@@ -60,6 +61,7 @@ class ReplicaStatus(NamedTuple):
     digest: bytes
     changes: Changes
     has_fault: bool
+    suspects: list[Suspect]
 
 
 @dataclass(kw_only=True)
@@ -80,6 +82,7 @@ class SyncContext:
     lender: StagingLender
     finite_check: FiniteCheck
     gradient_check: GradientCheck
+    buffer_check: BufferCheck
     metrics: SyncMetrics
     memory: SyncPhase
 
@@ -95,7 +98,8 @@ class SyncContext:
         is_first_sync = op in _SYNCS and clock.in_epoch and clock.global_step <= self.period.steps
         is_thorough |= is_first_sync or op not in (*_SYNCS, Op.IDLE)
         changes = replica.local_changes(is_thorough, may_wait=not clock.in_epoch)
-        own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault())
+        suspects = self.buffer_check.suspects(may_wait=not clock.in_epoch)
+        own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault(), suspects)
         check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
         if check_in.op in (Op.GRADIENTS, Op.SAVE):
             return check_in
@@ -103,12 +107,16 @@ class SyncContext:
         statuses = list(map(ReplicaStatus._make, check_in.values))
         if any(status.has_fault for status in statuses):
             self.require_finite()
+        self.buffer_check.compare(each for status in statuses for each in status.suspects)
         if any(status.digest != replica.digest for status in statuses):
-            fix = "Whatever changes the model after run.attach must run on every rank."
-            require_same(self.group.all_gather(replica.describe()), "models", fix)
+            self.require_same_models()
         replica.apply_changes(status.changes for status in statuses)
         self.counters.owes_buffers |= any(status.changes[1] for status in statuses)
         return check_in
+
+    def require_same_models(self) -> None:
+        fix = "Whatever changes the model after run.attach must run on every rank."
+        require_same(self.group.all_gather(self.replica.describe()), "models", fix)
 
     def has_fault(self, wait: bool = False) -> bool:
         """Say whether a check that was queued on this rank's GPU has found NaN or infinity."""

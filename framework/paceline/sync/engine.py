@@ -16,7 +16,9 @@ from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
+from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.clock import Clock, Period
+from paceline.sync.compatibility import check_compatible
 from paceline.sync.compression.compressor import open_compressor
 from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
@@ -24,9 +26,10 @@ from paceline.sync.executor import open_executor, transferring
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.replica import Replica, describe
-from paceline.sync.rules import SyncRule, check_shares
+from paceline.sync.resharding import load_mean
+from paceline.sync.rules import NoSync, SyncRule, check_shares
 from paceline.sync.strategies import Strategies, choose_strategies
-from paceline.sync.strategies.base import NoSyncStrategy, SavedReplicas, Strategy
+from paceline.sync.strategies.base import SavedReplicas, Strategy
 from paceline.sync.strategies.gradient import GradientStrategy
 from paceline.sync.transports import open_transport
 from paceline.sync.weights import WeightSync
@@ -58,6 +61,7 @@ class SyncEngine:
         check_shares(rule, group.size)
         self._rule, self._group, self._clock, self._coordinator = rule, group, clock, coordinator
         self._memory = memory
+        self._has_peers = group.size > 1 and not isinstance(rule, NoSync)
         self.period, self.counters = Period(rule, group), SyncCounters()
         self.metrics = SyncMetrics(group.device, log_values)
         self.transport = open_transport(rule.transport, group)
@@ -79,7 +83,9 @@ class SyncEngine:
         `schedulers` are the gradient scaler and the learning-rate schedulers.
         """
         group, rule = self._group, self._rule
-        self.replica = replica = Replica(model, optimizers, group.device)
+        check_compatible(model, optimizers, rule, group)
+        findings = group.worker.findings
+        self.replica = replica = Replica(model, optimizers, group.device, rule.local_buffers, findings)
         trainable = {f"{name}.requires_grad": p.requires_grad for name, p in replica.parameters.items()}
         caches = {name: describe(tensor) for name, tensor in replica.caches.items()}
         counts = {
@@ -107,6 +113,7 @@ class SyncEngine:
             lender=lender,
             finite_check=finite_check,
             gradient_check=GradientCheck(finite_check, group.rank, group.device),
+            buffer_check=BufferCheck(replica, findings, is_on=self._has_peers),
             metrics=self.metrics,
             memory=self._memory,
         )
@@ -129,8 +136,11 @@ class SyncEngine:
 
     def begin_epoch(self) -> None:
         self.replica.refresh()
+        if self._has_peers:
+            self._share_added()
         for strategy in self._strategies.each():
             strategy.begin_epoch()
+        self._context.buffer_check.before_step()
         self.counters.holds_consensus = False
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
@@ -147,6 +157,7 @@ class SyncEngine:
             strategy.end_step()
         if finished:
             self._context.lender.end_step(trained)
+            self._context.buffer_check.end_step()
 
     def advance(self) -> bool:
         """Move on after a finished step, and return whether all ranks are now due to `sync`."""
@@ -163,13 +174,16 @@ class SyncEngine:
         else:
             # A periodic sync belongs to the step that it follows.
             self._strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
+            self._context.buffer_check.before_step()
 
     def sync_now(self) -> None:
         self._active.sync_now()
+        self._context.buffer_check.before_step()
 
     def end_epoch(self) -> None:
         for strategy in self._strategies.each():
             strategy.end_epoch()
+        self.replica.forget_added()
 
     def finish(self) -> None:
         """Leave every rank with the consensus model."""
@@ -187,7 +201,7 @@ class SyncEngine:
         a model that has left the device, is the script's own affair.
         """
         context, replica, size = self._context, self.replica, self._group.size
-        if size == 1 or isinstance(self._active, NoSyncStrategy):
+        if not self._has_peers:
             return False
         own = None
         with contextlib.suppress(PacelineError):
@@ -289,6 +303,7 @@ class SyncEngine:
         with self._transferring():
             for strategy in self._strategies.each():
                 strategy.load_state_dict(state)
+        self._context.buffer_check.before_step()
 
     def reshard(self, saved: SavedReplicas) -> None:
         """Go on from the consensus of the saved ranks, after `load_state_dict`.
@@ -299,12 +314,30 @@ class SyncEngine:
         strategy = self._strategies.at(self._clock.global_step - any(saved.work))
         with strategy.transferring():
             strategy.reshard(saved)
+        for name, buffer in self.replica.local.items():
+            if copies := saved.copies_of(name):
+                load_mean(buffer, [copies[self._group.rank % len(copies)]], [1.0])
+        self._context.buffer_check.before_step()
         self.counters.work = 0
         self._coordinator.steady.joined.clear()
 
     @property
     def _active(self) -> Strategy:
         return self._strategies.at(self._clock.global_step)
+
+    def _share_added(self) -> None:
+        """Start the tensors that were added between epochs from rank 0's values, as `attach` does."""
+        replica = self.replica
+        added = replica.added()
+        if not (self.gradients or any(tensor.requires_grad for tensor in added.values())):
+            added = {}  # A frozen module may be a copy of this rank's own weights, whose mean is wanted.
+        gathered = self._coordinator.all_gather(Op.BEGIN_EPOCH, (replica.digest, [*added]))
+        if any(digest != replica.digest for digest, _ in gathered):
+            self._context.require_same_models()
+        if added and all(names == [*added] for _, names in gathered):
+            with self._transferring():
+                self._context.weight_sync.broadcast(0, [*added.values()])
+        replica.forget_added()
 
     def _wait(self) -> None:
         """Wait for every strategy's transfers. A rank that is idle since the warm-up joins later ones."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence, ValuesView
+from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.optim.swa_utils import AveragedModel
 from paceline._torch import tables_of
 from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
+from paceline.records.findings import Findings
+from paceline.settings import suggest
 from paceline.state import State
 from paceline.sync.checksums import FrozenChecksums, checksums
 from paceline.tensors import address_of, addresses_of, identity_of
@@ -21,22 +24,36 @@ Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 # The names of parameters that have been unfrozen, and of frozen ones that have changed.
 Changes = tuple[tuple[str, ...], tuple[str, ...]]
 
+_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class Replica:
     """Sorts the model's tensors by what a sync does to them, and follows what the script changes in it.
 
     `trained` parameters go through the rule, `averaged` buffers take the mean, and `copied` buffers, which
     are integers, come from one rank. Frozen parameters are left out until they are seen to change, as an EMA
-    copy does. That keeps them exact, and keeps an adapter's base model off the wire. The model is only read,
-    never wrapped.
+    copy does. That keeps them exact, and keeps an adapter's base model off the wire. `local` buffers are each
+    rank's own. The model is only read, never wrapped.
     """
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        local_patterns: Sequence[str],
+        findings: Findings,
+    ) -> None:
         self.model, self.optimizers, self.device = model, optimizers, device
+        self._local_patterns, self._findings = local_patterns, findings
         self.version = 0
         self._parameter_names: dict[int, str] = {}
+        # The ids of parameters that have left the model but not their optimizer.
+        self._removed: set[int] = set()
         self._read()
         self._check_optimizers()
+        self._check_patterns()
+        self.forget_added()
         self._trained = dict.fromkeys(name for name, p in self.parameters.items() if self._trains(p))
         self._moved: set[str] = set()
         self._frozen = FrozenChecksums()
@@ -50,6 +67,26 @@ class Replica:
         if self._addresses() != self._known_addresses:
             self._read()
             self._sort()
+
+    def added(self) -> dict[str, Tensor]:
+        """Return the parameters that are new since `forget_added`, and the buffers of new modules.
+
+        A buffer that an old module gains is taken for a statistic of this rank's data.
+        """
+        added = {}
+        for name, tensor in (self.parameters | self._buffers).items():
+            is_new_parameter = name in self.parameters and name not in self._old_names
+            is_new = is_new_parameter or (name in self._owners and self._owners[name] not in self._old_ids)
+            if name in self._added_at_save or (is_new and id(tensor) not in self._old_ids):
+                added[name] = tensor
+        return added
+
+    def forget_added(self) -> None:
+        self._old_names, self._old_ids = set(self._description), {id(self.model), *map(id, self._kept_alive)}
+        self._added_at_save: set[str] = set()
+
+    def is_optimized(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._optimized_ids
 
     def name_of(self, parameter: Tensor) -> str:
         return self._parameter_names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}")
@@ -94,6 +131,7 @@ class Replica:
         return {
             "trained": [*self._trained],
             "moved": sorted(self._moved),
+            "added": [*self.added()],
             "moving": [*self._frozen.changed()],
             "shows_moving": self._frozen.is_suspect(may_wait=False),
         }
@@ -102,6 +140,8 @@ class Replica:
         self.refresh()
         self._trained, self._moved = dict.fromkeys(state["trained"]), set(state["moved"])
         self._sort()
+        self.forget_added()
+        self._added_at_save.update(state.get("added", ()))
         self._frozen.remember(state["moving"], state.get("shows_moving", True))
 
     def _sort(self) -> None:
@@ -117,9 +157,13 @@ class Replica:
         self.parameters: dict[str, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
         self.caches: dict[str, Tensor] = {}
+        self.local: dict[str, Tensor] = {}
+        # The synced buffers, but for the running statistics of torch's norm layers.
+        self.unfamiliar_buffers: dict[str, Tensor] = {}
         self._description: dict[str, str] = {}
         self._tables: list[ValuesView[Any]] = []
         self._tensors: list[Tensor] = []
+        self._owners: dict[str, int] = {}  # The id of each tensor's module.
         self._running_averages: set[int] = set()
         parameter_names: dict[int, str] = {}
         first_names: dict[tuple[int, int, torch.dtype], str] = {}
@@ -132,30 +176,76 @@ class Replica:
                 if tensor is None:
                     continue
                 name = f"{prefix}.{key}" if prefix else key
+                if key in buffers and any(_matches(name, each) for each in self._local_patterns):
+                    self.local[name] = tensor
+                    continue
                 if key in cache_names:
                     self.caches[name] = tensor
                     continue
                 self._check(name, tensor, is_parameter=key in parameters)
-                self._description[name] = describe(tensor)
+                self._description[name], self._owners[name] = describe(tensor), id(module)
                 self._tensors.append(tensor)
                 if key in parameters:
                     parameter_names[id(tensor)] = name
+                elif key not in _NORM_BUFFERS:
+                    self.unfamiliar_buffers[name] = tensor
                 first = first_names.setdefault(identity_of(tensor), name)
                 if tensor.numel() and first != name:
                     self._description[name] = f"tied to {first}"
                 elif tensor.numel():
                     (self.parameters if key in parameters else self._buffers)[name] = tensor
+        self._check_replaced(parameter_names)
+        self._optimized_ids = set(map(id, self._optimized()))
+        self._removed = (
+            self._optimized_ids & (self._removed | self._parameter_names.keys()) - parameter_names.keys()
+        )
+        self._parameter_names = parameter_names
+        if self.version:
+            self._add_outsiders(first_names)
         for name, whole in _contained(self.parameters).items():
             self._description[name] = f"part of {whole}"
             del self.parameters[name]
-        self._check_replaced(parameter_names)
-        self._parameter_names = parameter_names
-        self._kept_alive = list(chain.from_iterable(self._tables))  # So that no id is used again.
+        # So that no id is used again.
+        self._kept_alive = list(chain(*self._tables, self._optimized()))
         self._known_addresses = self._addresses()
         self.digest = digest(self._description)
 
+    def _add_outsiders(self, first_names: dict[tuple[int, int, torch.dtype], str]) -> None:
+        """Sync the tensors that an optimizer has gained outside the model, and warn of them."""
+        for which, optimizer in enumerate(self.optimizers):
+            for index, tensor in enumerate(parameters_of(optimizer)):
+                if id(tensor) in self._parameter_names or id(tensor) in self._removed or not tensor.numel():
+                    continue
+                name = f"tensor {index} of optimizer {which}"
+                if tensor.device == self.device and tensor.layout is torch.strided:
+                    if first_names.setdefault(identity_of(tensor), name) != name:
+                        continue
+                    self.parameters[name], self._description[name] = tensor, describe(tensor)
+                    self._tensors.append(tensor)
+                self._findings.warn(
+                    "outside_model",
+                    f"An optimizer has gained a tensor of shape {tuple(tensor.shape)} that is not in the "
+                    "model, so no checkpoint or saved model holds it"
+                    f"{'' if name in self.parameters else ', and it is not synced'}. Make it a parameter of "
+                    "the model before optimizer.add_param_group, as in `model.head = head`.",
+                    on_all_ranks=True,
+                )
+
     def _addresses(self) -> list[int]:
-        return [*map(id, chain.from_iterable(self._tables)), *addresses_of(self._tensors)]
+        return [*map(id, chain(*self._tables, self._optimized())), *addresses_of(self._tensors)]
+
+    def _check_patterns(self) -> None:
+        for pattern in self._local_patterns:
+            if not any(_matches(name, pattern) for name in self.local):
+                names = [*self.unfamiliar_buffers] or [*self._buffers]
+                self._findings.warn(
+                    "local_buffers",
+                    f"sync.local_buffers has the pattern {pattern}, which matches no buffer. A pattern "
+                    "covers a whole name from model.named_buffers(), and * stands for any text. "
+                    + (suggest(pattern, names) if names else "The model has no buffer that is synced."),
+                    subject=pattern,
+                    on_all_ranks=True,
+                )
 
     def _check(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -241,6 +331,11 @@ def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:
         elif parameters[whole].requires_grad or not tensor.requires_grad:
             contained[name] = whole
     return contained
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Match a buffer's name, with or without what torch.compile's wrapper adds to it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name.replace("_orig_mod.", ""), pattern)
 
 
 def _can_average(tensor: Tensor) -> bool:

@@ -66,7 +66,7 @@ def load_mean(
     in_order = local_tensor(target).permute(base.order)
     flat = in_order.contiguous().view(-1)
     span = span or range(len(flat))
-    wide = torch.promote_types(base.dtype, torch.float32)
+    wide = torch.promote_types(base.dtype, torch.float32) if others else base.dtype
     for first in span[::_MEAN_NUMEL]:
         count = min(_MEAN_NUMEL, span.stop - first)
         start = _read_part(base, first, count).to(wide)

@@ -5,7 +5,8 @@ The built-in rules work in place, so that a rank stays within 8 MiB of a single 
 
 import contextlib
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, dataclass_transform
 
@@ -46,6 +47,7 @@ class SyncRule:
     transport: str = "auto"
     compress: str = "none"
     overlap_steps: int = 0
+    local_buffers: Sequence[str] = field(default_factory=list)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -68,6 +70,7 @@ class SyncRule:
         self.transport = check_choice("sync.transport", self.transport, ("auto", "shared", "collective"))
         self.compress = check_choice("sync.compress", self.compress, _COMPRESSIONS, _SPELLINGS)
         self.overlap_steps = check_integer("sync.overlap_steps", self.overlap_steps, least=0)
+        self.local_buffers = _check_patterns(self.local_buffers)
         if isinstance(self.every, int) and self.overlap_steps >= self.every:
             raise ConfigError(
                 f"sync.overlap_steps={self.overlap_steps} must be below sync.every={self.every}, since a "
@@ -160,6 +163,16 @@ def _as_fraction(value: object) -> object:
         with contextlib.suppress(ValueError):
             return float(value.strip()[:-1]) / 100
     return value
+
+
+def _check_patterns(value: object) -> list[str]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    patterns = [] if value is None else [*value] if is_list else [value]  # type: ignore[misc]
+    if not all(isinstance(pattern, str) and pattern for pattern in patterns):
+        raise ConfigError(
+            f"sync.local_buffers={value!r} is not a list of name patterns. Write it as [queue.*,head.counts]."
+        )
+    return sorted(patterns) if isinstance(value, set | frozenset) else patterns
 
 
 def rules_by_name() -> dict[str, type[SyncRule]]:

@@ -13,7 +13,9 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
 from paceline.sync.resharding import load_mean
+from paceline.sync.swaps import SwapWatch
 from paceline.sync.weights import backed_up
+from paceline.tensors import tensors_in
 
 
 class SavedReplicas(NamedTuple):
@@ -86,7 +88,8 @@ class Strategy:
         """Put the consensus model in place of this rank's, for an evaluation."""
         with self.transferring():
             is_in_place = self._holds_consensus()
-        with backed_up(self._replaced_by_consensus(is_in_place), self._group.device):
+        local = [each for each in tensors_in(self._replica.local) if each.numel()]
+        with backed_up(self._replaced_by_consensus(is_in_place) + local, self._group.device):
             with self.transferring():
                 self._load_consensus(check_in, is_in_place)
                 self._context.require_finite()  # The best model may be saved next.
@@ -199,11 +202,18 @@ class NoSyncStrategy(Strategy):
 
 
 class RuleStrategy(Strategy, ABC):
-    """Owns the sharded state of a rule. If that has a centre, the centre is the consensus model."""
+    """Owns the sharded state of a rule. If that has a centre, the centre is the consensus model.
+
+    But where the script has swapped in other weights, an evaluation scores the ranks' mean of those.
+    """
 
     def __init__(self, context: SyncContext, outer_state: OuterState) -> None:
         super().__init__(context)
         self._outer_state = outer_state
+        self._swaps = SwapWatch(self._replica) if "centre" in self._rule.state else None
+        optimizers = self._replica.optimizers if self._swaps else ()
+        self._hooks = [optimizer.register_step_post_hook(self._note_weights) for optimizer in optimizers]
+        self._scores_swapped = False
 
     def start(self) -> None:
         if self._outer_state.is_needed:
@@ -216,19 +226,45 @@ class RuleStrategy(Strategy, ABC):
             with self.transferring():
                 if self._have_equal_weights(is_portable=True):
                     self.start()
+        self._note_weights()
+
+    def end_step(self) -> None:
+        if self._swaps:
+            self._swaps.end_step()
+
+    @contextlib.contextmanager
+    def consensus(self, check_in: CheckIn) -> Iterator[None]:
+        if self._swaps:
+            self._scores_swapped = any(self._group.all_gather(self._swaps.has_swapped(self._clock.in_step)))
+        try:
+            with super().consensus(check_in):
+                yield
+        finally:
+            self._scores_swapped = False
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def held(self) -> dict[str, int]:
         state, device = self._outer_state, self._group.device
         return {"rule state": state.bytes_on(device), "compression base": state.base_bytes_on(device)}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._outer_state.state_dict()
+        return self._outer_state.state_dict() | (self._swaps.state_dict() if self._swaps else {})
 
     def load_state_dict(self, state: State) -> None:
         self._outer_state.load_state_dict(state)
+        if self._swaps:
+            self._swaps.load_state_dict(state)
+
+    def _note_weights(self, *_: object) -> None:
+        """Note that an optimizer or a sync has set the weights, so that they do not pass for swapped ones."""
+        if self._swaps:
+            self._swaps.note()
 
     def _centre_is_consensus(self) -> bool:
-        return "centre" in self._rule.state and not self._counters.holds_consensus
+        return "centre" in self._rule.state and not (self._counters.holds_consensus or self._scores_swapped)
 
     @abstractmethod
     def _holds_centre(self) -> bool:
@@ -241,6 +277,7 @@ class RuleStrategy(Strategy, ABC):
     def _adopt_consensus(self) -> None:
         if self._centre_is_consensus():
             self._adopt_centre()
+        self._note_weights()
 
     def _holds_consensus(self) -> bool:
         return self._holds_centre() if self._centre_is_consensus() else super()._holds_consensus()

@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.divergence import DivergenceCheck
 from paceline.sync.executor import transferring
 from paceline.sync.gradients.all_reduce import open_all_reduce
 from paceline.sync.gradients.buckets import ParameterList
@@ -46,6 +48,7 @@ class GradientStatus(NamedTuple):
     used: int  # The mask of parameters with gradients, if backward is over.
     weight: float
     epoch_steps: int | None
+    added: bytes | None  # A digest of the tensors that the model has just gained, if any.
 
 
 class GradientStrategy(Strategy):
@@ -62,7 +65,7 @@ class GradientStrategy(Strategy):
         sums: bool = False,
         successor: PeriodicStrategy | None = None,
     ) -> None:
-        """`schedulers` are whatever steps with the optimizers, the gradient scaler included."""
+        """`schedulers` are whatever steps with the optimizers: the gradient scaler, and then the others."""
         super().__init__(context)
         group, replica, transport = context.group, context.replica, context.transport
         all_reduce = open_all_reduce(transport, context.compressor, context.executor)
@@ -74,6 +77,9 @@ class GradientStrategy(Strategy):
         self._coordinator, self._steady = context.coordinator, context.coordinator.steady
         self._optimizer_state = OptimizerStateSync(group, transport, replica.optimizers)
         self._schedulers, self._successor = schedulers, successor
+        self._divergence = DivergenceCheck(context, self._optimizer_state, schedulers[:1])
+        # Each optimizer's parameters at its last check-in.
+        self._known: dict[int, ParameterList] = {}
         self._has_exchanged = False
 
     @contextlib.contextmanager
@@ -106,6 +112,11 @@ class GradientStrategy(Strategy):
         self._steady.begin(rates=None)
         self._exchange_at_once(self._steady_exchange(signature, None, loss=None))
 
+    def begin_epoch(self) -> None:
+        if self._is_in_charge():
+            with self.transferring():
+                self._divergence.before_epoch()
+
     def end_step(self) -> None:
         self._counters.syncs += self._has_exchanged
         self._has_exchanged = False
@@ -116,8 +127,12 @@ class GradientStrategy(Strategy):
         with self._context.memory.syncing(), self.transferring():
             if is_periodic and not hands_over:
                 self._weight_sync.check_weights(check_in.steps)
+                self._divergence.at_period(check_in.steps)
                 self._average_buffers(check_in)
             else:
+                if hands_over:
+                    self._divergence.now(check_in.steps)
+                self._divergence.forget()
                 self._catch_up()
                 self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
                 self._average_buffers(check_in)
@@ -133,23 +148,39 @@ class GradientStrategy(Strategy):
         self._steady.forget()
         self.epoch_steps = None
         with self.transferring():
+            if self._is_in_charge():
+                self._divergence.now([self._clock.steps] * self._group.size)
             self._catch_up()
+
+    def finish(self, check_in: CheckIn) -> None:
+        with self.transferring():
+            self._divergence.now(check_in.steps)
+        super().finish(check_in)
 
     def close(self) -> None:
         self.reducer.unhook()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.reducer.state_dict() | {"has_synced_gradients": self._has_exchanged}
+        return (
+            self.reducer.state_dict()
+            | self._divergence.state_dict()
+            | {"has_synced_gradients": self._has_exchanged}
+        )
 
     def load_state_dict(self, state: State) -> None:
         self.reducer.load_state_dict(state)
+        self._divergence.load_state_dict(state)
         self._has_exchanged = state["has_synced_gradients"]
 
     def reshard(self, saved: SavedReplicas) -> None:
         self._load_saved_mean(saved, weighs_work=True)
+        self._divergence.forget()
         self._has_exchanged = False
         if self._successor:
             self._successor.take_over([self._clock.steps] * self._group.size)
+
+    def _is_in_charge(self) -> bool:
+        return self._successor is None or self._clock.global_step < self._rule.warmup_steps
 
     def _catch_up(self) -> None:
         """Give the ranks that have missed steps the weights and optimizer state of one that has not."""
@@ -194,9 +225,15 @@ class GradientStrategy(Strategy):
             self._steady.begin(rates)
             return self._steady_exchange(signature, own, loss)
         used = 0 if in_buckets else parameters.with_gradients()
+        added = None
+        if self._known.get(which) is not parameters:
+            self._known[which] = parameters
+            self._replica.refresh()
+            names = [*self._replica.added()]
+            added = digest((self._replica.digest, names)) if names else None
         # A weight that is on the GPU travels there.
         status = GradientStatus(
-            tuple(signature), rates, used, 1.0 if isinstance(own, Tensor) else own, self.epoch_steps
+            tuple(signature), rates, used, 1.0 if isinstance(own, Tensor) else own, self.epoch_steps, added
         )
         return self._exchange_of(self._coordinator.check_in(Op.GRADIENTS, tuple(status)), own, loss)
 
@@ -218,6 +255,10 @@ class GradientStrategy(Strategy):
                 {r: ExchangeSignature(*s.signature) for r, s in active.items()}
             )
             require_same_rates({rank: status.rates for rank, status in active.items()})
+            added = {active[rank].added if rank in active else None for rank in ranks}
+            if len(added) == 1 and None not in added:
+                self._weight_sync.broadcast(0, [*self._replica.added().values()])
+                self._replica.forget_added()
         rank_weights = [active[rank].weight if rank in active else None for rank in ranks]
         used = functools.reduce(operator.or_, (status.used for status in active.values()))
         kinds = {(status.signature, status.used, status.epoch_steps) for status in active.values()}

@@ -65,6 +65,7 @@ class ParameterServerStrategy(RuleStrategy):
             self._outer_state.add_state()
             self._server.note_reset(afresh=False)
             self._group.barrier()
+        self._note_weights()
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
         group = self._group
@@ -95,6 +96,7 @@ class ParameterServerStrategy(RuleStrategy):
                 self._average_buffers(check_in)
             self.start()
             self._context.require_finite()
+        self._note_weights()
         self._counters.work = 0
 
     def shut_down(self) -> None:
@@ -131,11 +133,12 @@ class ParameterServerStrategy(RuleStrategy):
                 server.exchange(may_drop_gradients)
             goal = before.lerp(metrics.sample(replica), 1 / self._rule.pull(self._group.size))
             metrics.write(self._clock.steps, server.sent_bytes - sent_before, drift(before, goal))
+        self._note_weights()
         self._steps_at_exchange, self._counters.holds_consensus = self._clock.steps, False
         self._counters.syncs += 1
 
     def _centre_is_consensus(self) -> bool:
-        return not all(self._group.all_gather(self._counters.holds_consensus))
+        return not (self._scores_swapped or all(self._group.all_gather(self._counters.holds_consensus)))
 
     def _holds_centre(self) -> bool:
         return False

@@ -53,6 +53,7 @@ class PeriodicStrategy(RuleStrategy):
     def take_over(self, steps: list[int]) -> None:
         """Start from the weights of a warm-up, in which the ranks have taken those steps."""
         self.start()
+        self._note_weights()
 
     def sync(self, check_in: CheckIn) -> None:
         metrics, rank_weights, steps = self._context.metrics, rank_weights_of(check_in), check_in.steps
@@ -64,6 +65,7 @@ class PeriodicStrategy(RuleStrategy):
                 self._apply_rule(rank_weights, self._fragment_weights(check_in), steps, may_drop_gradients)
                 self._sync_buffers_and_moments(check_in)
             metrics.write(self._clock.steps, self._transport.sent_bytes - sent_before, distance)
+        self._note_weights()
         self._counters.holds_consensus = False
         self._counters.syncs += 1
         self._end_period(check_in)

@@ -274,6 +274,7 @@ class StreamingStrategy(PeriodicStrategy):
                 partial(self._weight_sync.check_snapshot, steps) if self._rule.check_finite else None,
             )
             self._is_transferring = True
+        self._note_weights()
         self._steps_at_launch = [
             steps if each == fragment else then for each, then in enumerate(self._steps_at_launch)
         ]
@@ -296,6 +297,7 @@ class StreamingStrategy(PeriodicStrategy):
             self._pending.merge(
                 fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
             )
+        self._note_weights()
         self._in_flight = None
         if fragment == self._fragments - 1:
             self._context.metrics.write(self._clock.steps, self._sent, self._drift)
