@@ -166,8 +166,9 @@ def _as_fraction(value: object) -> object:
 
 
 def _check_patterns(value: object) -> list[str]:
-    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    patterns = [] if value is None else [*value] if is_list else [value]  # type: ignore[misc]
+    patterns: list[Any] = [] if value is None else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        patterns = [*value]
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
         raise ConfigError(
             f"sync.local_buffers={value!r} is not a list of name patterns. Write it as [queue.*,head.counts]."

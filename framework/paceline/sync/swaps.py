@@ -26,7 +26,8 @@ class _Sample(NamedTuple):
         return self.data if isinstance(self.data, bytes) else bytes(self.data.tolist())
 
     def elements(self) -> dict[tuple[str, int], bytes]:
-        data, start, elements = self.on_host(), 0, {}
+        data, start = self.on_host(), 0
+        elements: dict[tuple[str, int], bytes] = {}
         for name, nbytes, size in self.layout:
             elements |= {(name, at): data[start + at : start + at + size] for at in range(0, nbytes, size)}
             start += nbytes
@@ -56,6 +57,8 @@ class SwapWatch:
 
     def has_swapped(self, in_step: bool) -> bool:
         """Say whether the script has replaced the weights since the last note. This waits for a GPU."""
+        if in_step and not self._replica.optimizers:
+            return False  # The change may be this step's own training.
         now = self._sample()
         changed = _changed(self._latest, now)
         if not (changed and in_step):
