@@ -181,6 +181,10 @@ def test_divide_each():
     assert as_lists(targets) == [[1, -2], [4]]
 
 
+def test_sum_norm_each_adds_in_a_wider_dtype():
+    assert as_lists(_torch.sum_norm_each([torch.tensor([-256, 1]).bfloat16()], torch.float32)) == [257]
+
+
 def test_max_norm_each_passes_on_nan():
     *norms, nan = _torch.max_norm_each([*tensors(), torch.tensor([1.0, math.nan])])
     assert as_lists(norms) == [4, 8] and nan.isnan()

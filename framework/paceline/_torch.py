@@ -129,6 +129,11 @@ def max_norm_each(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, float("inf")))
 
 
+def sum_norm_each(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Return the sum of each tensor's absolute values, added up in `dtype`."""
+    return list(torch._foreach_norm(tensors, 1, dtype=dtype))
+
+
 def scale_and_check(tensors: list[Tensor], factor: Tensor, flag: Tensor) -> None:
     """Multiply the tensors by `factor`, and set `flag` to 1 if any was not finite."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, factor)

@@ -164,6 +164,7 @@ class Sweep:
         saved = {}
         with contextlib.suppress(OSError):
             saved = flatten(_as_written(OmegaConf.load(folder / CONFIG_FILE)))
+        saved.setdefault("sync.local_buffers", [])  # The first release had no such key.
         HydraConfig.instance().set_config(job.cfg)
         ours = to_mapping(self._config_of(job.cfg))
         users = {
