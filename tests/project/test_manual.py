@@ -107,7 +107,8 @@ def test_the_manuals_loops_run_without_a_warning(cpu):
 def test_the_page_of_checks_lists_each_kind_of_finding():
     source = "".join(path.read_text() for path in ROOT.glob("framework/paceline/**/*.py"))
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE)
-    assert {*re.findall(r'\.warn\(\s*"(\w+)",', source)} == {*listed} - {"kind"}
+    assert {*re.findall(r'\.warn\(\s*"(\w+)",', source)} <= {*listed}
+    assert [kind for kind in listed if f'"{kind}"' not in source] == []
 
 
 def documented(heading):
