@@ -12,7 +12,10 @@ from paceline.records.summary import Baseline
 
 log = logging.getLogger(__name__)
 
-NO_COMMAND = "only the first run of a script can be run again, and not a notebook"
+NO_COMMAND = (
+    "only the first run of a script under python or torchrun can be run again, and not a notebook, nor a "
+    "script that starts its own ranks, as with mp.spawn"
+)
 
 
 def measure_baseline(

@@ -5,6 +5,7 @@ folder, whose modification time is its heartbeat.
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.autotune.calibration import Calibration
+from paceline.distributed.launch import Launch
 from paceline.processes import ChildProcess, end_with_parent, environment_for_one_process
 from paceline.records.folder import write_json
 from paceline.records.schema import read_record
@@ -85,8 +87,16 @@ class Trial:
 
 
 def own_command() -> list[str] | None:
-    """Return the command that started this script, or None in a notebook or a shell."""
-    arguments = sys.orig_argv[1:]
+    """Return the command that started this script, or None if it cannot start one rank again.
+
+    That is so in a notebook or a shell, and where the script itself starts or connects its ranks.
+    """
+    arguments, launch = sys.orig_argv[1:], Launch.read()
+    is_child = multiprocessing.parent_process() is not None
+    # Unless it was forked, a child's command is multiprocessing's own.
+    is_spawned = is_child and any(each.startswith("from multiprocessing") for each in arguments)
+    if is_spawned or (launch.size > 1 and (is_child or launch.is_scripts)):
+        return None
     interactive = hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules
     return None if interactive or sys.argv[0] in ("", "-") or not arguments else [sys.executable, *arguments]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from paceline._torch import has_cuda_context
 from paceline.distributed.launch import Launch
 from paceline.errors import ConfigError
 from paceline.settings import MiB
@@ -47,6 +48,16 @@ def choose_device(name: str, launch: Launch) -> torch.device:
     if index >= count:
         raise ConfigError(f"device={name}, but the last GPU here is cuda:{count - 1}. Set device=cuda.")
     return torch.device("cuda", index)
+
+
+def scripts_gpu() -> int | None:
+    """Return the GPU to which the script has bound its default group or this thread, if it has used one."""
+    if (group := torch.distributed.group.WORLD) and (bound := group.bound_device_id):
+        return bound.index
+    if not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device()
+    return index if index or has_cuda_context(torch.device("cuda", 0)) else None
 
 
 def identify(device: torch.device) -> tuple[str, str]:

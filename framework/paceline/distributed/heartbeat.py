@@ -24,7 +24,7 @@ _POLL_S = 0.5
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
 _BEATS_TO_ABORT = 30
-_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting")
+_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting", "checked in")
 _PREEMPTED = f"{Preempted.__name__}: "
 _STORE_IS_GONE = "The store is gone, so torchrun or rank 0 has ended. Look at its log."
 
@@ -202,6 +202,14 @@ class Heartbeat:
         except RuntimeError:
             return "failure" not in self.flags
 
+    def post_common_failure(self, cause: str) -> None:
+        """Tell all ranks, this one included, of a failure that the heartbeat's thread has found."""
+        self.store.compare_set("failure", "null", json.dumps([None, cause]))
+
+    def read_flags(self) -> None:
+        flags = zip(_FLAGS, self.store.multi_get(list(_FLAGS)), strict=True)
+        self.flags = {name: json.loads(text) for name, text in flags if text != b"null"}
+
     def another_failed_first(self) -> bool:
         """Ask the store whether another rank has failed, and so reports the cause. A lost rank cannot."""
         if not self.is_running:
@@ -268,14 +276,22 @@ class Heartbeat:
             self._thread.join(_SILENCE_S)
             self.is_running, self.flags, self.connections = False, {}, []
 
+    def await_farewells(self, seconds: float) -> None:
+        """Wait until every rank has closed its heartbeat, and so needs the store no more."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(RuntimeError):
+            while time.monotonic() < deadline and any(beat.pulse != FAREWELL for beat in self.beats()):
+                time.sleep(0.005)
+
     def _beats_of(self, ranks: Collection[int]) -> list[Beat]:
         return [Beat(*json.loads(text)) for text in self.store.multi_get([f"beat/{rank}" for rank in ranks])]
 
     def _beat(self, is_last: bool = False) -> None:
         self._pulse = FAREWELL if is_last else self._pulse + 1
         self.store.set(f"beat/{self.rank}", json.dumps([self._pulse, self.gathers, self.progress]))
-        flags = zip(_FLAGS, self.store.multi_get(list(_FLAGS)), strict=True)
-        self.flags = {name: json.loads(text) for name, text in flags if text != b"null"}
+        # After the last farewell, the rank that holds the store may exit.
+        if not is_last:
+            self.read_flags()
 
     def _keep_beating(self) -> None:
         beats_since_failure, has_store = 0, True
@@ -299,7 +315,7 @@ class Heartbeat:
                 listener.on_beat()
             monitor = None if "failure" in self.flags else self._monitor
             if monitor and (lost := monitor.find_lost(self.progress)):
-                self.store.compare_set("failure", "null", json.dumps([None, str(lost_error(lost))]))
+                self.post_common_failure(str(lost_error(lost)))
         except RuntimeError:
             self.flags = {"failure": [None, _STORE_IS_GONE]} | self.flags
             return False

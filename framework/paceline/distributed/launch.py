@@ -36,9 +36,34 @@ class Launch:
     may_restart: bool = False
     # Where the nodes' torchruns meet. They tell no worker, so launch/nodes.sh does.
     head: str | None = None
+    # Whether only the script's own process group describes the job. The ranks then find their local ranks.
+    is_scripts: bool = False
+    # How the variables differ from that group, if they do.
+    disagreement: str | None = None
 
     @classmethod
     def read(cls) -> "Launch":
+        """Describe the job by the script's default process group if it has one, or else by the variables."""
+        if not dist.is_initialized():
+            return cls._from_variables()
+        rank, size = dist.get_rank(), dist.get_world_size()
+        own = {"RANK": rank, "WORLD_SIZE": size}
+        given = {name: int(os.environ[name]) for name in own if name in os.environ}
+        if given == own and "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+            return cls._from_variables()
+        differing = " and ".join(f"{name}={value}" for name, value in given.items() if value != own[name])
+        disagreement = (
+            f"The script's process group has a rank {rank} of {size}, whose environment has {differing}."
+        )
+        if given.get("WORLD_SIZE", size) > size:
+            raise PacelineError(
+                f"{disagreement} The processes would train apart. Call init_process_group without rank and "
+                "world_size, or start the script without torchrun."
+            )
+        return cls(rank, size, rank, size, is_scripts=True, disagreement=disagreement if differing else None)
+
+    @classmethod
+    def _from_variables(cls) -> "Launch":
         size = int(os.environ.get("WORLD_SIZE", 1))
         has_agent = "TORCHELASTIC_RUN_ID" in os.environ
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
@@ -64,6 +89,10 @@ class Launch:
     @property
     def has_one_agent(self) -> bool:
         return self.local_size == self.size
+
+    @property
+    def holds_store(self) -> bool:
+        return self.rank == 0 and self.size > 1 and self.agent_address is None and not self.head
 
     @property
     def may_lose_its_store(self) -> bool:

@@ -21,6 +21,7 @@ from paceline.distributed.device import (
     has_channel_limit,
     identify,
     limit_channels,
+    scripts_gpu,
 )
 from paceline.distributed.group import Group
 from paceline.distributed.worker import Worker
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # NCCL's watchdog ends the process with no message or summary, so Paceline's must come first.
 _NCCL_GRACE = timedelta(seconds=60)
+# How long the rank that holds the store stays for the others. After a failure they only read its cause.
+_FAREWELL_S, _FAILED_FAREWELL_S = 10.0, 1.0
 # The default groups that runs have made. A later run that fails ends such a group, so the next can start.
 _own_groups: WeakSet[Any] = WeakSet()
 
@@ -65,6 +68,8 @@ class Topology:
         self.world = self.replicas = Group(worker, "world", range(worker.size))
         self._groups.append(self.world)
         if worker.size > 1:
+            if worker.launch.is_scripts:
+                worker.find_local_rank(self.world.all_gather(socket.gethostname()))
             node = (socket.gethostname(), worker.rank - worker.launch.local_rank)
             for rank, (other_node, pid) in enumerate(self.world.all_gather((node, os.getpid()))):
                 if other_node == node and rank != worker.rank:
@@ -75,6 +80,10 @@ class Topology:
     def choose_device(self, device: str, backend: str) -> None:
         """Choose each rank's device and their backend, without creating a CUDA context."""
         worker = self.worker
+        own = scripts_gpu() if device in ("auto", "cuda") and _has_scripts_group() else None
+        # Any use of CUDA leaves a rank on GPU 0. If all are there, it is a choice only if they can share.
+        if (any(self.world.all_gather(own)) or backend == "gloo") and own is not None:
+            device = f"cuda:{own}"
         worker.device = choose_device(device, worker.launch)
         identities = self.world.all_gather(identify(worker.device))
         worker.backend = choose_backend(backend, identities)
@@ -90,9 +99,12 @@ class Topology:
         With `uses_all_to_all`, NCCL gets few channels for it, since each costs device memory for every peer.
         """
         worker, world = self.worker, self.world
+        # A rank that has failed is noticed in this gather, and not inside torch's set-up.
+        if found := next(filter(None, world.all_gather(worker.launch.disagreement)), None):
+            fix = "The run follows the group. Start the script without torchrun, or give the group its ranks."
+            worker.findings.warn("process_group", f"{found} {fix}", on_all_ranks=True)
         if world.size == 1:
             return
-        world.barrier()  # A rank that has failed is noticed here, not inside torch's set-up.
         is_nccl = worker.backend == "nccl"
         has_nccl = dist.is_initialized() and "nccl" in dist.get_backend()
         if is_nccl and uses_all_to_all and not has_channel_limit():
@@ -118,7 +130,10 @@ class Topology:
 
     def close(self) -> None:
         worker = self.worker
+        was_connected = worker.heartbeat.is_running
         worker.heartbeat.close()
+        if was_connected and worker.launch.holds_store:
+            worker.heartbeat.await_farewells(_FAREWELL_S if worker.error is None else _FAILED_FAREWELL_S)
         for group in self._groups:
             group.close()
         if worker.error is not None and self._owns_default_group and dist.is_initialized():
@@ -128,6 +143,10 @@ class Topology:
         elif isinstance(worker.error, PeerError) and worker.may_have_failed_first():
             worker.heartbeat.abort_nccl()  # What is queued in the script's own group would hold up its exit.
         worker.error = PacelineError("This run has ended. Use it inside `with paceline.Run(...)`.")
+
+
+def _has_scripts_group() -> bool:
+    return dist.is_initialized() and dist.group.WORLD not in _own_groups
 
 
 def _destroy_default_group() -> None:

@@ -1,7 +1,10 @@
 """This process as a member of the job."""
 
+import contextlib
 import os
 import secrets
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -10,7 +13,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.launch import Launch, agree_on_attempt, require_agent, store_of_head, tell_torchrun
-from paceline.errors import PeerError
+from paceline.errors import PeerError, Preempted
 from paceline.processes import end_with_parent
 from paceline.records.findings import Findings
 
@@ -49,12 +52,32 @@ class Worker:
             store = dist.group.WORLD.get_group_store()
         else:
             store, _, _ = next(rendezvous("env://", timeout=self.start_timeout))
-        self._job_store = store = dist.PrefixStore("paceline", store)
+        store = dist.PrefixStore("paceline", store)
+        # Nothing restarts a script's own group, and what its file holds may be from another job.
+        self._job_store = None if launch.is_scripts else store
         if self.size > 1:
             self.attempt = agree_on_attempt(store, self.rank, self.size, start_s)
             self.heartbeat.start(dist.PrefixStore(self.attempt, store))
             if not launch.has_one_agent:
                 self.heartbeat.end_if_store_is_silent(start_s)
+
+    def find_local_rank(self, hosts: Sequence[str]) -> None:
+        """Number this rank among those on its host, given every rank's, since no launcher has."""
+        own = hosts[self.rank]
+        self.launch = replace(
+            self.launch, local_rank=hosts[: self.rank].count(own), local_size=hosts.count(own)
+        )
+        if not self.launch.has_one_agent:
+            self.heartbeat.end_if_store_is_silent(self.start_timeout.total_seconds())
+
+    def warn_of_unjoined_group(self) -> None:
+        """Warn if the script has made a process group too late for the run to join it."""
+        if self.size == 1 and dist.is_initialized() and (size := dist.get_world_size()) > 1:
+            self.findings.warn(
+                "process_group",
+                f"The script made its process group of {size} ranks after the run had started, so each of "
+                "them trains alone. Call init_process_group before `with paceline.Run(...)`.",
+            )
 
     def recall(self, key: str) -> str | None:
         """Return what an earlier attempt of this job has left under that key."""
@@ -97,12 +120,16 @@ class Worker:
         return not self.heartbeat.another_failed_first() if self.error is None else self._failed_first
 
     def cause_of(self, error: BaseException) -> BaseException:
-        """Return the failure for which a collective was aborted, if `error` comes of that abort."""
-        if isinstance(error, dist.DistError):
+        """Return the failure that has broken a collective of the script's, if `error` comes of one."""
+        heartbeat = self.heartbeat
+        # gloo raises a plain RuntimeError, which names its source file if the other rank has hung up.
+        is_gloos = type(error) is RuntimeError and (heartbeat.has_aborted or "gloo" in str(error))
+        if heartbeat.is_running and (is_gloos or isinstance(error, dist.DistError)):
+            with contextlib.suppress(RuntimeError):
+                heartbeat.read_flags()
             try:
-                self.heartbeat.check_aborted()
-            except PeerError as cause:
-                error.add_note(f"Paceline aborted the collective. {cause}")
+                heartbeat.check()
+            except (PeerError, Preempted) as cause:
                 return cause
         return error
 
