@@ -164,21 +164,26 @@ class HostGroup:
     def is_disconnected(self, rank: int) -> bool:
         """Tell whether the connection has closed, as it does when that rank's process ends on any host."""
         try:
-            self._expect_nothing(rank)
+            _expect_nothing(self.gloo, rank)
         except RuntimeError:
             return True
         return False
 
     def abort(self) -> None:
         """End every pending operation, here and on the other ranks."""
-        # gloo has no abort, but it closes all its connections when a receive times out.
-        for rank in range(self._size):
-            if rank != self._rank:
-                with contextlib.suppress(RuntimeError):
-                    self._expect_nothing(rank).wait(timedelta(milliseconds=1))
+        close_connections(self.gloo)
 
-    def _expect_nothing(self, rank: int) -> Any:
-        return self.gloo.recv([_as_tensor(bytearray(1))], rank, _UNUSED_TAG)
+
+def close_connections(gloo: Any) -> None:
+    """Abort a gloo group. gloo has no call for that, but closes all connections when a receive times out."""
+    for rank in range(gloo.size()):
+        if rank != gloo.rank():
+            with contextlib.suppress(RuntimeError):
+                _expect_nothing(gloo, rank).wait(timedelta(milliseconds=1))
+
+
+def _expect_nothing(gloo: Any, rank: int) -> Any:
+    return gloo.recv([_as_tensor(bytearray(1))], rank, _UNUSED_TAG)
 
 
 def _split(buffer: memoryview, lengths: list[int]) -> list[memoryview]:

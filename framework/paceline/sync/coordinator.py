@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
+from paceline._torch import collectives_begun, registered_backends
+from paceline.distributed.collective_watch import CollectiveWatch
 from paceline.distributed.group import Group
 from paceline.distributed.timing import WaitTimer
 from paceline.errors import PacelineError
@@ -34,6 +36,8 @@ class Op:
     ASKED_SAVE = "in run.save"
     FINISH = "leaving the training loop"
     END_RUN = "ending the run"
+    # No rank checks in for this.
+    OWN_COLLECTIVE = "in a torch.distributed collective of the script's or the model's"
 
 
 # A rank whose batches have run out takes part in these without the user's code.
@@ -41,6 +45,8 @@ _OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, Op.GRADIENTS)
 # A rank that waits in these can be saved as it is.
 _OPEN_TO_SAVING = (Op.SAVE, Op.IDLE, Op.PERIODIC_SYNC)
 _BETWEEN_EPOCHS = (Op.NEXT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)
+# The calls that a script may make on some ranks only, by mistake.
+_CALLS = (Op.EVALUATE, Op.ALL_REDUCE, Op.GATHER, Op.MAIN_FIRST, Op.ASKED_SYNC, Op.ATTACH, Op.OWN_COLLECTIVE)
 
 
 class RankStatus(NamedTuple):
@@ -55,6 +61,10 @@ class RankStatus(NamedTuple):
     value: Any
     # Its `ExchangeCounts`, as a plain tuple, which pickles faster.
     counts: tuple[Any, ...]
+    in_step: bool
+    in_lone_steps: bool
+    # How many collectives it has begun in the NCCL communicator that Paceline shares with the script.
+    nccl_calls: int
 
 
 class CheckIn(NamedTuple):
@@ -94,6 +104,10 @@ class Coordinator:
         self.stranded_by: str | None = None
         # The epoch and the global step at which a rank last left `run.batches` early.
         self._break: tuple[int, int] | None = None
+        self._watch = CollectiveWatch(self._heartbeat)
+        has_nccl = group.size > 1 and group.worker.backend == "nccl"
+        self._nccl = registered_backends().get((group.nccl.group_name, "nccl")) if has_nccl else None
+        self._heartbeat.subscribe(self)
 
     def all_gather(self, op: str, value: Any = None) -> list[Any]:
         """Check in for `op`, and return every rank's value."""
@@ -107,6 +121,8 @@ class Coordinator:
         If one has come to save and all can be saved as they are, the result's op is `Op.SAVE`. The caller
         then saves, and checks in again. That can happen only for `Op.IDLE` and `Op.PERIODIC_SYNC`.
         """
+        if op == Op.ATTACH:
+            self._group.worker.warn_of_unjoined_group()
         statuses = self._gather(op, value, left_early, joiner)
         while any(status.op == Op.SAVE for status in statuses):
             if all(map(_can_be_saved, statuses)):
@@ -152,19 +168,48 @@ class Coordinator:
                 return True
         return False
 
+    def on_beat(self) -> None:
+        """End the run if this rank is blocked in a collective that a rank in a check-in has not begun."""
+        if "failure" in self._heartbeat.flags:
+            self._watch.release()
+        elif absent := self._watch.find_absent():
+            own = (self._group.rank, self._status(Op.OWN_COLLECTIVE))
+            self._heartbeat.post_common_failure(_out_of_step((absent[0], RankStatus(*absent[1])), own))
+
+    def _status(self, op: str, value: Any = None, left_early: bool = False) -> RankStatus:
+        clock = self._clock
+        return RankStatus(
+            op,
+            clock.global_step,
+            clock.steps,
+            left_early,
+            self.wants_stop,
+            value,
+            tuple(self.steady.counts()),
+            clock.in_step,
+            clock.in_lone_steps,
+            collectives_begun(self._nccl) if self._nccl else 0,
+        )
+
     def _gather(self, op: str, value: Any, left_early: bool, joiner: Joiner | None) -> list[RankStatus]:
         self.check()
-        clock, counts = self._clock, tuple(self.steady.counts())
-        own = RankStatus(op, clock.global_step, clock.steps, left_early, self.wants_stop, value, counts)
+        own = self._status(op, value, left_early)
         with self.wait_timer.waiting():
             gathered = self._group.all_gather(tuple(own), partial(self._while_waiting, own, joiner))
         statuses = list(map(RankStatus._make, gathered))
         # The hosts of ranks on GPUs come here without having waited for their exchanges.
         all_counts = [ExchangeCounts(*status.counts) for status in statuses]
         exchanges, _, leader = max((c.exchanges, not c.has_idled, rank) for rank, c in enumerate(all_counts))
+        busiest = max(range(len(statuses)), key=lambda rank: statuses[rank].nccl_calls)
         for rank, (status, each) in enumerate(zip(statuses, all_counts, strict=True)):
             if each.exchanges < exchanges and status.op != Op.IDLE:
                 self._refuse(rank, status, leader)
+            # Nor have they waited for the script's collectives. Paceline's next would be paired with those.
+            is_level = status.op == Op.IDLE and each.exchanges == exchanges
+            if is_level and status.nccl_calls < statuses[busiest].nccl_calls:
+                caller = statuses[busiest]._replace(op=Op.OWN_COLLECTIVE)
+                self.stranded_by = _out_of_step((rank, status), (busiest, caller))
+                raise PacelineError(self.stranded_by)
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
         self.steady.compare(all_counts)
@@ -177,6 +222,7 @@ class Coordinator:
             self._refuse(self._group.rank, own, leader)
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
+        self._watch.announce_wait(own._replace(value=None))
         # A collective that is still queued on the GPU needs the ranks that lag.
         is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own)
         if is_preempted and (self._group.device.type != "cuda" or torch.cuda.current_stream().query()):
@@ -205,20 +251,55 @@ def _require_one_op(statuses: dict[int, RankStatus]) -> str:
         if status.op == op or (status.op == Op.IDLE and op in _OPEN_TO_IDLE):
             continue
         other = next(index for index, candidate in statuses.items() if candidate.op == op)
-        if Op.ASKED_SAVE in (op, status.op):
-            state, fix = f"is {status.op}", "Call run.save() on every rank."
-        elif status.left_early or Op.FINISH in (op, status.op):
-            state = "left its loop early" if status.left_early else f"is {status.op}"
-            fix = "Call run.stop() to end training from one rank."
-        elif {op, status.op} == {Op.PERIODIC_SYNC, Op.GRADIENTS}:
-            state, fix = f"is {status.op}", "A rank may have skipped a step, which all must do or none."
-        elif status.op == Op.IDLE:
-            state, fix = "has run out of batches", "Make that call between epochs, or even out the streams."
-        else:
-            state = f"is {status.op}"
-            fix = "Make the same calls on every rank; inside an epoch, guard them with run.due."
-        raise PacelineError(
-            f"The ranks are out of step: rank {rank} {state} after {status.steps} steps, "
-            f"but rank {other} is {op} after {statuses[other].steps}. {fix}"
-        )
+        raise PacelineError(_out_of_step((rank, status), (other, statuses[other])))
     return op
+
+
+def _out_of_step(first: tuple[int, RankStatus], second: tuple[int, RankStatus]) -> str:
+    """Describe two ranks that wait for each other in different calls. Only the first can be idle."""
+    (rank, status), (other_rank, other) = first, second
+    # A rank that has finished the step in which the other made its call did not lack a batch for it.
+    has_ended = status.op == Op.IDLE and status.global_step < other.global_step + other.in_step
+    state = f"is {status.op}"
+    if status.op == Op.IDLE and status.in_lone_steps:
+        state = "has made its last run.step outside run.batches"
+    elif status.op == Op.IDLE and status.left_early:
+        state = "left its loop early"
+    elif status.op == Op.IDLE and other.op in _CALLS:
+        state = "has run out of batches" if has_ended else "has gone past that call, to the end of its loop"
+    ours = f"rank {rank} {state} after {status.steps} steps"
+    theirs = f"rank {other_rank} is {other.op} after {other.steps}"
+    if status.op == Op.IDLE and not has_ended:
+        ours, theirs = f"{theirs} steps", ours.removesuffix(" steps")
+    return f"The ranks are out of step: {ours}, but {theirs}. {_fix_for(status, other, has_ended)}"
+
+
+def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
+    ops = {status.op, other.op}
+    calls = [op for op in _CALLS if op in ops]
+    as_many_steps = "Outside run.batches, every rank must call run.step equally often."
+    if Op.ASKED_SAVE in ops:
+        return "Call run.save() on every rank."
+    if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS}:
+        return "A rank may have skipped a step, which all must do or none."
+    if has_ended and calls:
+        if status.in_lone_steps:
+            return as_many_steps
+        if status.left_early:
+            return "Call run.stop() to end training from one rank."
+        if other.op == Op.OWN_COLLECTIVE:
+            return "A collective in a step, as in SyncBatchNorm, needs streams that end at the same step."
+        return "Make that call between epochs, or even out the streams."
+    if len(calls) > 1:
+        fixes = ["Make the same calls on every rank in the same order, and none inside run.main_first."]
+    elif calls:
+        call = "A collective" if calls == [Op.OWN_COLLECTIVE] else calls[0].removeprefix("in ")
+        fixes = [f"{call} must be called on every rank; inside an epoch, guard it with run.due."]
+    else:
+        fixes = ["Run the same loops on every rank."]
+    # A rank in one of these may have left the script's loop too soon, and the check-in cannot tell.
+    if ops & {Op.FINISH, Op.END_RUN}:
+        fixes.append("Call run.stop() to end training from one rank.")
+    if (status.in_lone_steps or other.in_lone_steps) and not (calls and status.op == Op.IDLE):
+        fixes.append(as_many_steps)
+    return " ".join(fixes)
