@@ -4,6 +4,7 @@ import ast
 import math
 import re
 import sys
+import threading
 from datetime import timedelta
 from pathlib import Path
 
@@ -337,6 +338,22 @@ def _cuda_calls():
 
 def test_the_context_the_allocator_and_nccls_options_can_be_read_and_set(cuda):
     assert cuda(_cuda_calls, 1) == [((False, True), 64 * 2**20, (7, True))]
+
+
+def _count_collectives():
+    torch.distributed.init_process_group("gloo")
+    group, seen = torch.distributed.new_group(), []
+    if torch.distributed.get_rank() == 0:
+        work = torch.distributed.all_reduce(torch.ones(1), group=group, async_op=True)
+        seen = [_torch.groups_with_pending_collectives(each) for each in (threading.get_ident(), 0)]
+    torch.distributed.barrier()
+    torch.distributed.all_reduce(torch.ones(1), group=group) if not seen else work.wait()
+    torch.distributed.barrier()
+    return seen, {key: _torch.collectives_begun(each) for key, each in _torch.registered_backends().items()}
+
+
+def test_a_groups_collectives_are_counted_and_seen_while_pending(cpu):
+    assert cpu(_count_collectives, 2)[0] == ([{"1"}, set()], {("0", "gloo"): 2, ("1", "gloo"): 1})
 
 
 def test_import_dynamo_loads_the_tracer():

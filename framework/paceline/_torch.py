@@ -5,6 +5,7 @@ What the tape calls for every op is a plain alias, since a Python function would
 
 import contextlib
 import importlib
+import json
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -92,6 +93,28 @@ def nccl_options(timeout: timedelta) -> Any:
     options = torch.distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout  # torch warns if it differs from the group's.
     return options
+
+
+# Process groups
+
+
+def registered_backends() -> dict[tuple[str, str], Any]:
+    """Return the backends of this rank's process groups, by the group's name and "gloo" or "nccl"."""
+    groups: Any = torch.distributed.distributed_c10d._world.pg_names.copy()
+    backends = [(name, each._get_backend(d)) for each, name in groups.items() for d in each._device_types]
+    return {(name, each.name()): each for name, each in backends if each.name() in ("gloo", "nccl")}
+
+
+def collectives_begun(backend: Any) -> int:
+    """Return how many collectives this rank has begun in a backend. gloo counts sends and receives too."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def groups_with_pending_collectives(thread_id: int) -> set[str]:
+    """Return the names of the gloo groups with an unfinished collective of that thread. It can take 50 ms."""
+    trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())  # type: ignore[attr-defined]
+    pending = [entry for entry in trace.get("entries", ()) if not entry["retired"]]
+    return {entry["process_group"][0] for entry in pending if entry.get("thread_id") == str(thread_id)}
 
 
 # Fused ops on lists of tensors

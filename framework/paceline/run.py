@@ -54,16 +54,19 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         runtime = self._runtime
+        cause = error and runtime.worker.cause_of(error)
         try:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if cause is None or (isinstance(cause, SystemExit) and not cause.code):
                 self._teardown.finish()
             else:
-                self._teardown.fail(error)
+                self._teardown.fail(cause)
         except BaseException as late_error:
             self._teardown.fail(late_error)
             raise
         finally:
             runtime.close()
+        if cause is not None and cause is not error:
+            raise cause from error
         if runtime.trial and error is None:
             raise SystemExit(0)
 

@@ -35,7 +35,7 @@ class Clock:
         self.steps = self.global_step = self.epochs = 0
         # The steps that `run.step` has taken outside `run.batches`, since the last loop began or ended.
         self.lone_steps = 0
-        self.in_step = self.in_epoch = self.was_asked_due = False
+        self.in_step = self.in_epoch = self.in_lone_steps = self.was_asked_due = False
         self.queue: BatchQueue | None = None
         # How far this step moves `global_step`, as this rank sees it. Schedulers step as often.
         self.stride = 1
@@ -48,6 +48,7 @@ class Clock:
     def begin_epoch(self, has_batches: bool = True) -> None:
         """Begin a `run.batches`, or a series of lone steps, which is no epoch for the data's order."""
         self.epochs += has_batches
+        self.in_lone_steps = not has_batches
         self.in_epoch, self._epoch_start = True, self.global_step
 
     def begin_step(self, closes_queue: bool) -> None:
@@ -69,7 +70,7 @@ class Clock:
     def end_epoch(self, global_step: int) -> None:
         """Catch up with the rank that has come furthest."""
         self.in_epoch, self.global_step, self.queue = False, global_step, None
-        self.lone_steps = 0
+        self.lone_steps, self.in_lone_steps = 0, False
 
     def rewind_lone_steps(self) -> None:
         """Go back to before the latest lone steps, which a resumed script takes again."""
