@@ -85,7 +85,7 @@ def _train_on_lengths(lengths):
         model = nn.Sequential(nn.Linear(1, 1024), *(nn.Tanh() for _ in range(8))).to(run.device)
         run.attach(model, torch.optim.AdamW(model.parameters()))
         held = []
-        for batch in run.batches(torch.ones(64, length, 1) for length in lengths):
+        for batch in run.batches((torch.ones(64, length, 1) for length in lengths), count=len):
             run.step(lambda batch: model(batch).sum(), batch)
             held.append(torch.cuda.memory_allocated())
         return held

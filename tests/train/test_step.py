@@ -352,9 +352,10 @@ def _step_on_one_row():
             run.step(lambda row: loss_fn((row.view(6, 6), torch.zeros(6, dtype=torch.long))), row)
 
 
-def test_examples_joined_into_one_row_get_one_warning(cpu):
-    (outcome,) = cpu.outcomes(_step_on_one_row)
-    assert outcome.exit_code == 0 and outcome.output.count("4 examples are in one row") == 1
+def test_examples_joined_into_one_row_get_one_warning(cpu, tmp_path):
+    cpu(_step_on_one_row)
+    assert (tmp_path / "run/rank0.log").read_text().count("4 examples are in one row") == 1
+    assert "unused_setting" in (tmp_path / "run/memory.json").read_text()
 
 
 def _packed_on_a_gpu():

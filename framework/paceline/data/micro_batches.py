@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral, Number
+from typing import Any, NamedTuple
 
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
@@ -16,6 +17,22 @@ from paceline.data.batch import (
     parts_of,
 )
 from paceline.errors import PacelineError
+
+# The script's own function that cuts a batch into micro-batches of at most so many examples.
+Split = Callable[[Any, int], Iterable[tuple[Any, int]]] | None
+OWN_SPLIT = "run.step(loss_fn, batch, split=split), where split(batch, size) yields (micro_batch, examples)"
+
+
+class Field(NamedTuple):
+    """What decides how one field of a batch is cut."""
+
+    kind: str
+    # 1 for a list of examples.
+    ndim: int
+    # Whether it is as long as the batch, and so is cut. Otherwise each micro-batch gets it whole.
+    is_cut: bool
+    # Whether its second dimension is as long as the batch.
+    may_be_time_first: bool
 
 
 def examples_in(batch: Any, step_examples: int | None) -> int | None:
@@ -30,18 +47,56 @@ def split(
     if examples is None:
         raise PacelineError(
             f"data.micro_batch_size={size} cannot split a {type(batch).__name__} with no tensor in it. "
-            "Give run.step tensors, in any tuples and dicts, with the examples on their first dimension."
+            f"Give it tensors with the examples on their first dimension, or call {OWN_SPLIT}."
         )
     if step_examples not in (None, examples) and is_time_major(batch, step_examples):
         raise PacelineError(
             f"data.micro_batch_size={size} cuts the first dimension, but this batch has its "
             f"{step_examples} examples on the second. Collate with batch_first=True, and transpose "
-            "inside loss_fn."
+            f"inside loss_fn. Or call {OWN_SPLIT}."
         )
     parts = -(-examples // size)
     starts = [-(-part * examples // parts) for part in range(parts)] if evenly else range(0, examples, size)
     cuts = [slice(*ends) for ends in itertools.pairwise([*starts, examples])]
     return [(_rows(batch, rows, examples), rows.stop - rows.start) for rows in cuts]
+
+
+def split_with(own_split: Callable[[Any, int], Any], batch: Any, size: int) -> list[tuple[Any, int]]:
+    """Return the micro-batches that the script's own function gives, each with its examples."""
+    given = own_split(batch, size)
+    parts = list(given) if isinstance(given, Iterable) else []
+    are_pairs = all(isinstance(part, tuple | list) and len(part) == 2 for part in parts)
+    if not (
+        parts and are_pairs and all(isinstance(count, Integral) and int(count) > 0 for _, count in parts)
+    ):
+        raise PacelineError(
+            "split(batch, size) must give one or more pairs (micro_batch, examples), with an int above 0, as "
+            "in `lambda x, size: [(part, part.size(1)) for part in x.split(size, dim=1)]`."
+        )
+    return [(part, int(count)) for part, count in parts]
+
+
+def rows_of(batch: Any, examples: int, start: int, stop: int) -> Any:
+    """Return the micro-batch that `split` would make of these examples."""
+    return _rows(batch, slice(start, stop), examples)
+
+
+def fields_of(batch: Any, examples: int) -> Iterator[Field]:
+    """Describe each field that `split` cuts or passes whole, other than plain numbers and strings."""
+    is_cut = _is_by_example(batch, examples)
+    if shape := tuple(getattr(batch, "shape", ())):
+        yield Field(str(getattr(batch, "dtype", "")), len(shape), is_cut, shape[1:2] == (examples,))
+    elif is_cut or isinstance(batch, PackedSequence):
+        yield Field(type(batch).__name__, 1, is_cut, False)
+    elif not (batch is None or hasattr(batch, "shape") or isinstance(batch, Number | str | bytes)):
+        parts, are_listed = list(parts_of(batch)), count_listed(batch) == examples
+        if all(isinstance(part, Number | str) for part in parts):
+            yield Field(type(batch).__name__, 0, False, False)
+        for part in parts:
+            if are_listed and type(part) in (list, tuple):
+                yield Field(type(part).__name__, 1, True, False)
+            else:
+                yield from fields_of(part, examples)
 
 
 @contextlib.contextmanager

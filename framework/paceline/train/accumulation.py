@@ -15,6 +15,7 @@ from paceline._torch import copy_each, scale_each
 from paceline.data.randomness import random_state, set_random_state
 from paceline.errors import PacelineError
 from paceline.memory.oom import find_oom
+from paceline.sync.checksums import INTEGERS
 from paceline.sync.replica import bindings_of, rebind
 from paceline.tensors import in_memory_order
 
@@ -38,6 +39,7 @@ class LastBackward(Protocol):
 def split_loss(result: Any) -> tuple[Tensor, Weight]:
     """Return the loss and the weight, if any, that a `loss_fn` has returned."""
     loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    loss, weight = with_weight(loss, weight)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = (
             f"a tensor of shape {tuple(loss.shape)}"
@@ -45,7 +47,31 @@ def split_loss(result: Any) -> tuple[Tensor, Weight]:
             else f"a {type(loss).__name__}"
         )
         raise PacelineError(f"loss_fn returned {found}. Return a scalar tensor, or (loss, weight).")
-    return loss, as_weight(weight)
+    return loss, weight
+
+
+def with_weight(loss: Any, weight: Any) -> tuple[Any, Weight]:
+    """Check a loss's weight. With weight 0, the loss may be a constant or a plain number."""
+    weight = as_weight(weight)
+    if isinstance(weight, Tensor) and not getattr(loss, "requires_grad", False):
+        weight = float(weight)
+    return torch.tensor(float(loss)) if is_zero(weight) and isinstance(loss, int | float) else loss, weight
+
+
+def is_zero(weight: Weight) -> bool:
+    """Say whether a weight is known to be 0, which one on the GPU is not."""
+    return not isinstance(weight, Tensor) and weight == 0
+
+
+def clear_if_weightless(parameters: list[Tensor], weight: Tensor) -> None:
+    """Zero the gradients if a weight on the GPU is 0. Only a product of integers clears a NaN."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            values = in_memory_order(gradient)
+            by_dtype.setdefault(integer := INTEGERS[values.itemsize], []).append(values.view(integer))
+    for integer, gradients in by_dtype.items():
+        scale_each(gradients, (weight > 0).to(integer))
 
 
 def as_weight(weight: Any) -> Weight:
@@ -104,7 +130,7 @@ def accumulate(
             weighted_sum = weighted_sum + value * weight
             send_back(loss * (weight / guess))
     if not isinstance(weighted_sum, Tensor):
-        last_backward(loss, weight=0.0)  # No part has any weight, so the last stands for the whole batch.
+        last_backward(loss, weight=0.0)
         return loss, 0.0
     if not (isinstance(weight, Tensor) or weight):
         last_backward(None, weight=total)
@@ -147,7 +173,7 @@ class OomRetry:
     def run(self, attempt: Callable[[int], T], size: int, examples: int, step: int) -> tuple[T, int]:
         """Return the result of `attempt` at the largest size that worked, and the size for later steps."""
         usual = size
-        with self._start_kept() as go_back:
+        with start_kept(self._model, self._device) as go_back:
             while True:
                 try:
                     self.last_size = size
@@ -166,25 +192,25 @@ class OomRetry:
         self._steps_in_a_row = self._steps_in_a_row + 1 if size < usual else 0
         return result, size if self._steps_in_a_row >= _STEPS_TO_ADOPT else usual
 
-    @contextlib.contextmanager
-    def _start_kept(self) -> Iterator[Callable[[], None]]:
-        rng_state, bindings = random_state(self._device), bindings_of(self._model)
-        buffers = [
-            in_memory_order(t) for _, table in bindings for t in table.values() if isinstance(t, Tensor)
-        ]
-        values = [buffer.clone() for buffer in buffers]
-        # Another optimizer's gradients may be accumulating, but copying them would cost what is lacking.
-        cleared = [parameter for parameter in self._model.parameters() if parameter.grad is None]
 
-        def go_back() -> None:
-            for parameter in cleared:
-                parameter.grad = None
-            gc.collect()
-            rebind(bindings)
-            copy_each(buffers, values)
-            set_random_state(rng_state, self._device)
+@contextlib.contextmanager
+def start_kept(model: nn.Module, device: torch.device) -> Iterator[Callable[[], None]]:
+    """Yield a function that undoes the passes made in this context, after they have run out of memory."""
+    rng_state, bindings = random_state(device), bindings_of(model)
+    buffers = [in_memory_order(t) for _, table in bindings for t in table.values() if isinstance(t, Tensor)]
+    values = [buffer.clone() for buffer in buffers]
+    # Another optimizer's gradients may be accumulating, but copying them would cost what is lacking.
+    cleared = [parameter for parameter in model.parameters() if parameter.grad is None]
 
-        yield go_back
+    def go_back() -> None:
+        for parameter in cleared:
+            parameter.grad = None
+        gc.collect()
+        rebind(bindings)
+        copy_each(buffers, values)
+        set_random_state(rng_state, device)
+
+    yield go_back
 
 
 def keep_gradients(parameters: Iterable[Tensor]) -> None:

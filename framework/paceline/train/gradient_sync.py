@@ -1,18 +1,22 @@
 """Making sure that each optimizer's gradients are synced exactly once before it steps."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.state import State
+from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.gradients.hooks import nodes_of
 from paceline.sync.strategies.gradient import GradientWeight
@@ -28,8 +32,13 @@ class GradientSync:
     An own loop may sync by `run.backward`, by `run.sync_gradients`, or unknowingly by `scaler.unscale_`.
     """
 
-    def __init__(self, sync: SyncEngine, step: StepState, findings: Findings, is_scaled: bool) -> None:
+    def __init__(
+        self, sync: SyncEngine, coordinator: Coordinator, step: StepState, findings: Findings, is_scaled: bool
+    ) -> None:
         self._sync, self._step, self._findings, self._is_scaled = sync, step, findings, is_scaled
+        self._coordinator = coordinator
+        # This rank's weight in each optimizer's latest exchange.
+        self._weights: dict[Optimizer, GradientWeight] = {}
         self._optimizers: Sequence[Optimizer] = ()
         self._overlapped: set[Optimizer] = set()
         # The optimizers whose gradients are synced: by the script's call, or early by the scaler.
@@ -39,7 +48,15 @@ class GradientSync:
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         self._optimizers, self._samples_at_sync = optimizers, dict.fromkeys(optimizers, 0)
-        return [optimizer.register_step_post_hook(self._require_synced) for optimizer in optimizers]
+        return [
+            *(each.register_step_post_hook(self._require_synced) for each in optimizers),
+            *(each.register_step_pre_hook(self._wrap_closure) for each in optimizers if needs_closure(each)),
+        ]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether gradients are averaged with those of other ranks."""
+        return (strategy := self._sync.gradients) is not None and not strategy.reducer.is_local
 
     @property
     def is_needed(self) -> bool:
@@ -56,7 +73,7 @@ class GradientSync:
             self._overlapped.add(optimizer)
             if strategy.reducer.can_overlap(self._optimizers.index(optimizer)):
                 _warn_if_backward_is_one_node(loss, self._findings)
-        with strategy.syncing(optimizer, GradientWeight(weight, examples or 1, self._is_scaled), loss):
+        with strategy.syncing(optimizer, self._weigh(optimizer, weight, examples), loss):
             yield
         self._synced.add(optimizer)
 
@@ -68,7 +85,7 @@ class GradientSync:
 
     def after_backward(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> None:
         if strategy := self._sync.gradients:
-            strategy.sync_gradients(optimizer, GradientWeight(weight, examples or 1, self._is_scaled))
+            strategy.sync_gradients(optimizer, self._weigh(optimizer, weight, examples))
             self._synced.add(optimizer)
 
     def on_request(self, optimizer: Optimizer, weight: Weight) -> None:
@@ -109,6 +126,34 @@ class GradientSync:
         for optimizer, since in zip(self._optimizers, state["samples_since_sync"], strict=True):
             self._samples_at_sync[optimizer] = self._step.throughput.samples - since
 
+    def _weigh(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> GradientWeight:
+        self._weights[optimizer] = own = GradientWeight(weight, examples or 1, self._is_scaled)
+        return own
+
+    def _wrap_closure(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Make a closure return the loss that belongs to the synced gradients, as a line search needs."""
+        if self.is_shared and callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._global_loss, optimizer, closure)}
+        if self.is_shared and len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._global_loss, optimizer, args[1]), *args[2:]), kwargs
+        return None
+
+    def _global_loss(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        loss, strategy = closure(), self._sync.gradients
+        if loss is None or strategy is None or optimizer not in self._weights:
+            return loss
+        given, examples, _ = self._weights[optimizer]
+        weight = float(given if given is not None else 1 if strategy.reducer.sums else examples)
+        own = float(loss.detach() if isinstance(loss, Tensor) else loss), weight
+        statuses = self._coordinator.check_in(Op.CLOSURE, own).statuses
+        active = [status.value for status in statuses if status.op == Op.CLOSURE]
+        total = sum(weight for _, weight in active)
+        if not total or all(value == own[0] for value, _ in active):
+            return loss  # The script has reduced it already.
+        mean = sum(value * weight for value, weight in active if weight) / total
+        mean *= len(active) if strategy.reducer.sums else 1
+        return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
+
     def _require_synced(self, optimizer: Optimizer, *_: object) -> None:
         """Raise if an optimizer has stepped unsynced.
 
@@ -120,6 +165,11 @@ class GradientSync:
                 "sync.warmup_steps need. Call run.sync_gradients(optimizer) after backward, or use run.step."
             )
         self._synced.discard(optimizer)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def _warn_if_backward_is_one_node(loss: Tensor, findings: Findings) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from paceline._torch import AnyDtypeGradScaler
 from paceline.errors import ConfigError
+from paceline.sync.replica import parameters_of
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +49,34 @@ class Scaler(AnyDtypeGradScaler):
 
     def __init__(self, device: torch.device, enabled: bool, listener: ScalerListener) -> None:
         super().__init__(device.type, enabled=enabled)
-        self._listener = listener
+        self._listener, self._gradients_device = listener, device
+        self._has_seen_gradients = False
 
     def unscale_(self, optimizer: Optimizer) -> None:
         if self.is_enabled():
             self._listener.before_unscaling(optimizer)
-        super().unscale_(optimizer)
+            if self._finds_gradients(optimizer):
+                super().unscale_(optimizer)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        if self.is_enabled() and not self._finds_gradients(optimizer) and not (args or kwargs):
+            return None
+        return super().step(optimizer, *args, **kwargs)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if self.is_enabled():
-            super().update(new_scale)
+            if self._has_seen_gradients or new_scale is not None:
+                super().update(new_scale)
+            self._has_seen_gradients = False
             self._listener.after_update()
+
+    def skip_backward(self) -> None:
+        """Stand in for `scale`, whose first call creates the scale, since other ranks may send gradients."""
+        if self.is_enabled():
+            self.scale(torch.zeros((), device=self._gradients_device))
+
+    def _finds_gradients(self, optimizer: Optimizer) -> bool:
+        """Say whether there are any. A loss of weight 0 leaves none, and torch's scaler raises then."""
+        found = any(parameter.grad is not None for parameter in parameters_of(optimizer))
+        self._has_seen_gradients |= found
+        return found

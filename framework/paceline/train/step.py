@@ -1,9 +1,8 @@
 """`run.step`: forward, backward, gradient sync, clipping, optimizer, scheduler."""
 
-import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled
-from paceline.data.batch import tensors_of
-from paceline.data.micro_batches import examples_in, explaining_batch_norm, split
+from paceline.data.batch import Guessed, tensors_of
+from paceline.data.micro_batches import Split, examples_in, explaining_batch_norm, split, split_with
 from paceline.data.sampler import has_batch_norm, leaves_one
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.memory.monitor import MemoryMonitor
+from paceline.memory.oom import find_oom
 from paceline.recompute.budget import STEP_SITE, Budget
 from paceline.state import State
 from paceline.sync.clock import Clock
@@ -31,21 +30,22 @@ from paceline.train.accumulation import (
     Weight,
     accumulate,
     as_weight,
+    clear_if_weightless,
+    is_zero,
     keep_gradients,
     split_loss,
+    start_kept,
+    with_weight,
 )
 from paceline.train.gradient_sync import GradientSync
+from paceline.train.optimizers import Choice, IdleOptimizers, as_one, choose
 from paceline.train.precision import Autocast, Scaler
 from paceline.train.schedules import Schedulers
+from paceline.train.split_check import SplitCheck
 from paceline.train.throughput import StepState
 
-log = logging.getLogger(__name__)
-
-# The script's own function that cuts a batch into micro-batches of at most so many examples.
-Split = Callable[[Any, int], Iterable[Any]] | None
 LossFn = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 
-_ARGUMENTS = {"step": "loss_fn, batch, ", "backward": "loss, "}
 _USE_FORWARD = "Put the forward pass in `with run.forward():`, or use run.step."
 # For an own loop that ignores a setting: its key in the config, and the advice.
 _ADVICE = {
@@ -66,9 +66,20 @@ class StepSettings:
     budget: float | str | None = None
 
 
+@dataclass
+class _Task:
+    """The arguments of one `run.step`."""
+
+    loss_fn: LossFn
+    batch: Any
+    examples: int | None
+    split: Split
+    optimizers: list[Optimizer]
+
+
 @dataclass(kw_only=True, eq=False)
 class Stepper:
-    """Takes one optimizer step on a batch, and gives an own loop the same forward and backward passes."""
+    """Takes one step on a batch, and gives an own loop the same forward and backward passes."""
 
     settings: StepSettings
     model: nn.Module
@@ -78,6 +89,8 @@ class Stepper:
     scaler: Scaler
     gradient_sync: GradientSync
     retry: OomRetry | None
+    # None in a calibration, whose tensors have no values.
+    split_check: SplitCheck | None
     budget: Budget | None
     memory: MemoryMonitor
     clock: Clock
@@ -86,19 +99,30 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.examples_in_failed_step: int | None = None
-        self.has_run_a_step = self._has_warned_of_joining = False
+        self.has_run_a_step = False
+        self._findings = self.world.worker.findings
+        self._idle = IdleOptimizers(self.optimizers, self.model, self._findings)
         # The number of the step in which `step` last stepped each optimizer.
         self._last_stepped: dict[Optimizer, int] = {}
         self._unused = {key for key in _ADVICE if getattr(self.settings, key) not in (None, "fp32")}
 
-    def watch(self) -> list[RemovableHandle]:
-        return [each.register_step_post_hook(self._warn_of_unused_settings) for each in self.optimizers]
+    def watch(self) -> list[Any]:
+        """Register hooks on the optimizers and schedulers. Return handles, each of which has `remove()`."""
+        hooks = [each.register_step_post_hook(self._warn_of_unused_settings) for each in self.optimizers]
+        return [*hooks, *self.schedulers.watch(), *self._idle.watch()]
 
-    def step(self, loss_fn: LossFn, batch: Any, optimizer: Any, split: Split) -> Tensor:
+    def step(self, loss_fn: LossFn, batch: Any, optimizer: Choice, split: Split) -> Tensor:
+        """Serve `run.step`."""
+        optimizers, size = choose(optimizer, self.optimizers, "step"), self.settings.micro_batch_size
+        examples = None
+        if split and size:
+            examples = sum(count for _, count in split_with(split, batch, size))
+        elif size or self.gradient_sync.is_needed:
+            examples = examples_in(batch, self.step_state.examples_now)
         try:
-            return self._step(loss_fn, batch, self._choose(optimizer, "step"))
+            return self._step(_Task(loss_fn, batch, examples, split, optimizers))
         except (RuntimeError, MemoryError):
-            self.examples_in_failed_step = examples_in(batch, self.step_state.examples_now)
+            self.examples_in_failed_step = examples or examples_in(batch, self.step_state.examples_now)
             raise
 
     def forward(self) -> AbstractContextManager[Any]:
@@ -108,20 +132,30 @@ class Stepper:
         context = self.autocast()
         return context if self.budget is None else self.budget.forward(_calling_line(depth=2), context)
 
-    def backward(self, loss: Any, optimizer: Optimizer | None, weight: Any) -> None:
+    def backward(self, loss: Any, optimizer: Choice, weight: Any) -> None:
         """Serve `run.backward`."""
-        optimizer = self._choose(optimizer, "backward")
+        optimizers, (loss, weight) = choose(optimizer, self.optimizers, "backward"), with_weight(loss, weight)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PacelineError("run.backward needs the loss as a scalar tensor. Take its mean first.")
-        if self._syncs_during_backward():
-            examples = self.gradient_sync.take_examples(optimizer)
-            self._backward_with_sync(optimizer, examples, loss, as_weight(weight))
+        if self._syncs_during_backward(optimizers):
+            self.schedulers.note_own_loop(optimizers[0])
+            self._backward_with_sync(
+                optimizers[0], self.gradient_sync.take_examples(optimizers[0]), loss, weight
+            )
         else:
-            self._backward_before_sync(optimizer, loss)
-            self.sync_gradients(optimizer, weight)
+            self._backward_before_sync(optimizers, loss, weight)
+            self.sync_gradients(optimizers, weight)
 
-    def sync_gradients(self, optimizer: Optimizer | None, weight: Any) -> None:
-        self.gradient_sync.on_request(self._choose(optimizer, "sync_gradients"), as_weight(weight))
+    def sync_gradients(self, optimizer: Choice, weight: Any) -> None:
+        """Serve `run.sync_gradients`."""
+        for each in choose(optimizer, self.optimizers, "sync_gradients"):
+            self.schedulers.note_own_loop(each)
+            self.gradient_sync.on_request(each, as_weight(weight))
+
+    def finish(self, was_stopped: bool) -> None:
+        """Give the warnings that only the end of the run can show."""
+        self._idle.at_end(was_stopped)
+        self.schedulers.warn_of_wrong_steps()
 
     def spent_parameters(self) -> list[Tensor]:
         """Return those whose gradients the latest `run.step` has used. Others may be accumulating."""
@@ -132,6 +166,9 @@ class Stepper:
         return self.gradient_sync.state_dict() | {
             "micro_batch_size": self.settings.micro_batch_size if self.retry else None,
             "scaler": self.scaler.state_dict(),
+            "schedulers": self.schedulers.state_dict(),
+            "idle_optimizers": self._idle.numbers,
+            "splits": self.split_check.verdicts if self.split_check else {},
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -139,87 +176,160 @@ class Stepper:
         if self.retry and state["micro_batch_size"]:
             self.settings.micro_batch_size = state["micro_batch_size"]
         self.scaler.load_state_dict(state["scaler"])
+        # The first release did not save these.
+        if "schedulers" in state:
+            self.schedulers.load_state_dict(state["schedulers"])
+        self._idle.numbers = list(state.get("idle_optimizers", ()))
+        if self.split_check:
+            self.split_check.verdicts = dict(state.get("splits", {}))
 
-    def _step(self, loss_fn: LossFn, batch: Any, optimizer: Optimizer) -> Tensor:
+    def _step(self, task: _Task) -> Tensor:
         settings, scaler, size = self.settings, self.scaler, self.settings.micro_batch_size
-        if isinstance(optimizer, LBFGS):
-            raise PacelineError("LBFGS needs a closure. Call optimizer.step(closure) in place of run.step.")
+        optimizers, examples = task.optimizers, task.examples
+        if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise PacelineError(
+                "LBFGS needs a closure. In place of run.step, call optimizer.step(closure), with "
+                "run.backward(loss) in the closure."
+            )
         self._unused.clear()
         self.has_run_a_step = True
-        self._last_stepped[optimizer] = self._step_number()
-        optimizer.zero_grad(set_to_none=True)
-        needs_count = size or self.gradient_sync.is_needed
-        examples = examples_in(batch, self.step_state.examples_now) if needs_count else None
-        if examples == 1 and size:
+        for optimizer in optimizers:
+            self._last_stepped[optimizer] = self._step_number()
+            self.schedulers.before_step(optimizer)
+            optimizer.zero_grad(set_to_none=True)
+        self._idle.before_step(optimizers, self.clock.steps)
+        if examples == 1 and size and not task.split:
             self._warn_if_joined(size)
-        last_backward: LastBackward = partial(self._backward_before_sync, optimizer)
-        if syncs_during_backward := self._syncs_during_backward():
-            last_backward = partial(self._backward_with_sync, optimizer, examples)
-        attempt = partial(self._compute_gradients, loss_fn, batch, examples, optimizer, last_backward)
+        last_backward: LastBackward = partial(self._backward_before_sync, optimizers)
+        if syncs_during_backward := self._syncs_during_backward(optimizers):
+            last_backward = partial(self._backward_with_sync, optimizers[0], examples)
+        attempt = partial(self._compute_gradients, task, last_backward)
         if self.retry and size and examples:
             (loss, weight), settings.micro_batch_size = self.retry.run(
                 attempt, size, examples, self.clock.steps
             )
         else:
             loss, weight = attempt(size)
-        if not syncs_during_backward:
+        for optimizer in () if syncs_during_backward else optimizers:
             self.gradient_sync.after_backward(optimizer, weight, examples)
+        joint = as_one(optimizers)
         if settings.clip_norm is not None:
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), settings.clip_norm)
-        scaler.step(optimizer)
+            scaler.unscale_(joint)
+            torch.nn.utils.clip_grad_norm_(parameters_of(joint), settings.clip_norm)
+        scaler.step(joint)
         scaler.update()
-        self.schedulers.step(optimizer, may_have_skipped=scaler.is_enabled())
-        return loss.detach()
+        for optimizer in optimizers:
+            self.schedulers.step(optimizer, may_have_skipped=scaler.is_enabled())
+        return loss
 
     def _step_number(self) -> int:
         return self.clock.steps + self.clock.in_step
 
-    def _syncs_during_backward(self) -> bool:
+    def _syncs_during_backward(self, optimizers: list[Optimizer]) -> bool:
         # A retry must find nothing sent, and a budget's plan has no place for a transfer's ops.
-        return self.retry is None and self.budget is None and self.gradient_sync.is_needed
+        may_send = self.retry is None and self.budget is None
+        return may_send and len(optimizers) == 1 and self.gradient_sync.is_needed
 
     def _compute_gradients(
-        self,
-        loss_fn: LossFn,
-        batch: Any,
-        examples: int | None,
-        optimizer: Optimizer,
-        last_backward: LastBackward,
-        size: int | None,
+        self, task: _Task, last_backward: LastBackward, size: int | None
     ) -> tuple[Tensor, Weight]:
         """Run forward and backward on the batch, in micro-batches of `size` if it is larger."""
-        forward = partial(self._forward, loss_fn, optimizer)
+        forward, parts = partial(self._forward, task), self._cut(task, size) if size else None
+        if parts and not self._may_cut(task, parts) and (whole := self._try_whole(task)):
+            last_backward(None, whole[1])
+            return whole
         with self.budget.step() if self.budget else nullcontext():
-            if size is None or (examples is not None and examples <= size):
-                loss, weight = forward(batch)
+            if parts is None or len(parts) == 1:
+                loss, weight = forward(parts[0][0] if parts else task.batch)
                 last_backward(loss, weight)
-                return loss, weight
-            evenly = self.retry is not None or (leaves_one(examples or 0, size) and self._has_batch_norm)
-            parts = split(batch, examples, size, self.step_state.examples_now, evenly)
-            with explaining_batch_norm([count for _, count in parts]):
-                parameters = parameters_of(optimizer)
-                return accumulate(
-                    parts, forward, partial(self._accumulate, parameters), last_backward, parameters
-                )
+            else:
+                with explaining_batch_norm([count for _, count in parts]):
+                    parameters = parameters_of(as_one(task.optimizers))
+                    loss, weight = accumulate(
+                        parts, forward, partial(self._accumulate, parameters), last_backward, parameters
+                    )
+            # A loss whose backward was skipped still holds its graph, which would keep a budget's pass open.
+            loss = loss.detach()
+        return loss, weight
+
+    def _cut(self, task: _Task, size: int) -> list[tuple[Any, int]] | None:
+        """Return the micro-batches, each with its examples, or None if the batch is small enough."""
+        batch, examples, step_examples = task.batch, task.examples, self.step_state.examples_now
+        if task.split:
+            return split_with(task.split, batch, size)
+        if examples is not None and examples <= size:
+            return None
+        evenly = self.retry is not None or (leaves_one(examples or 0, size) and self._has_batch_norm)
+        return split(batch, examples, size, step_examples, evenly)
+
+    def _may_cut(self, task: _Task, parts: list[tuple[Any, int]]) -> bool:
+        if task.split or self.split_check is None:
+            return True
+        counted = self.step_state.examples_now
+        is_counted = task.examples == counted and not isinstance(counted, Guessed)
+        return self.split_check.allows(
+            task.loss_fn,
+            task.batch,
+            parts,
+            is_counted,
+            as_one(task.optimizers),
+            may_be_whole=self.budget is None,
+        )
+
+    def _try_whole(self, task: _Task) -> tuple[Tensor, Weight] | None:
+        """Run both passes on a batch that a cut would spoil, with no sync. Return None if memory runs out."""
+        assert self.split_check is not None
+        with start_kept(self.model, self.world.device) as go_back:
+            try:
+                return self._passes_of_whole(task)
+            except (RuntimeError, MemoryError) as error:
+                if find_oom(error) is None:
+                    raise
+            go_back()
+        self.split_check.give_up()
+        return None
+
+    def _passes_of_whole(self, task: _Task) -> tuple[Tensor, Weight]:
+        # A frame of its own, so that a failed pass's graph goes with the error.
+        loss, weight = self._forward(task, task.batch)
+        self._last_backward(task.optimizers, loss, weight)
+        return loss.detach(), weight
 
     @cached_property
     def _has_batch_norm(self) -> bool:
         return has_batch_norm(self.model)
 
-    def _forward(self, loss_fn: LossFn, optimizer: Optimizer, batch: Any) -> tuple[Tensor, Weight]:
+    @cached_property
+    def _talks_in_backward(self) -> bool:
+        return self.world.size > 1 and any(
+            isinstance(each, nn.SyncBatchNorm) for each in self.model.modules()
+        )
+
+    def _forward(self, task: _Task, batch: Any) -> tuple[Tensor, Weight]:
         context = self.autocast()
         if self.budget is not None:
-            which = f" of optimizer {self.optimizers.index(optimizer)}" if len(self.optimizers) > 1 else ""
+            numbers = " and ".join(str(self.optimizers.index(each)) for each in task.optimizers)
+            which = f" of optimizer {numbers}" if len(self.optimizers) > 1 else ""
             self.budget.note_batch(tensors_of(batch), examples_in(batch, self.step_state.examples_now) or 1)
             context = self.budget.forward(STEP_SITE + which, context)
         with context:
-            return split_loss(loss_fn(batch))
+            return split_loss(task.loss_fn(batch))
 
     def _backward(self, loss: Tensor | None) -> None:
-        if loss is not None:
-            with self.memory.backward(scaled := self.scaler.scale(loss)):
-                scaled.backward()
+        if loss is None:
+            self.scaler.skip_backward()
+            return
+        with self.memory.backward(scaled := self.scaler.scale(loss)):
+            scaled.backward()
+
+    def _last_backward(self, optimizers: list[Optimizer], loss: Tensor | None, weight: Weight) -> None:
+        """Run a step's last backward pass. With weight 0, it adds nothing to the gradients."""
+        if loss is not None and is_zero(weight):
+            # The other ranks wait for this one in SyncBatchNorm's backward.
+            loss = loss * 0 if loss.requires_grad and self._talks_in_backward else None
+        self._backward(loss)
+        if isinstance(weight, Tensor) and not self.gradient_sync.is_shared:
+            clear_if_weightless(parameters_of(as_one(optimizers)), weight)
 
     def _accumulate(self, parameters: list[Tensor], loss: Tensor) -> None:
         """Run the backward pass of a micro-batch that is not the last."""
@@ -227,46 +337,34 @@ class Stepper:
         self._backward(loss)
         keep_gradients(empty)
 
-    def _backward_before_sync(self, optimizer: Optimizer, loss: Tensor | None, weight: Weight = None) -> None:
-        """Run a last backward pass that syncs nothing, and so has no use for the weight."""
-        with self.gradient_sync.before_later_sync(optimizer):
-            self._backward(loss)
+    def _backward_before_sync(self, optimizers: list[Optimizer], loss: Tensor | None, weight: Weight) -> None:
+        """Run a last backward pass that syncs nothing."""
+        with self.gradient_sync.before_later_sync(optimizers[0]) if len(optimizers) == 1 else nullcontext():
+            self._last_backward(optimizers, loss, weight)
 
     def _backward_with_sync(
         self, optimizer: Optimizer, examples: int | None, loss: Tensor | None, weight: Weight
     ) -> None:
-        with self.gradient_sync.during_backward(optimizer, weight, examples, loss):
-            self._backward(loss)
+        with self.gradient_sync.during_backward(
+            optimizer, weight, examples, None if is_zero(weight) else loss
+        ):
+            self._last_backward([optimizer], loss, weight)
 
     def _warn_if_joined(self, size: int) -> None:
-        if (examples := self.step_state.examples_now or 0) > size and not self._has_warned_of_joining:
-            self._has_warned_of_joining = True
-            log.warning(
-                "data.micro_batch_size=%d has no effect, because the batch's %d examples are in one row. "
-                "Lower the batch size, or join them inside loss_fn.",
-                size,
-                examples,
+        if (examples := self.step_state.examples_now or 0) > size:
+            self._findings.warn(
+                "unused_setting",
+                f"data.micro_batch_size={size} has no effect, because the batch's {examples} examples are in "
+                "one row. Lower the batch size, join them inside loss_fn, or give run.step your own split.",
+                subject="data.micro_batch_size",
             )
 
     def _warn_of_unused_settings(self, *_: object) -> None:
         for name in sorted(self._unused):
             key, advice = _ADVICE[name]
-            log.warning("%s=%s has no effect on this loop. %s", key, getattr(self.settings, name), advice)
+            message = f"{key}={getattr(self.settings, name)} has no effect on this loop. {advice}"
+            self._findings.warn("unused_setting", message, subject=key, on_all_ranks=True)
         self._unused.clear()
-
-    def _choose(self, optimizer: Optimizer | None, method: str) -> Optimizer:
-        if optimizer is None and len(self.optimizers) == 1:
-            return self.optimizers[0]
-        if optimizer is None and self.optimizers:
-            raise PacelineError(
-                f"{len(self.optimizers)} optimizers are attached. Say which one: "
-                f"run.{method}({_ARGUMENTS.get(method, '')}optimizer)."
-            )
-        if optimizer is None or optimizer not in self.optimizers:
-            raise PacelineError(
-                f"run.{method} needs an attached optimizer. Call run.attach(model, optimizer)."
-            )
-        return optimizer
 
 
 def _calling_line(depth: int) -> str:

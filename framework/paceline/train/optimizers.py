@@ -1,0 +1,119 @@
+"""Choosing among the attached optimizers, stepping several as one, and noticing one that never steps."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from paceline.errors import PacelineError
+from paceline.records.findings import Findings
+from paceline.sync.replica import parameters_of
+
+Choice = Optimizer | Sequence[Optimizer] | None
+
+_ARGUMENTS = {"step": "loss_fn, batch, ", "backward": "loss, "}
+# No script accumulates gradients for as many steps on purpose.
+_STEPS_OF_PATIENCE = 200
+
+
+def choose(choice: Choice, attached: Sequence[Optimizer], method: str) -> list[Optimizer]:
+    """Return the optimizers that the script has named in a call of `run.METHOD`."""
+    if choice is None and len(attached) > 1:
+        call = f"run.{method}({_ARGUMENTS.get(method, '')}"
+        raise PacelineError(
+            f"{len(attached)} optimizers are attached. Say which one: {call}optimizer). For one loss that "
+            f"trains them all, give a list: {call}[first, second])."
+        )
+    chosen = list(attached if choice is None else choice if isinstance(choice, Sequence) else [choice])
+    if not chosen or any(each not in attached for each in chosen):
+        raise PacelineError(f"run.{method} needs an attached optimizer. Call run.attach(model, optimizer).")
+    if len(chosen) > 1:
+        held = [{id(parameter) for parameter in parameters_of(each)} for each in chosen]
+        if len(set().union(*held)) < sum(map(len, held)):
+            raise PacelineError(
+                f"The optimizers given to run.{method} share a parameter, which one loss would then move "
+                "twice. Put each parameter in one of them."
+            )
+    return chosen
+
+
+class _Joint:
+    """Looks like one optimizer to the gradient scaler, so that an overflow in any skips them all."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self.param_groups = [group for each in optimizers for group in each.param_groups]
+
+    def step(self) -> None:
+        for each in self._optimizers:
+            each.step()
+
+
+def as_one(optimizers: list[Optimizer]) -> Optimizer:
+    return optimizers[0] if len(optimizers) == 1 else cast(Optimizer, _Joint(optimizers))
+
+
+class IdleOptimizers:
+    """Warns of an attached optimizer that never steps.
+
+    One may be meant to begin late. So before the run's end, only gradients that pile up count as a sign.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module, findings: Findings) -> None:
+        self._optimizers, self._model, self._findings = optimizers, model, findings
+        # Those that have not stepped yet, by their place among the attached ones.
+        self.numbers = list(range(len(optimizers)))
+
+    def watch(self) -> list[RemovableHandle]:
+        return [each.register_step_post_hook(self._note_step) for each in self._optimizers]
+
+    def before_step(self, optimizers: list[Optimizer], steps: int) -> None:
+        """Note a `run.step` that has cleared the gradients of these optimizers."""
+        for each in optimizers:
+            self._note_step(each)
+        for number in self.numbers if steps and steps % _STEPS_OF_PATIENCE == 0 else ():
+            if piling := [each for each in self._untrained_by_others(number) if each.grad is not None]:
+                self._warn(
+                    number,
+                    piling[0],
+                    f"has not stepped in {steps} steps, while its gradients pile up",
+                    "If it is to begin later, freeze its parameters until then with requires_grad_(False).",
+                )
+
+    def at_end(self, was_stopped: bool) -> None:
+        """Warn at the end of a run that has trained, unless a stop may have come before their turn."""
+        have_others_stepped = len(self.numbers) < len(self._optimizers)
+        for number in self.numbers:
+            optimizer = self._optimizers[number]
+            trainable = [each for each in parameters_of(optimizer) if each.requires_grad]
+            unused = [each for each in self._untrained_by_others(number) if each.grad is not None]
+            # A lone optimizer with state is a wrapper such as SAM, which steps the one inside it.
+            is_missed = unused or not was_stopped if have_others_stepped else unused and not optimizer.state
+            if trainable and is_missed:
+                self._warn(number, (unused or trainable)[0], "never stepped", "Otherwise, do not attach it.")
+
+    def _note_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self.numbers:
+            self.numbers = [number for number in self.numbers if self._optimizers[number] is not optimizer]
+
+    def _untrained_by_others(self, number: int) -> list[Tensor]:
+        others = [each for place, each in enumerate(self._optimizers) if place not in self.numbers]
+        trained = {id(parameter) for each in others for parameter in parameters_of(each)}
+        return [each for each in parameters_of(self._optimizers[number]) if id(each) not in trained]
+
+    def _warn(self, number: int, parameter: Tensor, problem: str, otherwise: str) -> None:
+        name = next((name for name, each in self._model.named_parameters() if each is parameter), "a tensor")
+        fix = (
+            "run.step(loss_fn, batch, [first, second])"
+            if self._optimizers[1:]
+            else "run.step(loss_fn, batch)"
+        )
+        self._findings.warn(
+            "idle_optimizer",
+            f"Optimizer {number} of run.attach ({type(self._optimizers[number]).__name__}, which holds "
+            f"{name}) {problem}. Call its step(), or {fix}. {otherwise}",
+            subject=str(number),
+            on_all_ranks=True,
+        )

@@ -1,0 +1,290 @@
+"""Checking that a batch may be cut along its first dimension, where its shape leaves that open."""
+
+import contextlib
+import enum
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from paceline.data.batch import map_parts
+from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
+from paceline.data.randomness import generators_kept, random_state
+from paceline.errors import PacelineError
+from paceline.memory.oom import find_oom
+from paceline.records.findings import Findings
+from paceline.sync.replica import parameters_of
+from paceline.train.accumulation import split_loss
+from paceline.train.metrics import Metrics
+from paceline.train.precision import Autocast
+from paceline.train.snapshot import Snapshot, is_same
+
+_EXAMPLES = 4
+# Gradients show a wrong cut where a young model's loss hardly does. The last layers' need almost no graph.
+_PARAMETERS, _SAMPLE_NUMEL = 3, 4096
+_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.04
+# fp16 gradients underflow unless they are scaled. The largest scale that does not overflow is taken.
+_SCALES = (2.0**14, 2.0**7, 1.0)
+_RANDOM_FLOATS = ("rand", "rand_like", "uniform_", "randn", "randn_like", "normal", "normal_")
+
+
+class _Verdict(enum.StrEnum):
+    """What a check has found. Checkpoints hold these values."""
+
+    CUT = "cut"
+    WHOLE = "whole"
+    TOO_LARGE = "too large"
+    WEIGHTS = "weights"
+    UNKNOWN = "unknown"
+
+
+_WARNINGS = {
+    _Verdict.WHOLE: (
+        "data.micro_batch_size is ignored, and the batch is taken whole, because loss_fn fails or gives "
+        "another gradient when it is cut along its first dimension. That happens with time-first batches, "
+        f"flat tables of targets, and losses that compare examples. To cut it, call {OWN_SPLIT}."
+    ),
+    _Verdict.TOO_LARGE: (
+        "Training goes on with wrong gradients: loss_fn gives another gradient when this batch is cut along "
+        "its first dimension, but it is too large for the memory or the budget to be taken whole. Lower "
+        f"data.batch_size, or call {OWN_SPLIT}."
+    ),
+    _Verdict.WEIGHTS: (
+        "Micro-batches do not add up to the whole batch's gradient, because loss_fn's result is not a mean "
+        "over the examples. Return a mean, and the count that it is taken over: `return loss, tokens`."
+    ),
+    _Verdict.UNKNOWN: (
+        "data.micro_batch_size cuts this batch along its first dimension, which may not be its examples. "
+        "That could not be checked, because loss_fn is random, or gives no finite loss on a few examples. "
+        f"To say how it is cut, call {OWN_SPLIT}."
+    ),
+}
+
+
+class SplitCheck:
+    """Compares the gradient of a few examples with that of their halves, once for each kind of batch.
+
+    A batch needs no check if its count is known and is the length of each field's first dimension alone.
+    """
+
+    def __init__(
+        self, model: nn.Module, autocast: Autocast, device: torch.device, metrics: Metrics, findings: Findings
+    ) -> None:
+        self._model, self._autocast, self._device = model, autocast, device
+        self._metrics, self._findings = metrics, findings
+        self.verdicts: dict[str, str] = {}
+        self._family = ""
+
+    def allows(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        parts: list[tuple[Any, int]],
+        is_counted: bool,
+        optimizer: Optimizer,
+        may_be_whole: bool,
+    ) -> bool:
+        """Say whether to train on `parts` in place of the batch."""
+        examples = sum(count for _, count in parts)
+        fields = set(fields_of(batch, examples))
+        # Lengths are left out, so that one that equals the batch size by chance changes nothing.
+        function = _function_of(loss_fn)
+        name = function.__qualname__, getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+        self._family = family = (
+            f"{name} {is_counted} {sorted({(field.kind, field.ndim) for field in fields})}"
+        )
+        kind = f"{family} {sorted({(field.kind, field.ndim) for field in fields if not field.is_cut})}"
+        if family not in self.verdicts and kind not in self.verdicts:
+            is_plain = all(field.is_cut and not field.may_be_time_first for field in fields)
+            is_certain, trained = is_plain and is_counted, parameters_of(optimizer)
+            if (
+                verdict := _Verdict.CUT if is_certain else self._check(loss_fn, batch, parts, trained)
+            ) is None:
+                return True
+            if verdict == _Verdict.UNKNOWN and is_plain and any(field.ndim == 1 for field in fields):
+                verdict = _Verdict.CUT  # A list of labels bears the count out.
+            self.verdicts[family if verdict == _Verdict.WHOLE else kind] = verdict.value
+            if verdict != _Verdict.CUT and (may_be_whole or verdict != _Verdict.WHOLE):
+                self._warn(verdict)
+        if self.verdicts.get(family) == _Verdict.WHOLE and not may_be_whole:
+            self.give_up()
+        return self.verdicts.get(family) != _Verdict.WHOLE
+
+    def give_up(self) -> None:
+        """Allow the latest kind of batch to be cut after all, since it does not fit whole."""
+        self.verdicts[self._family] = _Verdict.TOO_LARGE.value
+        self._warn(_Verdict.TOO_LARGE)
+
+    def _warn(self, verdict: _Verdict) -> None:
+        self._findings.warn("micro_batch_split", _WARNINGS[verdict], subject=verdict.value)
+
+    def _check(
+        self, loss_fn: Callable[[Any], Any], batch: Any, parts: list[tuple[Any, int]], trained: list[Tensor]
+    ) -> _Verdict | None:
+        """Return None if the first examples have no weight, so that a later batch has to tell."""
+        examples, (first_part, size) = sum(count for _, count in parts), parts[0]
+        few = min(examples, _EXAMPLES, 2 * size)
+        spans = [(0, few), (0, few // 2), (few // 2, few), (0, few)]
+        samples = [(rows_of(batch, examples, *span), span[1] - span[0]) for span in spans]
+        modules = list(self._model.modules())
+        # Some models return a loss only in training mode, so the second try changes only the leaves.
+        for quiet in (modules, [each for each in modules if next(each.children(), None) is None]):
+            with contextlib.suppress(_Failed):
+                return _judge(*self._measure(loss_fn, samples, trained, quiet))
+        try:
+            self._measure(loss_fn, [(first_part, size)], trained, [])
+        except _Failed as failed:
+            # A smaller size may mend a lack of memory, and the step itself explains our own refusals.
+            is_the_cut = not (find_oom(failed) or isinstance(failed.__cause__, PacelineError))
+            return _Verdict.WHOLE if is_the_cut else _Verdict.UNKNOWN
+        return _Verdict.UNKNOWN
+
+    def _measure(
+        self,
+        loss_fn: Callable[[Any], Any],
+        samples: list[tuple[Any, int]],
+        trained: list[Tensor],
+        quiet: list[nn.Module],
+    ) -> tuple[list[tuple[Tensor, float]], float, bool]:
+        """Return each sample's result and weight, a tolerance, and whether loss_fn was random."""
+        home = getattr(_function_of(loss_fn), "__module__", None)
+        results, tolerance, is_random = [], _TOLERANCE, False
+        with self._aside(trained, quiet) as watched:
+            roots = [loss_fn, self._model, *self._model.buffers()]
+            snapshot = Snapshot(roots, partial(_is_the_scripts, home))
+            for sample, count in samples:
+                try:
+                    with generators_kept(self._device, ()):
+                        before = random_state(self._device)
+                        with self._autocast(), _WithoutNoise(self._device) as mode:
+                            loss, weight = split_loss(loss_fn(_copied(sample)))
+                        is_random |= snapshot.has_drawn() or not is_same(before, random_state(self._device))
+                        results.append((_summary(loss, watched), float(count if weight is None else weight)))
+                    tolerance = _HALF_TOLERANCE if mode.has_seen_half else tolerance
+                    del loss
+                except Exception as error:
+                    raise _Failed from error
+                finally:
+                    snapshot.restore()
+        return results, tolerance, is_random
+
+    @contextlib.contextmanager
+    def _aside(self, trained: list[Tensor], quiet: list[nn.Module]) -> Iterator[list[Tensor]]:
+        """Yield the last parameters, with all others frozen, and `quiet` in eval mode. Nothing is logged."""
+        trainable = {id(each): each for each in (*self._model.parameters(), *trained) if each.requires_grad}
+        ours = set(map(id, trained))
+        watched = [each for each in trainable.values() if id(each) in ours][-_PARAMETERS:]
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(warnings.catch_warnings(action="ignore"))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.callback(setattr, self._metrics, "is_muted", self._metrics.is_muted)
+            self._metrics.is_muted = True
+            for module in quiet:
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            for parameter in trainable.values():
+                undo.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(any(parameter is each for each in watched))
+            for parameter in watched:
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+            yield watched
+
+
+class _Failed(Exception):
+    """loss_fn has raised on a sample."""
+
+
+class _WithoutNoise(TorchFunctionMode):
+    """Leaves out dropout and batch statistics, and gives each example the same noise."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.has_seen_half = device, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if args and (name == "batch_norm" or "dropout" in name) and "native" not in name:
+            return args[0].clone()
+        if name in (*_RANDOM_FLOATS, "randint", "randint_like"):
+            generator = kwargs.get("generator")
+            with generators_kept(self._device, [generator] if generator else []):
+                result = func(*args, **kwargs)
+            if name in _RANDOM_FLOATS:
+                return torch.full_like(result, 0.5) if result.requires_grad else result.fill_(0.5)
+            return result.fill_(kwargs.get("high", [0, *(n for n in args if isinstance(n, int))][-1]) - 1)
+        result = func(*args, **kwargs)
+        self.has_seen_half |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        return result
+
+
+def _summary(loss: Tensor, parameters: list[Tensor]) -> Tensor:
+    """Return the loss followed by a sample of its gradients, on the host."""
+    for scale in _SCALES:
+        gradients: Any = [None] * len(parameters)
+        # There may be no graph, or one that only backward() can follow. The loss then has to do.
+        with contextlib.suppress(RuntimeError):
+            gradients = torch.autograd.grad(loss * scale, parameters, retain_graph=True, allow_unused=True)
+        pieces = [loss.detach().real.reshape(1).to("cpu", torch.float64)]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            count = min(parameter.numel(), _SAMPLE_NUMEL)
+            piece = torch.zeros(count, dtype=torch.float64, device="cpu")
+            if gradient is not None and not gradient.is_sparse:
+                places = torch.arange(count, device="cpu") * (parameter.numel() - 1) // max(count - 1, 1)
+                piece.copy_(gradient.real.flatten()[places])
+            pieces.append(piece / scale)
+        if (summary := torch.cat(pieces)).isfinite().all():
+            break
+    return summary
+
+
+def _judge(results: list[tuple[Tensor, float]], tolerance: float, is_random: bool) -> _Verdict | None:
+    """Compare the whole with its halves, which come after it, and are followed by the whole again."""
+    (whole, _), *halves, (again, _) = results
+    halves = [(result, weight) for result, weight in halves if weight]
+    if not halves:
+        return None
+    if not all(result.isfinite().all() for result in (whole, *(each for each, _ in halves))):
+        return _Verdict.UNKNOWN
+
+    def is_near(other: Tensor) -> bool:
+        return all(
+            (whole[part] - other[part]).norm()
+            <= tolerance * max(each[part].norm() for each, _ in halves) + 1e-7
+            for part in (slice(1), slice(1, None))
+        )
+
+    total = sum(weight for _, weight in halves)
+    if is_near(torch.stack([result * (weight / total) for result, weight in halves]).sum(0)):
+        return _Verdict.CUT
+    if is_random or not is_near(again):
+        return _Verdict.UNKNOWN
+    first, second = halves[0][0], halves[-1][0]
+    share = float((whole - second) @ (first - second) / (first - second).square().sum())
+    is_other_mean = 0.05 < share < 0.95 and is_near(second.lerp(first, share))
+    return _Verdict.WEIGHTS if is_other_mean or is_near(first + second) else _Verdict.WHOLE
+
+
+def _copied(batch: Any) -> Any:
+    """Return a copy that loss_fn may change in place."""
+    if isinstance(batch, Tensor):
+        return batch.detach().clone().requires_grad_(batch.requires_grad)
+    return batch.copy() if isinstance(batch, np.ndarray) else map_parts(_copied, batch)
+
+
+def _function_of(loss_fn: Any) -> Any:
+    while isinstance(loss_fn, partial):
+        loss_fn = loss_fn.func
+    return inspect.unwrap(loss_fn) if inspect.isroutine(loss_fn) else type(loss_fn)
+
+
+def _is_the_scripts(home: str | None, value: Any) -> bool:
+    """Say whether loss_fn may keep state in it. A library's objects may belong to other threads."""
+    module = value.__module__ if isinstance(value, FunctionType) else type(value).__module__
+    return isinstance(value, nn.Module | SimpleNamespace) or module in (home, "__main__")
