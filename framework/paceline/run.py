@@ -1,6 +1,6 @@
 """`paceline.Run`: what a training script calls."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -12,13 +12,15 @@ from torch.optim import Optimizer
 
 from paceline.config import Config
 from paceline.data.inspection import Collate, Count, check_source
+from paceline.data.micro_batches import Split
 from paceline.errors import PacelineError
 from paceline.runtime import Origin, Runtime, Training
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
 from paceline.teardown import Teardown
 from paceline.train.evaluation import ScoreFn
-from paceline.train.step import LossFn, Split
+from paceline.train.optimizers import Choice
+from paceline.train.step import LossFn
 
 T = TypeVar("T")
 
@@ -156,15 +158,15 @@ class Run:
         self,
         loss_fn: LossFn,
         batch: Any,
-        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        optimizer: Choice = None,
         *,
         split: Split = None,
     ) -> Tensor:
         """Run forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
 
         `loss_fn(batch)` returns a mean loss, or `(loss, weight)`. The result is the batch's detached loss.
-        `split(batch, size)` gives the micro-batches, for a batch that Paceline cannot cut. Outside `batches`,
-        each call counts as a step.
+        `split(batch, size)` yields `(micro_batch, examples)`, for a batch that Paceline cannot cut.
+        `optimizer` may be a list. Outside `batches`, each call counts as a step.
         """
         training = self._outside_abandoned_loops("step")
         if self._runtime.clock.in_step or training.engine.checks.is_evaluating:
@@ -177,18 +179,14 @@ class Run:
         training = self._runtime.training
         return training.stepper.forward() if training else self._runtime.autocast()
 
-    def sync_gradients(
-        self, optimizer: Optimizer | None = None, weight: float | Tensor | None = None
-    ) -> None:
+    def sync_gradients(self, optimizer: Choice = None, weight: float | Tensor | None = None) -> None:
         """Average an own loop's gradients over the ranks, if the rule needs that. Call it before clipping.
 
         `weight` is this rank's share of the mean, such as a token count. The default is the batch's examples.
         """
         self._attached("sync_gradients").stepper.sync_gradients(optimizer, weight)
 
-    def backward(
-        self, loss: Tensor, optimizer: Optimizer | None = None, weight: float | Tensor | None = None
-    ) -> None:
+    def backward(self, loss: Tensor, optimizer: Choice = None, weight: float | Tensor | None = None) -> None:
         """Do `scaler.scale(loss).backward()` and `sync_gradients` in one, so that the two can overlap."""
         self._attached("backward").stepper.backward(loss, optimizer, weight)
 

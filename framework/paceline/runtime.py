@@ -52,6 +52,7 @@ from paceline.train.metrics import Metrics
 from paceline.train.precision import Scaler, autocast_for
 from paceline.train.resume import Resume, RunState
 from paceline.train.schedules import Schedulers, ScheduleScale
+from paceline.train.split_check import SplitCheck
 from paceline.train.step import Stepper, StepSettings
 from paceline.train.stopping import EarlyStopping, Stopper
 from paceline.train.throughput import StepState, ThroughputMeter
@@ -300,7 +301,9 @@ class Runtime:
         )
         self.collectives = Collectives(self.world, coordinator)
         self.step = StepState(clock, ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics))
-        self._gradient_sync = GradientSync(self.sync, self.step, worker.findings, is_scaled=is_fp16)
+        self._gradient_sync = GradientSync(
+            self.sync, coordinator, self.step, worker.findings, is_scaled=is_fp16
+        )
         self.autocast = autocast_for(config.precision, worker.device)
         self.scaler = Scaler(worker.device, is_fp16, self._gradient_sync)
         self.stopper = Stopper(worker.heartbeat, clock, coordinator, config.stop.max_steps, is_asynchronous)
@@ -339,6 +342,7 @@ class Runtime:
         self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers
     ) -> Stepper:
         config, may_retry = self.config, self.config.data.micro_batch_size == AUTO
+        split_check = SplitCheck(model, self.autocast, self.worker.device, self.metrics, self.worker.findings)
         return Stepper(
             settings=StepSettings(
                 config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
@@ -350,6 +354,7 @@ class Runtime:
             scaler=self.scaler,
             gradient_sync=self._gradient_sync,
             retry=OomRetry(model, self.worker.device, retries=self.trial is None) if may_retry else None,
+            split_check=None if self.is_calibration else split_check,
             budget=self.budget,
             memory=self.memory,
             clock=self.clock,

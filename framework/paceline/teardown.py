@@ -46,6 +46,7 @@ class Teardown:
                 training.checkpoints.cursor.give_up()
                 runtime.sync.finish()
             training.engine.reconcile(Op.END_RUN)
+            training.stepper.finish(was_stopped=runtime.coordinator.stop_is_agreed)
         if runtime.budget is not None:
             runtime.budget.end_step()
             runtime.budget.plans.plan_the_rest()

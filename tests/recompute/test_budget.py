@@ -427,7 +427,7 @@ def test_a_loop_that_ignores_the_budget_is_told(here, caplog):
             optimizer.step()
         return [loss.detach()]
 
-    assert train("12MiB", loop, run_dir="run").warnings == ["over_budget"]
+    assert train("12MiB", loop, run_dir="run").warnings == ["unused_setting", "over_budget"]
     assert (
         "memory.budget=12MiB has no effect on this loop. Put the forward pass in"
         in Path("run/rank0.log").read_text()

@@ -33,7 +33,7 @@ def _waits_by_step(rule, **settings):
         _, loss_fn = toy.attach(run)
         readings = []
         gpusim.stall(True)
-        for batch in run.batches(toy.stream(run.rank, 25)):
+        for batch in run.batches(toy.stream(run.rank, 25), count=lambda batch: len(batch[1])):
             readings.append(gpusim.counters().syncs)
             for _ in range(100):
                 run.log(size=batch[0].sum())

@@ -97,7 +97,7 @@ class SyncContext:
         changes = replica.local_changes(is_thorough, may_wait=not clock.in_epoch)
         own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault())
         check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
-        if check_in.op in (Op.GRADIENTS, Op.SAVE):
+        if check_in.op in (Op.GRADIENTS, Op.CLOSURE, Op.SAVE):
             return check_in
         self.finite_check.check_ins += 1
         statuses = list(map(ReplicaStatus._make, check_in.values))

@@ -26,6 +26,7 @@ class Op:
     PERIODIC_SYNC = "syncing"
     ASKED_SYNC = "in run.sync"
     GRADIENTS = "syncing gradients"
+    CLOSURE = "sharing the loss of an optimizer's closure"
     EVALUATE = "in run.evaluate"
     ALL_REDUCE = "in run.all_reduce"
     GATHER = "in run.gather"
@@ -37,7 +38,7 @@ class Op:
 
 
 # A rank whose batches have run out takes part in these without the user's code.
-_OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, Op.GRADIENTS)
+_OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, Op.GRADIENTS, Op.CLOSURE)
 # A rank that waits in these can be saved as it is.
 _OPEN_TO_SAVING = (Op.SAVE, Op.IDLE, Op.PERIODIC_SYNC)
 _BETWEEN_EPOCHS = (Op.NEXT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)

@@ -160,7 +160,7 @@ class SyncEngine:
         """Take part in the sync or the exchange of gradients for which the ranks have checked in."""
         if check_in.op == Op.GRADIENTS and self._strategies.gradient:
             self._strategies.gradient.join(check_in)
-        else:
+        elif check_in.op != Op.CLOSURE:
             # A periodic sync belongs to the step that it follows.
             self._strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
 

@@ -11,7 +11,7 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from paceline.data.batch import count_examples
+from paceline.data.batch import Guessed, count_examples
 from paceline.data.inspection import Collate, Count
 from paceline.errors import PacelineError
 from paceline.train.engine import Engine
@@ -103,7 +103,7 @@ class Loops:
         if not self._scopes or self._scopes[-1].kind != _LONE_STEPS:
             self._scopes.append(_Scope(_LONE_STEPS))
             engine.begin_lone_steps()
-        engine.begin_step(batch, count_examples(batch) or 1)
+        engine.begin_step(batch, Guessed(count_examples(batch) or 1))
         try:
             yield
         except BaseException:
