@@ -24,6 +24,10 @@ _MOST_AHEAD = 3
 _BATCHES_PER_READING = 8
 
 
+class Guessed(int):
+    """A number of examples that was read from a batch's shape. A count that is certain is a plain int."""
+
+
 def copy_in_order(tensor: Tensor, device: torch.device) -> Tensor:
     """Queue a host tensor's copy on the current stream. From pageable memory it could wait for the GPU."""
     return _pin_tensor(tensor).to(device, non_blocking=True)
