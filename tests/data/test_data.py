@@ -25,6 +25,7 @@ from paceline.data.batch import count_examples, to_device
 from paceline.data.inspection import check_source
 from paceline.data.sharding import Sharder
 from paceline.distributed.topology import DataShard
+from paceline.records.findings import Findings
 
 
 class Counting(IterableDataset):
@@ -282,7 +283,7 @@ def test_batch_norm_is_spared_a_batch_of_one_from_an_asynchronous_rules_queue(cp
 def test_one_device_evens_out_a_loader_only_where_the_user_did_not_choose_its_last_batch(
     batch_size, is_trial, sizes
 ):
-    sharder = Sharder(paceline.DataConfig(batch_size=batch_size), 0, DataShard(0, 1), asynchronous=False)
+    sharder = Sharder(paceline.DataConfig(batch_size=batch_size), 0, DataShard(0, 1), False, Findings(0))
     sharder.attach(toy.make_model(), is_trial)
     sampler = sharder.sampler_for(
         DataLoader(range(17), 8, shuffle=True), 8, 0, all_gather=lambda value: [value]

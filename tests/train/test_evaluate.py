@@ -4,7 +4,9 @@ import random
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
+from tqdm import tqdm
 
 import paceline
 import toy
@@ -213,3 +215,51 @@ def _score_lists_of_pictures():
 
 def test_a_streams_examples_are_counted_whatever_its_batches_look_like(cpu):
     assert cpu(_score_lists_of_pictures) == [{"mean": 16}]
+
+
+def _time_first():
+    return DataLoader([torch.zeros(4)] * 6 + [torch.ones(30)] * 2, batch_size=3, collate_fn=pad_sequence)
+
+
+def _graphs():
+    return iter(
+        [(torch.ones(nodes, 3), torch.full((2 + 4 * (not y),), y)) for nodes, y in ((70, 1.0), (9, 0.0))]
+    )
+
+
+def _batch_first():
+    return iter([torch.zeros(3, 5), torch.zeros(3, 9), torch.ones(2, 7)])
+
+
+def _mean(batch):
+    return {"mean": (batch[-1] if isinstance(batch, tuple) else batch).mean()}
+
+
+@pytest.mark.parametrize(
+    ("make", "score", "count", "is_doubted"),
+    [
+        (lambda: tqdm(_time_first(), disable=True), _mean, None, False),
+        (lambda: enumerate(_time_first()), _mean, None, False),
+        (lambda: zip(_time_first(), _time_first(), strict=True), _mean, None, False),
+        (lambda: iter(list(_time_first())), _mean, None, True),
+        (lambda: iter(list(_time_first())), _mean, lambda batch: batch.size(1), False),
+        (_graphs, _mean, None, True),
+        (_graphs, _mean, lambda batch: len(batch[1]), False),
+        (_graphs, lambda batch: {"mean": (batch[1].mean(), len(batch[1]))}, None, False),
+        (_batch_first, _mean, None, False),
+    ],
+)
+def test_batches_are_counted_rightly_or_with_a_warning(tmp_path, make, score, count, is_doubted):
+    with toy.new_run(run_dir=tmp_path / "run", device="cpu") as run:
+        toy.attach(run)
+        scores = run.evaluate(score, make(), count=count)
+        kinds = [finding.kind for finding in run._runtime.worker.findings.all()]
+    assert kinds == ["guessed_count"] * is_doubted
+    assert is_doubted or scores == {"mean": 0.25}
+
+
+@pytest.mark.parametrize("count", [3, lambda batch: 0, lambda batch: 2.5, lambda batch: batch.shape])
+def test_a_bad_count_is_refused(tmp_path, count):
+    with pytest.raises(paceline.PacelineError, match="count="), toy.new_run(run_dir=tmp_path / "run") as run:
+        toy.attach(run)
+        run.evaluate(_mean, _batch_first(), count=count)

@@ -27,6 +27,9 @@ _BATCHES_PER_READING = 8
 class Guessed(int):
     """A number of examples that was read from a batch's shape. A count that is certain is a plain int."""
 
+    # Why it may be wrong, if the epoch's batches so far give a reason.
+    doubt: str | None = None
+
 
 def copy_in_order(tensor: Tensor, device: torch.device) -> Tensor:
     """Queue a host tensor's copy on the current stream. From pageable memory it could wait for the GPU."""
@@ -63,20 +66,20 @@ def is_from_worker(tensor: Tensor) -> bool:
 
 
 def count_examples(batch: Any) -> int | None:
-    """Return the length of the batch's first tensor or array, or else of its first list of plain values."""
+    """Guess the length of the batch's first tensor or array, or else of its first list of plain values."""
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
     if hasattr(batch, "shape"):
-        return int(batch.shape[0]) if len(batch.shape) else None
+        return Guessed(batch.shape[0]) if len(batch.shape) else None
     if is_uncollated(batch):
-        return len(batch)
+        return Guessed(len(batch))
     if listed := count_listed(batch):
-        return listed
+        return Guessed(listed)
     for part in parts_of(batch):
         count = count_examples(part)
         if count is not None:
             return count
-    return len(batch) if isinstance(batch, list) and batch else None
+    return Guessed(len(batch)) if isinstance(batch, list) and batch else None
 
 
 def is_uncollated(batch: Any) -> bool:

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from paceline.errors import PacelineError
 
@@ -15,7 +17,7 @@ Count = Callable[[Any], int] | None
 Collate = Callable[[list[Any]], Any] | None
 
 
-_SIGNS_OF_SHARDING = ("num_replicas", "world_size", "num_processes", "rank")
+_SIGNS_OF_SHARDING = ("num_replicas", "world_size", "num_processes")
 
 
 def count_source(source: Any) -> int | None:
@@ -60,8 +62,22 @@ def is_indexed_loader(source: Any) -> bool:
     return isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
 
 
+def is_indexed(source: Any) -> bool:
+    """Say whether the source is a data set whose examples are fetched by index, or a loader over one."""
+    return is_indexed_loader(source) or (holds_examples(source) and not isinstance(source, IterableDataset))
+
+
+def is_bar(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("tqdm"), "tqdm", ()))
+
+
+def is_hugging_face(value: Any, kind: str) -> bool:
+    """Say whether the value is of that class of `datasets`, without importing the library."""
+    return isinstance(value, getattr(sys.modules.get("datasets"), kind, ()))
+
+
 def is_stream(source: Any) -> bool:
-    """Say whether the source yields this rank's own batches or examples, which Paceline cannot shard."""
+    """Say whether the source seems to yield this rank's own data. `Comparer` finds out if a sampler does."""
     if isinstance(source, DataLoader):
         return isinstance(source.dataset, IterableDataset) or sharding_sampler(source) is not None
     return isinstance(source, IterableDataset) or not holds_examples(source)
@@ -112,9 +128,23 @@ def listed_indices(loader: DataLoader[Any]) -> list[int] | None:
 
 
 def sharding_sampler(loader: DataLoader[Any]) -> Any:
-    """Return the loader's sampler that already shards, if there is one."""
+    """Return the loader's sampler that seems to shard. This serves until the ranks have compared theirs."""
     for sampler in _samplers(loader):
         knows_ranks = any(hasattr(sampler, name) for name in _SIGNS_OF_SHARDING)
-        if isinstance(sampler, DistributedSampler) or knows_ranks:
+        if hasattr(sampler, "rank") or (knows_ranks and not _lists_all(loader)):
             return sampler
     return None
+
+
+def _lists_all(loader: DataLoader[Any]) -> bool:
+    plain, data = plain_batching(loader), loader.dataset
+    sampler = None if plain is None else plain.sampler
+    return isinstance(sampler, Sized) and isinstance(data, Sized) and len(sampler) == len(data)
+
+
+def reference(part: Any) -> Callable[[], Any]:
+    """Refer to a part without keeping a data set alive that the script has dropped."""
+    try:
+        return weakref.ref(part)
+    except TypeError:
+        return lambda: part

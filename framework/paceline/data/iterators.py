@@ -30,6 +30,8 @@ class EpochIterator(ABC):
         # The batches given so far, with those before a resume.
         self.taken = 0
         self.has_run_out = False
+        # Whether Paceline has split the script's stream between the ranks.
+        self.is_split = False
 
     def take(self) -> Counted | None:
         item = None if self.has_run_out else next(self.batches, None)
@@ -148,6 +150,7 @@ class StreamIterator(EpochIterator):
             "origin": self._now() if is_current else self._origin,
             "first_draw": self._first_draw,
             "draws": self._draws,
+            "is_split": self.is_split,
         }
 
     def _now(self) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Loading batches: through the user's DataLoader, one of its own, or directly."""
 
 import copy
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,14 +11,16 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     IterableDataset,
     default_collate,
     get_worker_info,
 )
 
-from paceline.data.batch import count_examples, pin
-from paceline.data.inspection import Collate
+from paceline import _torch
+from paceline.data.batch import Guessed, count_examples, pin, tensors_of
+from paceline.data.inspection import Collate, is_bar
 from paceline.data.randomness import derive_seed, seed_host
 
 TRAINING, EVALUATION = "training", "evaluation"
@@ -127,14 +130,39 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
         twin = copy.copy(batches)
         twin.collate_fn = partial(_collate_and_count, batches.collate_fn)
         return ((batch, examples) for batch, examples in twin)
-    return ((batch, count_examples(batch) or 1) for batch in batches)
+    sizes = itertools.chain(_sizes_ahead(batches), itertools.repeat(None))
+    return (_with_count(batch, next(sizes)) for batch in batches)
+
+
+def _sizes_ahead(batches: Any) -> Iterator[int]:
+    """Return the sizes that a loader's sampler will give, also from inside tqdm, enumerate or zip."""
+    while is_bar(batches) or type(batches) in (enumerate, zip):
+        batches = batches.iterable if is_bar(batches) else next(iter(batches.__reduce__()[1]), None)
+    is_loader = isinstance(batches, DataLoader)
+    sampler, done = (batches.batch_sampler, 0) if is_loader else _torch.place_of_loader_iterator(batches)
+    if type(sampler) is not BatchSampler or not isinstance(sampler.sampler, Sized):
+        return iter(())
+    try:
+        examples, size = len(sampler.sampler), sampler.batch_size
+    except (TypeError, NotImplementedError):
+        return iter(())
+    return (min(size, examples - start) for start in range(done * size, examples, size))
+
+
+def _with_count(batch: Any, size: int | None) -> Counted:
+    """Take the sampler's `size` if the batch shows it, since a collator or a subclass may drop examples."""
+    guess = count_examples(batch) or Guessed(1)
+    if size is None:
+        return batch, guess
+    shapes = (tensor.shape[:2] for tensor in tensors_of(batch) if not tensor.is_nested)
+    return batch, size if size == guess or any(size in shape for shape in shapes) else guess
 
 
 def _collate_and_count(collate: Callable[[Any], Any], examples: Any) -> Counted:
     batch = collate(examples)
     unwrapped = batch.batch if isinstance(batch, Pinnable) else batch
     # A data set's __getitems__ may have collated already.
-    return batch, len(examples) if isinstance(examples, list) else count_examples(unwrapped) or 1
+    return batch, len(examples) if isinstance(examples, list) else count_examples(unwrapped) or Guessed(1)
 
 
 @dataclass

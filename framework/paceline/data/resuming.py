@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from paceline.data.inspection import index_sampler, plain_batching, sharding_sampler
+from paceline.data.comparison import AllGather
+from paceline.data.inspection import index_sampler, plain_batching, reference, sharding_sampler
 from paceline.data.iterators import set_generators
 from paceline.data.loading import draw_as_iterating
 from paceline.data.randomness import set_random_state
 from paceline.data.sampler import DistributedBatchSampler
-from paceline.data.sharding import AllGather
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError
 from paceline.state import State
@@ -46,7 +45,7 @@ class RemainingBatches:
 
     def require_same(self, shape: State) -> None:
         for what, now in shape.items():
-            if None not in (now, then := self.of(0)["shape"].get(what)) and then != now:
+            if None not in (now, then := self.own["shape"].get(what)) and then != now:
                 raise ConfigError(
                     f"The script conflicts with its checkpoint: the source's {what} is {then} there, but "
                     f"{now} here. Finish the epoch on the same data, or choose a new run_dir."
@@ -148,7 +147,7 @@ class SourceStates:
 
     def end_epoch(self, number: int, parts: Sequence[Any]) -> None:
         if parts:
-            self._parts[number] = list(map(_reference, parts))
+            self._parts[number] = list(map(reference, parts))
 
     def state_dict(self) -> dict[int, list[Any]]:
         return {number: [_state_of(part()) for part in self._parts[number]] for number in self.last_epochs()}
@@ -166,11 +165,3 @@ def _state_of(part: Any) -> Any:
     if isinstance(part, torch.Generator):
         return part.get_state()
     return part.state_dict() if hasattr(part, "load_state_dict") else None
-
-
-def _reference(part: Any) -> Callable[[], Any]:
-    """Refer to a part without keeping a data set alive that the script has dropped."""
-    try:
-        return weakref.ref(part)
-    except TypeError:
-        return lambda: part

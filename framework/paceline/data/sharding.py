@@ -1,35 +1,33 @@
 """Deciding, with the other ranks, which of a source's examples make up which batch."""
 
-import logging
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, cast
-from weakref import WeakSet
 
 import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from paceline.data.comparison import AllGather, Comparer
 from paceline.data.inspection import (
     batch_size_of,
     count_source,
     holds_examples,
     index_sampler,
+    is_indexed,
     is_stream,
-    listed_indices,
     plain_batching,
+    reference,
     sharding_sampler,
 )
 from paceline.data.sampler import BatchList, DistributedBatchSampler, count_rounds, has_batch_norm, leaves_one
-from paceline.distributed.agreement import digest, require_same
+from paceline.distributed.agreement import require_same
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError, PacelineError
+from paceline.records.findings import Findings
 from paceline.settings import AUTO, check_flag, check_integer, check_integer_or_auto
 
-log = logging.getLogger(__name__)
-
-# Returns every shard's value. All ranks call it equally often, whatever their sources are.
-AllGather = Callable[[Any], list[Any]]
+_MOST_SOURCES = 8
 
 
 @dataclass(kw_only=True)
@@ -62,12 +60,17 @@ class Sharder:
     `size` is that of the batches that Paceline makes. A DataLoader has its own.
     """
 
-    def __init__(self, config: DataConfig, seed: int, shard: DataShard, asynchronous: bool) -> None:
+    def __init__(
+        self, config: DataConfig, seed: int, shard: DataShard, asynchronous: bool, findings: Findings
+    ) -> None:
         self._config, self._seed, (self._shard, self._shards) = config, seed, shard
         # The shards among which batches are evened out. Ranks that draw from a queue need no equal shares.
         self.even_shards = 1 if asynchronous else shard.shards
-        self._counted: WeakSet[DataLoader[Any]] = WeakSet()
-        self._sharded: WeakSet[DataLoader[Any]] = WeakSet()
+        self._findings, self._comparer = findings, Comparer(findings)
+        # By a source's id: a reference to it, and whether the ranks found that it is each one's own.
+        self._verdicts: dict[int, tuple[Any, bool]] = {}
+        # By their ids, references to the sources whose steps the script has asked for.
+        self._counted: dict[int, Any] = {}
         self._needs_pairs = self._evens_loaders = False
 
     def attach(self, model: nn.Module, is_trial: bool) -> None:
@@ -78,9 +81,43 @@ class Sharder:
         self._needs_pairs = has_batch_norm(model)
         self._evens_loaders = self._needs_pairs and (is_trial or self._config.batch_size == AUTO)
 
+    def compare(self, source: Any, is_wrapped: bool, all_gather: AllGather) -> None:
+        """Find out whether the source gives each rank its own data. All ranks call it together."""
+        if self._shards == 1:
+            return
+        is_own = self._comparer.is_own(source, is_wrapped, all_gather)
+        counted = self._counted.pop(id(source), None)
+        if counted and counted() is source and is_own != self.is_own(source):
+            self._findings.warn(
+                "steps_per_epoch",
+                f"The ranks' sources turn out to hold {'different' if is_own else 'the same'} examples, so "
+                f"an epoch has {'more' if is_own else 'fewer'} steps than run.steps_per_epoch said before "
+                "they were compared. Give every rank the whole data set and no sampler that knows of ranks, "
+                "or count the steps yourself.",
+                on_all_ranks=True,
+            )
+        self.settle(source, is_own)
+
+    def settle(self, source: Any, is_own: bool) -> None:
+        # A list cannot be referred to weakly, so only those that need it are kept.
+        self._verdicts.pop(id(source), None)
+        if is_own != is_stream(source):
+            self._verdicts = dict(list(self._verdicts.items())[-_MOST_SOURCES:])
+            self._verdicts[id(source)] = reference(source), is_own
+
+    def is_own(self, source: Any) -> bool:
+        """Say whether the source gives this rank's own data, as far as that is known."""
+        owner, is_own = self._verdicts.get(id(source), (None, False))
+        return is_own if owner and owner() is source else is_stream(source)
+
+    def note_counted(self, source: Any) -> None:
+        if self._shards > 1 and is_indexed(source):
+            self._counted = dict(list(self._counted.items())[-_MOST_SOURCES:])
+            self._counted[id(source)] = reference(source)
+
     def is_sharded_here(self, loader: DataLoader[Any]) -> bool:
         """Say whether Paceline chooses the loader's batches, and so iterates a copy of it."""
-        if is_stream(loader) or loader in self._sharded:
+        if self.is_own(loader):
             return False
         if self._shards > 1:
             return True
@@ -97,11 +134,10 @@ class Sharder:
             if isinstance(source, DataLoader):
                 if not self.is_sharded_here(source):
                     return len(source)
-                self._counted.add(source)
                 if (plain := plain_batching(source)) is None:
                     return -(-len(source) // self._shards)
                 return self._rounds(len(cast(Sized, plain.sampler)), plain.batch_size, plain.drop_last)
-            if isinstance(source, IterableDataset):
+            if isinstance(source, IterableDataset) or (holds_examples(source) and self.is_own(source)):
                 return count_rounds(len(cast(Sized, source)), size, 1, self._config.drop_last)
             if holds_examples(source):
                 return self._rounds(len(source), size, self._config.drop_last)
@@ -113,18 +149,13 @@ class Sharder:
         self, source: Any, size: int, epoch: int, all_gather: AllGather
     ) -> DistributedBatchSampler | None:
         """Return the epoch's sampler, or None for a source that makes this rank's batches itself."""
-        if self._is_own(source, all_gather):
+        if self.is_own(source):
             _agree(all_gather, None)
-            if isinstance(source, DataLoader) and hasattr(sampler := sharding_sampler(source), "set_epoch"):
-                sampler.set_epoch(epoch)
             return None
         size = batch_size_of(source) or size
         if not isinstance(source, DataLoader):
             _agree(all_gather, count := len(source))
-            shuffles = self._config.shuffle
-            order: Any = (
-                np.random.default_rng([self._seed, epoch]).permutation(count) if shuffles else range(count)
-            )
+            order = self._order(count, epoch)
             sampler = DistributedBatchSampler(
                 order, size, self.even_shards, self._config.drop_last, needs_pairs=self._needs_pairs
             )
@@ -155,13 +186,13 @@ class Sharder:
 
     def each_once(self, source: Any, size: int, all_gather: AllGather) -> Sequence[Any] | None:
         """Return all shards' batches with no example dropped or repeated, or None for a rank's own source."""
-        is_own = self._is_own(source, all_gather)
-        if isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler:
+        is_padded = isinstance(source, DataLoader) and type(sharding_sampler(source)) is DistributedSampler
+        if is_padded and not self._comparer.has_own_data(source):
             # It pads its shards with repeats, so its data set is sharded afresh.
             _agree(all_gather, examples := len(cast(Sized, source.dataset)))
             own_size = batch_size_of(source)
             return BatchList(range(examples), own_size, 1, False) if own_size else range(examples)
-        if is_own:
+        if self.is_own(source):
             _agree(all_gather, None)
             return None
         if isinstance(source, DataLoader):
@@ -170,19 +201,16 @@ class Sharder:
         _agree(all_gather, len(source))
         return BatchList(range(len(source)), size, 1, False)
 
-    def _is_own(self, source: Any, all_gather: AllGather) -> bool:
-        """Say whether the source gives this rank's own data. Samplers that list different examples do."""
-        may_list = self._shards > 1 and isinstance(source, DataLoader) and not is_stream(source)
-        if len(set(all_gather(digest(listed_indices(source) if may_list else None)))) == 1 or not may_list:
-            return is_stream(source)
-        if source in self._counted and source not in self._sharded:
-            log.warning(
-                "This loader's sampler already shards, so an epoch has len(loader)=%d steps, and not what "
-                "run.steps_per_epoch said before the ranks had compared their samplers.",
-                len(source),
-            )
-        self._sharded.add(source)
-        return True
+    def own_batches(self, dataset: Any, size: int, epoch: int) -> Sequence[Any]:
+        """Return the batches of a data set that only this rank has."""
+        order = self._order(len(dataset), epoch)
+        return BatchList(order, size, 1, self._config.drop_last, self._needs_pairs)
+
+    def _order(self, examples: int, epoch: int) -> Any:
+        shuffles = self._config.shuffle
+        return (
+            np.random.default_rng([self._seed, epoch]).permutation(examples) if shuffles else range(examples)
+        )
 
     def _rounds(self, examples: int, size: int, drop_last: bool) -> int:
         return -(

@@ -2,11 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
+from functools import partial
 from typing import Any, Protocol
 
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.data.comparison import AllGather
+from paceline.data.counting import recounted, with_doubts
+from paceline.data.duplicates import DuplicateWatch
+from paceline.data.epochs import EpochSetter
 from paceline.data.inspection import (
     Collate,
     Count,
@@ -15,6 +20,7 @@ from paceline.data.inspection import (
     generators_of,
     holds_examples,
     index_sampler,
+    is_indexed,
     is_indexed_loader,
     is_stream,
     state_holder,
@@ -23,8 +29,9 @@ from paceline.data.iterators import EpochIterator, ShardedIterator, StreamIterat
 from paceline.data.loading import EVALUATION, BatchLoader, Counted, Seeded
 from paceline.data.randomness import derive_seed
 from paceline.data.resuming import RemainingBatches
-from paceline.data.sampler import DistributedBatchSampler
-from paceline.data.sharding import AllGather, DataConfig, Sharder
+from paceline.data.sampler import BatchList, DistributedBatchSampler
+from paceline.data.sharding import DataConfig, Sharder
+from paceline.data.wrappers import StreamSplitter, advancing, without_bar
 from paceline.distributed.topology import DataShard
 from paceline.distributed.worker import Worker
 from paceline.errors import ConfigError
@@ -54,7 +61,11 @@ class Sources:
     ) -> None:
         self._config, self._seed, self._shard, self._queues = config, seed, shard, queues
         self._device, self._stay_alive = worker.device, worker.stay_alive
-        self._sharder = Sharder(config, seed, shard, asynchronous)
+        self._sharder = Sharder(config, seed, shard, asynchronous, worker.findings)
+        self._findings, self._splitter = worker.findings, StreamSplitter(shard)
+        self._epochs = EpochSetter(worker.findings)
+        self._trained = DuplicateWatch(worker, "run.batches")
+        self._scored = DuplicateWatch(worker, "run.evaluate")
         self._loader = BatchLoader(config.num_workers, seed, shard.shard)
         # The size of the batches that Paceline makes, and of the latest epoch's, which may be a DataLoader's.
         self.own_batch_size = self.batch_size = batch_size
@@ -65,7 +76,13 @@ class Sources:
         self._sharder.attach(model, is_trial)
 
     def steps(self, source: Any) -> int | None:
-        return self._sharder.steps(source, self.own_batch_size)
+        """Return how many batches an epoch gives this rank, if that can be known."""
+        return self._sharder.steps(without_bar(source), self.own_batch_size)
+
+    def promise_steps(self, source: Any) -> int | None:
+        """Return `steps` for the script's schedule, and warn later if comparing the ranks proves it wrong."""
+        self._sharder.note_counted(without_bar(source))
+        return self.steps(source)
 
     def for_training(
         self,
@@ -77,6 +94,35 @@ class Sources:
         saved: RemainingBatches | None,
     ) -> EpochIterator:
         """Open one epoch of a source, or with `saved` the rest of the one that a checkpoint interrupted."""
+        self._check_for_training(source, collate)
+        given, source = source, without_bar(source)
+        self._epochs.begin_epoch(source, epoch, collate)
+        whole, source = source, self._splitter.own_part(source, all_gather)
+        self._sharder.compare(source, is_wrapped=whole is not given, all_gather=all_gather)
+        # An interrupted epoch is finished as it began, which an earlier release may have done otherwise.
+        if saved and saved.ranks == self._shard.shards:
+            source = source if saved.own.get("is_split") else whole
+            if is_indexed(source) and saved.own["kind"] == "dealt":
+                self._sharder.settle(source, is_own=False)
+        iterator = self._open(source, collate, epoch, all_gather, saved)
+        iterator.is_split = source is not whole
+        batches = self._checked(source, iterator.batches, count, self._trained)
+        if self._shard.shards > 1 and self._sharder.is_own(source):
+            batches = with_doubts(batches)
+        iterator.batches = (
+            batches if whole is given else advancing(given, batches, self.steps(source), iterator.taken)
+        )
+        return iterator
+
+    def _check_for_training(self, source: Any, collate: Collate) -> None:
+        if isinstance(source, range) and collate is None:
+            self._findings.warn(
+                "range_source",
+                f"run.batches({source}) takes the range for a data set of {len(source)} numbers, and makes "
+                f"batches of them. For {len(source)} steps, pass iter({source}). For batches of indices, "
+                f"pass list({source}).",
+                on_all_ranks=True,
+            )
         self.batch_size = batch_size_of(source) or self.own_batch_size
         self.makes_batches = isinstance(source, IterableDataset) or holds_examples(source)
         if self._config.batch_size == AUTO and self.batch_size != self.own_batch_size:
@@ -84,6 +130,10 @@ class Sources:
                 f"data.batch_size=auto cannot change this DataLoader's batch_size={self.batch_size}. "
                 "Make it with batch_size=run.batch_size."
             )
+
+    def _open(
+        self, source: Any, collate: Collate, epoch: int, all_gather: AllGather, saved: RemainingBatches | None
+    ) -> EpochIterator:
         sampler = self._sharder.sampler_for(source, self.own_batch_size, epoch, all_gather)
         if saved is None:
             return (
@@ -105,24 +155,45 @@ class Sources:
 
     def end_epoch(self, all_gather: AllGather) -> None:
         """Finish an epoch of training. All ranks call it together."""
+        self._epochs.end_epoch()
+        self._trained.compare(all_gather)
+
+    def end_evaluation(self, all_gather: AllGather) -> None:
+        """Finish an evaluation. All ranks call it together."""
+        self._scored.compare(all_gather)
 
     def for_evaluation(
         self, source: Any, collate: Collate, count: Count, all_gather: AllGather
     ) -> Iterator[Counted]:
         """Open a source so that each example goes to exactly one rank, with none dropped or repeated."""
         check_source(source, collate)
-        if (batches := self._sharder.each_once(source, self._scored_size, all_gather)) is None:
-            return self._loader.stream(source, collate, 0, self.own_batch_size, drop_last=False)
-        own = (batches[index] for index in range(self._shard.shard, len(batches), self._shard.shards))
-        return self._loader.load(source, own, collate, 0, EVALUATION)
+        given, loader = source, without_bar(source)
+        source = self._splitter.own_part(loader, all_gather)
+        self._sharder.compare(source, is_wrapped=loader is not given, all_gather=all_gather)
+        total = None
+        if (batches := self._sharder.each_once(source, self._scored_size, all_gather)) is not None:
+            total = len(numbers := range(self._shard.shard, len(batches), self._shard.shards))
+            own = self._loader.load(source, (batches[number] for number in numbers), collate, 0, EVALUATION)
+        elif _is_data_set(source):
+            batches = BatchList(range(len(source)), self._scored_size, 1, False)
+            own = self._loader.load(source, iter(batches), collate, 0, EVALUATION)
+        else:
+            own = self._loader.stream(source, collate, 0, self.own_batch_size, drop_last=False)
+        own = self._checked(source, own, count, self._scored)
+        return own if loader is given else advancing(given, own, total)
 
     def stateful_parts(self, source: Any) -> list[Any]:
         """Return the parts of a source whose state outlasts an epoch."""
-        holder = self._holder_of(source)
+        holder = self._holder_of(source := without_bar(source))
         parts = [holder] * (holder is not None) + generators_of(source)
         return parts + [source] * (getattr(source, "persistent_workers", False) and source is not holder)
 
     def warm_up(self, source: Any) -> None:
+        """Bring a source to where the finished epochs had left it, before its saved state is loaded."""
+        self._epochs.before_restore(source := without_bar(source))
+        self._start_workers(source)
+
+    def _start_workers(self, source: Any) -> None:
         if isinstance(source, DataLoader):
             self._loader.warm_up(source, is_copied=self._sharder.is_sharded_here(source))
 
@@ -136,15 +207,7 @@ class Sources:
         is_derived: bool = True,
     ) -> EpochIterator:
         """Iterate over this shard of a sampler. An order that `is_derived` from the seed is not stored."""
-        has_workers = self._loader.workers_of(source) > 0
-
-        def load(numbered: Iterator[tuple[int, Any]]) -> Iterator[Counted]:
-            batches = (
-                Seeded(batch, derive_seed(self._seed, epoch, number)) if has_workers else batch
-                for number, batch in numbered
-            )
-            return self._loader.load(source, batches, collate, epoch)
-
+        load = partial(self._load_numbered, source, collate, epoch)
         stores_order = self._shard.shard == 0 and (isinstance(source, DataLoader) or not is_derived)
         iterator = ShardedIterator(source, _shape_of(source), sampler, stores_order)
         count, (shard, shards) = len(sampler.batches), self._shard
@@ -152,24 +215,39 @@ class Sources:
         iterator.start(range(shard, count, shards) if queue is None else queue, taken, load)
         return iterator
 
+    def _load_numbered(
+        self, source: Any, collate: Collate, epoch: int, numbered: Iterator[tuple[int, Any]]
+    ) -> Iterator[Counted]:
+        has_workers = self._loader.workers_of(source) > 0
+        batches = (
+            Seeded(batch, derive_seed(self._seed, epoch, number)) if has_workers else batch
+            for number, batch in numbered
+        )
+        return self._loader.load(source, batches, collate, epoch)
+
     def _own(
         self, source: Any, collate: Collate, epoch: int, taken: int = 0, saved: State | None = None
     ) -> EpochIterator:
         """Iterate over a source that makes its own batches, of which `taken` are finished."""
         batch_loader = self._loader
         if saved and saved["first_draw"]["is_warm"]:
-            self.warm_up(source)
+            self._start_workers(source)
         holder, is_warm = self._holder_of(source), batch_loader.note_start(source)
         iterator = StreamIterator(
             source, _shape_of(source), self._device, holder, self.steps(source), is_warm
         )
         if saved:
             iterator.load_state_dict(saved)
-        is_indexed = is_indexed_loader(source)
-        is_shared = is_indexed and self._sharder.is_sharded_here(source)
+        if _is_data_set(source):
+            own, (shard, shards) = self._sharder.own_batches(source, self.own_batch_size, epoch), self._shard
+            numbered = ((step * shards + shard, own[step]) for step in range(taken, len(own)))
+            iterator.batches, iterator.taken = self._load_numbered(source, collate, epoch, numbered), taken
+            return iterator
+        has_sampler = is_indexed_loader(source)
+        is_shared = has_sampler and self._sharder.is_sharded_here(source)
         # Workers must load what they skip, since their generators run on from batch to batch.
         skips_by_index = (
-            is_indexed and type(source) is DataLoader and not source.num_workers and taken > iterator.taken
+            has_sampler and type(source) is DataLoader and not source.num_workers and taken > iterator.taken
         )
         if skips_by_index or is_shared:
             first, stride = self._shard if is_shared else (0, 1)
@@ -184,13 +262,23 @@ class Sources:
         iterator.skip_to(taken, self._stay_alive)
         return iterator
 
+    def _checked(
+        self, source: Any, batches: Iterator[Counted], count: Count, watch: DuplicateWatch
+    ) -> Iterator[Counted]:
+        workers = self._loader.workers_of(source) if isinstance(source, DataLoader | IterableDataset) else 0
+        return watch.watch(recounted(batches, count), source, workers)
+
     def _holder_of(self, source: Any) -> Any:
         """Return what knows the source's place. One whose batches Paceline chooses has none."""
-        if holds_examples(source) and not isinstance(source, IterableDataset):
+        if _is_data_set(source):
             return None
         if isinstance(source, DataLoader) and self._sharder.is_sharded_here(source):
             return None
         return state_holder(source, has_workers=self._loader.workers_of(source) > 0)
+
+
+def _is_data_set(source: Any) -> bool:
+    return is_indexed(source) and not isinstance(source, DataLoader)
 
 
 def _shape_of(source: Any) -> State:

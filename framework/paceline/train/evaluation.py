@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint.torch_state import save_weights
-from paceline.data.batch import BatchCopier
+from paceline.data.batch import BatchCopier, Guessed
+from paceline.data.counting import Guess, doubt_about, guess_for
 from paceline.data.inspection import Collate, Count, generators_of
 from paceline.data.loading import Counted
 from paceline.data.randomness import generators_kept
 from paceline.data.sources import Sources
+from paceline.data.wrappers import without_bar
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
@@ -41,6 +43,11 @@ Totals = dict[str, tuple[float, float]]
 
 # The allocator gives even the smallest tensor 512 bytes, so this many are joined into one.
 _MOST_PIECES = 256
+
+_GUESSED = (
+    "run.evaluate weights each batch by the length of its first tensor, but {}, so the scores may be wrong. "
+    "Pass count=lambda batch: ... with a batch's number of examples, or return each score as (mean, weight)."
+)
 
 
 @dataclass(kw_only=True)
@@ -74,17 +81,22 @@ class Evaluator:
 
     def _scores(self, fn: ScoreFn, source: Any, collate: Collate, count: Count) -> dict[str, float] | None:
         all_gather, model = partial(self.coordinator.all_gather, Op.EVALUATE), self.sync.replica.model
-        with generators_kept(self.world.device, generators_of(source)), self.sync.consensus():
+        with generators_kept(self.world.device, generators_of(without_bar(source))), self.sync.consensus():
             with bindings_kept(model), _scoring(model):
                 batches = self.sources.for_evaluation(source, collate, count, all_gather)
-                totals = self._add_up(fn, batches, BatchCopier(self.world.device, source))
-                all_totals, cuts = zip(*all_gather((totals, self._is_cut_short)), strict=True)
+                totals, guesses = self._add_up(fn, batches, BatchCopier(self.world.device, source))
+                all_totals, all_guesses, cuts = zip(
+                    *all_gather((totals, guesses, self._is_cut_short)), strict=True
+                )
+                self.sources.end_evaluation(all_gather)
             if any(cuts):
                 return None
             if all(own is None for own in all_totals):
                 raise PacelineError(
                     "The source given to run.evaluate is empty. Check its path and any filter or split."
                 )
+            if doubt := doubt_about(all_guesses):
+                self.world.worker.findings.warn("guessed_count", _GUESSED.format(doubt), on_all_ranks=True)
             scores = _combine([own for own in all_totals if own])
             is_best = not self.checkpoints.is_replaying and self.early_stopping.consider(
                 scores, self.clock.steps
@@ -93,22 +105,30 @@ class Evaluator:
                 save_weights(model, self.best_path)
         return scores
 
-    def _add_up(self, fn: ScoreFn, batches: Iterator[Counted], copier: BatchCopier) -> Totals | None:
-        """Return this rank's totals, or None if it had no batch. The GPU is waited for once, at the end."""
-        worker, sums = self.world.worker, ScoreSums()
+    def _add_up(
+        self, fn: ScoreFn, batches: Iterator[Counted], copier: BatchCopier
+    ) -> tuple[Totals | None, list[Guess]]:
+        """Return this rank's totals, or None if it had no batch, and the guessed counts that weigh in them.
+
+        The GPU is waited for once, at the end.
+        """
+        worker, sums, guesses = self.world.worker, ScoreSums(), []
         for batch, examples in itertools.islice(batches, self.most_batches):
             worker.check()
             if self.checkpoints.cuts_evaluation_short():
                 self._is_cut_short = True
                 break
+            guess = guess_for(batch, examples) if isinstance(examples, Guessed) else None
             moved = copier.move(batch)
             with self.autocast():
                 scores = fn(moved)
             sums.add(scores, examples)
+            if guess and not all(map(_is_weighted, scores.values())):
+                guesses.append(guess)
             worker.show_progress()
         # Even with no score on the GPU, the wait shows that the weights are sound, should they be the best.
         totals = sums.totals(worker.device, worker.synchronize)
-        return totals if sums.batches else None
+        return totals if sums.batches else None, guesses
 
 
 @contextlib.contextmanager
@@ -162,7 +182,7 @@ class ScoreSums:
             return _Slot(kind, self._counts[kind] + len(fresh[kind]) - 1)
 
         for name, score in scores.items():
-            pair = score if isinstance(score, tuple | list) and len(score) == 2 else (score, examples)
+            pair = score if _is_weighted(score) else (score, examples)
             self._terms[name].append([keep(_as_number(name, value)) for value in pair])
         for kind, numbers in fresh.items():
             # It is a copy, since a score may be a view of something large, or of a buffer that is reused.
@@ -190,6 +210,10 @@ class ScoreSums:
                 total_weight += weight
             totals[name] = (total, total_weight)
         return totals
+
+
+def _is_weighted(score: Any) -> bool:
+    return isinstance(score, tuple | list) and len(score) == 2
 
 
 def _combine(totals_by_rank: list[Totals]) -> dict[str, float]:
