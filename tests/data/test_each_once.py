@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 from tqdm import tqdm
 
+import paceline
 import toy
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": "hub"}
