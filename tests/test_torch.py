@@ -393,3 +393,9 @@ def test_an_unwrapped_mode_is_called_directly_and_does_not_stop_compiling(dynamo
     assert Mode.__torch_dispatch__ is dispatch
     with Mode():
         assert traced_ops(lambda tensor: tensor.tanh()) == ["tanh"]
+
+
+def test_place_of_loader_iterator_gives_the_sampler_and_the_batches_so_far():
+    next(batches := iter(loader := torch.utils.data.DataLoader(range(8), 4)))
+    assert _torch.place_of_loader_iterator(batches) == (loader.batch_sampler, 1)
+    assert _torch.place_of_loader_iterator(iter([])) == (None, 0)

@@ -286,3 +286,10 @@ class UnwrappedDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def place_of_loader_iterator(iterator: Any) -> tuple[Any, int]:
+    """Return the sampler behind `iter(loader)` and the batches given so far, or None for other iterators."""
+    if not isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter):
+        return None, 0
+    return iterator._index_sampler, iterator._num_yielded

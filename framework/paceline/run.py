@@ -144,7 +144,7 @@ class Run:
 
         There, a run resumed on other ranks gets the first run's count, and `step` paces schedulers to match.
         """
-        steps = self._runtime.sources.steps(source)
+        steps = self._runtime.sources.promise_steps(source)
         if steps is None:
             raise PacelineError(
                 f"This {type(source).__name__} has no length, so its steps cannot be counted. "

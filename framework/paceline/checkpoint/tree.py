@@ -7,6 +7,7 @@ import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,8 @@ class TreePacker:
         for tag, (known, to_text, _) in _WORDS.items():
             if isinstance(value, known):
                 return {tag: to_text(value)}
+        if isinstance(value, int) and not isinstance(value, Enum):
+            return int(value)
         if isinstance(value, Sequence | set | frozenset) and not isinstance(value, str | bytearray):
             items = [self.pack(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled
+from paceline.data.batch import Guessed
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.state import State
@@ -56,6 +57,7 @@ class GradientSync:
             self._overlapped.add(optimizer)
             if strategy.reducer.can_overlap(self._optimizers.index(optimizer)):
                 _warn_if_backward_is_one_node(loss, self._findings)
+        self._check_count(weight)
         with strategy.syncing(optimizer, GradientWeight(weight, examples or 1, self._is_scaled), loss):
             yield
         self._synced.add(optimizer)
@@ -68,8 +70,19 @@ class GradientSync:
 
     def after_backward(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> None:
         if strategy := self._sync.gradients:
+            self._check_count(weight)
             strategy.sync_gradients(optimizer, GradientWeight(weight, examples or 1, self._is_scaled))
             self._synced.add(optimizer)
+
+    def _check_count(self, weight: Weight) -> None:
+        if weight is None and isinstance(count := self._step.examples_now, Guessed) and count.doubt:
+            self._findings.warn(
+                "guessed_count",
+                f"Each rank's gradient is weighted by the length of its batch's first tensor, but "
+                f"{count.doubt}. Give run.batches count=lambda batch: ... with a batch's number of examples, "
+                "or return the loss as (mean, weight).",
+                "gradients",
+            )
 
     def on_request(self, optimizer: Optimizer, weight: Weight) -> None:
         """Serve `run.sync_gradients`."""
