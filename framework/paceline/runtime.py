@@ -347,7 +347,9 @@ class Runtime:
         self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers
     ) -> Stepper:
         config, may_retry = self.config, self.config.data.micro_batch_size == AUTO
-        split_check = SplitCheck(model, self.autocast, self.worker.device, self.metrics, self.worker.findings)
+        split_check = SplitCheck(
+            model, self.autocast, self.worker.device, self.metrics, self.worker.findings, self.coordinator
+        )
         return Stepper(
             settings=StepSettings(
                 config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget

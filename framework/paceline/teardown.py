@@ -4,6 +4,10 @@ import contextlib
 import copy
 import logging
 import os
+from collections.abc import Iterator
+
+import torch
+from torch import nn
 
 from paceline.autotune.in_trial import failure_of
 from paceline.checkpoint.torch_state import save_weights
@@ -45,9 +49,10 @@ class Teardown:
                 )
             return
         if training := runtime.training:
-            training.loops.end_all()
+            with _on_device(training.model, self._worker.device, training.loops.has_lone_steps):
+                training.loops.end_all()
             if training.checkpoints.is_replaying:
-                training.checkpoints.cursor.give_up()
+                training.checkpoints.end_replay()
                 runtime.sync.finish()
             training.engine.reconcile(Op.END_RUN)
             training.stepper.finish(was_stopped=runtime.coordinator.stop_is_agreed)
@@ -191,3 +196,14 @@ class Teardown:
             return ()
         is_open = data.batch_size != AUTO and data.micro_batch_size is None
         return ("data.micro_batch_size", "data.batch_size") if is_open else ("data.micro_batch_size",)
+
+
+@contextlib.contextmanager
+def _on_device(model: nn.Module, device: torch.device, owes_sync: bool) -> Iterator[None]:
+    """Bring a model that the script has moved to the host back for its closing sync."""
+    is_moved = owes_sync and device.type != "cpu" and all(each.is_cpu for each in model.parameters())
+    if is_moved:
+        model.to(device)
+    yield
+    if is_moved:
+        model.cpu()

@@ -127,6 +127,19 @@ def statistics_and_a_warm_up_first(run, model, optimizer):
         run.step(partial(toy.loss_of, model), batch)
 
 
+def accumulating_and_then_a_lone_step(run, model, optimizer):
+    accumulating(run, model, optimizer, steps=2)
+    run.step(partial(toy.loss_of, model), DATA[:4])
+
+
+def loading_each_ranks_own_best(run, model, _):
+    for batch in run.batches(DATA):
+        run.step(partial(toy.loss_of, model), batch)
+        if run.steps == 5:
+            best = toy.weights_of(model)
+    model.load_state_dict(best)
+
+
 def one_batch_again_and_again(run, model, _):
     batch = next(iter(run.batches(DATA)))
     for _ in range(9):
@@ -148,6 +161,8 @@ LOOPS = [
     (partial(accumulating, steps=4), None, ""),
     (flushing_at_the_end, None, ""),
     (statistics_and_a_warm_up_first, None, ""),
+    (accumulating_and_then_a_lone_step, None, ""),
+    (loading_each_ranks_own_best, None, ""),
     (one_batch_again_and_again, None, ""),
 ]
 
@@ -192,6 +207,97 @@ def test_what_a_script_does_to_its_trained_model_is_saved_as_it_is(cpu, tmp_path
         cpu(_change_after_training, 2, change)[0], load_file(tmp_path / change / "model.safetensors")
     )
     assert findings_in(tmp_path, change) == {}
+
+
+LOADING_RULES = [*RULES.values(), paceline.Diloco(every=4, overlap_steps=2), paceline.AsyncEasgd(every=3)]
+
+
+def _load_after_lone_steps(ranks):
+    found = []
+    for number, rule in enumerate(LOADING_RULES):
+        with toy.new_run(run_dir=f"run{number}", sync=rule) as run:
+            model, loss_fn = toy.attach(run)
+            for batch in toy.stream(run.rank, 7):
+                run.step(loss_fn, batch)
+            if run.rank in ranks:
+                model.load_state_dict(toy.make_model(seed=5).state_dict())
+        found.append(dict(model.named_parameters()))
+    return found
+
+
+@pytest.mark.parametrize("ranks", [(0,), (0, 1)])
+def test_weights_loaded_after_lone_steps_are_no_update_for_the_rule(cpu, tmp_path, ranks):
+    loaded = dict(toy.make_model(seed=5).named_parameters())
+    for number, weights in enumerate(zip(*cpu(_load_after_lone_steps, 2, ranks), strict=True)):
+        toy.assert_same(loaded, *weights)
+        assert findings_in(tmp_path, f"run{number}") == {}
+
+
+def _load_after_a_warm_up():
+    found = []
+    for warm_ups in (0, 4):
+        with toy.new_run(run_dir=f"run{warm_ups}", sync=paceline.Downpour(every=2)) as run:
+            model = toy.make_model()
+            run.attach(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            for batch in toy.stream(run.rank, warm_ups):
+                run.step(partial(toy.loss_of, model), batch)
+            model.load_state_dict(toy.make_model(seed=5).state_dict())
+            for batch in run.batches(toy.stream(run.rank, 4)):
+                run.step(partial(toy.loss_of, model), batch)
+        found.append(toy.weights_of(model))
+    return found
+
+
+def test_weights_loaded_after_a_warm_up_become_the_centre(cpu):
+    toy.assert_same(*cpu(_load_after_a_warm_up, 2)[0])
+
+
+def _convert_after_lone_steps():
+    found = []
+    for name, convert in {"cpu": torch.nn.Module.cpu, "double": torch.nn.Module.double}.items():
+        with toy.new_run(run_dir=name, sync=paceline.Diloco(every=3)) as run:
+            model, loss_fn = toy.attach(run)
+            for batch in toy.stream(run.rank, 4):
+                run.step(loss_fn, [each.to(run.device) for each in batch])
+            convert(model)
+        found.append((model[0].weight.is_cpu, toy.weights_of(model)))
+    return found
+
+
+def test_a_model_that_is_moved_or_cast_after_lone_steps_still_gets_its_closing_sync(cuda):
+    first, second = cuda(_convert_after_lone_steps, 2)
+    toy.assert_same(first, second)
+    assert first[0][0] and first[1][1]["0.weight"].dtype == torch.float64
+
+
+def warming_up_first(run):
+    model, optimizer, _ = make_parts(run)
+    run.attach(model, optimizer, scheduler=torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9))
+    for batch in toy.stream(run.rank, 4):
+        run.step(partial(toy.loss_of, model), batch)
+    for _ in run.epochs(2):
+        for batch in run.batches(toy.make_data(24)):
+            run.step(partial(toy.loss_of, model), batch)
+    return {"weights": toy.weights_of(model)}
+
+
+def test_lone_steps_that_a_resume_takes_again_move_neither_a_schedule_nor_a_stop(cpu):
+    assert_all_resume_exactly(cpu(from_each_checkpoint, 2, warming_up_first, stop={"max_steps": 9}))
+
+
+def test_a_resume_that_skips_its_lone_steps_fails_and_does_not_finish_stale(tmp_path):
+    def train(steps):
+        with toy.new_run(run_dir=tmp_path / "run", device="cpu") as run:
+            _, loss_fn = toy.attach(run, counter=(counter := [0]))
+            while counter[0] < steps:
+                run.step(loss_fn, DATA[:4])
+                counter[0] += 1
+                if counter[0] % 2 == 0:
+                    run.save()
+
+    train(6)
+    with pytest.raises(paceline.PacelineError, match=r"count them with run\.steps"):
+        train(9)
 
 
 def _step_until_stopped():

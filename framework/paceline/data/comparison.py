@@ -19,7 +19,7 @@ from paceline.data.inspection import (
     plain_batching,
     sharding_sampler,
 )
-from paceline.data.probing import MOST_INDICES, drawn_indices, loaded_columns
+from paceline.data.probing import MOST_INDICES, drawn_indices, loaded_columns, seeded_examples
 from paceline.distributed.agreement import digest
 from paceline.records.findings import Findings
 
@@ -135,7 +135,9 @@ class Comparer:
             return _MIXED
         if relation == _SAME or self._follow_first_split(data, relation, all_gather):
             return _SAME
-        return relation
+        # Copies of one data set in a folder on each node store different paths.
+        is_copy = relation == _DISJOINT and len(set(lengths)) == 1 and _load_alike(data, all_gather)
+        return _SAME if is_copy else relation
 
     def _follow_first_split(self, data: Any, relation: str, all_gather: AllGather) -> bool:
         """Give rank 0's indices to random subsets of one data set that overlap, and say whether it did."""
@@ -180,12 +182,19 @@ def _relate(columns_by_rank: list[list[Column]], length: int) -> str:
         # Few values repeat here, so only having none in common says something.
         are_apart = (len(set().union(*each)) == sum(len(set(own)) for own in each) for each in fields)
         return _DISJOINT if any(are_apart) else _MIXED
-    if all(map(_are_equal, varied)):
+    # Beside examples that agree row by row, each rank may keep notes of its own, such as their losses.
+    if all(map(_are_equal, varied)) or any(_are_equal(each) and _is_content(each[0]) for each in varied):
         return _SAME
     telling = [each for each in varied if is_rich(each[0])] or varied
     shared = [each for each in telling if not _are_disjoint(each, length)]
     is_unique = any(all(map(_is_varied, each)) for each in shared)
     return _MIXED if is_unique or len(shared) == len(telling) else _DISJOINT
+
+
+def _load_alike(data: Any, all_gather: AllGather) -> bool:
+    """Say whether the ranks load the same first examples, and those differ from each other."""
+    first, *others = all_gather(seeded_examples(data))
+    return bool(first) and len(set(first)) > 1 and all(other == first for other in others)
 
 
 def _are_equal(values: Sequence[Any]) -> bool:
@@ -235,6 +244,10 @@ def _compare_samplers(source: Any, length: int, all_gather: AllGather) -> tuple[
         is_cut = len(seeded[0]) == MOST_INDICES
         is_own = is_meant or (_are_disjoint(seeded, length) and (is_steady or (is_whole and not is_cut)))
     return is_own, "samplers" if is_own and overlaps else None
+
+
+def _is_content(column: Column) -> bool:
+    return is_rich(column) and _is_varied(column)
 
 
 def _is_varied(column: Column, share: float = 1 - _SLACK) -> bool:

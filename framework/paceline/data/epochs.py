@@ -34,12 +34,18 @@ class EpochSetter:
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
+        # The number that an enclosing `run.epochs` has given the script.
+        self.scripts_epoch: int | None = None
         self._known: dict[int, _Layer] = {}
         self._current: list[_Layer] = []
 
     def begin_epoch(self, source: Any, epoch: int, collate: Any = None) -> None:
         self._known = {key: known for key, known in self._known.items() if known.owner() is not None}
         layers = list(_layers([source, collate], set(), _MOST_DEPTH))
+        # In its first loop, a layer at the script's own number may have had that from the script.
+        as_set = {
+            id(each) for each in layers if id(each) not in self._known and self._is_at_scripts_epoch(each)
+        }
         self._current = [self._look_at(layer, epoch) for layer in layers]
         in_workers = _in_persistent_workers(source)
         for layer in layers:
@@ -47,7 +53,7 @@ class EpochSetter:
             if any(self._known[id(inner)].is_scripts for inner in _layers(layer, set(), _MOST_DEPTH)):
                 continue
             if id(layer) not in in_workers:
-                layer.set_epoch(epoch)
+                layer.set_epoch(self.scripts_epoch if id(layer) in as_set else epoch)
             elif epoch:
                 self._findings.warn(
                     "set_epoch",
@@ -69,6 +75,9 @@ class EpochSetter:
         """Look at the layers before a checkpoint gives them an epoch, which is then not the script's."""
         for layer in _layers(source, set(), _MOST_DEPTH):
             self._look_at(layer, epoch=0).numbers = None
+
+    def _is_at_scripts_epoch(self, layer: Any) -> bool:
+        return {*_epochs_in(layer).values()} == {self.scripts_epoch}
 
     def _look_at(self, layer: Any, epoch: int) -> _Layer:
         epochs = _epochs_in(layer)

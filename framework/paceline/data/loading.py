@@ -161,8 +161,11 @@ def _with_count(batch: Any, size: int | None) -> Counted:
 def _collate_and_count(collate: Callable[[Any], Any], examples: Any) -> Counted:
     batch = collate(examples)
     unwrapped = batch.batch if isinstance(batch, Pinnable) else batch
-    # A data set's __getitems__ may have collated already.
-    return batch, len(examples) if isinstance(examples, list) else count_examples(unwrapped) or Guessed(1)
+    # A data set's __getitems__ may have collated already, or its one item may be a batch.
+    if not isinstance(examples, list) or (len(examples) == 1 and unwrapped is examples[0]):
+        return batch, count_examples(unwrapped) or Guessed(1)
+    # A collator drops the examples that a data set could not load.
+    return batch, sum(each is not None for each in examples) or 1
 
 
 @dataclass

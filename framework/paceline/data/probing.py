@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.data.batch import parts_of
+from paceline.data.batch import parts_of, tensors_of
 from paceline.data.fingerprints import Column, fingerprint
 from paceline.data.inspection import index_sampler, is_hugging_face
 from paceline.data.randomness import generators_kept, seed_host
@@ -66,6 +66,16 @@ def loaded_columns(dataset: Any) -> list[Column]:
 
     first, second = (probe(read, dataset, seed) or [] for seed in (0, 1))
     return [ours if ours == theirs else [] for ours, theirs in zip(first, second, strict=False)]
+
+
+def seeded_examples(dataset: Any) -> Column | None:
+    """Return a few examples, by their tensors if they have any, augmented alike on every rank."""
+
+    def read(data: Any) -> Column:
+        examples = (data[row] for row in range(min(len(data), _EXAMPLES)))
+        return [fingerprint([*tensors_of(each)] or each) for each in examples]
+
+    return probe(read, dataset, seed=0)
 
 
 def first_examples(stream: Any) -> Column | None:

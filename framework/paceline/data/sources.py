@@ -63,7 +63,7 @@ class Sources:
         self._device, self._stay_alive = worker.device, worker.stay_alive
         self._sharder = Sharder(config, seed, shard, asynchronous, worker.findings)
         self._findings, self._splitter = worker.findings, StreamSplitter(shard)
-        self._epochs = EpochSetter(worker.findings)
+        self.epochs = EpochSetter(worker.findings)
         self._trained = DuplicateWatch(worker, "run.batches")
         self._scored = DuplicateWatch(worker, "run.evaluate")
         self._loader = BatchLoader(config.num_workers, seed, shard.shard)
@@ -96,7 +96,7 @@ class Sources:
         """Open one epoch of a source, or with `saved` the rest of the one that a checkpoint interrupted."""
         self._check_for_training(source, collate)
         given, source = source, without_bar(source)
-        self._epochs.begin_epoch(source, epoch, collate)
+        self.epochs.begin_epoch(source, epoch, collate)
         whole, source = source, self._splitter.own_part(source, all_gather)
         self._sharder.compare(source, is_wrapped=whole is not given, all_gather=all_gather)
         # An interrupted epoch is finished as it began, which an earlier release may have done otherwise.
@@ -155,7 +155,7 @@ class Sources:
 
     def end_epoch(self, all_gather: AllGather) -> None:
         """Finish an epoch of training. All ranks call it together."""
-        self._epochs.end_epoch()
+        self.epochs.end_epoch()
         self._trained.compare(all_gather)
 
     def end_evaluation(self, all_gather: AllGather) -> None:
@@ -190,7 +190,7 @@ class Sources:
 
     def warm_up(self, source: Any) -> None:
         """Bring a source to where the finished epochs had left it, before its saved state is loaded."""
-        self._epochs.before_restore(source := without_bar(source))
+        self.epochs.before_restore(source := without_bar(source))
         self._start_workers(source)
 
     def _start_workers(self, source: Any) -> None:

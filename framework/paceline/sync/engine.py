@@ -190,6 +190,20 @@ class SyncEngine:
         self._active.finish(self._context.check_in(Op.FINISH))
         self.counters.holds_consensus = True
 
+    def adopt(self, has_replaced: Sequence[bool]) -> None:
+        """Start afresh from the weights that the script has loaded on those ranks. All ranks call it.
+
+        A rule would otherwise take them for the result of training.
+        """
+        context, steps = self._context, self._group.all_gather(self._clock.steps)
+        rank_weights = list(map(float, has_replaced))
+        with self._transferring():
+            if self._has_peers and len(set(self._group.all_gather(self.replica.fingerprint(True)))) > 1:
+                context.weight_sync.average(rank_weights, steps)
+                context.weight_sync.average_buffers(rank_weights, steps)
+            self.counters.work, self.counters.holds_consensus = 0, True
+            self._active.take_over(steps)
+
     def note_uncounted_step(self) -> None:
         """Note an optimizer step between steps, so that a closing sync is not left out."""
         self.counters.work += not (self.counters.holds_consensus or self.counters.work)

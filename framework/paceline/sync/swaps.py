@@ -59,10 +59,12 @@ class SwapWatch:
         """Say whether the script has replaced the weights since the last note. This waits for a GPU."""
         if in_step and not self._replica.optimizers:
             return False  # The change may be this step's own training.
+        return self.has_replaced() if in_step else bool(_changed(self._latest, self._sample()))
+
+    def has_replaced(self) -> bool:
+        """Say whether much has changed since the last note, apart from what changes in every step."""
         now = self._sample()
         changed = _changed(self._latest, now)
-        if not (changed and in_step):
-            return bool(changed)
         clipped = {name for name, _ in _changed(*self._last_step)}
         count = sum(nbytes // size for _, nbytes, size in now.layout)
         return sum(name not in clipped for name, _ in changed) > _CLIPPED_SHARE * count

@@ -12,7 +12,7 @@ from paceline.checkpoint.tree import TreePacker
 from paceline.data.iterators import EpochIterator
 from paceline.data.resuming import RemainingBatches, SourceStates, load_states
 from paceline.data.sources import Sources
-from paceline.errors import ConfigError
+from paceline.errors import ConfigError, PacelineError
 from paceline.records.folder import metrics_bytes_in
 from paceline.state import State
 from paceline.sync.coordinator import Op
@@ -22,6 +22,9 @@ from paceline.train.stopping import Stopper
 from paceline.train.trigger import CheckpointTrigger
 
 log = logging.getLogger(__name__)
+
+# Fewer may only warm a model up before its loop.
+_LONE_STEPS_OF_A_LOOP = 20
 
 
 class PreemptionHandler(Protocol):
@@ -59,7 +62,7 @@ class Checkpointer:
         self._folder, self._manifest, self._run, self._sources = folder, manifest, run, sources
         self._trigger, self._stopper, self._preemption = trigger, stopper, preemption
         self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
-        self._is_on = config.is_on
+        self._is_on, self._has_replayed_lone_steps = config.is_on, False
         self._saves_at_end = config.is_on or folder.checkpoint is not None
         self._store = CheckpointStore(run.world, folder.path, config.keep)
         self.cursor = ResumeCursor(self)
@@ -114,6 +117,7 @@ class Checkpointer:
     # ---- run.epochs
 
     def enter_epochs_loop(self) -> tuple[int, int | None]:
+        self._has_replayed_lone_steps = False
         return self.cursor.enter_epochs_loop()
 
     def next_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
@@ -153,7 +157,8 @@ class Checkpointer:
     # ---- run.batches
 
     def skips_epoch(self, source: Any) -> bool:
-        cursor, parts, self._saves_again = self.cursor, self._sources.stateful_parts(source), False
+        cursor, parts = self.cursor, self._sources.stateful_parts(source)
+        self._saves_again = self._has_replayed_lone_steps = False
         had_finished = cursor.begin_epoch()
         self._source_states.begin_epoch(parts)
         if had_finished and self._resume:
@@ -226,14 +231,28 @@ class Checkpointer:
 
     # ---- The script's own calls
 
-    def warn_of_lone_steps(self) -> None:
-        if self._is_on and not self.cursor.is_in_epochs_loop and not self.cursor.epochs:
-            self._world.worker.findings.warn(
-                "no_checkpoints",
-                "Checkpoints are taken only in run.batches and run.epochs, and this loop uses neither. "
-                "Loop with `for batch in run.batches(source):`, or call run.save().",
-                on_all_ranks=True,
+    def end_lone_step(self, stops: bool) -> None:
+        self._has_replayed_lone_steps = self.is_replaying
+        problem = None
+        if stops and self.cursor.is_in_epochs_loop:
+            problem = "Training has stopped outside run.batches, so a resume skips any rest of this epoch."
+        elif self._clock.lone_steps == _LONE_STEPS_OF_A_LOOP and not (
+            self.cursor.is_in_epochs_loop or self.cursor.epochs
+        ):
+            problem = "No checkpoint is being taken, since this loop uses neither run.batches nor run.epochs."
+        if problem and self._is_on:
+            fix = "Loop with `for batch in run.batches(source):`, which takes any iterable."
+            self._world.worker.findings.warn("no_checkpoints", f"{problem} {fix}", problem, on_all_ranks=True)
+
+    def end_replay(self) -> None:
+        """Restore a run whose script has ended without coming to the saved place."""
+        if self._has_replayed_lone_steps:
+            raise PacelineError(
+                "The script has trained with run.step, but did not come again to the run.save() at which its "
+                "checkpoint was taken. Outside run.batches, a resumed script takes its earlier steps again, "
+                "so count them with run.steps, and not with an attached counter. The checkpoint is unchanged."
             )
+        self.cursor.give_up()
 
     def request(self) -> None:
         """Serve `run.save()`: at the end of this step, or between epochs at once.

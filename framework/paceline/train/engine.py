@@ -27,6 +27,7 @@ from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
+from paceline.sync.swaps import SwapWatch
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.stopping import Stopper
@@ -39,8 +40,6 @@ _PARTED = (
     "To train with syncs, loop with `for batch in run.batches(source):`, and attach the optimizer."
 )
 _MOST_EPOCHS_AFTER_STOP = 2000
-# Fewer may only warm a model up before its loop.
-_LONE_STEPS_OF_A_LOOP = 20
 
 
 @dataclass
@@ -74,7 +73,8 @@ class Engine:
     report: ReportHook
     # Whether the loops have ended, so that every rank holds the consensus model with nothing pending.
     is_finished: bool = field(default=False, init=False)
-    _has_batches: bool = field(default=True, init=False)
+    # During lone steps, it sees whether the script replaces the weights after the last.
+    _lone_swaps: SwapWatch | None = field(default=None, init=False)
     _epochs_after_stop: int = field(default=0, init=False)
 
     def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch | None:
@@ -94,7 +94,7 @@ class Engine:
         return Epoch(batches, BatchCopier(self.world.device, source), self.clock.global_step, bool(remaining))
 
     def begin_epoch(self, epoch: Epoch) -> None:
-        self.is_finished, self._has_batches = False, True
+        self.is_finished = False
         steps = self.sources.steps(epoch.batches.source)
         self.sync.expect_steps(steps)
         self.progress.begin_epoch(steps, epoch.batches.taken)
@@ -114,8 +114,11 @@ class Engine:
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
         self.clock.begin_step(self.stopper.closes_queue())
-        if self._has_batches:
+        if self._lone_swaps is None:
             self.checkpoints.begin_step()
+        else:
+            self._lone_swaps.end_step()
+            self.clock.stride *= not self.checkpoints.is_replaying
         self.memory.begin_step(self.clock.steps, tensors_of(batch))
         if self.budget:
             self.budget.begin_step(tensors_of(batch), examples)
@@ -138,9 +141,10 @@ class Engine:
         self._stop_measuring()
 
     def begin_lone_steps(self) -> None:
-        self.is_finished = self._has_batches = False
+        self.is_finished = False
         self.checks.before_lone_steps()
         self.sync.begin_epoch()
+        self._lone_swaps = SwapWatch(self.sync.replica)
         self.clock.begin_epoch(has_batches=False)
         self.progress.begin_epoch(None, 0)
         self.step.throughput.begin_epoch()
@@ -148,13 +152,21 @@ class Engine:
     def end_lone_step(self) -> bool:
         """End a lone step, and say whether training has just come to a stop."""
         self.clock.lone_steps += 1
-        if self.clock.lone_steps == _LONE_STEPS_OF_A_LOOP:
-            self.checkpoints.warn_of_lone_steps()
         self.end_step()
-        return not self.coordinator.stop_is_agreed and self.stopper.is_reached()
+        assert self._lone_swaps is not None
+        self._lone_swaps.note()
+        may_stop = not (self.coordinator.stop_is_agreed or self.checkpoints.is_replaying)
+        self.checkpoints.end_lone_step(stops := may_stop and self.stopper.is_reached())
+        return stops
 
     def end_lone_steps(self) -> None:
+        assert self._lone_swaps is not None
+        self.sync.replica.refresh()
+        has_replaced = self._lone_swaps.has_replaced()
         self.clock.end_epoch(self._join_the_others(left_early=False))
+        self._lone_swaps = None
+        if any(by_rank := self.world.all_gather(has_replaced)):
+            self.sync.adopt(by_rank)
         self.sync.end_epoch()
         self._stop_measuring()
 
@@ -175,11 +187,13 @@ class Engine:
     def next_epoch(self, number: int, epoch: int, count: int) -> bool:
         """Take a checkpoint if one is due before this epoch, and say whether the epoch is to run."""
         self.checkpoints.next_epoch(number, epoch, is_past_end=epoch >= count)
+        self.sources.epochs.scripts_epoch = epoch
         if goes_on := epoch < count and not self.coordinator.stop_is_agreed:
             self.progress.show_epoch(epoch, count)
         return goes_on
 
     def leave_epochs_loop(self, number: int, left_early: bool, is_outermost: bool) -> None:
+        self.sources.epochs.scripts_epoch = None
         self.checkpoints.leave_epochs_loop(number, left_early, is_outermost)
 
     def finish(self) -> None:
@@ -195,7 +209,7 @@ class Engine:
 
     def reconcile(self, op: str) -> None:
         """Give ranks that have parted where no step was counted their mean."""
-        if self.sync.reconcile(op) and not self.checks.has_seen_uncounted_step:
+        if self.sync.reconcile(op) and self.checks.may_have_trained_unseen():
             self.world.worker.findings.warn("uncounted_step", _PARTED, on_all_ranks=True)
 
     def after_loop(self, epoch: Epoch | None, is_outermost: bool) -> None:
@@ -218,7 +232,7 @@ class Engine:
             self.is_finished = True
 
     def _end_step(self, finished: bool) -> None:
-        if self._has_batches:
+        if self._lone_swaps is None:
             self.checkpoints.end_step()
         stride, period, trained = self.clock.stride, self.sync.period, self.step.has_trained
         try:

@@ -49,8 +49,8 @@ class CheckpointHook(Protocol):
 
     def end_epoch(self) -> None: ...
 
-    def warn_of_lone_steps(self) -> None:
-        """Note that the script trains outside `run.batches`, where no checkpoint falls due."""
+    def end_lone_step(self, stops: bool) -> None:
+        """Note a step outside `run.batches`, where no checkpoint falls due, and whether training stops."""
 
 
 class MemoryHook(Protocol):

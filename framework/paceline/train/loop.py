@@ -75,6 +75,10 @@ class Loops:
     def is_in_epoch(self) -> bool:
         return any(scope.kind == _BATCHES for scope in self._scopes)
 
+    @property
+    def has_lone_steps(self) -> bool:
+        return bool(self._scopes) and self._scopes[-1].kind == _LONE_STEPS
+
     def epochs(self, count: int) -> Iterator[int]:
         self._make_way()
         number, first = self._engine.enter_epochs_loop()
@@ -100,7 +104,7 @@ class Loops:
         """Surround a `run.step` outside `run.batches`. The series stays open until another loop moves."""
         engine = self._engine
         engine.world.worker.check()
-        if not self._scopes or self._scopes[-1].kind != _LONE_STEPS:
+        if not self.has_lone_steps:
             self._scopes.append(_Scope(_LONE_STEPS))
             engine.begin_lone_steps()
         engine.begin_step(batch, Guessed(count_examples(batch) or 1))
@@ -148,7 +152,7 @@ class Loops:
     def _make_way(self) -> None:
         """End what cannot stay open when a loop begins. Lone steps lead into it with no closing sync."""
         self.end_abandoned()
-        if self._scopes and self._scopes[-1].kind == _LONE_STEPS:
+        if self.has_lone_steps:
             self._scopes.pop()
             self._engine.end_lone_steps()
 

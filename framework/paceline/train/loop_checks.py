@@ -39,7 +39,7 @@ class LoopChecks:
     ) -> None:
         self._findings, self._clock, self._step, self._sync, self._rule = findings, clock, step, sync, rule
         self._syncs_move_weights = ranks > 1 or bool(rule.state)
-        self.has_seen_uncounted_step = self.is_evaluating = False
+        self._has_seen_uncounted_step = self.is_evaluating = False
         # The steps since an optimizer last stepped or was skipped, and the length of the stretch before.
         self._accumulated = self._accumulated_before = 0
         self._has_synced_within = self._had_synced_within = False
@@ -85,6 +85,10 @@ class LoopChecks:
         finally:
             self.is_evaluating = False
 
+    def may_have_trained_unseen(self) -> bool:
+        """Say whether a graph was built since the last loop, though no attached optimizer has stepped."""
+        return not self._has_seen_uncounted_step and nodes_made() != self._nodes
+
     def before_lone_steps(self) -> None:
         """Note that `run.step` has been called outside `run.batches`."""
         if self._has_read_ahead():
@@ -98,14 +102,14 @@ class LoopChecks:
     def _has_read_ahead(self) -> bool:
         """Say whether the latest epoch's first batch was put aside, and not just used for statistics."""
         is_kept = self._first_tensor is None or self._first_tensor() is not None
-        return self._began_untrained and (self._has_trained or is_kept)
+        return self._began_untrained and (self._accumulated_before == 1 if self._has_trained else is_kept)
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._clock.in_step or self.is_evaluating:
             return
         if all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return
-        self.has_seen_uncounted_step = True
+        self._has_seen_uncounted_step = True
         self._sync.note_uncounted_step()
         if nodes_made() == self._nodes:
             # It applies the gradients that the epoch's last steps have accumulated.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
@@ -21,6 +22,7 @@ from paceline.data.randomness import generators_kept, random_state
 from paceline.errors import PacelineError
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
+from paceline.sync.coordinator import Coordinator
 from paceline.sync.replica import parameters_of
 from paceline.train.accumulation import split_loss
 from paceline.train.metrics import Metrics
@@ -28,6 +30,7 @@ from paceline.train.precision import Autocast
 from paceline.train.snapshot import Snapshot, is_same
 
 _EXAMPLES = 4
+_NO_COLLECTIVES = "Other ranks may not be checking their batches, so the check can make no collective."
 # Gradients show a wrong cut where a young model's loss hardly does. The last layers' need almost no graph.
 _PARAMETERS, _SAMPLE_NUMEL = 3, 4096
 _TOLERANCE, _HALF_TOLERANCE = 0.01, 0.04
@@ -63,7 +66,8 @@ _WARNINGS = {
     ),
     _Verdict.UNKNOWN: (
         "data.micro_batch_size cuts this batch along its first dimension, which may not be its examples. "
-        "That could not be checked, because loss_fn is random, or gives no finite loss on a few examples. "
+        "That could not be checked, because loss_fn is random, makes a collective, or gives no finite loss "
+        "on a few examples. "
         f"To say how it is cut, call {OWN_SPLIT}."
     ),
 }
@@ -76,10 +80,16 @@ class SplitCheck:
     """
 
     def __init__(
-        self, model: nn.Module, autocast: Autocast, device: torch.device, metrics: Metrics, findings: Findings
+        self,
+        model: nn.Module,
+        autocast: Autocast,
+        device: torch.device,
+        metrics: Metrics,
+        findings: Findings,
+        coordinator: Coordinator,
     ) -> None:
         self._model, self._autocast, self._device = model, autocast, device
-        self._metrics, self._findings = metrics, findings
+        self._metrics, self._findings, self._coordinator = metrics, findings, coordinator
         self.verdicts: dict[str, str] = {}
         self._family = ""
 
@@ -187,6 +197,8 @@ class SplitCheck:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.callback(setattr, self._metrics, "is_muted", self._metrics.is_muted)
             self._metrics.is_muted = True
+            undo.callback(setattr, self._coordinator, "stranded_by", self._coordinator.stranded_by)
+            self._coordinator.stranded_by = _NO_COLLECTIVES
             for module in quiet:
                 undo.callback(setattr, module, "training", module.training)
                 module.training = False
@@ -210,6 +222,10 @@ class _WithoutNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (getattr(func, "__module__", None) or "").startswith(
+            "torch.distributed"
+        ) and dist.get_world_size() > 1:
+            raise PacelineError(_NO_COLLECTIVES)
         if args and (name == "batch_norm" or "dropout" in name) and "native" not in name:
             return args[0].clone()
         if name in (*_RANDOM_FLOATS, "randint", "randint_like"):

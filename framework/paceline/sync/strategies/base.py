@@ -46,6 +46,10 @@ class Strategy:
     def start(self) -> None:
         """Start from the present weights, on which the ranks agree."""
 
+    def take_over(self, steps: list[int]) -> None:
+        """Start from weights that a warm-up or the script has left, after those steps of the ranks."""
+        self.start()
+
     def begin_epoch(self) -> None:
         """Prepare for a `run.batches` loop."""
 

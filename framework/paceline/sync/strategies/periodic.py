@@ -51,7 +51,6 @@ class PeriodicStrategy(RuleStrategy):
         self._syncs_at_evaluation: int | None = None
 
     def take_over(self, steps: list[int]) -> None:
-        """Start from the weights of a warm-up, in which the ranks have taken those steps."""
         self.start()
         self._note_weights()
 
