@@ -121,14 +121,17 @@ def rule_of(point: GridPoint, settings: Mapping[str, str]) -> SyncRule:
 
 def _rule_named(name: str, keys: Mapping[str, str]) -> SyncRule:
     values = {
-        key.removeprefix("sync."): _typed(text) for key, text in keys.items() if key.startswith("sync.")
+        key.removeprefix("sync."): _typed(text)
+        for key, text in keys.items()
+        if key.startswith("sync.") and key != _LOCAL_BUFFERS
     }
     return Config(sync=values | {"name": name}).sync  # type: ignore[arg-type]
 
 
 def _common(keys: Mapping[str, str]) -> GridPoint:
     """Keep only the keys that every rule has."""
-    return {key: keys[key] for each in fields(SyncRule) if (key := f"sync.{each.name}") in keys}
+    common = {f"sync.{each.name}" for each in fields(SyncRule)} - {_LOCAL_BUFFERS}
+    return {key: text for key, text in keys.items() if key in common}
 
 
 def _typed(text: str) -> object:
