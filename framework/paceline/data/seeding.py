@@ -1,5 +1,6 @@
 """Seeds a run's generators at its start and in `run.attach`, and keeps the seeds that its script has set."""
 
+import logging
 import random
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -10,6 +11,8 @@ import torch
 from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
 from paceline.distributed.agreement import digest
 from paceline.distributed.group import Group
+
+log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 # Left alone, torch takes a seed of 64 random bits.
@@ -84,6 +87,7 @@ class Seeder:
             self.seed = saved_seed or 0
         else:
             self.seed, self._uses_start = first, None not in seeds
+            log.info("The run takes its seed, %d, from the script.", first)
 
     def seed_run(self) -> None:
         """Put back the generators that the script had seeded, and give the others the run's seed."""
@@ -112,6 +116,7 @@ class Seeder:
             return
         seed = derive_seed(self.seed, torch.initial_seed(), world.rank)
         if not has_torch:
+            log.info("run.attach has seeded torch with %d, so that the ranks draw different numbers.", seed)
             torch.manual_seed(seed)
         if not (has_numpy and (has_torch or shown.numpy is not None)):
             np.random.seed(seed)

@@ -19,8 +19,9 @@ from paceline.sync.rules import SyncRule
 from paceline.train.throughput import StepState
 
 _UNCOUNTED = (
-    "optimizer.step() ran outside any step, where Paceline cannot count it, so no sync, checkpoint or stop "
-    "follows it. Loop with `for batch in run.batches(source):`, or take the step with run.step."
+    "optimizer.step() ran outside any step, where Paceline cannot count it, so no periodic sync, "
+    "checkpoint or stop follows it, and the report leaves it out. Loop with `for batch in "
+    "run.batches(source):`, which takes any iterable, or take the step with run.step."
 )
 _READ_AHEAD = (
     "The script trains on batches after run.batches has moved past them, as with list(run.batches(...)) or "

@@ -18,6 +18,8 @@ from paceline.settings import AUTO, check_integer, find_choice
 from paceline.sync.rules import Average, Diloco, SyncRule, rules_by_name
 
 BATCH, RULE, PERIOD = "data.batch_size", "sync", "sync.every"
+# It is a list, and changes no prediction.
+_LOCAL_BUFFERS = "sync.local_buffers"
 MAX_TRIALS, MAX_POINTS = 32, 1000
 
 # One value for each key, as it is written on a command line.
