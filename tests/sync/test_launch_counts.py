@@ -19,7 +19,7 @@ PLAIN = {
 }
 # By codec, under DiLoCo.
 FUSED = {"bf16": (110, 200), "int8": (80, 140), "int3": (80, 140)}
-EAGER = {"int8": (130, 280), "int3": (250, 520)}
+EAGER = {"int8": (130, 280), "int3": (255, 520)}
 
 
 def _count(count, cases):

@@ -75,7 +75,7 @@ def _train(habit, who, is_sized, own_loop=False, **settings):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5, weight_decay=0.1)
         run.attach(model, optimizer)
         source = Sized(run.rank, LATE if habit == "short" and run.rank in who else STEPS)
-        for batch in run.batches(source if is_sized else iter(source)):
+        for batch in run.batches(source if is_sized else iter(source), count=lambda batch: len(batch[1])):
             own = habit if run.steps >= LATE and run.rank in who else None
             if own == "break":
                 break

@@ -80,11 +80,12 @@ class LoopChecks:
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
         """Surround an evaluation. An optimizer that adapts the model there takes no training step."""
-        self.is_evaluating = True
+        self.is_evaluating, nodes = True, nodes_made()
         try:
             yield
         finally:
             self.is_evaluating = False
+            self._nodes += (nodes_made() - nodes) * (self._nodes >= 0)
 
     def may_have_trained_unseen(self) -> bool:
         """Say whether a graph was built since the last loop, though no attached optimizer has stepped."""
