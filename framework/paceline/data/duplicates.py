@@ -183,8 +183,9 @@ def _keys(columns: list[Column]) -> list[int]:
 def _find_twin(samples: Sequence[Sample]) -> int | None:
     """Return a rank that has had examples of rank 0's."""
     first = samples[0]
-    # One batch over and over is synthetic data.
-    if all(batch == first.first[0] for batch in first.first):
+    # One batch, or one example, over and over is synthetic data.
+    examples = {key for batch in first.first for key in _keys(batch)}
+    if len(examples) < 2 or all(batch == first.first[0] for batch in first.first):
         return None
     checks = (_begin_alike, _reorder_one_set, _overlap, _cut_after_shuffling)
     twins = (rank for rank in range(1, len(samples)) if any(check(first, samples[rank]) for check in checks))

@@ -261,7 +261,7 @@ def _out_of_step(first: tuple[int, RankStatus], second: tuple[int, RankStatus]) 
     (rank, status), (other_rank, other) = first, second
     # A rank that has finished the step in which the other made its call did not lack a batch for it.
     has_ended = status.op == Op.IDLE and status.global_step < other.global_step + other.in_step
-    state = f"is {status.op}"
+    state = f"is {_doing(status)}"
     if status.op == Op.IDLE and status.in_lone_steps:
         state = "has made its last run.step outside run.batches"
     elif status.op == Op.IDLE and status.left_early:
@@ -269,10 +269,14 @@ def _out_of_step(first: tuple[int, RankStatus], second: tuple[int, RankStatus]) 
     elif status.op == Op.IDLE and other.op in _CALLS:
         state = "has run out of batches" if has_ended else "has gone past that call, to the end of its loop"
     ours = f"rank {rank} {state} after {status.steps} steps"
-    theirs = f"rank {other_rank} is {other.op} after {other.steps}"
+    theirs = f"rank {other_rank} is {_doing(other)} after {other.steps}"
     if status.op == Op.IDLE and not has_ended:
         ours, theirs = f"{theirs} steps", ours.removesuffix(" steps")
     return f"The ranks are out of step: {ours}, but {theirs}. {_fix_for(status, other, has_ended)}"
+
+
+def _doing(status: RankStatus) -> str:
+    return "in run.step" if status.op == Op.BEGIN_EPOCH and status.in_lone_steps else status.op
 
 
 def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:

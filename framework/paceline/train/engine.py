@@ -143,9 +143,9 @@ class Engine:
     def begin_lone_steps(self) -> None:
         self.is_finished = False
         self.checks.before_lone_steps()
+        self.clock.begin_epoch(has_batches=False)
         self.sync.begin_epoch()
         self._lone_swaps = SwapWatch(self.sync.replica)
-        self.clock.begin_epoch(has_batches=False)
         self.progress.begin_epoch(None, 0)
         self.step.throughput.begin_epoch()
 
