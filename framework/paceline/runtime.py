@@ -305,7 +305,8 @@ class Runtime:
             saved.steps_per_epoch if saved and self._first_world_size != worker.size else ()
         )
         self.collectives = Collectives(self.world, coordinator)
-        self.step = StepState(clock, ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics))
+        throughput = ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics)
+        self.step = StepState(clock, throughput, splits_batches=self.sizes.micro_batch_size is not None)
         self._gradient_sync = GradientSync(
             self.sync, coordinator, self.step, worker.findings, is_scaled=is_fp16
         )

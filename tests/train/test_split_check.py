@@ -222,3 +222,37 @@ def test_an_own_split_is_asked_for_smaller_parts_when_memory_runs_out(monkeypatc
 
         toy.assert_near(run.step(loss_fn, batch, split=by_columns), by_step(model, batch).detach())
     assert widths == [8, 4, 2, 2, 2, 2]
+
+
+def _step_on_time_first_batches(micro_batch_size):
+    with toy.new_run(sync="gradient", data={"micro_batch_size": micro_batch_size}) as run:
+        run.attach(model := nn.Linear(1, 1, bias=False), torch.optim.SGD(model.parameters(), lr=0.0))
+        batch = torch.full((12, 5 - 2 * run.rank, 1), 8.0 * run.rank)
+        for own in run.batches(iter([batch]), count=lambda batch: batch.size(1)):
+            run.step(lambda batch: model(batch).mean(), own)
+            gradient = model.weight.grad.item()
+    return gradient
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 5])
+def test_ranks_are_weighted_by_the_count_of_a_time_first_batch(cpu, micro_batch_size):
+    assert cpu(_step_on_time_first_batches, 2, micro_batch_size) == pytest.approx([8 * 3 / 8] * 2)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "is_weighted", "warns"), [(2, False, True), (2, True, False), (0, False, False)]
+)
+def test_ignored_labels_in_a_certain_cut_need_a_weight(tmp_path, ignored, is_weighted, warns):
+    labels = torch.zeros(4, 3, dtype=torch.int64)
+    labels[0, :ignored] = -100
+    with toy.new_run(run_dir=tmp_path / "run", device="cpu", data={"micro_batch_size": 2}) as run:
+        run.attach(model := nn.Linear(1, 2), torch.optim.SGD(model.parameters(), lr=0.1))
+
+        def loss_fn(labels):
+            loss = F.cross_entropy(model(torch.ones(labels.numel(), 1)), labels.flatten())
+            return (loss, (labels != -100).sum()) if is_weighted else loss
+
+        for batch in run.batches(labels):
+            run.step(loss_fn, batch)
+    found = [each["message"] for each in toy.read(tmp_path, "memory.json")["warnings"]]
+    assert ["(labels != -100).sum()" in message for message in found] == [True] * warns

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from paceline.data.batch import BatchCopier, tensors_of
+from paceline.data.batch import BatchCopier, Guessed, count_examples, tensors_of
 from paceline.data.inspection import Collate, Count
 from paceline.data.iterators import EpochIterator
 from paceline.data.loading import Counted
@@ -113,6 +113,10 @@ class Engine:
 
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
+        if self.step.splits_batches or self.sync.gradients:
+            self.step.is_counted_otherwise = not isinstance(examples, Guessed) and examples != count_examples(
+                batch
+            )
         self.clock.begin_step(self.stopper.closes_queue())
         if self._lone_swaps is None:
             self.checkpoints.begin_step()

@@ -28,7 +28,10 @@ def choose(choice: Choice, attached: Sequence[Optimizer], method: str) -> list[O
         )
     chosen = list(attached if choice is None else choice if isinstance(choice, Sequence) else [choice])
     if not chosen or any(each not in attached for each in chosen):
-        raise PacelineError(f"run.{method} needs an attached optimizer. Call run.attach(model, optimizer).")
+        raise PacelineError(
+            f"run.{method} needs an attached optimizer. Give each to run.attach(model, optimizer). "
+            "To train more parameters later, call add_param_group on an attached one."
+        )
     if len(chosen) > 1:
         held = [{id(parameter) for parameter in parameters_of(each)} for each in chosen]
         if len(set().union(*held)) < sum(map(len, held)):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from paceline.data.batch import map_parts
+from paceline.data.batch import map_parts, tensors_of
 from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
 from paceline.errors import PacelineError
@@ -30,6 +30,12 @@ from paceline.train.precision import Autocast
 from paceline.train.snapshot import Snapshot, is_same
 
 _EXAMPLES = 4
+# The default `ignore_index` of torch's losses.
+_IGNORED_LABEL = -100
+_IGNORED_LABELS = (
+    "The micro-batches have different numbers of labels that are not -100, but count equally. If loss_fn "
+    "takes a mean over those labels, give their number too: `return loss, (labels != -100).sum()`."
+)
 _NO_COLLECTIVES = "Other ranks may not be checking their batches, so the check can make no collective."
 # Gradients show a wrong cut where a young model's loss hardly does. The last layers' need almost no graph.
 _PARAMETERS, _SAMPLE_NUMEL = 3, 4096
@@ -92,6 +98,7 @@ class SplitCheck:
         self._metrics, self._findings, self._coordinator = metrics, findings, coordinator
         self.verdicts: dict[str, str] = {}
         self._family = ""
+        self._has_counted_labels = False
 
     def allows(
         self,
@@ -127,6 +134,21 @@ class SplitCheck:
         if self.verdicts.get(family) == _Verdict.WHOLE and not may_be_whole:
             self.give_up()
         return self.verdicts.get(family) != _Verdict.WHOLE
+
+    @property
+    def has_refused_a_cut(self) -> bool:
+        return _Verdict.WHOLE in self.verdicts.values()
+
+    def note_unweighted(self, parts: list[tuple[Any, int]]) -> None:
+        """Warn of a loss with no weight, if the first micro-batches ignore unequal shares of labels."""
+        if self._has_counted_labels:
+            return
+        self._has_counted_labels, shares = True, set()
+        for part, _ in parts:
+            tables = [each for each in tensors_of(part) if each.dtype is torch.int64 and each.ndim > 1]
+            shares.add(tuple(round(float((each == _IGNORED_LABEL).float().mean()), 3) for each in tables))
+        if len(shares) > 1:
+            self._findings.warn("micro_batch_split", _IGNORED_LABELS, subject=_Verdict.WEIGHTS.value)
 
     def give_up(self) -> None:
         """Allow the latest kind of batch to be cut after all, since it does not fit whole."""

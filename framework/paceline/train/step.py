@@ -14,7 +14,14 @@ from torch.optim import LBFGS, Optimizer
 
 from paceline._torch import has_compiled
 from paceline.data.batch import Guessed, tensors_of
-from paceline.data.micro_batches import Split, examples_in, explaining_batch_norm, split, split_with
+from paceline.data.micro_batches import (
+    Split,
+    examples_in,
+    explaining_batch_norm,
+    is_time_major,
+    split,
+    split_with,
+)
 from paceline.data.sampler import has_batch_norm, leaves_one
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
@@ -186,6 +193,7 @@ class Stepper:
     def _step(self, task: _Task) -> Tensor:
         settings, scaler, size = self.settings, self.scaler, self.settings.micro_batch_size
         optimizers, examples = task.optimizers, task.examples
+        counted = self._time_first_count(task) or examples
         if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
             raise PacelineError(
                 "LBFGS needs a closure. In place of run.step, call optimizer.step(closure), with "
@@ -202,7 +210,7 @@ class Stepper:
             self._warn_if_joined(size)
         last_backward: LastBackward = partial(self._backward_before_sync, optimizers)
         if syncs_during_backward := self._syncs_during_backward(optimizers):
-            last_backward = partial(self._backward_with_sync, optimizers[0], examples)
+            last_backward = partial(self._backward_with_sync, optimizers[0], counted)
         attempt = partial(self._compute_gradients, task, last_backward)
         if self.retry and size and examples:
             (loss, weight), settings.micro_batch_size = self.retry.run(
@@ -211,7 +219,7 @@ class Stepper:
         else:
             loss, weight = attempt(size)
         for optimizer in () if syncs_during_backward else optimizers:
-            self.gradient_sync.after_backward(optimizer, weight, examples)
+            self.gradient_sync.after_backward(optimizer, weight, counted)
         joint = as_one(optimizers)
         if settings.clip_norm is not None:
             scaler.unscale_(joint)
@@ -221,6 +229,12 @@ class Stepper:
         for optimizer in optimizers:
             self.schedulers.step(optimizer, may_have_skipped=scaler.is_enabled())
         return loss
+
+    def _time_first_count(self, task: _Task) -> int | None:
+        """Return the step's examples, if the batch is known to hold them in its second dimension."""
+        counted = self.step_state.examples_now
+        is_otherwise = self.step_state.is_counted_otherwise and not task.split
+        return counted if counted and is_otherwise and is_time_major(task.batch, counted) else None
 
     def _step_number(self) -> int:
         return self.clock.steps + self.clock.in_step
@@ -248,6 +262,8 @@ class Stepper:
                     loss, weight = accumulate(
                         parts, forward, partial(self._accumulate, parameters), last_backward, parameters
                     )
+                if weight is None and self.split_check:
+                    self.split_check.note_unweighted(parts)
             # A loss whose backward was skipped still holds its graph, which would keep a budget's pass open.
             loss = loss.detach()
         return loss, weight
@@ -259,8 +275,13 @@ class Stepper:
             return split_with(task.split, batch, size)
         if examples is not None and examples <= size:
             return None
+        if (counted := self._time_first_count(task)) and (counted <= size or self._takes_batches_whole()):
+            return None
         evenly = self.retry is not None or (leaves_one(examples or 0, size) and self._has_batch_norm)
         return split(batch, examples, size, step_examples, evenly)
+
+    def _takes_batches_whole(self) -> bool:
+        return self.split_check is not None and self.split_check.has_refused_a_cut
 
     def _may_cut(self, task: _Task, parts: list[tuple[Any, int]]) -> bool:
         if task.split or self.split_check is None:

@@ -122,10 +122,12 @@ class ThroughputMeter:
 class StepState:
     """Knows the examples of the present step, and whether an optimizer has stepped in it."""
 
-    def __init__(self, clock: Clock, throughput: ThroughputMeter) -> None:
-        self.throughput, self._clock = throughput, clock
+    def __init__(self, clock: Clock, throughput: ThroughputMeter, splits_batches: bool) -> None:
+        self.throughput, self._clock, self.splits_batches = throughput, clock, splits_batches
         self.examples = 0
         self.has_optimized = self.has_updated_scaler = self.is_warm = self._has_optimizers = False
+        # Whether the batch came with a certain count that is not the length of its first dimension.
+        self.is_counted_otherwise = False
         # Whether no optimizer has stepped yet, as in a first epoch that only gathers statistics.
         self.awaits_training = False
 

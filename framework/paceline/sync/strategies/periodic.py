@@ -184,7 +184,7 @@ class PeriodicStrategy(RuleStrategy):
             if is_old and self._group.rank == 0:
                 log.warning(
                     "run.evaluate scores the centre of sync=%s, which has not moved since the last "
-                    "evaluation. Evaluate at most every sync.every=%d steps.",
+                    "evaluation. Leave at least sync.every=%d steps between evaluations.",
                     self._rule.name,
                     self._context.period.steps,
                 )
