@@ -150,6 +150,7 @@ def _skipping(run):
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("sim", marks=pytest.mark.slow)])
+@pytest.mark.process
 def test_a_run_whose_ranks_diverge_resumes_exactly(request, platform):
     launcher, rule = request.getfixturevalue(platform), paceline.Gradient(every=2)
     resuming.assert_all_resume_exactly(launcher(resuming.from_each_checkpoint, 2, _skipping, sync=rule))
