@@ -127,7 +127,7 @@ class SyncEngine:
             weight_sync.remember_buffers()
             for strategy in self._strategies.each():
                 strategy.start()
-            self._shared_fingerprint = replica.fingerprint(is_portable=True) if group.size > 1 else None
+            self._shared_fingerprint = replica.fingerprint(is_portable=True) if self._has_peers else None
 
     @property
     def gradients(self) -> GradientStrategy | None:

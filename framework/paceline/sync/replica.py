@@ -288,6 +288,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def has_sync_batch_norm(model: nn.Module) -> bool:
+    """Say whether the model has SyncBatchNorm, whose backward pass holds a collective."""
+    return any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+
+
 def describe(tensor: Tensor) -> str:
     layout = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}{layout}"

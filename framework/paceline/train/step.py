@@ -30,7 +30,7 @@ from paceline.memory.oom import find_oom
 from paceline.recompute.budget import STEP_SITE, Budget
 from paceline.state import State
 from paceline.sync.clock import Clock
-from paceline.sync.replica import parameters_of
+from paceline.sync.replica import has_sync_batch_norm, parameters_of
 from paceline.train.accumulation import (
     LastBackward,
     OomRetry,
@@ -322,9 +322,7 @@ class Stepper:
 
     @cached_property
     def _talks_in_backward(self) -> bool:
-        return self.world.size > 1 and any(
-            isinstance(each, nn.SyncBatchNorm) for each in self.model.modules()
-        )
+        return self.world.size > 1 and has_sync_batch_norm(self.model)
 
     def _forward(self, task: _Task, batch: Any) -> tuple[Tensor, Weight]:
         context = self.autocast()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.distributed.group import Group
@@ -19,7 +19,7 @@ from paceline.sync.gradients import buckets
 from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution
 from paceline.sync.gradients.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.gradients.hooks import BackwardHooks, KnownGraphs
-from paceline.sync.replica import Replica, parameters_of
+from paceline.sync.replica import Replica, has_sync_batch_norm, parameters_of
 from paceline.sync.steady import ExchangeSignature
 from paceline.sync.transports.base import Transport
 
@@ -70,7 +70,7 @@ class GradientReducer:
             for optimizer in replica.optimizers
         ]
         # Where ranks use different parameters, its collectives and the buckets' would not match.
-        talks_in_backward = any(isinstance(module, nn.SyncBatchNorm) for module in replica.model.modules())
+        talks_in_backward = has_sync_batch_norm(replica.model)
         self._may_overlap = (
             transport.frees_processor and transport.device == group.device and not talks_in_backward
         )
