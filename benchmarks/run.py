@@ -32,6 +32,7 @@ SUITES = {
         speed.slow_rank,
         overheads.step,
         overheads.monitoring,
+        overheads.checks,
         memory.memory,
         autotune.predictor,
         autotune.finder,

@@ -1,4 +1,4 @@
-"""The suites `step`, `monitoring` and `save`: the time that Paceline adds to a training loop."""
+"""The suites `step`, `monitoring`, `checks` and `save`: the time that Paceline adds to a training loop."""
 
 import torch
 
@@ -23,6 +23,22 @@ def monitoring() -> None:
         figures = launch("overheads.py", "monitoring", device, ranks=1, under=under)[0]
         columns[label] = {"Microseconds in a step": f"{figures:.0f}", "Share": f"{figures / 50_000:.2%}"}
     print_table("What monitoring adds to a step of 50 ms, with 604 tensors", columns)
+
+
+def checks() -> None:
+    """Measure the share of a whole run that goes into checking the script."""
+    columns = {}
+    for rule in ("gradient", "diloco"):
+        for source in ("data set", "stream"):
+            ranks = launch("check_time.py", rule, source)
+            slowest = max(ranks, key=lambda rank: sum(rank["checks_s"].values()))
+            parts = {name: f"{1000 * seconds:.0f} ms" for name, seconds in slowest["checks_s"].items()}
+            share = sum(slowest["checks_s"].values()) / slowest["run_s"]
+            columns[f"{rule}, {source}"] = parts | {
+                "The run": f"{slowest['run_s']:.1f} s",
+                "Share": f"{share:.2%}",
+            }
+    print_table("Time in the checks of a run of 200 steps on 2 CPU ranks, on the rank that had most", columns)
 
 
 def save() -> None:

@@ -1,12 +1,15 @@
 """Batches whose first dimension may not be their examples, and a script's own `split`."""
 
 import copy
+import os
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import paceline
 import toy
@@ -46,8 +49,12 @@ def by_indexed_rows(model, batch):
     return (model.head(batch["x"])[batch["rows"][:, 0].long(), 0] - batch["rows"][:, 1]).square().mean()
 
 
-def boxes():
-    return {"x": torch.randn(8, 5), "rows": torch.stack([torch.arange(13) * 8 // 13, torch.randn(13)], 1)}
+def boxes(rows=13):
+    return {"x": torch.randn(8, 5), "rows": torch.stack([torch.arange(rows) * 8 // 13, torch.randn(rows)], 1)}
+
+
+def by_contrast(model, x):
+    return F.cross_entropy(model.head(x) @ model.head(x.flip(1)).T, torch.arange(len(x)))
 
 
 def error_of(loss_of, batch, count=None, model=None, split=None):
@@ -76,6 +83,9 @@ def in_a_folder(tmp_path, monkeypatch):
         (by_last_step, lambda: (torch.randn(5, 8, 3), torch.arange(8) % 2), 8),
         (by_masked_rows, boxes, 8),
         (by_indexed_rows, boxes, 8),
+        (by_masked_rows, lambda: boxes(rows=8), 8),
+        (by_indexed_rows, lambda: boxes(rows=8), 8),
+        (by_contrast, lambda: torch.randn(8, 5), 8),
     ],
 )
 def test_a_batch_that_a_cut_would_spoil_is_taken_whole(loss_of, make, count):
@@ -141,6 +151,52 @@ def test_a_sum_and_a_mean_over_tokens_are_told_to_return_a_weight():
     for loss_of in by_tokens, lambda model, batch: model(batch[0]).square().sum():
         _, warnings = error_of(loss_of, (torch.randn(8, 6, 3), labels), model=Tagger(batch_first=True))
         assert warnings == ["Micro-batches do not add up to t"]
+
+
+def by_classes(model, batch, weights=(1.0, 9.0), gives_weight=False):
+    loss = nn.CrossEntropyLoss(weights := torch.tensor(weights))(model.head(batch[0]), batch[1])
+    return (loss, weights[batch[1]].sum()) if gives_weight else loss
+
+
+def by_mask(model, batch):
+    return (model.head(batch[0]).square().sum(2) * batch[1]).sum() / batch[1].sum()
+
+
+def by_padding(model, batch):
+    return F.cross_entropy(model.head(batch[0]).transpose(1, 2), batch[1], ignore_index=0)
+
+
+def by_penalty(model, batch):
+    """It fails on the layers that the check freezes, and is right in the step."""
+    model.rnn.weight_ih_l0.retain_grad()
+    return model.head(batch[0]).square().mean()
+
+
+RARE_CLASS, LATE_PADDING = (torch.arange(8) == 7).long(), (torch.arange(48).view(8, 6) < 45).long()
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "shape", "labels", "fix"),
+    [
+        (by_classes, (8, 5), RARE_CLASS, "class_weights[labels].sum()"),
+        (partial(by_classes, gives_weight=True), (8, 5), RARE_CLASS, None),
+        (partial(by_classes, weights=(2.0, 2.0)), (8, 5), RARE_CLASS, None),
+        (by_mask, (8, 6, 5), torch.arange(6) <= torch.arange(8)[:, None], "return loss, tokens"),
+        (by_mask, (8, 6, 5), torch.ones(8, 6), None),
+        (by_padding, (8, 6, 5), LATE_PADDING, "(labels != 0).sum()"),
+        (by_padding, (8, 6, 5), torch.ones(8, 6).long(), None),
+        (by_penalty, (8, 6, 5), torch.ones(8), None),
+    ],
+)
+def test_a_counted_batch_gives_the_whole_gradient_or_the_line_that_does(loss_of, shape, labels, fix):
+    with toy.new_run(device="cpu", data={"micro_batch_size": 4, "shuffle": False}) as run:
+        run.attach(model := Tagger(), torch.optim.SGD(model.parameters(), lr=0.0))
+        for batch in run.batches(TensorDataset(torch.randn(shape), labels)):
+            result = loss_of(plain := copy.deepcopy(model), batch)
+            (result[0] if isinstance(result, tuple) else result).backward()
+            run.step(lambda part: loss_of(model, part), batch)
+        assert torch.allclose(model.head.bias.grad, plain.head.bias.grad, atol=1e-6) == (fix is None)
+        assert [fix in each.message for each in run._runtime.worker.findings.all()] == [True] * bool(fix)
 
 
 def test_noise_hides_no_wrong_cut():
@@ -239,10 +295,32 @@ def test_ranks_are_weighted_by_the_count_of_a_time_first_batch(cpu, micro_batch_
     assert cpu(_step_on_time_first_batches, 2, micro_batch_size) == pytest.approx([8 * 3 / 8] * 2)
 
 
+def _warnings_of_unequal_streams():
+    wide, found = 5 - 2 * int(os.environ["RANK"]), {}
+    cases = {
+        "time first": ([(12, wide, 1)] * 5, {}, None),
+        "counted": ([(12, wide, 1)] * 5, {"count": lambda batch: batch.size(1)}, None),
+        "weighted": ([(12, wide, 1)] * 5, {}, wide),
+        "batch first": ([(wide, 12, 1)] * 5, {}, None),
+        "padded": ([(12, wide + step % 3, 1) for step in range(5)], {}, None),
+    }
+    for name, (shapes, options, weight) in cases.items():
+        with toy.new_run(run_dir=name, sync="gradient") as run:
+            run.attach(model := nn.Linear(1, 1), torch.optim.SGD(model.parameters(), lr=0.0))
+            for batch in run.batches(map(torch.randn, shapes), **options):
+                run.step(lambda x, model=model, weight=weight: (model(x).mean(), weight), batch)
+            found[name] = [each.kind for each in run._runtime.worker.findings.all()]
+    return {name: kinds for name, kinds in found.items() if kinds}
+
+
+def test_a_count_that_only_the_ranks_together_put_in_doubt_is_warned_of(cpu):
+    assert cpu(_warnings_of_unequal_streams, 2)[0] == {"time first": ["guessed_count"]}
+
+
 @pytest.mark.parametrize(
     ("ignored", "is_weighted", "warns"), [(2, False, True), (2, True, False), (0, False, False)]
 )
-def test_ignored_labels_in_a_certain_cut_need_a_weight(tmp_path, ignored, is_weighted, warns):
+def test_ignored_labels_need_a_weight(tmp_path, ignored, is_weighted, warns):
     labels = torch.zeros(4, 3, dtype=torch.int64)
     labels[0, :ignored] = -100
     with toy.new_run(run_dir=tmp_path / "run", device="cpu", data={"micro_batch_size": 2}) as run:
@@ -255,4 +333,4 @@ def test_ignored_labels_in_a_certain_cut_need_a_weight(tmp_path, ignored, is_wei
         for batch in run.batches(labels):
             run.step(loss_fn, batch)
     found = [each["message"] for each in toy.read(tmp_path, "memory.json")["warnings"]]
-    assert ["(labels != -100).sum()" in message for message in found] == [True] * warns
+    assert ["`return loss, " in message for message in found] == [True] * warns

@@ -29,6 +29,7 @@ class Guessed(int):
 
     # Why it may be wrong, if the epoch's batches so far give a reason.
     doubt: str | None = None
+    has_weighted_gradients = False
 
 
 def copy_in_order(tensor: Tensor, device: torch.device) -> Tensor:

@@ -10,8 +10,10 @@ from paceline.data.batch import Guessed, parts_of
 from paceline.data.inspection import Count
 from paceline.data.loading import Counted
 from paceline.errors import PacelineError
+from paceline.records.findings import Findings
 
 _FIRST_JUDGED, _LAST_JUDGED = 3, 16
+_TIME_FIRST = "a batch's examples may be on its second dimension"
 
 
 def recounted(batches: Iterator[Counted], count: Count) -> Iterator[Counted]:
@@ -86,8 +88,27 @@ def doubt_about(guesses_by_rank: Sequence[Sequence[Guess]]) -> str | None:
         return f"a batch's tensors have the lengths {list(dict.fromkeys(odd.lengths))}"
     widths = [[guess.width or 0 for guess in own] for own in guesses_by_rank]
     if is_by_tensor and all(guess.width for guess in guesses) and _is_likelier(widths, counts):
-        return "a batch's examples may be on its second dimension"
-    return None
+        return _TIME_FIRST
+    return doubt_across_ranks(guesses_by_rank)
+
+
+def doubt_across_ranks(guesses_by_rank: Sequence[Sequence[Guess]]) -> str | None:
+    """Doubt counts that are all equal, if each rank keeps to a second dimension of its own."""
+    firsts = [own[:_FIRST_JUDGED] for own in guesses_by_rank if len(own) >= _FIRST_JUDGED]
+    counts = {guess.examples for own in firsts for guess in own}
+    widths = [{guess.width for guess in own} for own in firsts]
+    are_fixed = len(counts) == 1 and all(len(own) == 1 and None not in own for own in widths)
+    return _TIME_FIRST if are_fixed and len(set().union(*widths)) > 1 else None
+
+
+def warn_of_gradient_weights(findings: Findings, doubt: str) -> None:
+    findings.warn(
+        "guessed_count",
+        f"Each rank's gradient is weighted by the length of its batch's first tensor, but {doubt}. Give "
+        "run.batches count=lambda batch: ... with a batch's number of examples, or return the loss as "
+        "(mean, weight).",
+        "gradients",
+    )
 
 
 def _is_likelier(rival: list[list[int]], counts: list[list[int]]) -> bool:

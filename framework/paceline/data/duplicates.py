@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.data.batch import Guessed
 from paceline.data.comparison import AllGather
+from paceline.data.counting import Guess, doubt_across_ranks, guess_for, warn_of_gradient_weights
 from paceline.data.fingerprints import Column, batch_columns
 from paceline.data.inspection import is_indexed
 from paceline.data.loading import Counted
@@ -51,13 +53,15 @@ class Sample(NamedTuple):
     limit: int
     # For a stream that shuffles with a global generator, its first example under each of some seeds.
     openings: Column
+    # Those of the first batches' counts that were read from a shape, and have weighted a gradient.
+    guesses: list[Guess]
 
 
 class DuplicateWatch:
     """Fingerprints the batches of streams, and warns when the ranks' have examples in common.
 
     The heartbeat's thread carries them through the store, so a step waits for nothing. The ranks compare
-    once more when the stream ends.
+    once more when the stream ends. The same samples show if only the ranks together put a count in doubt.
     """
 
     def __init__(self, worker: Worker, call: str) -> None:
@@ -70,7 +74,9 @@ class DuplicateWatch:
         self._outbox: tuple[int, Sample] | None = None
         self._posted: tuple[int, Sample] | None = None
         self._beats = 0
+        # What the samples have shown: a rank with rank 0's examples, and why counts are in doubt.
         self._other_rank: int | None = None
+        self._doubt: str | None = None
         worker.heartbeat.subscribe(self)
 
     def watch(self, batches: Iterator[Counted], source: Any, workers: int) -> Iterator[Counted]:
@@ -96,7 +102,8 @@ class DuplicateWatch:
         samples = all_gather(self._sample())
         if self._worker.rank == 0:
             began_s = time.perf_counter()
-            self._warn(_find_twin(samples[:_MOST_RANKS]))
+            self._judge(samples[:_MOST_RANKS])
+            self._warn()
             self._spent_s += time.perf_counter() - began_s
 
     def on_beat(self) -> None:
@@ -114,13 +121,18 @@ class DuplicateWatch:
         if heartbeat.store.check(keys):
             streams, samples = zip(*map(json.loads, heartbeat.store.multi_get(keys)), strict=True)
             if set(streams) == {outbox[0]}:
-                self._other_rank = _find_twin([Sample(*sample) for sample in samples])
+                self._judge([Sample(*sample) for sample in samples])
+
+    def _judge(self, samples: Sequence[Sample]) -> None:
+        self._other_rank = _find_twin(samples)
+        self._doubt = doubt_across_ranks([[Guess(*guess) for guess in own.guesses] for own in samples])
 
     def _reset(self) -> None:
         self._first: list[list[Column]] = []
         self._counts: Counter[int] = Counter()
         self._limit, self._batches = _KEY_RANGE, 0
         self._openings: Column = []
+        self._guesses: list[tuple[Guessed, Guess]] = []
 
     def _has_time(self) -> bool:
         return self._spent_s < _FREE_S + _SHARE * (time.perf_counter() - self._began_s)
@@ -147,6 +159,8 @@ class DuplicateWatch:
         if is_first or self._has_time():
             columns = list(itertools.islice(batch_columns(counted[0], _MOST_ROWS), _MOST_COLUMNS))
             self._first += [columns] * is_first
+            if is_first and isinstance(counted[1], Guessed):
+                self._guesses.append((counted[1], guess_for(*counted)))
             self._counts.update(key for key in _keys(columns) if key < self._limit)
             while len(self._counts) > _MOST_KEYS:
                 self._limit //= 2
@@ -157,16 +171,20 @@ class DuplicateWatch:
         if self._batches == workers + 1 > 2 and self._first[0] == self._first[1] != self._first[workers]:
             message = _IN_WORKERS.format(workers=workers, call=self._call)
             self._worker.findings.warn("duplicate_examples", message, "workers", on_all_ranks=True)
-        self._warn(self._other_rank)
+        self._warn()
         return counted
 
     def _sample(self) -> Sample:
-        return Sample(self._first[:_FIRST_BATCHES], list(self._counts.items()), self._limit, self._openings)
+        first, counts = self._first[:_FIRST_BATCHES], list(self._counts.items())
+        guesses = [guess for count, guess in self._guesses if count.has_weighted_gradients]
+        return Sample(first, counts, self._limit, self._openings, guesses)
 
-    def _warn(self, rank: int | None) -> None:
-        if rank is not None:
-            message = _ON_RANKS.format(rank=rank, call=self._call)
+    def _warn(self) -> None:
+        if self._other_rank is not None:
+            message = _ON_RANKS.format(rank=self._other_rank, call=self._call)
             self._worker.findings.warn("duplicate_examples", message, self._call, on_all_ranks=True)
+        if self._doubt:
+            warn_of_gradient_weights(self._worker.findings, self._doubt)
 
 
 def _generators() -> dict[str, bytes]:

@@ -114,9 +114,8 @@ class Engine:
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
         if self.step.splits_batches or self.sync.gradients:
-            self.step.is_counted_otherwise = not isinstance(examples, Guessed) and examples != count_examples(
-                batch
-            )
+            is_certain = not isinstance(examples, Guessed)
+            self.step.is_counted_otherwise = is_certain and examples != count_examples(batch)
         self.clock.begin_step(self.stopper.closes_queue())
         if self._lone_swaps is None:
             self.checkpoints.begin_step()

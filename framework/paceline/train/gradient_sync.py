@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled
 from paceline.data.batch import Guessed
+from paceline.data.counting import warn_of_gradient_weights
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.state import State
@@ -92,14 +93,10 @@ class GradientSync:
             self._synced.add(optimizer)
 
     def _check_count(self, weight: Weight) -> None:
-        if weight is None and isinstance(count := self._step.examples_now, Guessed) and count.doubt:
-            self._findings.warn(
-                "guessed_count",
-                f"Each rank's gradient is weighted by the length of its batch's first tensor, but "
-                f"{count.doubt}. Give run.batches count=lambda batch: ... with a batch's number of examples, "
-                "or return the loss as (mean, weight).",
-                "gradients",
-            )
+        if weight is None and isinstance(count := self._step.examples_now, Guessed):
+            count.has_weighted_gradients = True
+            if count.doubt:
+                warn_of_gradient_weights(self._findings, count.doubt)
 
     def on_request(self, optimizer: Optimizer, weight: Weight) -> None:
         """Serve `run.sync_gradients`."""

@@ -1,4 +1,4 @@
-"""Checking that a batch may be cut along its first dimension, where its shape leaves that open."""
+"""Checking that a cut along a batch's first dimension leaves its gradient as it is."""
 
 import contextlib
 import enum
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
@@ -33,8 +34,8 @@ _EXAMPLES = 4
 # The default `ignore_index` of torch's losses.
 _IGNORED_LABEL = -100
 _IGNORED_LABELS = (
-    "The micro-batches have different numbers of labels that are not -100, but count equally. If loss_fn "
-    "takes a mean over those labels, give their number too: `return loss, (labels != -100).sum()`."
+    "The micro-batches have different numbers of labels that are not {0}, but count equally. If loss_fn "
+    "takes a mean over those labels, give their number too: `return loss, (labels != {0}).sum()`."
 )
 _NO_COLLECTIVES = "Other ranks may not be checking their batches, so the check can make no collective."
 # Gradients show a wrong cut where a young model's loss hardly does. The last layers' need almost no graph.
@@ -52,6 +53,7 @@ class _Verdict(enum.StrEnum):
     WHOLE = "whole"
     TOO_LARGE = "too large"
     WEIGHTS = "weights"
+    CLASS_WEIGHTS = "class weights"
     UNKNOWN = "unknown"
 
 
@@ -70,6 +72,10 @@ _WARNINGS = {
         "Micro-batches do not add up to the whole batch's gradient, because loss_fn's result is not a mean "
         "over the examples. Return a mean, and the count that it is taken over: `return loss, tokens`."
     ),
+    _Verdict.CLASS_WEIGHTS: (
+        "Micro-batches do not add up to the whole batch's gradient, because a loss with class weights is a "
+        "mean over the labels' weights. Give their sum too: `return loss, class_weights[labels].sum()`."
+    ),
     _Verdict.UNKNOWN: (
         "data.micro_batch_size cuts this batch along its first dimension, which may not be its examples. "
         "That could not be checked, because loss_fn is random, makes a collective, or gives no finite loss "
@@ -80,10 +86,7 @@ _WARNINGS = {
 
 
 class SplitCheck:
-    """Compares the gradient of a few examples with that of their halves, once for each kind of batch.
-
-    A batch needs no check if its count is known and is the length of each field's first dimension alone.
-    """
+    """Compares the gradient of a few examples with that of their halves, once for each kind of batch."""
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class SplitCheck:
         self.verdicts: dict[str, str] = {}
         self._family = ""
         self._has_counted_labels = False
+        self._losses = _LossesSeen()
 
     def allows(
         self,
@@ -121,13 +125,12 @@ class SplitCheck:
         kind = f"{family} {sorted({(field.kind, field.ndim) for field in fields if not field.is_cut})}"
         if family not in self.verdicts and kind not in self.verdicts:
             is_plain = all(field.is_cut and not field.may_be_time_first for field in fields)
-            is_certain, trained = is_plain and is_counted, parameters_of(optimizer)
+            # A list of labels bears a count out, as a sampler does.
+            is_by_example = is_plain and (is_counted or any(field.ndim == 1 for field in fields))
             if (
-                verdict := _Verdict.CUT if is_certain else self._check(loss_fn, batch, parts, trained)
+                verdict := self._check(loss_fn, batch, parts, parameters_of(optimizer), is_by_example)
             ) is None:
                 return True
-            if verdict == _Verdict.UNKNOWN and is_plain and any(field.ndim == 1 for field in fields):
-                verdict = _Verdict.CUT  # A list of labels bears the count out.
             self.verdicts[family if verdict == _Verdict.WHOLE else kind] = verdict.value
             if verdict != _Verdict.CUT and (may_be_whole or verdict != _Verdict.WHOLE):
                 self._warn(verdict)
@@ -143,12 +146,11 @@ class SplitCheck:
         """Warn of a loss with no weight, if the first micro-batches ignore unequal shares of labels."""
         if self._has_counted_labels:
             return
-        self._has_counted_labels, shares = True, set()
-        for part, _ in parts:
-            tables = [each for each in tensors_of(part) if each.dtype is torch.int64 and each.ndim > 1]
-            shares.add(tuple(round(float((each == _IGNORED_LABEL).float().mean()), 3) for each in tables))
-        if len(shares) > 1:
-            self._findings.warn("micro_batch_split", _IGNORED_LABELS, subject=_Verdict.WEIGHTS.value)
+        self._has_counted_labels = True
+        for label in sorted(self._losses.ignored_labels | {_IGNORED_LABEL}):
+            if len({_shares_of(label, part) for part, _ in parts}) > 1:
+                message = _IGNORED_LABELS.format(label)
+                self._findings.warn("micro_batch_split", message, subject=_Verdict.WEIGHTS.value)
 
     def give_up(self) -> None:
         """Allow the latest kind of batch to be cut after all, since it does not fit whole."""
@@ -159,18 +161,32 @@ class SplitCheck:
         self._findings.warn("micro_batch_split", _WARNINGS[verdict], subject=verdict.value)
 
     def _check(
-        self, loss_fn: Callable[[Any], Any], batch: Any, parts: list[tuple[Any, int]], trained: list[Tensor]
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        parts: list[tuple[Any, int]],
+        trained: list[Tensor],
+        is_by_example: bool,
     ) -> _Verdict | None:
-        """Return None if the first examples have no weight, so that a later batch has to tell."""
+        """Return None if the first examples have no weight, so that a later batch has to tell.
+
+        A batch that `is_by_example` is cut unless the check shows that to be wrong.
+        """
         examples, (first_part, size) = sum(count for _, count in parts), parts[0]
         few = min(examples, _EXAMPLES, 2 * size)
         spans = [(0, few), (0, few // 2), (few // 2, few), (0, few)]
         samples = [(rows_of(batch, examples, *span), span[1] - span[0]) for span in spans]
-        modules = list(self._model.modules())
+        modules, self._losses.has_class_weights = list(self._model.modules()), False
         # Some models return a loss only in training mode, so the second try changes only the leaves.
         for quiet in (modules, [each for each in modules if next(each.children(), None) is None]):
             with contextlib.suppress(_Failed):
-                return _judge(*self._measure(loss_fn, samples, trained, quiet))
+                verdict = _judge(*self._measure(loss_fn, samples, trained, quiet))
+                # A few examples often have equal weights, above all where one class is rare.
+                if self._losses.has_class_weights and verdict != _Verdict.WHOLE:
+                    return _Verdict.CLASS_WEIGHTS
+                return _Verdict.CUT if verdict == _Verdict.UNKNOWN and is_by_example else verdict
+        if is_by_example:
+            return _Verdict.CUT
         try:
             self._measure(loss_fn, [(first_part, size)], trained, [])
         except _Failed as failed:
@@ -196,8 +212,9 @@ class SplitCheck:
                 try:
                     with generators_kept(self._device, ()):
                         before = random_state(self._device)
-                        with self._autocast(), _WithoutNoise(self._device) as mode:
+                        with self._autocast(), _WithoutNoise(self._device, self._losses) as mode:
                             loss, weight = split_loss(loss_fn(_copied(sample)))
+                        self._losses.has_class_weights &= weight is None
                         is_random |= snapshot.has_drawn() or not is_same(before, random_state(self._device))
                         results.append((_summary(loss, watched), float(count if weight is None else weight)))
                     tolerance = _HALF_TOLERANCE if mode.has_seen_half else tolerance
@@ -236,11 +253,25 @@ class _Failed(Exception):
     """loss_fn has raised on a sample."""
 
 
+class _LossesSeen:
+    """What the calls of torch's losses in loss_fn say about the count that their mean is taken over."""
+
+    def __init__(self) -> None:
+        self.ignored_labels: set[int] = set()
+        self.has_class_weights = False
+
+    def note(self, labels: Tensor, options: dict[str, Any]) -> None:
+        if options.get("reduction") == "mean" and not labels.is_floating_point():
+            self.ignored_labels.add(options["ignore_index"])
+            if (weights := options["weight"]) is not None:
+                self.has_class_weights |= bool(weights.min() != weights.max())
+
+
 class _WithoutNoise(TorchFunctionMode):
     """Leaves out dropout and batch statistics, and gives each example the same noise."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self.has_seen_half = device, False
+    def __init__(self, device: torch.device, losses: _LossesSeen) -> None:
+        self._device, self._losses, self.has_seen_half = device, losses, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -248,6 +279,8 @@ class _WithoutNoise(TorchFunctionMode):
             "torch.distributed"
         ) and dist.get_world_size() > 1:
             raise PacelineError(_NO_COLLECTIVES)
+        if func in (F.cross_entropy, F.nll_loss):
+            self._losses.note(args[1], kwargs)
         if args and (name == "batch_norm" or "dropout" in name) and "native" not in name:
             return args[0].clone()
         if name in (*_RANDOM_FLOATS, "randint", "randint_like"):
@@ -307,6 +340,12 @@ def _judge(results: list[tuple[Tensor, float]], tolerance: float, is_random: boo
     share = float((whole - second) @ (first - second) / (first - second).square().sum())
     is_other_mean = 0.05 < share < 0.95 and is_near(second.lerp(first, share))
     return _Verdict.WEIGHTS if is_other_mean or is_near(first + second) else _Verdict.WHOLE
+
+
+def _shares_of(label: int, batch: Any) -> tuple[float, ...]:
+    """Return the share of that label in each of the batch's integer tensors."""
+    tables = [each for each in tensors_of(batch) if each.dtype in (torch.int64, torch.uint8)]
+    return tuple(round(float((each == label).float().mean()), 3) for each in tables if each.ndim > 1)
 
 
 def _copied(batch: Any) -> Any:
