@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.distributed import signals
+from paceline.train import trigger
 from resuming import DATA, HELD_OUT, differences, make_parts, names_in, outcome_of, training
 from toy import attach, loss_of, make_data, new_run, read, stream, weights_of
 
@@ -35,6 +36,7 @@ def assert_preempted(outcomes, folder):
     assert [each.exit_code for each in outcomes] == [EX_TEMPFAIL] * len(outcomes), outcomes
     assert read(folder, "summary.json")["status"] == "preempted"
     assert not (folder / "after the loop").exists() and not (folder / "run/model.safetensors").exists()
+    (folder / "preempted").touch()
 
 
 def assert_saves_and_resumes_exactly(launcher, folder, script, world=2, **settings):
@@ -47,8 +49,10 @@ def assert_saves_and_resumes_exactly(launcher, folder, script, world=2, **settin
 
 
 def slowly(run, **signal_options):
+    """Signal once, and slow the steps until the signal has ended a run."""
     signal_once(run, **signal_options)
-    time.sleep(0.05)
+    if not Path("preempted").exists():
+        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(
@@ -145,13 +149,14 @@ def test_an_epoch_that_does_not_end_in_time_is_saved_all_the_same(cpu, tmp_path)
 
 
 def evaluating_for_long(run, inside_pass):
+    trigger._EVALUATION_GRACE_S = 0.5
     model, optimizer, scheduler = make_parts(run)
     run.attach(model, optimizer, scheduler=scheduler)
     is_first_attempt, scored = run.dir.name == "run" and not run.steps, []
 
     def score(batch):
         signal_once(run, run.steps)
-        scored.append(time.sleep(0.5 * is_first_attempt))
+        scored.append(time.sleep(0.25 * is_first_attempt))
         Path(f"scored{run.rank}").write_text(str(len(scored))) if is_first_attempt else None
         return {"held_out": loss_of(model, batch)}
 

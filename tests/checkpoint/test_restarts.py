@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import forked_python
 import toy
 from jobs import LAUNCH, SMALL_BATCHES
 from suites.reliability import campaign
@@ -11,9 +12,14 @@ from suites.reliability import campaign
 pytestmark = pytest.mark.slow
 
 
+def forked_campaign(**options):
+    forked_python.enable()
+    campaign(**options)
+
+
 def test_a_short_fault_campaign_ends_bit_identical(cpu):
     """Each restart also meets the last attempt's keys in torchrun's store."""
-    (ended,) = cpu.outcomes(campaign, kills=3, seed=1, timeout_s=600)
+    (ended,) = cpu.outcomes(forked_campaign, kills=3, seed=1, timeout_s=600)
     assert ended.exit_code == 0 and "3 SIGKILLs" in ended.output, ended.traceback
 
 

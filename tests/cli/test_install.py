@@ -16,7 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import toy
-from harness.platforms import inherited_environment
+from harness.platforms import STARTUP, inherited_environment
 from paceline.cli import commands as cli
 
 ROOT = Path(__file__).parents[2]
@@ -41,7 +41,7 @@ def test_init_overwrites_nothing(tmp_path, capsys, given, message):
 
 
 def succeed(*command, cwd):
-    env = inherited_environment() | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+    env = inherited_environment() | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(STARTUP)}
     ended = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout

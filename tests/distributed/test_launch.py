@@ -51,7 +51,7 @@ def test_one_node_stays_on_loopback_through_a_restart_and_resumes_after_sigusr1(
     unset = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None}
     job = start(LAUNCH / "one_node.sh", "train.py", *overrides, RESTARTS=1, **unset)
     first = job.held_ranks(2)
-    assert {first[0].environ()[name] for name in unset} == {"lo"}
+    assert {job.variables_of(first[0])[name] for name in unset} == {"lo"}
     first[0].kill()
     job.await_(lambda: not set(first) & set(job.processes()))
     job.held_ranks(2)

@@ -21,6 +21,8 @@ from paceline.distributed import heartbeat
 
 CALL_WAITS, GPU_WAITS = {"GPUSIM_NCCL_HANG": 1}, {"GPUSIM_NCCL_HANG": 2}
 OWN_NODES = {"LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0}
+# A blocked rank is then freed half a second after a failure, in place of three seconds.
+FEW_BEATS = 5
 
 
 def _store_on_rank_0():
@@ -35,8 +37,8 @@ def _assert_reported(outcome, folder, cause):
     assert not list(folder.glob("run/*.safetensors")) and not list(folder.glob("run/checkpoints/step-*"))
 
 
-def _reduce_until_lost(lost_rank, number, timeout_s=600, calls=1):
-    heartbeat.LEAST_SILENCE_S = 1
+def _reduce_until_lost(lost_rank, number, timeout_s=600, calls=1, beats_to_abort=FEW_BEATS):
+    heartbeat.LEAST_SILENCE_S, heartbeat._BEATS_TO_ABORT = 1, beats_to_abort
     with toy.new_run(sync=paceline.NoSync(), timeout_s=timeout_s) as run:
         toy.attach(run)
         for step in run.batches(itertools.count()):
@@ -57,7 +59,10 @@ def test_a_killed_peer_frees_a_blocked_rank(sim, tmp_path, env):
 @pytest.mark.slow
 def test_a_killed_peer_on_another_node_is_noticed_before_the_timeout(sim, tmp_path):
     env = [CALL_WAITS | OWN_NODES | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in "01"]
-    outcomes = sim.outcomes(_reduce_until_lost, 2, 1, signal.SIGKILL, env=env, timeout_s=30)
+    usual = heartbeat._BEATS_TO_ABORT
+    outcomes = sim.outcomes(
+        _reduce_until_lost, 2, 1, signal.SIGKILL, beats_to_abort=usual, env=env, timeout_s=30
+    )
     _assert_reported(outcomes[0], tmp_path, "PeerError: Lost rank 1")
 
 
@@ -82,6 +87,7 @@ def test_an_error_from_the_aborted_group_is_reported_as_the_loss(sim, tmp_path):
 
 def _lose_rank_1_before_writing(what):
     """Rank 1 dies before its part of a collective that rank 0 has queued on the weights."""
+    heartbeat._BEATS_TO_ABORT = FEW_BEATS
     stop = paceline.StopConfig(metric="score") if what == "best" else paceline.StopConfig()
     with toy.new_run(sync=paceline.NoSync(), stop=stop) as run:
         model, _ = toy.attach(run)
@@ -117,6 +123,7 @@ def test_nothing_is_written_from_an_aborted_collective(sim, tmp_path, what):
 
 
 def _lose_rank_1_after_training():
+    heartbeat._BEATS_TO_ABORT = FEW_BEATS
     with toy.new_run() as run:
         model, loss_fn = toy.attach(run)
         for batch in run.batches(toy.stream(run.rank, 3)):
@@ -135,6 +142,7 @@ def test_a_model_that_was_trained_before_the_abort_is_still_written(sim, tmp_pat
 
 
 def _receive_from_a_live_peer():
+    heartbeat._BEATS_TO_ABORT = FEW_BEATS
     world = connected(600).world
     if world.rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)

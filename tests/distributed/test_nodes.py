@@ -51,14 +51,14 @@ def test_an_elastic_job_gains_a_node_and_loses_it_and_sees_each_example_once(nod
     (tmp_path / "hold").touch()
     # By default torchrun waits 30 s for more nodes, and 15 s for a silent one.
     brisk = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
-    arguments = [brisk, "train.py", "data.batch_size=1", "sync.every=2", "checkpoint.every=4", "timeout_s=15"]
+    arguments = [brisk, "train.py", "data.batch_size=1", "sync.every=2", "checkpoint.every=4", "timeout_s=10"]
     elastic = {"NNODES": "1:2", "RESTARTS": 1}
     head = start_node("node1", *arguments, **elastic)
     head.held_ranks(1)
     (folder,) = (tmp_path / "outputs").iterdir()
     # torchrun numbers nodes by name, so the one that comes and goes holds rank 0.
     guest = start_node("node0", *arguments, **elastic)
-    assert guest.held_ranks(1)[0].environ()["RANK"] == "0"
+    assert guest.variables_of(*guest.held_ranks(1))["RANK"] == "0"
 
     def steps_together():
         return sorted({step for step, _ in jobs.steps_seen(tmp_path, folder.name, 2)})

@@ -10,12 +10,14 @@ import torch.distributed as dist
 
 import paceline
 import toy
+from paceline.distributed import heartbeat
 from paceline.sync import coordinator
 
 RAN_OUT = "rank 1 has run out of batches after 3 steps, but rank 0 is in a torch.distributed collective"
 
 
 def _reduce_in_forward(how, rule=None):
+    heartbeat._BEATS_TO_ABORT = 10
     if how == "in the script's group":
         dist.init_process_group("gloo")
     with toy.new_run(sync=rule or paceline.Gradient(), timeout_s=40) as run:

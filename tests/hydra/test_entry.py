@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import forked_python
+import forked_trials
 import toy
 from toy import run_as_main
 
@@ -166,7 +167,8 @@ def _check_report(tmp_path, outcomes, device):
 @pytest.mark.slow
 def test_each_cpu_rank_is_reported_against_the_baseline(cpu, tmp_path, script):
     overrides = ["run_dir=run", "sync.every=2", "memory.baseline=true"]
-    _check_report(tmp_path, cpu.outcomes(run_as_main, 2, script(), *overrides, timeout_s=120), "cpu")
+    outcomes = cpu.outcomes(forked_trials.run_as_main, 2, script(), *overrides, timeout_s=120)
+    _check_report(tmp_path, outcomes, "cpu")
 
 
 @pytest.mark.slow
@@ -174,14 +176,16 @@ def test_each_gpu_is_reported_against_a_baseline_with_no_preallocation(cuda, tmp
     overrides = ["sync.every=2", "sync.check_finite=false", "memory.baseline=true", "memory.preallocate=3GiB"]
     if not cuda.has_devices_for(2):
         pytest.skip("needs a GPU for each rank")
-    outcomes = cuda.outcomes(run_as_main, 2, script(), "run_dir=run", *overrides, values=False, timeout_s=120)
+    outcomes = cuda.outcomes(
+        forked_trials.run_as_main, 2, script(), "run_dir=run", *overrides, values=False, timeout_s=120
+    )
     report = _check_report(tmp_path, outcomes, "cuda")
     assert report["baseline"]["process_bytes"] < 2048 * MiB < report["ranks"][1]["process_bytes"]
 
 
 @pytest.mark.slow
 def test_a_failed_baseline_is_reported_and_training_goes_on(cpu, tmp_path, script):
-    cpu(run_as_main, 1, script(), "run_dir=run", "memory.baseline=true", "+in_trial=fail")
+    cpu(forked_trials.run_as_main, 1, script(), "run_dir=run", "memory.baseline=true", "+in_trial=fail")
     report = toy.read(tmp_path, "memory.json")
     assert report["baseline"] is report["ranks"][0]["overhead_allocated_bytes"] is None
     assert "ZeroDivisionError" in report["warnings"][0]["message"]
@@ -189,8 +193,8 @@ def test_a_failed_baseline_is_reported_and_training_goes_on(cpu, tmp_path, scrip
 
 @pytest.mark.slow
 def test_each_job_of_a_sweep_gets_its_own_folder_and_baseline(cpu, tmp_path, script):
-    overrides = ["hydra.mode=MULTIRUN", "data.batch_size=1,1024", "memory.baseline=true"]
-    cpu(run_as_main, 1, script(), *overrides, timeout_s=120)
+    overrides = ["hydra.mode=MULTIRUN", "data.batch_size=1,1024", "memory.baseline=true", "stop.max_steps=3"]
+    cpu(forked_trials.run_as_main, 1, script(), *overrides, timeout_s=120)
     reports = [toy.read(folder, "memory.json", ".") for folder in (tmp_path / "outputs").iterdir()]
     assert [report["ranks"][0]["overhead_allocated_bytes"] for report in reports] == [
         pytest.approx(0, abs=MiB)

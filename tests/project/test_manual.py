@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import forked_python
 import forked_trials
 import paceline
 import toy
@@ -55,6 +56,11 @@ def test_the_readmes_diff_starts_from_a_working_loop_and_prints_its_report(cpu, 
         assert shown[row] == printed[row]
 
 
+def _command_that_forks(arguments):
+    forked_python.enable()
+    return cli.main(arguments)
+
+
 @pytest.mark.slow
 def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
     assert cli.main(["init", str(tmp_path)]) == 0
@@ -63,7 +69,7 @@ def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
     commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
     for words in commands:
         if words[0] == "paceline":
-            assert sim(cli.main, 1, words[1:], timeout_s=240) == [0]
+            assert sim(_command_that_forks, 1, words[1:], timeout_s=240) == [0]
         else:
             ranks, start = (2, [*TORCHRUN, "gpu"]) if words[0] == "torchrun" else (1, ["python"])
             assert words[: len(start)] == start

@@ -4,8 +4,10 @@ A fork is still a real process, with its own session, signals, environment and e
 workers behave as usual. Only the modules are not fresh, so the parent must not have begun a run or used CUDA.
 """
 
+import atexit
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import runpy
@@ -13,15 +15,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from functools import partial
 
-from hydra.core.global_hydra import GlobalHydra
+_start = subprocess.Popen.__init__
 
 
 def enable():
-    """Fork each `sys.executable` that this process or its forks start. Call it on a rank of `cpu`."""
-    subprocess.Popen = _ForkingPopen
+    """Fork each `sys.executable` that this process or its forks start. Call it on a rank or in torchrun."""
+    # torchrun may have imported the class by now, so to replace that would miss its workers.
+    subprocess.Popen.__init__ = _start_or_fork
 
 
 def run(*arguments):
@@ -31,12 +35,22 @@ def run(*arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-class _ForkingPopen(subprocess.Popen):
-    def __init__(self, args, **options):
-        if args[0] == sys.executable:
-            # Popen calls it once the streams, folder and session are set up. It never returns to the exec.
-            options["preexec_fn"] = partial(_run_and_exit, list(args), dict(options.get("env") or os.environ))
-        super().__init__(args, **options)
+def _preload():
+    """Import what every training script needs."""
+    importlib.import_module("torch._dynamo")  # Optimizers import it on first use.
+    paceline = importlib.import_module("paceline")
+    for name in paceline.__all__:
+        getattr(paceline, name)
+    # A collection in a fork would otherwise touch, and so copy, every page of these modules.
+    gc.freeze()
+
+
+def _start_or_fork(popen, args, *others, **options):
+    if args[0] == sys.executable:
+        _preload()
+        # Popen calls it once the streams, folder and session are set up. It never returns to the exec.
+        options["preexec_fn"] = partial(_run_and_exit, list(args), dict(options.get("env") or os.environ))
+    _start(popen, args, *others, **options)
 
 
 def _run_and_exit(command, env):
@@ -53,6 +67,9 @@ def _run_and_exit(command, env):
     except BaseException:
         traceback.print_exc()
     finally:
+        with contextlib.suppress(BaseException):
+            threading._shutdown()
+            atexit._run_exitfuncs()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()
@@ -60,6 +77,10 @@ def _run_and_exit(command, env):
 
 
 def _forget_the_parent(env):
+    import numpy
+    import torch
+    from hydra.core.global_hydra import GlobalHydra
+
     # Popen returns once its pipe closes. The numbers stay taken, since inherited objects may yet close them.
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {0, 1, 2, nothing}:
@@ -73,6 +94,9 @@ def _forget_the_parent(env):
     tempfile.tempdir = None
     logging.getLogger().handlers.clear()
     GlobalHydra.instance().clear()
+    atexit._clear()
+    numpy.random.seed()
+    torch.default_generator.seed()
     gc.enable()
 
 

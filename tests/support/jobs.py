@@ -1,6 +1,7 @@
 """Whole jobs in the background, for tests that signal or kill them while they train."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ LAUNCH = ROOT / "launch"
 # Each rank notes the examples of each step in seen/. It slows down from step 7 on while the file `hold`
 # exists, and names itself in held/, so a test can act in mid-epoch however slow the machine is.
 SCRIPT = """
-import os, pathlib, time
+import json, os, pathlib, time
 import torch
 import paceline
 
@@ -30,6 +31,8 @@ def train(run, cfg):
     examples = torch.utils.data.TensorDataset(torch.arange(240), inputs, inputs.sum(1, keepdim=True))
     for name in ("seen", "held"):
         os.makedirs(name, exist_ok=True)
+    noted = {name: os.getenv(name) for name in ("RANK", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    pathlib.Path(f"held/{os.getpid()}.json").write_text(json.dumps(noted))
     for numbers, x, y in run.batches(examples):
         assert not cfg.get("crash")
         with open(f"seen/{run.dir.name}-{run.world_size}-{os.getpid()}", "a") as file:
@@ -46,7 +49,10 @@ SMALL_BATCHES = "data.batch_size=4"
 
 
 class Job:
-    """A command that runs in the background, in a session of its own, with its output in a file."""
+    """A command that runs in the background, in a session of its own, with its output in a file.
+
+    A torchrun in it forks its workers, unless `env` has FORK_WORKERS=None.
+    """
 
     def __init__(self, command, folder, name, env):
         self._output = folder / f"{name}.out"
@@ -54,7 +60,7 @@ class Job:
         self.folder = folder
         variables = {key: value for key, value in inherited_environment().items() if "SLURM" not in key}
         path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-        variables |= {"CUDA_VISIBLE_DEVICES": "", "PATH": path} | env
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "PATH": path, "FORK_WORKERS": 1} | env
         with open(self._output, "wb") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -87,6 +93,10 @@ class Job:
         self.await_(lambda: len(held()) == count or self.process.poll() is not None)
         assert len(held()) == count, self.output
         return held()
+
+    def variables_of(self, rank):
+        """Return the variables that a held rank has noted. For a fork, the system shows the parent's."""
+        return json.loads((self.folder / f"held/{rank.pid}.json").read_text())
 
     def await_(self, condition, timeout_s=120):
         deadline = time.monotonic() + timeout_s

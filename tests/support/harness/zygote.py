@@ -27,12 +27,15 @@ PRELOADED_MODULES = (
     "torch.distributed",
     "torch.distributed.run",
     "torch._dynamo",  # Optimizers import it on first use.
+    "torch.distributed.tensor",  # torch.testing.assert_close imports it.
     "torch.utils.flop_counter",
+    "torch.utils.serialization",
     "encodings.idna",
     "numpy.ctypeslib",
     "pynvml",
     "pytest",
     "safetensors.torch",
+    "tensorboard.compat.proto.event_pb2",
     "tensorboard.summary.writer.record_writer",
 )
 

@@ -2,6 +2,8 @@
 
 Collections during the imports and at exit are over a quarter of the time of a small script. Only what exists
 when torch has been imported is frozen, so the script's own objects are collected and finalised as usual.
+
+With FORK_WORKERS set, a torchrun also imports once for all its workers and their restarts, and forks them.
 """
 
 import gc
@@ -20,6 +22,13 @@ def _freeze_torch(phase: str, _: dict) -> None:
 
 
 gc.callbacks.append(_freeze_torch)
+
+_TORCHRUNS = (["-m", "paceline.loopback"], ["-m", "torch.distributed.run"])
+if "FORK_WORKERS" in os.environ and sys.orig_argv[1:3] in _TORCHRUNS:
+    sys.path.append(os.path.normpath(f"{__file__}/../../.."))
+    import forked_python
+
+    forked_python.enable()
 
 if "GPUSIM_VALUES" in os.environ:
     # This file hides the simulator's own.
