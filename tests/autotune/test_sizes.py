@@ -24,7 +24,7 @@ from torch import nn
 def train(run, cfg):
     if cfg.get("fault") == "size" and run.batch_size > 4:
         raise KeyError("a fault of the script's own")
-    layers = [layer for _ in range(4) for layer in (nn.Linear(1, 4096), nn.Tanh(), nn.Linear(4096, 1))]
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1, 4096), nn.ReLU(), nn.Linear(4096, 1))]
     model = nn.Sequential(*layers).to(run.device)
     ballast = nn.Parameter(torch.zeros(cfg.get("ballast_mib", 0) * 2**18, device=run.device))
     model.register_parameter("ballast", ballast)

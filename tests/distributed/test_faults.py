@@ -135,7 +135,9 @@ def test_a_killed_rank_is_named_and_leaves_no_shared_memory(cpu, transport, faul
     outcomes = cpu.outcomes(_fault_on_rank_1, 3, fault, paceline.Average(every=5, transport=transport))
     toy.assert_all_fail(outcomes[::2], "Lost rank 1")
     new = set(os.listdir("/dev/shm")) - before
-    time.sleep(3 * bool(new))  # Another test's files come and go.
+    deadline = time.monotonic() + 3  # Another test's files come and go.
+    while new & set(os.listdir("/dev/shm")) and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert not new & set(os.listdir("/dev/shm"))
 
 

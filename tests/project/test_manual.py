@@ -20,6 +20,8 @@ pytestmark = pytest.mark.usefixtures("no_script_warnings")
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# torch then looks for GPUs without starting CUDA, which a fork could not use.
+FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": 1}
 TORCHRUN = ["torchrun", "--nproc-per-node"]
 
 
@@ -69,7 +71,8 @@ def test_the_readmes_commands_run_on_the_starter(sim, tmp_path):
     commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
     for words in commands:
         if words[0] == "paceline":
-            assert sim(_command_that_forks, 1, words[1:], timeout_s=240) == [0]
+            (ended,) = sim.outcomes(_command_that_forks, 1, words[1:], env=FORK_SAFE, timeout_s=240)
+            assert ended.value == 0, ended.output + (ended.traceback or "")
         else:
             ranks, start = (2, [*TORCHRUN, "gpu"]) if words[0] == "torchrun" else (1, ["python"])
             assert words[: len(start)] == start
