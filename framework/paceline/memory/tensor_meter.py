@@ -80,15 +80,23 @@ class TensorMeter:
 
     def _count(self, op: object, args: object, kwargs: dict[str, Any], result: object) -> None:
         try:
-            # torch.tensor() shows its new storage as an input, and compiled code shows its buffers as `out`.
-            inputs = [args, [value for key, value in kwargs.items() if key != "out"]]
-            fresh = op is torch.ops.aten.lift_fresh.default
-            older = set() if fresh else {id(storage) for storage in self._storages_of(inputs)}
+            older: set[int] | None = None
             for storage in self._storages_of(result):
-                if id(storage) in self._storages or id(storage) not in older:
-                    self._follow(storage)
+                if id(storage) not in self._storages:
+                    older = self._older_storages(op, args, kwargs) if older is None else older
+                    if id(storage) in older:
+                        continue
+                self._follow(storage)
         except Exception as error:
             self.error = error
+
+    def _older_storages(self, op: object, args: object, kwargs: dict[str, Any]) -> set[int]:
+        """Return the ids of the storages that an op was given, and so has not made."""
+        # torch.tensor() shows its new storage as an input, and compiled code shows its buffers as `out`.
+        if op is torch.ops.aten.lift_fresh.default:
+            return set()
+        inputs = [args, [value for key, value in kwargs.items() if key != "out"]] if kwargs else args
+        return set(map(id, self._storages_of(inputs)))
 
     def _storages_of(self, value: object) -> Iterator[torch.UntypedStorage]:
         for tensor in tensors_in(value):
