@@ -163,10 +163,16 @@ def _host_alias(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided:
         raise NotImplementedError(f"The simulated GPU cannot compute on {tensor.layout} tensors.")
     storage = tensor.untyped_storage()
-    host_storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    alias.set_(host_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    alias = _tensor_at(storage.data_ptr(), storage.nbytes(), tensor.dtype, geometry)
     return alias.conj() if tensor.is_conj() else alias
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_at(address: int, nbytes: int, dtype: torch.dtype, geometry: Any) -> torch.Tensor:
+    """Return a CPU tensor that owns no memory, and so serves whichever CUDA tensor lies there next."""
+    storage = torch._C._construct_storage_from_data_pointer(address, CPU, nbytes)
+    return torch.empty(0, dtype=dtype, device=CPU).set_(storage, *geometry)
 
 
 @contextlib.contextmanager
