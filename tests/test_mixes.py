@@ -3,7 +3,6 @@
 To search further, change SEED, or add `clip_norm` or any `sync.*` key to FEATURES.
 """
 
-import gc
 import os
 import random
 from collections import Counter
@@ -19,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import paceline
 import toy
-from paceline.report.writer import RunWriter
+from economy import expect_many_runs
 from paceline.sync.footprint import sync_bytes_of
 
 SEED = 0
@@ -77,7 +76,7 @@ def covering(mixes, seed):
     return chosen
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def mixes():
     return covering([mix for mix in all_mixes(FEATURES) if not pairs_in(mix) & REFUSED_PAIRS], SEED)
 
@@ -171,8 +170,7 @@ def outcome_of(mix, folder):
 
 
 def outcomes_of(mixes):
-    gc.freeze()  # Runs collect garbage as they start.
-    RunWriter._present = lambda *_, **__: None  # Drawing the reports is slow.
+    expect_many_runs()
     return [outcome_of(mix, f"mix{number}") for number, mix in enumerate(mixes)]
 
 

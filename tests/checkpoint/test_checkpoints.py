@@ -171,13 +171,13 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(cpu, tmp_path, small_disk):
 
 
 def test_checkpoints_are_taken_by_time(cpu, tmp_path):
-    checkpoint = paceline.CheckpointConfig(every_s=0.5, keep=100)
+    checkpoint = paceline.CheckpointConfig(every_s=0.2, keep=100)
     script = partial(training, in_step=dawdle, period=100)
     assert_all_resume_exactly(cpu(from_each_checkpoint, 2, script, checkpoint=checkpoint), least=2)
 
 
 def dawdle(run):
-    time.sleep(0.25 * (run.dir.name == "saved" and run.rank == 1))
+    time.sleep(0.1 * (run.dir.name == "saved" and run.rank == 1))
 
 
 def second_job():

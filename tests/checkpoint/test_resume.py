@@ -111,16 +111,27 @@ class Uneven:
         return stream(self.rank, 5 - 3 * self.rank)
 
 
+def per_rank(run, examples):
+    """Return a rank's part of a step's examples, so that an epoch is as long on one rank as on two."""
+    return examples // run.world_size
+
+
 SOURCES = {
     "augmented": lambda run: Augmented(),
-    "shuffling_loader": lambda run: DataLoader(Augmented(), 4, shuffle=True),
-    "own_generator": lambda run: DataLoader(DATA, 5, True, generator=torch.Generator().manual_seed(3)),
-    "weighted_sampler": lambda run: DataLoader(DATA, 4, sampler=WeightedRandomSampler(range(1, 39), 24)),
-    "distributed_sampler": lambda run: DataLoader(
-        Augmented(), 4, sampler=DistributedSampler(Augmented(), run.world_size, run.rank)
+    "shuffling_loader": lambda run: DataLoader(Augmented(), per_rank(run, 8), shuffle=True),
+    "own_generator": lambda run: DataLoader(
+        DATA, per_rank(run, 10), True, generator=torch.Generator().manual_seed(3)
     ),
-    "workers": lambda run: DataLoader(Augmented(), 6, shuffle=True, num_workers=1),
-    "persistent_workers": lambda run: DataLoader(DATA, 8, True, num_workers=1, persistent_workers=True),
+    "weighted_sampler": lambda run: DataLoader(
+        DATA, per_rank(run, 8), sampler=WeightedRandomSampler(range(1, 39), 24)
+    ),
+    "distributed_sampler": lambda run: DataLoader(
+        Augmented(), per_rank(run, 8), sampler=DistributedSampler(Augmented(), run.world_size, run.rank)
+    ),
+    "workers": lambda run: DataLoader(Augmented(), per_rank(run, 12), shuffle=True, num_workers=1),
+    "persistent_workers": lambda run: DataLoader(
+        DATA, per_rank(run, 16), True, num_workers=1, persistent_workers=True
+    ),
     "iterable_dataset": lambda run: Stream(run.rank),
     "state_dict": lambda run: Cursor(run.rank),
     "uneven_streams": lambda run: Uneven(run.rank),
@@ -136,7 +147,8 @@ def resume_on(source, **settings):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.slow
 def test_every_kind_of_source_resumes_exactly(cpu, source, world):
-    assert_all_resume_exactly(cpu(resume_on, world, source, sync=paceline.Average(every=2)))
+    data = paceline.DataConfig(batch_size=8 // world)
+    assert_all_resume_exactly(cpu(resume_on, world, source, sync=paceline.Average(every=2), data=data))
 
 
 def test_a_rank_whose_stream_had_ended_catches_up_after_a_resume(cpu):

@@ -1,7 +1,9 @@
 """memory.budget in a run: the peak stays under it from the first step on, and the results keep their bits."""
 
+import contextlib
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,12 +26,18 @@ from budgeted import (
     with_run_step,
     without_paceline,
 )
+from economy import expect_many_runs, plan_hastily
 from paceline.recompute import plan_cache
 from paceline.recompute.tape import Tape
 from paceline.settings import MiB
 from taping import differences
 
 pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(autouse=True)
+def hasty_plans(monkeypatch):
+    plan_hastily(monkeypatch.setattr)
 
 
 def assert_kept(plain, budgeted):
@@ -109,6 +117,7 @@ def here(tmp_path, monkeypatch):
 
 
 def each_rule():
+    expect_many_runs()
     rules = [
         *(
             paceline.Average(every=2),
@@ -363,8 +372,26 @@ def interrupted(budget, **options):
     return json.loads(Path("run/budget.json").read_text())
 
 
-def test_a_restart_and_a_smaller_batch_reuse_the_saved_plan(here, monkeypatch):
-    saved = interrupted("12MiB")
+@pytest.fixture(scope="session")
+def interrupted_folder(tmp_path_factory):
+    """The folder of a run under 12 MiB, for tests to copy."""
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("interrupted")):
+        interrupted("12MiB", device="cpu")
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def plain_result(tmp_path_factory):
+    return train(device="cpu", run_dir=tmp_path_factory.mktemp("plain"))
+
+
+def plans_in_a_copy_of(folder):
+    shutil.copytree(folder, "run")
+    return json.loads(Path("run/budget.json").read_text())
+
+
+def test_a_restart_and_a_smaller_batch_reuse_the_saved_plan(here, monkeypatch, interrupted_folder):
+    saved = plans_in_a_copy_of(interrupted_folder)
     assert saved["format"] == 1 and saved["plans"][0]["dropped"]
     monkeypatch.setattr(plan_cache, "Planner", None)
     sizes = [EXAMPLES, EXAMPLES, 1000]
@@ -374,15 +401,18 @@ def test_a_restart_and_a_smaller_batch_reuse_the_saved_plan(here, monkeypatch):
 
 @pytest.mark.parametrize("change", ["model", "budget", "drops", "truncated", "newer"])
 @pytest.mark.slow
-def test_a_stale_or_damaged_plan_costs_no_correctness(here, change):
-    saved = interrupted(
-        "14MiB" if change == "budget" else "12MiB", build=lambda: make_model(4 if change == "model" else 6)
-    )
+def test_a_stale_or_damaged_plan_costs_no_correctness(here, change, interrupted_folder, plain_result):
+    if change == "model":
+        saved = interrupted("12MiB", build=lambda: make_model(4))
+    elif change == "budget":
+        saved = interrupted("14MiB")
+    else:
+        saved = plans_in_a_copy_of(interrupted_folder)
     if change == "drops":
         saved["plans"][0]["dropped"] += [[op, 7] for op in range(-3, 999)]
     text = json.dumps(saved | {"format": 2} if change == "newer" else saved)
     Path("run/budget.json").write_text(text[:99] if change == "truncated" else text)
-    assert_kept(train(), train("12MiB", run_dir="run"))
+    assert_kept(plain_result, train("12MiB", run_dir="run"))
 
 
 def test_an_error_in_a_step_leaves_nothing_installed(here):
@@ -441,6 +471,8 @@ def test_a_bad_budget_names_the_key(value):
 
 
 def compiled(backend):
+    plan_hastily()
+
     def partly():
         model = make_model()
         model[0].compile(backend=backend)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import paceline
-from budgeted import beside_plain, train, with_own_loop
+from budgeted import WIDTH, beside_plain, train, with_own_loop, with_run_step
 from paceline.memory.allocator import read_options
 from paceline.recompute import gauge
 from paceline.settings import GiB
@@ -51,14 +51,21 @@ def test_random_ops_are_replayed_from_the_gpus_generators(cuda, dtype):
 )
 @pytest.mark.slow
 def test_two_ranks_keep_the_budget_and_the_bits(cuda, options):
-    for plain, budgeted in cuda(beside_plain, 2, 0.7, sizes=[8192] * 4, timeout_s=180, **options):
+    for plain, budgeted in cuda(beside_plain, 2, 0.85, sizes=[4096] * 4, timeout_s=180, **options):
         assert differences(plain.state, budgeted.state) == []
         assert budgeted.peak_bytes <= budgeted.record["budget_bytes"] < plain.peak_bytes
+        assert budgeted.record["recomputation"][0]["chosen"][2] > 0
 
 
 def large(budget, **memory):
     """Plain training takes about 7.5 GiB."""
-    result = train(budget, sizes=[2**19] * 5, memory=memory, sync=paceline.NoSync())
+
+    def loop(run, model, optimizer, _):
+        # No kernel reads these batches, and drawing and copying them would take most of the time.
+        source = (torch.empty(2**19, WIDTH, device=run.device) for _ in range(5))
+        return with_run_step(run, model, optimizer, source)
+
+    result = train(budget, loop, memory=memory, sync=paceline.NoSync())
     return (
         result.record,
         result.warnings,

@@ -8,6 +8,7 @@ import pytest
 import forked_python
 import toy
 from forked_trials import run_forked
+from paceline.autotune import calibrator
 
 pytestmark = pytest.mark.slow
 
@@ -49,11 +50,11 @@ def test_the_finder_gives_the_largest_batch_that_recomputing_allows(cuda, tmp_pa
 
 
 def test_the_finder_splits_a_batch_to_meet_a_budget_with_no_limit_on_cpu(cpu, tmp_path):
-    settings = ["+length=256", "memory.budget=16MiB", "data.batch_size=128", "data.micro_batch_size=auto"]
+    settings = ["+length=64", "memory.budget=4MiB", "data.batch_size=128", "data.micro_batch_size=auto"]
     ended = run_forked(cpu, "train.py", *settings, "run_dir=run", "stop.max_steps=3")
     assert ended.returncode == 0, ended.stdout
     assert 32 <= toy.read(tmp_path, "summary.json")["micro_batch_size"] < 128
-    assert toy.read(tmp_path, "memory.json")["ranks"][0]["peak_allocated_bytes"] <= 16 * 2**20
+    assert toy.read(tmp_path, "memory.json")["ranks"][0]["peak_allocated_bytes"] <= 4 * 2**20
 
 
 def test_the_finder_leaves_room_in_a_budget_for_two_ranks_sync(cpu, tmp_path):
@@ -71,9 +72,14 @@ def test_the_finder_leaves_room_in_a_budget_for_two_ranks_sync(cpu, tmp_path):
         assert 28 * 2**20 < record["peak_allocated_bytes"] <= 32 * 2**20
 
 
+def run_with_brief_timings(*arguments):
+    calibrator._TIMED_S = 0
+    return forked_python.run(*arguments)
+
+
 def test_a_plan_shows_the_curve_and_what_a_budget_allows(cpu, tmp_path):
-    grid = ["+length=256", "memory.budget=32MiB", "data.batch_size=8,64,512", "--world-size=1"]
-    (ended,) = cpu(forked_python.run, 1, "-m", "paceline", "plan", "train.py", *grid, timeout_s=240)
+    grid = ["+length=32", "memory.budget=4MiB", "data.batch_size=8,64,512", "--world-size=1"]
+    (ended,) = cpu(run_with_brief_timings, 1, "-m", "paceline", "plan", "train.py", *grid, timeout_s=240)
     assert ended.returncode == 0 and "recomputing in run.step, batch 512" in " ".join(ended.stdout.split()), (
         ended.stdout
     )
@@ -83,5 +89,5 @@ def test_a_plan_shows_the_curve_and_what_a_budget_allows(cpu, tmp_path):
             (int(row["predicted_peak_allocated_bytes"]), row["predicted_fits"])
             for row in csv.DictReader(file)
         ]
-    assert rows[0][0] < rows[1][0] == 32 * 2**20 < rows[2][0]
+    assert rows[0][0] < rows[1][0] == 4 * 2**20 < rows[2][0]
     assert [fits for _, fits in rows] == ["True", "True", "False"]

@@ -17,6 +17,19 @@ def vision(name, side=32, **options):
     return build
 
 
+def shallow(name):
+    """A torchvision model with all of its stages, but at most two blocks in each."""
+
+    def build():
+        model, loss_fn = vision(name)()
+        for stage in list(model.modules()):
+            if isinstance(stage, nn.Sequential) and len({type(block) for block in stage}) == 1:
+                del stage[2:]
+        return model, loss_fn
+
+    return build
+
+
 def patches(name, **options):
     def build():
         torchvision = pytest.importorskip("torchvision")
@@ -197,9 +210,9 @@ class Penalised(nn.Module):
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**SMALL, "intermediate_size": 48, "num_key_value_heads": 2}
 ARCHITECTURES = {
-    "ResNet-50": vision("resnet50"),
-    "DenseNet-121": vision("densenet121", drop_rate=0.1),
-    "EfficientNet-B0": vision("efficientnet_b0"),
+    "ResNet": shallow("resnet50"),
+    "DenseNet": patches("DenseNet", block_config=(3, 4, 3, 2), drop_rate=0.1),
+    "EfficientNet": shallow("efficientnet_b0"),
     "MobileNetV3": vision("mobilenet_v3_small"),
     "ShuffleNetV2": vision("shufflenet_v2_x0_5"),
     "SqueezeNet": vision("squeezenet1_1"),

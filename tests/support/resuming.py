@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import paceline
+from economy import expect_many_runs
 from toy import loss_of, make_data, new_run, weights_of
 
 DATA, HELD_OUT = make_data(38), make_data(10, seed=1)
@@ -89,6 +90,7 @@ def copy_as_of(name, run_dir, copy):
 
 def from_each_checkpoint(script, folder="case", checkpoint=None, **settings):
     """The outcome of a run that takes no checkpoints, and those of one that does and of all its resumes."""
+    expect_many_runs()
     checkpoint, saved = checkpoint or every(1), f"{folder}/saved"
     undisturbed = outcome_of(script, f"{folder}/undisturbed", **settings)
     outcomes = {"saved": outcome_of(script, saved, checkpoint=checkpoint, **settings)}

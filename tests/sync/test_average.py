@@ -11,6 +11,7 @@ from torch import nn
 
 import paceline
 import toy
+from economy import share_one_core
 from oracle import Alone, Oracle
 
 CPU_WORLDS = [(1, "auto"), (2, "shared"), (2, "collective"), (3, "shared"), (3, "collective")]
@@ -237,12 +238,12 @@ def test_the_period_counts_batches_and_not_optimizer_steps(cpu):
 
 
 def _many_syncs(transport):
+    share_one_core()
     with toy.new_run(sync=paceline.Average(every=1, transport=transport)) as run:
         toy.attach(run)
         process, readings = psutil.Process(), []
-        for _ in run.batches(iter(range(3500))):
-            # gloo's flight recorder keeps its last 2,000 collectives.
-            if run.steps in (2100, 3499):
+        for _ in run.batches(iter(range(1700))):
+            if run.steps in (300, 1699):
                 gc.collect()
                 readings.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
         return readings
@@ -250,8 +251,10 @@ def _many_syncs(transport):
 
 @pytest.mark.parametrize("transport", ["shared", "collective"])
 @pytest.mark.slow
-def test_thousands_of_syncs_keep_memory_flat(cpu, transport):
-    for early, late in cpu(_many_syncs, 2, transport, timeout_s=120):
+def test_over_a_thousand_syncs_keep_memory_flat(cpu, transport):
+    # gloo's flight recorder grows until it holds this many collectives.
+    env = {"TORCH_FR_BUFFER_SIZE": 100}
+    for early, late in cpu(_many_syncs, 2, transport, env=env, timeout_s=120):
         assert late[0] - early[0] < 2**20
         assert late[1:] == early[1:]
 

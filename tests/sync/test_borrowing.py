@@ -8,6 +8,7 @@ import gpusim
 import paceline
 import resuming
 import toy
+from economy import expect_many_runs
 from paceline.sync import footprint
 from paceline.sync.transports.staged import StagedTransport
 
@@ -44,6 +45,7 @@ def _train(run, activation_mib, dtype=torch.float32, steps=4, numel=2_400_001):
 
 
 def _with_and_without_a_loan(rule, dtype):
+    expect_many_runs()
     sizes, results = _note_sizes(), []
     for activation_mib in (0, 200):
         with toy.new_run(run_dir=f"run{activation_mib}", sync=rule) as run:

@@ -16,7 +16,7 @@ import resuming
 import toy
 from paceline._torch import shares_storage
 from paceline.sync.gradients import buckets
-from test_cuda_path import MiB, _waits_by_step, train_wide
+from test_cuda_path import MiB, _waits_by_step, peak_alone, train_wide
 from test_gradients import _beside_ddp, _check_caught_up, _uneven_with_a_schedule
 
 
@@ -194,7 +194,7 @@ def test_no_step_waits_for_the_gpu(sim):
 
 
 def test_gradients_are_not_copied_for_nccl(cuda):
-    (alone,) = cuda(train_wide, 1, 2048, run_dir="alone", sync=paceline.NoSync(), values=False)
+    alone = peak_alone(cuda, 2048)
     peaks = cuda(train_wide, 2, 2048, sync=_gradient(check_finite=False), values=False)
     assert all(0 < peak - alone <= 8 * MiB for peak in peaks)
 

@@ -7,9 +7,10 @@ from torch import nn
 import paceline
 import resuming
 import toy
+from economy import expect_many_runs
 from paceline.sync import footprint
 from paceline.sync.compression.codecs import Int3, Int8, open_codec
-from test_cuda_path import MiB, train_wide
+from test_cuda_path import MiB, peak_alone, train_wide
 from test_rules import _check_each, _train_each
 
 BLOCK = Int8.block
@@ -111,14 +112,15 @@ def test_each_rule_stays_near_the_oracle_on_gpus(cuda, tmp_path, backend, counts
     _check_each(results, CASES, counts, 1, tmp_path, 0.01)
 
 
-def _small_changes_to_large_weights(transport):
+def _small_changes_to_large_weights(transport, numel=2_500_003):
+    expect_many_runs()
     results = {}
     for compress in ("none", "bf16", "int8", "int3"):
         with toy.new_run(
             run_dir=compress, sync=paceline.Average(compress=compress, transport=transport)
         ) as run:
             torch.manual_seed(0)
-            sizes = (2_500_003, 5, 70_001)
+            sizes = (numel, 5, 70_001)
             run.attach(model := nn.ParameterList(10 * torch.randn(size) for size in sizes).to(run.device))
             for parameter in model:
                 parameter.data += 1e-2 * torch.randn(parameter.shape).to(run.device)
@@ -141,15 +143,15 @@ def test_the_error_goes_by_the_change_and_the_bytes_fall(cpu, tmp_path, world, t
 
 
 def test_the_error_goes_by_the_change_and_the_bytes_fall_over_nccl(cuda, tmp_path):
-    _check_changes_and_bytes(cuda(_small_changes_to_large_weights, 3, "auto"), tmp_path)
+    _check_changes_and_bytes(cuda(_small_changes_to_large_weights, 3, "auto", 1_200_003), tmp_path)
 
 
-def _gradients_over_many_steps():
+def _gradients_over_many_steps(steps):
     with toy.new_run(sync=paceline.CompressedGradient(transport="collective")) as run:
         model = nn.ParameterList(torch.zeros(size) for size in (1001, 2, 333)).to(run.device)
-        run.attach(model, torch.optim.SGD(model.parameters(), lr=1 / 40))
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=1 / steps))
         slopes = torch.linspace(-1, 1, 1336, device=run.device).mul(50).sin() * (run.rank + 1)
-        for batch in run.batches(iter(torch.zeros(40, 1))):
+        for batch in run.batches(iter(torch.zeros(steps, 1))):
             run.step(lambda _: -torch.cat(list(model)).dot(slopes), batch)
         return torch.cat(list(toy.weights_of(model).values())), slopes.cpu()
 
@@ -162,11 +164,11 @@ def _check_gradients(results):
 
 
 def test_three_bit_gradients_add_up_to_the_exact_ones(cpu):
-    _check_gradients(cpu(_gradients_over_many_steps, 3))
+    _check_gradients(cpu(_gradients_over_many_steps, 3, 40))
 
 
 def test_three_bit_gradients_add_up_to_the_exact_ones_over_nccl(cuda):
-    _check_gradients(cuda(_gradients_over_many_steps, 2))
+    _check_gradients(cuda(_gradients_over_many_steps, 2, 20))
 
 
 def _load_after_attach_and_spoil():
@@ -190,7 +192,7 @@ def test_bases_and_rounding_resume_exactly(cpu):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_the_base_over_nccl_is_a_line_of_the_report_and_is_foreseen(cuda, tmp_path, offload):
-    (alone,) = cuda(train_wide, 1, 2048, run_dir="alone", sync=paceline.NoSync(), values=False)
+    alone = peak_alone(cuda, 2048)
     rule, size = (
         paceline.Average(every=2, compress="int8", offload=offload, check_finite=False),
         2048 * 2049 * 16,

@@ -7,9 +7,11 @@ from torch import nn
 import gpusim
 import paceline
 import toy
+from economy import share_one_core
 from gpu_processes import gpus_of_this_process
 
 MiB = 2**20
+_PEAKS_ALONE = {}
 
 
 def _launches_in_a_sync():
@@ -82,9 +84,18 @@ def train_wide(width, **settings):
         return torch.cuda.max_memory_allocated()
 
 
+def peak_alone(cuda, width):
+    """The peak of `train_wide` on one GPU, which is measured once for each platform."""
+    if (key := (cuda.simulated, width)) not in _PEAKS_ALONE:
+        (_PEAKS_ALONE[key],) = cuda(
+            train_wide, 1, width, run_dir="alone", sync=paceline.NoSync(), values=False
+        )
+    return _PEAKS_ALONE[key]
+
+
 @pytest.mark.parametrize("width", [256, 4096])
 def test_averaging_allocates_at_most_8_mib_more_than_one_gpu(cuda, width):
-    (alone,) = cuda(train_wide, 1, width, run_dir="alone", sync=paceline.NoSync(), values=False)
+    alone = peak_alone(cuda, width)
     peaks = cuda(train_wide, 2, width, sync=paceline.Average(every=2, check_finite=False), values=False)
     # Ranks that share a GPU stage their syncs on the host.
     least_bytes = 1 if cuda.has_devices_for(2) else 0
@@ -100,13 +111,17 @@ def test_memory_settings_leave_room_for_nccl(sim, tmp_path):
         assert sum(record["items"].values()) == record["process_bytes"]
 
 
-def _device_memory_over_syncs():
+def _device_memory_over_syncs(count):
+    share_one_core()
     with toy.new_run(sync=paceline.Average(every=1, check_finite=False)) as run:
         toy.attach(run)
-        readings = [torch.cuda.memory_allocated() for _ in run.batches(iter(range(1000)))]
-        return max(readings[500:]) - max(readings[:500])
+        readings = [torch.cuda.memory_allocated() for _ in run.batches(iter(range(count)))]
+        return max(readings[count // 2 :]) - max(readings[: count // 2])
 
 
 @pytest.mark.slow
-def test_a_thousand_syncs_keep_device_memory_flat(cuda):
-    assert all(growth <= 2**18 for growth in cuda(_device_memory_over_syncs, 2, values=False))
+def test_hundreds_of_syncs_keep_device_memory_flat(cuda):
+    # On a real GPU, more or fewer readings may be on their way to the host, which takes longer to even out.
+    count = 200 if cuda.simulated else 1000
+    growths = cuda(_device_memory_over_syncs, 2, count, values=False)
+    assert all(growth <= 2**18 * count / 1000 for growth in growths)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from economy import expect_many_runs
 from workers import sync_launches
 
 MiB = 2**20
@@ -23,6 +24,7 @@ EAGER = {"int8": (130, 280), "int3": (255, 520)}
 
 
 def _count(count, cases):
+    expect_many_runs()
     return {case: count(case, SIZE_BYTES) for case in cases}
 
 

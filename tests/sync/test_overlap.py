@@ -15,11 +15,12 @@ import oracle
 import paceline
 import resuming
 import toy
+from economy import expect_many_runs
 from paceline._torch import add_each, lerp_each, max_norm_each
 from paceline.sync.layout import divide
 from paceline.sync.strategies.streaming import StreamingStrategy
 from test_average import CPU_WORLDS, Odd
-from test_cuda_path import MiB, train_wide
+from test_cuda_path import MiB, peak_alone, train_wide
 
 CASES = [
     ("Average", {"every": 4, "overlap_steps": 1}),
@@ -32,6 +33,7 @@ CASES = [
 
 
 def _train_each(counts, transport="auto", **settings):
+    expect_many_runs()
     rules = [getattr(paceline, name)(transport=transport, **keys) for name, keys in CASES]
     return [toy.train(counts, 2, run_dir=f"run{n}", sync=rule, **settings) for n, rule in enumerate(rules)]
 
@@ -228,6 +230,7 @@ def _drift_and_stop(run_dir, rule, max_steps, counts=(100, 100, 100)):
 
 
 def _stop_each(rules):
+    expect_many_runs()
     return [_drift_and_stop(f"run{n}", *case) for n, case in enumerate(rules)]
 
 
@@ -311,7 +314,7 @@ def test_transfers_run_on_a_side_stream_and_the_host_never_waits_for_them(sim):
 
 
 def test_only_the_fragment_in_flight_takes_memory_over_nccl_and_the_report_has_its_line(cuda, tmp_path):
-    (alone,) = cuda(train_wide, 1, 2048, run_dir="alone", sync=paceline.NoSync(), values=False)
+    alone = peak_alone(cuda, 2048)
     rule = paceline.Average(every=4, overlap_steps=1, check_finite=False)
     quarter = 2048 * 2049 * 4
     assert all(

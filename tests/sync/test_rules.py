@@ -9,8 +9,9 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import oracle
 import paceline
 import toy
+from economy import expect_many_runs
 from test_average import CPU_WORLDS, Odd
-from test_cuda_path import MiB, train_wide
+from test_cuda_path import MiB, peak_alone, train_wide
 
 CASES = [
     ("Gradient", {}),
@@ -30,6 +31,7 @@ CASES = [
 
 
 def _train_each(cases, counts, epochs, transport="auto", **settings):
+    expect_many_runs()
     rules = [getattr(paceline, name)(every=3, transport=transport, **keys) for name, keys in cases]
     return [
         toy.train(counts, epochs, run_dir=f"run{n}", sync=rule, **settings) for n, rule in enumerate(rules)
@@ -63,6 +65,7 @@ def test_each_rule_equals_the_oracle_on_gpus(cuda, tmp_path, backend, counts):
 
 
 def _sync_odd_model(transport):
+    expect_many_runs()
     results = []
     for rule in (paceline.Easgd, paceline.Downpour, paceline.Diloco):
         with toy.new_run(run_dir=rule.name, sync=rule(transport=transport)) as run:
@@ -242,7 +245,7 @@ def test_each_sync_on_a_gpu_logs_its_time_bytes_and_drift(cuda, tmp_path):
 )
 @pytest.mark.slow
 def test_a_rules_state_is_sharded_over_nccl_and_reported(cuda, tmp_path, rule, keys, copies):
-    (alone,) = cuda(train_wide, 1, 2048, run_dir="alone", sync=paceline.NoSync(), values=False)
+    alone = peak_alone(cuda, 2048)
     peaks = cuda(train_wide, 2, 2048, sync=rule(every=2, check_finite=False, **keys), values=False)
     report = toy.read(tmp_path, "memory.json")
     share = copies * report["parameter_bytes"] / 2

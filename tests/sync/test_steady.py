@@ -14,6 +14,7 @@ import gpusim
 import paceline
 import resuming
 import toy
+from economy import expect_many_runs
 from paceline import _torch
 from paceline.distributed.host_group import HostGroup
 from paceline.sync.gradients import buckets
@@ -115,6 +116,7 @@ HABITS = [
 
 def _train_each(habits, **settings):
     global _GATHERS
+    expect_many_runs()
     _always_overlap()
     _GATHERS = _count_gathers()
     return [[_train(*case, is_sized, **settings) for is_sized in (True, False)] for case in habits]
@@ -175,10 +177,17 @@ def test_two_optimizers_that_take_turns_are_steady_too(cpu):
     assert cpu(_two_optimizers, 2) == [([[-STEPS - 1], [-STEPS]], 0)] * 2
 
 
+def _hang_until_the_run_has_failed(run):
+    deadline_s = time.monotonic() + 30
+    while not (run.dir / "summary.json").exists() and time.monotonic() < deadline_s:
+        time.sleep(0.05)
+    time.sleep(0.5)  # A rank writes the summary before it tells the others.
+
+
 def _go_astray(fault, never_blocks=False):
     buckets.LEAST_BUCKET_BYTES = 1
     rule = paceline.Gradient(transport="collective", check_finite=not never_blocks)
-    with toy.new_run(run_dir=fault, sync=rule, timeout_s=3 if fault == "stuck" else 20) as run:
+    with toy.new_run(run_dir=fault, sync=rule, timeout_s=2 if fault == "stuck" else 20) as run:
         model = nn.ModuleList([Changing(), nn.Linear(6, 3)]).to(run.device)
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in model]
         run.attach(model, *optimizers)
@@ -192,7 +201,7 @@ def _go_astray(fault, never_blocks=False):
             if own == "evaluate":
                 run.evaluate(lambda batch: {"one": 1}, [batch])
             if own == "stuck":
-                time.sleep(8)
+                _hang_until_the_run_has_failed(run)
             if own == "break":
                 break
             if own == "optimizer":
@@ -209,7 +218,7 @@ FAULTS = {
     "optimizer": "rank 0 syncs the gradients of optimizer 0 (672 bytes), but rank 1 those of optimizer 1",
     "frozen": "rank 1 trains other parameters than rank 0",
     "rate": "Rank 1 has another learning rate",
-    "stuck": "Waited timeout_s=3 for rank 1",
+    "stuck": "Waited timeout_s=2 for rank 1",
     "nan": f"on rank 1 at step {LATE}",
 }
 
