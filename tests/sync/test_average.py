@@ -11,7 +11,6 @@ from torch import nn
 
 import paceline
 import toy
-from economy import share_one_core
 from oracle import Alone, Oracle
 
 CPU_WORLDS = [(1, "auto"), (2, "shared"), (2, "collective"), (3, "shared"), (3, "collective")]
@@ -238,7 +237,6 @@ def test_the_period_counts_batches_and_not_optimizer_steps(cpu):
 
 
 def _many_syncs(transport):
-    share_one_core()
     with toy.new_run(sync=paceline.Average(every=1, transport=transport)) as run:
         toy.attach(run)
         process, readings = psutil.Process(), []

@@ -7,7 +7,6 @@ from torch import nn
 import gpusim
 import paceline
 import toy
-from economy import share_one_core
 from gpu_processes import gpus_of_this_process
 
 MiB = 2**20
@@ -112,7 +111,6 @@ def test_memory_settings_leave_room_for_nccl(sim, tmp_path):
 
 
 def _device_memory_over_syncs(count):
-    share_one_core()
     with toy.new_run(sync=paceline.Average(every=1, check_finite=False)) as run:
         toy.attach(run)
         readings = [torch.cuda.memory_allocated() for _ in run.batches(iter(range(count)))]

@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from gpusim.adapt import adapt_torch
+from paceline.sync.transports import shared
 
 # A real-time signal, so that the code under test keeps SIGUSR1 and SIGUSR2.
 DUMP_STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
@@ -63,10 +64,29 @@ def _set_up(spec: RankSpec) -> None:
     os.chdir(spec.cwd)
     sys.path[:] = spec.import_path
     sys.argv[:] = ["rank"]
+    _share_one_core()
     # Ranks that inherited one generator state would agree by accident, and hide a missing broadcast.
     random.seed()
     numpy.random.seed()
     torch.default_generator.seed()
+
+
+def _share_one_core() -> None:
+    """Keep this launch's ranks on one core, if pytest's workers have no more than a core each.
+
+    Ranks in lockstep otherwise spend a third of their time in spinning, and in waking each other's cores.
+    """
+    if sys.platform != "linux":
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) < len(cores):
+        return
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setaffinity(0, [cores[worker % len(cores)]])
+        shared._SPINS = 1
+        # gloo's thread spins on a connection's lock, so it must not preempt the thread that holds it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _call_and_save(spec: RankSpec) -> int:
