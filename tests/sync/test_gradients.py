@@ -80,9 +80,9 @@ def test_weights_on_the_gpu_count_across_ranks(cuda, micro):
         toy.assert_near(ours, whole)
 
 
-def test_no_step_waits_for_the_gpu(sim):
+def test_only_the_step_that_checks_the_micro_batches_waits_for_the_gpu(sim):
     settings = {"clip_norm": 1.0, "precision": "bf16", "data": {"micro_batch_size": 4}}
-    assert sim(_waits_by_step, 2, paceline.Gradient(every=10), **settings) == [[]] * 2
+    assert sim(_waits_by_step, 2, paceline.Gradient(every=10), **settings) == [[1]] * 2
 
 
 def _own_loop_with_experts():

@@ -83,7 +83,7 @@ def _train(habit, who, is_sized, own_loop=False, **settings):
 
             def loss_fn(batch, own=own):
                 losses = nn.functional.cross_entropy(model(batch[0], own), batch[1], reduction="none")
-                counted = (batch[1] == batch[1][0]) & (own != "no tokens")
+                counted = (batch[0][:, 0] > -0.5) & (own != "no tokens")
                 if habit in ("tokens", "no tokens"):
                     return (losses * counted).sum() / counted.sum(), counted.sum()
                 return losses.mean()

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,8 @@ class Snapshot:
             return value.func, value.args, value.keywords
         elif isinstance(value, MethodType):
             return value.__func__, value.__self__
+        elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, list | dict | set | deque):
+            return [value.__self__]
         elif self._follows(value):
             if isinstance(value, FunctionType):
                 names = _names_in(value.__code__) & value.__globals__.keys()

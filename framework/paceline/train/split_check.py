@@ -3,9 +3,11 @@
 import contextlib
 import enum
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -364,4 +366,16 @@ def _function_of(loss_fn: Any) -> Any:
 def _is_the_scripts(home: str | None, value: Any) -> bool:
     """Say whether loss_fn may keep state in it. A library's objects may belong to other threads."""
     module = value.__module__ if isinstance(value, FunctionType) else type(value).__module__
-    return isinstance(value, nn.Module | SimpleNamespace) or module in (home, "__main__")
+    return isinstance(value, nn.Module | SimpleNamespace) or module in (home, "__main__") or _is_own(module)
+
+
+@cache
+def _is_own(module: str | None) -> bool:
+    """Say whether a module is one of the user's files, and not Python's, Paceline's or an installed one."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    is_library = str(module).partition(".")[0] in {*sys.stdlib_module_names, "paceline"}
+    return (
+        path.endswith(".py")
+        and not is_library
+        and not {"site-packages", "dist-packages"} & {*Path(path).parts}
+    )
