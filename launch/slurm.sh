@@ -14,6 +14,8 @@ set -eu
 folder=$(mktemp -d "$PWD/.slurm-$SLURM_JOB_ID-XXXXXX")
 trap 'rm -rf "$folder"' EXIT
 export PACELINE_STATUS_FILE=$folder/status OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# torchrun would kill ranks that are still saving 30 s after the warning. SLURM's time limit is the only one.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-86400}
 
 step='' warned='' cancelled=''
 # A failure from before the warning is one that a restart has dealt with.
@@ -43,10 +45,27 @@ if [ -z "$warned$cancelled" ]; then
     wait "$step" && code=0 || code=$?
 fi
 
-# Ranks that the warning reaches while they start write no status.
+# Without a new checkpoint, the next allocation would only repeat this one.
+should_requeue() {
+    local file=$PACELINE_STATUS_FILE
+    if [ -e "$file.saved" ]; then return 0; fi
+    # Killed while it trained or saved.
+    if [ -e "$file.started" ] && [ ! -e "$file" ]; then return 1; fi
+    # The script has written the status itself.
+    if [ ! -e "$file.started" ] && [ -e "$file" ]; then return 0; fi
+    # Warned before there was anything to save, which gets one more try.
+    [ "${SLURM_RESTART_COUNT:-0}" = 0 ]
+}
+
+# Ranks that the warning reaches while they start, or that are killed while they save, write no status.
 status=$(cat "$PACELINE_STATUS_FILE" 2>/dev/null || echo "${warned:+preempted}")
 if [ "$status" = preempted ] && [ "$code" != 0 ] && [ -z "$cancelled" ]; then
-    echo "The run was preempted. Job $SLURM_JOB_ID goes back in the queue."
-    scontrol requeue "$SLURM_JOB_ID"
+    if should_requeue; then
+        echo "The run was preempted. Job $SLURM_JOB_ID goes back in the queue."
+        scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "The run was preempted with no new checkpoint, so job $SLURM_JOB_ID is not queued again." \
+            "Give it a longer time limit or an earlier warning, or set checkpoint.every_s." >&2
+    fi
 fi
 exit "$code"

@@ -1,5 +1,6 @@
 """The `cpu`, `sim` and `cuda` launchers, and `start`. docs/testing.md describes them."""
 
+import gc
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -20,6 +21,11 @@ PlatformSource = Callable[[type[Platform]], Platform]
 def pytest_configure() -> None:
     """Tests run side by side, and torch's threads spin for many times as long when cores are shared."""
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish() -> None:
+    """Runs search and collect the heap, which need not include the imported modules."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

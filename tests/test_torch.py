@@ -2,6 +2,7 @@
 
 import ast
 import math
+import multiprocessing
 import re
 import sys
 import threading
@@ -420,3 +421,29 @@ def test_place_of_loader_iterator_gives_the_sampler_and_the_batches_so_far():
     next(batches := iter(loader := torch.utils.data.DataLoader(range(8), 4)))
     assert _torch.place_of_loader_iterator(batches) == (loader.batch_sampler, 1)
     assert _torch.place_of_loader_iterator(iter([])) == (None, 0)
+
+
+def _shard_on_each_rank():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    whole = torch.arange(10).view(5, 2)
+    local, offset = _torch.shard_of(distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)]))
+    return local.tolist(), offset, _torch.shard_of(whole)
+
+
+def test_shard_of_gives_a_local_part_and_its_offset(cpu):
+    assert cpu(_shard_on_each_rank, 2)[1] == ([[6, 7], [8, 9]], [3, 0], None)
+
+
+def _adapted_worker():
+    calls, start = [], multiprocessing.process.BaseProcess.start
+    multiprocessing.process.BaseProcess.start = lambda each: (
+        calls.append(_torch.is_loader_worker(each)) or start(each)
+    )
+    multiprocessing.get_context("fork").Process(target=int).start()
+    _torch.adapt_loader_worker(lambda: calls.append("handlers"), lambda: not calls.append("owner"))
+    return next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: calls[:4])))
+
+
+def test_a_loaders_worker_is_recognised_and_adapted(cpu):
+    assert cpu(_adapted_worker) == [[False, True, "handlers", "owner"]]

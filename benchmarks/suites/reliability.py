@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from benchlib.launching import WORKERS, MiB, import_path, launch
 from benchlib.measuring import metrics_in
 from benchlib.tables import print_table
-from workers.killed_training import RULES
+from workers.killed_training import RULES, SCRIPTS
 from workers.soak import RULES as SOAK_RULES
 
 KILLS_PER_RUN, LONGEST_LIFE_S, TIMEOUT_S = 10, 2.5, 180
@@ -117,11 +117,14 @@ def campaign(kills: int | str = 100, seed: int | str = 0) -> None:
     rng, phases, runs = random.Random(seed), Counter(), 0
     while (left := min(kills - phases.total(), KILLS_PER_RUN)) > 0:
         rule, epochs = list(RULES)[(seed + runs) % len(RULES)], 2 * left
+        script = list(SCRIPTS)[(seed + runs) % len(SCRIPTS)]
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            RestartingJob(folder, rule, epochs, "undisturbed").finish()
-            phases += kill_at_random(job := RestartingJob(folder, rule, epochs, "disturbed"), left, rng)
-            job.require(not differs(folder / "disturbed", folder / "undisturbed"), f"sync={rule} differs.")
+            RestartingJob(folder, rule, script, epochs, "undisturbed").finish()
+            job = RestartingJob(folder, rule, script, epochs, "disturbed")
+            phases += kill_at_random(job, left, rng)
+            is_same = not differs(folder / "disturbed", folder / "undisturbed")
+            job.require(is_same, f"The script with {script} differs under sync={rule}.")
         runs += 1
     title = f"{phases.total()} SIGKILLs in {runs} runs on 2 CPU ranks. Every run finished bit-identical."
     print_table(title, {"kills": {f"while {phase}": str(count) for phase, count in phases.most_common()}})

@@ -64,6 +64,14 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def shard_of(tensor: Any) -> tuple[Tensor, list[int]] | None:
+    """Return a DTensor's local part and where that begins in the whole, or None for anything else."""
+    if not (hasattr(tensor, "to_local") and hasattr(tensor, "__create_chunk_list__")):
+        return None
+    (chunk,) = tensor.__create_chunk_list__()
+    return tensor.detach().to_local(), list(chunk.offsets)
+
+
 def stream_of(device: torch.device) -> int:
     """Return the handle of a GPU's current stream, without making a Stream object. Other devices give 0."""
     return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
@@ -314,6 +322,28 @@ class UnwrappedDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+# DataLoader
+
+
+def is_loader_worker(process: Any) -> bool:
+    """Return whether a process that has yet to start is a worker of torch's or torchdata's loader."""
+    target = getattr(process, "_target", None)
+    return getattr(target, "__name__", "") == "_worker_loop" and target.__module__.startswith("torch")
+
+
+def adapt_loader_worker(
+    after_handlers: Callable[[], None], is_owner_alive: Callable[[], bool] | None
+) -> None:
+    """Make this worker call `after_handlers` once torch has set its own, and watch another owner."""
+    utils: Any = torch.utils.data._utils
+    set_handlers = utils.signal_handling._set_worker_signal_handlers
+    utils.signal_handling._set_worker_signal_handlers = lambda: [
+        call() for call in (set_handlers, after_handlers)
+    ]
+    if is_owner_alive:
+        utils.worker.ManagerWatchdog.is_alive = lambda _: is_owner_alive()
 
 
 def place_of_loader_iterator(iterator: Any) -> tuple[Any, int]:

@@ -92,6 +92,8 @@ class Run:
     @property
     def steps(self) -> int:
         """This rank's finished steps, so not the current one."""
+        if training := self._runtime.training:
+            training.checkpoints.cursor.has_read_steps = True
         return self._runtime.clock.steps
 
     @property

@@ -18,17 +18,18 @@ from paceline.autotune.in_trial import CalibrationTrial, TimedTrial, sizes_in
 from paceline.autotune.sizes import BatchSizer
 from paceline.autotune.trial import Trial, own_command
 from paceline.checkpoint.run_folder import open_folder
-from paceline.checkpoint.store import Manifest
+from paceline.checkpoint.saved import Manifest
 from paceline.config import Config, flatten, for_trial, to_mapping
 from paceline.data.seeding import Seeder
 from paceline.data.sources import Sources
 from paceline.distributed.agreement import require_same
+from paceline.distributed.launch import tell_job_script_of
 from paceline.distributed.signals import SignalHandler, Signals
 from paceline.distributed.topology import Topology
 from paceline.memory.monitor import MemoryMonitor
 from paceline.recompute.budget import Budget, TrainingState
 from paceline.recompute.plan_cache import PlanCache
-from paceline.records.folder import BEST_FILE, BUDGET_FILE
+from paceline.records.folder import BUDGET_FILE
 from paceline.records.memory import Finding
 from paceline.records.summary import Baseline, Snapshot
 from paceline.report.progress import Progress
@@ -37,11 +38,11 @@ from paceline.settings import AUTO
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.clock import Clock
 from paceline.sync.collectives import Collectives
-from paceline.sync.coordinator import Coordinator
+from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import sync_bytes_of
 from paceline.train.accumulation import OomRetry
-from paceline.train.checkpointing import Checkpointer, PreemptionHandler
+from paceline.train.checkpointing import Checkpointer
 from paceline.train.engine import Engine
 from paceline.train.evaluation import Evaluator
 from paceline.train.gradient_sync import GradientSync
@@ -51,12 +52,15 @@ from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
 from paceline.train.precision import Scaler, autocast_for
 from paceline.train.resume import Resume, RunState
+from paceline.train.saver import PreemptionHandler, Saver
 from paceline.train.schedules import Schedulers, ScheduleScale
+from paceline.train.script_state import ScriptState
 from paceline.train.split_check import SplitCheck
 from paceline.train.step import Stepper, StepSettings
 from paceline.train.stopping import EarlyStopping, Stopper
 from paceline.train.throughput import StepState, ThroughputMeter
 from paceline.train.trigger import CheckpointTrigger
+from paceline.train.unsaved import UnsavedState
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +124,7 @@ class Runtime:
         self.world = self.topology.world
         signals = Signals(self.worker.heartbeat, signal_handler)
         if not self.trial:
+            tell_job_script_of("started")
             signals.listen()
             self._cleanup.callback(signals.close)
         settings = self._open_folder()
@@ -162,7 +167,7 @@ class Runtime:
         self.writer.publish(self.snapshot)
         trial_hook = self._trial_hook(stepper, objects)
         self._seeder.seed_rank(self.world)
-        checkpoints = self._checkpointer_for(stepper, objects, preemption)
+        checkpoints = self._checkpointer_for(stepper, objects, checks, preemption)
         engine = Engine(
             world=self.world,
             clock=self.clock,
@@ -189,10 +194,23 @@ class Runtime:
             early_stopping=self.early_stopping,
             checkpoints=checkpoints,
             progress=self._progress,
-            best_path=self.writer.dir / BEST_FILE,
             most_batches=_TRIAL_EVALUATION_BATCHES if self.trial else None,
         )
         self.training = Training(model, engine, Loops(engine), stepper, evaluator, checkpoints)
+
+    def take_over_folder(self) -> None:
+        """Move the last attempt's files aside, and start writing. All ranks call it together.
+
+        A resumed run does so only at its saved place, so that one that is refused changes nothing.
+        """
+        if not self.writer.is_open:
+            if self.has_started:
+                self.coordinator.check_in(Op.RESUME)
+            self.folder.make_way()
+            self.world.barrier()
+            self.writer.open(self._mapping)
+            if self.has_started:
+                self.writer.publish(self.snapshot)
 
     def after_step(self) -> None:
         """Renew the live report, as the engine's `ReportHook`. A trial shows its parent that it is alive."""
@@ -247,13 +265,15 @@ class Runtime:
         )
         self.topology.choose_device(config.device, config.backend)
         self._settings = {key: str(value) for key, value in settings.items()}
-        self._folder = folder = open_folder(
+        self._mapping = mapping
+        self.folder = folder = open_folder(
             world, config.run_dir, self._settings, config.checkpoint.is_on, self._number, self._cleanup
         )
         self._saved = folder.checkpoint.manifest if folder.checkpoint else None
         self.writer = RunWriter(world.rank, world.size, folder.path, self._cleanup)
         self.has_folder = True
-        self.writer.write_config(mapping)
+        if not self._saved:
+            self.take_over_folder()
         log.info("Rank %d of %d trains on %s.", world.rank, world.size, world.device)
         for warning in folder.warnings if world.rank == 0 else ():
             log.warning("%s", warning)
@@ -261,7 +281,7 @@ class Runtime:
 
     def _measure(self, settings: Mapping[str, Any]) -> None:
         """Find the batch sizes and measure the baseline, unless a checkpoint has them."""
-        config, saved, command, run_dir = self.config, self._saved, self._origin.command, self._folder.path
+        config, saved, command, run_dir = self.config, self._saved, self._origin.command, self.folder.path
         batch_size, micro_size = config.data.batch_size, config.data.micro_batch_size
         if saved:
             was_found = micro_size == AUTO == saved.settings["data.micro_batch_size"]
@@ -391,21 +411,29 @@ class Runtime:
         )
 
     def _checkpointer_for(
-        self, stepper: Stepper, objects: Mapping[str, Any], preemption: PreemptionHandler
+        self, stepper: Stepper, objects: Mapping[str, Any], checks: LoopChecks, preemption: PreemptionHandler
     ) -> Checkpointer:
-        config = self.config
+        config, model, optimizers, unsaved = self.config, stepper.model, stepper.optimizers, None
+        if self.world.rank == 0 and not self.trial:
+            unsaved = UnsavedState(model, optimizers, objects.values(), self.worker.findings)
+            for hook in unsaved.watch():
+                self._cleanup.callback(hook.remove)
         state = RunState(
             world=self.world,
             clock=self.clock,
             coordinator=self.coordinator,
-            model=stepper.model,
-            optimizers=stepper.optimizers,
+            model=model,
+            optimizers=optimizers,
             objects=objects,
             sync=self.sync,
             step=self.step,
             stepper=stepper,
             early_stopping=self.early_stopping,
             metrics=self.metrics,
+            checks=checks,
+            sources=self.sources,
+            script=ScriptState(model, optimizers, {} if self.trial else objects),
+            unsaved=unsaved,
         )
         manifest = Manifest(
             0,
@@ -418,18 +446,12 @@ class Runtime:
             first_world_size=self._first_world_size,
             seed=self._seeder.saved_seed,
         )
+        saver = Saver(self.folder, config.checkpoint.keep, manifest, state, self._trigger, preemption)
         checkpoints = Checkpointer(
-            config.checkpoint,
-            self._folder,
-            manifest,
-            state,
-            self.sources,
-            self._trigger,
-            self.stopper,
-            preemption,
+            config.checkpoint, self.folder, saver, state, self._trigger, self.stopper, keeper=self
         )
         self._cleanup.callback(checkpoints.close)
-        if saved := self._folder.checkpoint:
+        if saved := self.folder.checkpoint:
             checkpoints.resume(
                 Resume(state, saved, self.topology.data_shard, self._seeder.seed, config.sync.asynchronous)
             )

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from paceline.autotune.in_trial import failure_of
-from paceline.checkpoint.torch_state import save_weights
 from paceline.distributed.launch import tell_job_script
-from paceline.errors import PacelineError, Preempted
+from paceline.errors import ConfigError, PacelineError, PeerError, Preempted
+from paceline.memory.oom import find_oom
 from paceline.memory.remedies import FailedStep
 from paceline.recompute.review import estimate_optimizer_memory, is_estimable
 from paceline.records.folder import MODEL_FILE
@@ -27,7 +27,11 @@ log = logging.getLogger(__name__)
 
 _NO_BATCHES = (
     "This run was resumed, and has had no batch since: an epoch that had finished gives none, and local "
-    "variables start afresh. Loop with run.epochs, and keep running totals in a dict given to run.attach."
+    "variables start afresh. Loop with run.epochs, and keep running totals, and any value that is used after "
+    "the loops, in a dict given to run.attach."
+)
+_ONE_BATCH = (
+    " Or run the same command again: each finished loop will then give one batch, whose step is undone."
 )
 
 
@@ -56,6 +60,7 @@ class Teardown:
                 runtime.sync.finish()
             training.engine.reconcile(Op.END_RUN)
             training.stepper.finish(was_stopped=runtime.coordinator.stop_is_agreed)
+        runtime.take_over_folder()
         if runtime.budget is not None:
             runtime.budget.end_step()
             runtime.budget.plans.plan_the_rest()
@@ -76,7 +81,7 @@ class Teardown:
             raise Preempted(name)
         loops = training.loops
         if is_last_call and (
-            not loops.is_open or (training.checkpoints.is_lingering and not loops.is_in_epoch)
+            not loops.is_open or (training.checkpoints.saver.is_lingering and not loops.is_in_epoch)
         ):
             raise Preempted(name)
         if name == "SIGINT" and self._worker.rank == 0 and not self._has_told_of_ctrl_c:
@@ -97,14 +102,7 @@ class Teardown:
         runtime, worker, training = self._runtime, self._worker, self._runtime.training
         self._is_ending = True
         error = worker.cause_of(error)
-        is_users = isinstance(error, NameError | ArithmeticError | LookupError | ValueError)
-        if (
-            is_users
-            and not isinstance(error, PacelineError)
-            and training
-            and training.checkpoints.gave_empty_epoch
-        ):
-            error.add_note(_NO_BATCHES)
+        self._explain_missing_batches(error)
         if not self._was_preempted and worker.may_have_failed_first():
             tell_job_script(status_after(error))
         try:
@@ -118,9 +116,22 @@ class Teardown:
                 runtime.sync.require_finite_weights()
                 self._save_model()
 
+    def _explain_missing_batches(self, error: BaseException) -> None:
+        """Say why a resumed script may have failed, and give its next attempt the batches that it lacked."""
+        if not ((training := self._runtime.training) and training.checkpoints.replay.awaits_batch):
+            return
+        folder = self._runtime.folder
+        if isinstance(error, Exception) and not (
+            isinstance(error, PacelineError | OSError) or find_oom(error)
+        ):
+            can_mend = training.checkpoints.replay.gave_empty_loop and not folder.replays_batches
+            error.add_note(_NO_BATCHES + _ONE_BATCH * can_mend)
+            if can_mend:
+                folder.ask_for_batches()
+
     def _save_model(self) -> None:
-        if self._runtime.training and self._worker.rank == 0:
-            save_weights(self._runtime.training.model, self._runtime.writer.dir / MODEL_FILE)
+        if (training := self._runtime.training) and self._worker.rank == 0:
+            training.checkpoints.saver.store.save_model(training.model, MODEL_FILE)
 
     def _last_snapshots(self) -> list[Snapshot]:
         runtime, self._is_ending = self._runtime, True
@@ -155,6 +166,10 @@ class Teardown:
         )
         if runtime.trial:
             runtime.trial.report(failure_of(error, diagnosis))
+        elif not runtime.writer.is_open:
+            # The folder stays the last attempt's. Only a fault, and not a refusal, is added to its log.
+            if not isinstance(error, ConfigError | PeerError | Preempted):
+                runtime.writer.write_log()
         elif self._worker.may_have_failed_first():
             runtime.writer.write_failure(error, aloud=diagnosis is not None)
 

@@ -67,4 +67,4 @@ def identity_of(parameter: Tensor) -> tuple[int, int, torch.dtype]:
 
 def view_identity_of(tensor: Tensor) -> tuple[object, ...]:
     """Return a key that is equal for tensors that hold the same elements in the same arrangement."""
-    return *identity_of(tensor), tensor.shape, tensor.stride(), tensor.device, tensor.is_conj()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_conj()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from paceline.checkpoint.tensor_file import TensorFile, checksum_of, write_tensors
 from paceline.checkpoint.torch_state import StateLoader
-from paceline.checkpoint.tree import TreePacker, unpack
+from paceline.checkpoint.tree import TreePacker, TreeReader
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.float8_e4m3fn]
 LEAVES = [None, True, -(2**70), 0.1, float("-inf"), "é\n", b"\0\xff", 2j, Path("a/b"), torch.float16]
@@ -24,7 +24,7 @@ def stored(state, path, present=None):
     assert checksum == checksum_of(path, lambda: None)
     assert load_file(path).keys() == packer.tensors.keys()
     file = TensorFile(path, lambda: None)
-    return StateLoader(torch.device("cpu"), "").loaded(unpack(file.state, file), present), packer.left_out
+    return StateLoader(torch.device("cpu"), "").loaded(TreeReader(file).state, present), packer.left_out
 
 
 def draw(dice, depth):

@@ -91,9 +91,9 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(cpu, tmp_pa
 
 def test_a_newer_format_is_refused(cpu, tmp_path, crashed):
     manifest = json.loads((crashed / "checkpoint.json").read_text())
-    assert manifest["format"] == 1
-    (crashed / "checkpoint.json").write_text(json.dumps(manifest | {"format": 2}))
-    assert_refused(cpu, tmp_path, "format 2", "Upgrade")
+    assert manifest["format"] == 2
+    (crashed / "checkpoint.json").write_text(json.dumps(manifest | {"format": 3}))
+    assert_refused(cpu, tmp_path, "format 3", "Upgrade")
 
 
 def another_model(run):

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from paceline.checkpoint.tensor_file import TensorFile
-from paceline.checkpoint.tree import unpack
+from paceline.checkpoint.tree import TreeReader
 from paceline.cli import main
 from toy import assert_near, read
 
@@ -34,7 +34,9 @@ def losses_in(folder, run_dir):
 
 def test_a_stored_checkpoint_resumes_to_the_stored_result(cpu, stored):
     """Processors and versions of torch round differently, so the bits may differ."""
+    (checkpoint,) = stored.glob("preempted/checkpoints/*")
     assert cpu(resume, 2) == [{"examples": 60}] * 2
+    assert f"Resuming from {checkpoint}" in (stored / "preempted/rank0.log").read_text()
     for name in ("model.safetensors", "best.safetensors"):
         assert_near(load_file(stored / "preempted" / name), load_file(stored / "finished" / name), 1e-4)
     assert_near(losses_in(stored, "preempted"), losses_in(stored, "finished"), 1e-4)
@@ -59,7 +61,7 @@ def test_stored_run_folders_are_reported_and_compared(stored, capsys):
 def test_a_stored_checkpoint_has_a_compressed_fragment_in_flight_and_a_chosen_period():
     (path,) = (STORED / "format1-in-flight").glob("preempted/checkpoints/*/rank0.safetensors")
     file = TensorFile(path, alive=lambda: None)
-    sync = unpack(file.state, file)["sync"]
+    sync = TreeReader(file).state["sync"]
     assert sync["overlap"]["away"] == (1, 24)
     assert sync["period"] == {"steps": 6, "origin": 20, "is_probing": False}
     assert "compression base" in sync["shards"][0]["state"]

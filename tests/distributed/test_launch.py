@@ -18,6 +18,8 @@ printf '%s\\n' "$@" > srun.arguments
 end() { sleep 0.2; [ -z "$STATUS" ] || echo "$STATUS" > "$PACELINE_STATUS_FILE"; exit "$CODE"; }
 trap end USR1 TERM
 [ "$WAITS" != "warning in a restart" ] || echo failed > "$PACELINE_STATUS_FILE"
+for event in ${EVENTS:-}; do touch "$PACELINE_STATUS_FILE.$event"; done
+echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" > timeout
 touch started
 while [ -n "$WAITS" ]; do sleep 0.02; done
 end
@@ -120,6 +122,30 @@ def test_slurm_requeues_only_a_preempted_job(sbatch, tmp_path, event, status, co
     asked = [path.read_text() for path in tmp_path.glob("scontrol.arguments")]
     assert asked == ["requeue 42\n"] * is_requeued
     assert not list(tmp_path.glob(".slurm*"))
+
+
+@pytest.mark.parametrize(
+    ("events", "status", "requeues", "is_requeued"),
+    [
+        ("started saved", "preempted", 5, True),
+        ("started saved", "", 5, True),
+        ("started", "", 0, False),
+        ("started", "preempted", 0, True),
+        ("started", "preempted", 1, False),
+        ("", "", 1, False),
+    ],
+)
+def test_slurm_does_not_requeue_for_ever_without_progress(
+    sbatch, tmp_path, events, status, requeues, is_requeued
+):
+    job = sbatch(
+        "train.py", STATUS=status, CODE=1, WAITS="warning", EVENTS=events, SLURM_RESTART_COUNT=requeues
+    )
+    job.await_((tmp_path / "started").exists)
+    job.process.send_signal(signal.SIGUSR1)
+    assert job.wait() == 1
+    assert (tmp_path / "scontrol.arguments").exists() == is_requeued != ("no new checkpoint" in job.output)
+    assert int((tmp_path / "timeout").read_text()) > 3600
 
 
 def test_slurms_nodes_meet_on_the_first(sbatch, tmp_path):

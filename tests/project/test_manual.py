@@ -15,6 +15,7 @@ import forked_trials
 import paceline
 import toy
 from paceline.cli import commands as cli
+from paceline.records.findings import INEXACT
 
 pytestmark = pytest.mark.usefixtures("no_script_warnings")
 
@@ -116,7 +117,7 @@ def test_the_manuals_loops_run_without_a_warning(cpu):
 def test_the_page_of_checks_lists_each_kind_of_finding():
     source = "".join(path.read_text() for path in ROOT.glob("framework/paceline/**/*.py"))
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE)
-    assert {*re.findall(r'\.warn\(\s*"(\w+)",', source)} <= {*listed}
+    assert {*re.findall(r'\.warn\(\s*"(\w+)",', source), INEXACT} <= {*listed}
     assert [kind for kind in listed if f'"{kind}"' not in source] == []
 
 

@@ -321,9 +321,13 @@ def test_a_count_that_only_the_ranks_together_put_in_doubt_is_warned_of(cpu):
     ("ignored", "is_weighted", "warns"), [(2, False, True), (2, True, False), (0, False, False)]
 )
 def test_ignored_labels_need_a_weight(tmp_path, ignored, is_weighted, warns):
-    labels = torch.zeros(4, 3, dtype=torch.int64)
-    labels[0, :ignored] = -100
-    with toy.new_run(run_dir=tmp_path / "run", device="cpu", data={"micro_batch_size": 2}) as run:
+    labels = torch.zeros(16, 3, dtype=torch.int64)
+    labels[8::4, :ignored] = -100
+    with toy.new_run(
+        run_dir=tmp_path / "run",
+        device="cpu",
+        data={"batch_size": 4, "micro_batch_size": 2, "shuffle": False},
+    ) as run:
         run.attach(model := nn.Linear(1, 2), torch.optim.SGD(model.parameters(), lr=0.1))
 
         def loss_fn(labels):

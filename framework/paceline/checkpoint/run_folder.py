@@ -2,14 +2,17 @@
 
 import contextlib
 import hashlib
+import logging
 import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from paceline.checkpoint.store import Checkpoint, find_newest, remove_partial
+from paceline.checkpoint.saved import Checkpoint, find_newest
+from paceline.checkpoint.store import remove_partial
 from paceline.distributed.group import Group
 from paceline.distributed.launch import name_ranks
 from paceline.errors import ConfigError
@@ -17,6 +20,9 @@ from paceline.records.claim import Claim, default_folder, marks_of
 from paceline.records.folder import checkpoints_in, unwritable
 from paceline.settings import AUTO
 
+log = logging.getLogger(__name__)
+
+_REPLAY_FILE = ".replay-batches"
 # NFS may go on reporting a new file as missing for a while.
 _SHARING_WAIT_S = 3.0
 
@@ -52,6 +58,38 @@ class RunFolder:
     refusal: str | None = None
     # To be logged, once there is a log.
     warnings: list[str] = field(default_factory=list)
+    # Whether an earlier resume has failed because a finished loop gave the script no batch.
+    replays_batches: bool = False
+    # Rank 0's lock, and what is wrong with each checkpoint that is newer than the one to resume from.
+    claim: Claim | None = None
+    damage: dict[Path, str] = field(default_factory=dict)
+
+    def make_way(self) -> None:
+        """Move aside, on rank 0, whatever this attempt will write again."""
+        if (claim := self.claim) is None:
+            return
+        try:
+            remove_partial(self.path)
+            if (checkpoint := self.checkpoint) is None:
+                claim.start_again()
+                return
+            claim.go_back_to(checkpoint.path, checkpoint.manifest.metrics_bytes, self.damage)
+        except OSError as error:
+            raise unwritable(self.path, error) from None
+        for path, fault in self.damage.items():
+            log.warning(
+                "The checkpoint %s is damaged: %s. It has been moved to %s/, and the run goes on from the "
+                "last good one, %s.",
+                path.name,
+                fault,
+                claim.aside.name,
+                checkpoint.path.name,
+            )
+
+    def ask_for_batches(self) -> None:
+        """Make later resumes give each finished loop one batch."""
+        with contextlib.suppress(OSError):
+            (self.path / _REPLAY_FILE).touch()
 
 
 def open_folder(
@@ -65,10 +103,11 @@ def open_folder(
     """Claim the run's folder, and find its newest sound checkpoint. All ranks call it together.
 
     Rank 0 names the folder, and a restart gets the same for this command's run of that `number`. Nothing in
-    the folder is moved until the checkpoint is known to be usable.
+    the folder is moved before `RunFolder.make_way`.
     """
     # One torchrun may run several commands in turn.
-    key, claim, told = f"run_dir/{number}/{digest_of_settings({'command': str(sys.argv)})}", None, None
+    key, claim = f"run_dir/{number}/{digest_of_settings({'command': str(sys.argv)})}", None
+    told: Any = None
     if world.rank == 0:
         claim = _claim(
             world.worker.recall(key), run_dir, digest_of_settings(settings), world.worker.attempt, cleanup
@@ -77,10 +116,11 @@ def open_folder(
             str(claim.path),
             claim.last_status == "stopped",
             bool(checkpoints_in(claim.path)),
+            (claim.path / _REPLAY_FILE).exists(),
             world.worker.attempt,
         )
-    name, had_stopped, has_checkpoints, token = world.broadcast(told) or ("", False, False, "")
-    folder = RunFolder(Path(name), had_stopped=had_stopped)
+    name, had_stopped, has_checkpoints, replays, token = world.broadcast(told)
+    folder = RunFolder(Path(name), had_stopped=had_stopped, replays_batches=replays, claim=claim)
     sees = world.all_gather(world.rank == 0 or _sees(folder.path, token))
     if blind := [rank for rank, own in enumerate(sees) if not own]:
         folder.refusal = (
@@ -92,16 +132,11 @@ def open_folder(
         folder.warnings.append(f"This run cannot be saved if it is preempted. {folder.refusal}")
     elif run_dir is None and world.worker.launch.may_lose_its_store:
         folder.warnings.append("Set run_dir: if rank 0's node is lost, a restart will not know this folder.")
-    folder.checkpoint, damage = find_newest(world, folder.path)
+    folder.checkpoint, folder.damage = find_newest(world, folder.path)
     if folder.checkpoint and (changes := check_settings(settings, folder.checkpoint)):
         folder.warnings.append(changes)
     if claim:
-        try:
-            _make_way(claim, folder, damage)
-        except OSError as error:
-            raise unwritable(folder.path, error) from None
         world.worker.remember(key, name)
-    world.barrier()
     return folder
 
 
@@ -130,19 +165,6 @@ def _sees(path: Path, token: str) -> bool:
             return False
         time.sleep(0.1)
     return True
-
-
-def _make_way(claim: Claim, folder: RunFolder, damage: Mapping[Path, str]) -> None:
-    remove_partial(folder.path)
-    if (checkpoint := folder.checkpoint) is None:
-        claim.start_again()
-        return
-    claim.go_back_to(checkpoint.path, checkpoint.manifest.metrics_bytes, damage)
-    folder.warnings += [
-        f"The checkpoint {path.name} is damaged: {fault}. It has been moved to {claim.aside.name}/, and the "
-        f"run goes on from the last good one, {checkpoint.path.name}."
-        for path, fault in damage.items()
-    ]
 
 
 def digest_of_settings(settings: Mapping[str, str]) -> str:

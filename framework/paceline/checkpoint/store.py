@@ -1,39 +1,28 @@
-"""The `checkpoints/` folder: adding a checkpoint on all ranks or none, and finding the newest sound one."""
+"""The `checkpoints/` folder: adding a checkpoint on all ranks or none, and deleting old ones."""
 
 import contextlib
-import json
+import errno
 import logging
 import os
-import re
 import shutil
 import threading
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import xxhash
+from torch import nn
 
-from paceline.checkpoint.tensor_file import TensorFile, checksum_of, write_tensors
-from paceline.checkpoint.tree import TreePacker, unpack
+from paceline.checkpoint.layout import Contents, FrozenFile, frozen_files_in, link_frozen, plan_files
+from paceline.checkpoint.saved import Checkpoint, Manifest, is_sound
+from paceline.checkpoint.tensor_file import checksum_of
+from paceline.checkpoint.torch_state import save_weights
 from paceline.distributed.group import Group
-from paceline.errors import NewerFormat, PacelineError
-from paceline.records.folder import (
-    BEST_FILE,
-    CHECKPOINTS_FOLDER,
-    checkpoints_in,
-    link_or_copy,
-    read_json,
-    write_json,
-)
-from paceline.records.schema import restore
-from paceline.records.summary import Baseline
+from paceline.errors import PacelineError
+from paceline.records.folder import BEST_FILE, CHECKPOINTS_FOLDER, checkpoints_in, link_or_copy
 from paceline.settings import check_integer, check_number
 
 log = logging.getLogger(__name__)
 
-MANIFEST_FILE = "checkpoint.json"
 _DRAFT, _DISCARDED = ".draft-", ".discarded-"
 
 
@@ -57,41 +46,8 @@ class CheckpointConfig:
         return self.every is not None or self.every_s is not None
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """What checkpoint.json holds, beside its format and a checksum of its own."""
-
-    step: int
-    world_size: int
-    batch_size: int
-    micro_batch_size: int | None
-    # The config's values as text, by their dotted keys.
-    settings: dict[str, str]
-    # The length of each file of metrics, by its path in the run's folder.
-    metrics_bytes: dict[str, int] = field(default_factory=dict)
-    baseline: Baseline | None = None
-    # What run.steps_per_epoch said when the schedules were first made, and on how many ranks.
-    steps_per_epoch: list[int] = field(default_factory=list)
-    first_world_size: int | None = None
-    # The run's seed, which may be the script's own. The first release saved none.
-    seed: int | None = None
-    # Each file's XXH3-128.
-    files: dict[str, str] = field(default_factory=dict)
-
-
-class Checkpoint:
-    """One sound checkpoint on disk."""
-
-    def __init__(self, path: Path, manifest: Manifest, world: Group) -> None:
-        self.path, self.manifest, self._world = path, manifest, world
-        self._states: dict[int, Any] = {}
-
-    def state_of(self, rank: int) -> Any:
-        """Return what that rank saved. Its tensors are read when they are asked for."""
-        if rank not in self._states:
-            file = TensorFile(self.path / _file_of(rank), self._world.worker.show_progress)
-            self._states[rank] = unpack(file.state, file)
-        return self._states[rank]
+class NotSaved(PacelineError):
+    """A checkpoint could not be written."""
 
 
 class CheckpointStore:
@@ -101,58 +57,98 @@ class CheckpointStore:
     checkpoints go only after that, so a power cut leaves one that is whole.
     """
 
-    def __init__(self, world: Group, run_dir: Path, keep: int) -> None:
+    def __init__(self, world: Group, run_dir: Path, keep: int, resumed: Checkpoint | None) -> None:
         self._world, self._run_dir, self._keep = world, run_dir, keep
         self._folder = run_dir / CHECKPOINTS_FOLDER
         self._drafts = 0
         self._on_disk: Path | None = None
         # For each checkpoint that is to take another's place and name once it is on the disk: that other.
         self._replaced: dict[Path, Path] = {}
+        self._frozen: dict[str, FrozenFile] = {}
+        if resumed and world.rank == 0:
+            self._frozen = frozen_files_in(resumed.path, resumed.manifest.files)
         self._naming = threading.Lock()
         self._flusher = ThreadPoolExecutor(1, thread_name_prefix="paceline-checkpoints")
+        self._flushing: Future[None] | None = None
 
     def add(
-        self, packer: TreePacker, state: Any, manifest: Manifest, has_best: bool, replaces: Path | None = None
-    ) -> Path | None:
+        self, contents: Contents, manifest: Manifest, has_best: bool, replaces: Path | None = None
+    ) -> Path:
         """Write a checkpoint, on all ranks together, and return its path. It takes the place of `replaces`.
 
-        A failure to write is a warning, and leaves the folder as it was.
+        On a full disk, older checkpoints make way. If that does not help, all ranks raise `NotSaved`.
         """
         world = self._world
-        self._drafts += 1
-        draft = self._folder / f"{_DRAFT}{world.worker.attempt}-{self._drafts}"
-        checksum = problem = None
-        try:
-            draft.mkdir(parents=True, exist_ok=True)
-            checksum = write_tensors(
-                draft / _file_of(world.rank), packer.tensors, state, world.worker.show_progress
-            )
-        except OSError as error:
-            problem = f"{error.strerror or error} on rank {world.rank}"
-        checksums, problems = zip(*world.all_gather((checksum, problem)), strict=True)
-        path, problem = None, next(filter(None, problems), None)
-        if world.rank == 0:
+        while isinstance(result := self._try_to_add(contents, manifest, has_best, replaces), str):
+            if not world.broadcast(world.rank == 0 and self._make_room(result)):
+                last = world.broadcast(checkpoints_in(self._run_dir)[:1] if world.rank == 0 else [])
+                kept = (
+                    f"The last good one, {last[0].name}, is kept."
+                    if last
+                    else "The run has no checkpoint yet."
+                )
+                raise NotSaved(
+                    f"The checkpoint of step {manifest.step} cannot be written to {self._folder}: {result}. "
+                    f"{kept} Free some space, or check the folder."
+                )
+        return result
+
+    def save_model(self, model: nn.Module, name: str) -> None:
+        """Write the weights to a file in the run's folder. On a full disk, older checkpoints make way."""
+        while True:
             try:
-                if problem is None:
-                    manifest.files.update({_file_of(rank): text for rank, text in enumerate(checksums)})
-                    path = self._commit(draft, manifest, has_best, replaces)
-            except (OSError, PacelineError) as error:
-                problem = getattr(error.__cause__ or error, "strerror", None) or str(error)
-            if path is None:
-                shutil.rmtree(draft, ignore_errors=True)
-                self._warn_of_failure(manifest.step, problem)
-        return world.broadcast(path)
+                return save_weights(model, self._run_dir / name)
+            except PacelineError as error:
+                if not self._make_room(str(error)):
+                    raise
 
     def close(self) -> None:
         self._flusher.shutdown()
+
+    def _try_to_add(
+        self, contents: Contents, manifest: Manifest, has_best: bool, replaces: Path | None
+    ) -> Path | str:
+        """Return the new checkpoint's path, or else what went wrong."""
+        world = self._world
+        self._drafts += 1
+        draft = self._folder / f"{_DRAFT}{world.worker.attempt}-{self._drafts}"
+        entries, (linked, *_) = zip(
+            *world.all_gather((contents.entries, self._link_into(draft))), strict=True
+        )
+        files, checksums, problem = plan_files(entries, linked), {}, None
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            for name in linked.keys() - files.keys() if world.rank == 0 else ():
+                (draft / name).unlink()
+            checksums = contents.write(draft, files, world.rank)
+        except OSError as error:
+            problem = f"{error.strerror or error} on rank {world.rank}"
+        written, problems = zip(*world.all_gather((checksums, problem)), strict=True)
+        result: Path | str = next(filter(None, problems), "")
+        if world.rank == 0:
+            checksums = {name: linked[name].checksum for name in files if name in linked}
+            checksums |= {name: text for own in written for name, text in own.items()}
+            try:
+                result = result or self._commit(draft, replace(manifest, files=checksums), has_best, replaces)
+            except (OSError, PacelineError) as error:
+                result = getattr(error.__cause__ or error, "strerror", None) or str(error)
+            shutil.rmtree(draft, ignore_errors=True)
+        return world.broadcast(result)
+
+    def _link_into(self, draft: Path) -> dict[str, FrozenFile]:
+        """Give a draft the newest checkpoint's frozen files, and return those that it now has."""
+        with contextlib.suppress(OSError, IndexError), self._naming:
+            if self._frozen:
+                draft.mkdir(exist_ok=True)
+                return link_frozen(self._frozen, checkpoints_in(self._run_dir)[0], draft)
+        return {}
 
     def _commit(self, draft: Path, manifest: Manifest, has_best: bool, replaces: Path | None) -> Path:
         if has_best and (self._run_dir / BEST_FILE).exists():
             link_or_copy(self._run_dir / BEST_FILE, draft / BEST_FILE)
             manifest.files[BEST_FILE] = checksum_of(draft / BEST_FILE, self._world.worker.show_progress)
-        content = json.loads(json.dumps(asdict(manifest)))
-        write_json(draft / MANIFEST_FILE, content | {"checksum": _checksum(content)})
-        name = f"step-{manifest.step:08d}"
+        manifest.write(draft)
+        frozen, name = frozen_files_in(draft, manifest.files), f"step-{manifest.step:08d}"
         with self._naming:
             same_step = [path.name for path in checkpoints_in(self._run_dir) if path.name.startswith(name)]
             if same_step:
@@ -160,7 +156,7 @@ class CheckpointStore:
             path = draft.rename(self._folder / name)
             if replaces:
                 self._replaced[path] = replaces
-        self._flusher.submit(self._flush_and_prune)
+        self._frozen, self._flushing = frozen, self._flusher.submit(self._flush_and_prune)
         return path
 
     def _flush_and_prune(self) -> None:
@@ -183,37 +179,28 @@ class CheckpointStore:
         except (OSError, IndexError) as error:
             log.warning("Older checkpoints are kept, since the newest may not be on the disk: %s", error)
 
-    def _warn_of_failure(self, step: int, problem: object) -> None:
-        last = next(iter(checkpoints_in(self._run_dir)), None)
-        log.warning(
-            "The checkpoint of step %d cannot be written to %s: %s. %s Free some space, or check the folder.",
-            step,
-            self._folder,
-            problem,
-            f"The last good one, {last.name}, is kept." if last else "The run has no checkpoint yet.",
-        )
+    def _make_room(self, problem: str) -> bool:
+        """Say whether it is worth trying again, after deleting the oldest checkpoint if the disk is full.
 
-
-def find_newest(world: Group, run_dir: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """Return the newest sound checkpoint, and what is wrong with each newer one. It changes nothing."""
-    damage: dict[Path, str] = {}
-    for path in world.broadcast(checkpoints_in(run_dir) if world.rank == 0 else []):
-        found = world.broadcast(_read_manifest(path) if world.rank == 0 else None)
-        if isinstance(found, NewerFormat):
-            raise found
-        if isinstance(found, Manifest):
-            own = list(found.files.items())[world.rank :: world.size]
-            faults = world.all_gather([_fault_of(path / name, checksum, world) for name, checksum in own])
-            if not (fault := next((fault for each in faults for fault in each if fault), None)):
-                return Checkpoint(path, found, world), damage
-        damage[path] = fault if isinstance(found, Manifest) and fault else str(found)
-    if damage:
-        faults_by_name = "; ".join(f"in {path.name}, {fault}" for path, fault in damage.items())
-        raise PacelineError(
-            f"Every checkpoint in {run_dir / CHECKPOINTS_FOLDER} is damaged: {faults_by_name}. "
-            "Restore one from a copy, or delete that folder to start again."
-        )
-    return None, damage
+        That is done only if a newer one is on the disk and passes its checksums.
+        """
+        if not any(os.strerror(code) in problem for code in (errno.ENOSPC, errno.EDQUOT)):
+            return False
+        if flushing := self._flushing:
+            # Checkpoints above `keep` may have been deleted since the failure, or be about to.
+            self._flushing = None
+            while not wait([flushing], timeout=1).done:
+                self._world.worker.stay_alive()
+            return True
+        *newer, oldest = checkpoints_in(self._run_dir) or [self._folder]
+        with contextlib.suppress(OSError):
+            if sound := next((path for path in newer if is_sound(path, self._world)), None):
+                for path in [*sound.iterdir(), sound, self._folder]:
+                    _flush(path)
+                _discard(oldest)
+                log.info("The disk is full, so %s has been deleted early.", oldest.name)
+                return True
+        return False
 
 
 def remove_partial(run_dir: Path) -> None:
@@ -227,42 +214,6 @@ def remove_partial(run_dir: Path) -> None:
 def _discard(path: Path) -> None:
     """Delete a checkpoint under another name, since half of one under its own would look like damage."""
     shutil.rmtree(path.rename(path.with_name(_DISCARDED + path.name)))
-
-
-def _read_manifest(path: Path) -> Manifest | NewerFormat | str:
-    try:
-        content = read_json(path / MANIFEST_FILE)
-        del content["format"]
-        if content.pop("checksum", None) == _checksum(content):
-            manifest = restore(Manifest, content)
-            if all(re.fullmatch(r"\w+\.safetensors", name) for name in manifest.files):
-                return manifest
-    except NewerFormat as error:
-        return error
-    except (PacelineError, ValueError):
-        pass
-    return f"{MANIFEST_FILE} {'fails its checksum' if (path / MANIFEST_FILE).exists() else 'is missing'}"
-
-
-def _fault_of(path: Path, checksum: str, world: Group) -> str | None:
-    try:
-        return (
-            None
-            if checksum_of(path, world.worker.stay_alive) == checksum
-            else f"{path.name} fails its checksum"
-        )
-    except FileNotFoundError:
-        return f"{path.name} is missing"
-    except OSError as error:
-        return f"{path.name} cannot be read ({error.strerror})"
-
-
-def _checksum(content: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
-
-
-def _file_of(rank: int) -> str:
-    return f"rank{rank}.safetensors"
 
 
 def _flush(path: Path) -> None:

@@ -5,8 +5,8 @@ The library's own calls want every tensor on the host at once, map the whole fil
 
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -42,17 +42,24 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], state: Any, alive: 
         start, end, code = end, end + tensor.nbytes, CODES.get(tensor.dtype)
         shape = tensor.shape if code else [tensor.nbytes]
         header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     checksum = xxhash.xxh3_128(start_of_file := _LENGTH.pack(len(text)) + text)
     with open(path, "wb", buffering=_HOST_PIECE_BYTES // 2) as file:
         file.write(start_of_file)
         for tensor in tensors.values():
-            for piece in _pieces_of(tensor.contiguous()):
+            for piece in _pieces_of(tensor, alive):
                 checksum.update(piece)
                 file.write(piece)
-                alive()
     return checksum.hexdigest()
+
+
+def digest_of(name: str, tensor: Tensor, alive: Callable[[], None]) -> bytes:
+    """Return a digest that is equal for tensors that would be stored alike."""
+    digest = xxhash.xxh3_128(name.encode(errors="replace") + _layout_of(tensor.dtype, tensor.shape))
+    for piece in _pieces_of(tensor, alive):
+        digest.update(piece)
+    return digest.digest()
 
 
 def checksum_of(path: Path, alive: Callable[[], None]) -> str:
@@ -80,6 +87,11 @@ class TensorFile:
     def state(self) -> Any:
         return json.loads(self._header[0]["__metadata__"]["state"])
 
+    @cached_property
+    def names(self) -> list[str]:
+        """The tensors' names, in the order in which they were written."""
+        return [name for name in self._header[0] if name != "__metadata__"]
+
     def describe(self, name: str) -> tuple[torch.dtype, list[int]]:
         entry = self._header[0][name]
         return next(dtype for dtype, code in CODES.items() if code == entry["dtype"]), entry["shape"]
@@ -97,13 +109,29 @@ class TensorFile:
                 self._alive()
 
 
-def _pieces_of(tensor: Tensor) -> Iterator[memoryview]:
-    for part, staged in _staged(tensor):
-        if part is staged:
-            whole = bytes_of(part)
-            yield from (whole[at : at + _HOST_PIECE_BYTES] for at in range(0, len(whole), _HOST_PIECE_BYTES))
-        else:
+@lru_cache(maxsize=1024)
+def _layout_of(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f" {dtype} {shape}".encode()
+
+
+def _pieces_of(tensor: Tensor, alive: Callable[[], None]) -> Iterable[memoryview]:
+    # Most tensors are small, and a generator would cost more than their bytes do.
+    if tensor.is_cpu and 0 < tensor.nbytes <= _HOST_PIECE_BYTES and tensor.is_contiguous():
+        alive()
+        return (bytes_of(tensor),)
+    return _many_pieces_of(tensor.contiguous(), alive)
+
+
+def _many_pieces_of(tensor: Tensor, alive: Callable[[], None]) -> Iterator[memoryview]:
+    if tensor.is_cpu:
+        whole = bytes_of(tensor) if tensor.nbytes else memoryview(b"")
+        for at in range(0, len(whole), _HOST_PIECE_BYTES):
+            yield whole[at : at + _HOST_PIECE_BYTES]
+            alive()
+    else:
+        for part, staged in _staged(tensor):
             yield bytes_of(staged.copy_(part))
+            alive()
 
 
 def _staged(tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -13,7 +13,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.checkpoint.tree import LeftOut, StoredSparse, StoredTensor, is_storable
+from paceline._torch import shard_of
+from paceline.checkpoint.tree import (
+    LeftOut,
+    StoredObject,
+    StoredShard,
+    StoredSparse,
+    StoredTensor,
+    is_storable,
+)
 from paceline.errors import ConfigError, PacelineError
 from paceline.settings import KiB
 from paceline.tensors import address_of, view_identity_of
@@ -30,13 +38,14 @@ def model_state(model: nn.Module, optimizers: Sequence[Optimizer], spent: Sequen
     Those of the `spent` parameters have been used, and are left out.
     """
     parameters, weights = _plain(model.named_parameters()), _plain(model.state_dict().items())
+    modules = modules_of(model)
     names, used = {id(p): name for name, p in parameters.items()}, set(map(id, spent))
     return {
         "weights": weights,
         "caches": {name: t for name, t in _plain(model.named_buffers()).items() if name not in weights},
         "gradients": {n: p.grad for n, p in parameters.items() if p.grad is not None and id(p) not in used},
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-        "in_eval_mode": [name for name, module in _modules(model).items() if not module.training],
+        "in_eval_mode": [name for name, module in modules.items() if not module.training],
         "optimizers": [
             {
                 "class": type(optimizer).__name__,
@@ -68,12 +77,23 @@ def access_to(value: Any) -> Access | None:
     return None
 
 
+def state_of(value: Any) -> Any:
+    """Return an object's state, or None if it cannot be restored."""
+    return access[0]() if not isinstance(value, type) and (access := access_to(value)) else None
+
+
 class StateLoader:
     """Reads saved state into the tensors that objects already hold, so that nothing is held twice."""
 
-    def __init__(self, device: torch.device, source: str) -> None:
+    def __init__(
+        self, device: torch.device, source: str, shards_of: Callable[[str], list[StoredShard]] = lambda _: []
+    ) -> None:
         self._gpu, self._source = device if device.type == "cuda" else None, source
+        self._shards_of = shards_of
         self._filled: dict[int, str] = {}
+        self._restoring = ""
+        # The attached objects that lack an inner one, whose state was saved.
+        self.missing: set[str] = set()
 
     def restore_model(
         self, model: nn.Module, optimizers: Sequence[Optimizer], saved: Mapping[str, Any]
@@ -88,18 +108,27 @@ class StateLoader:
             parameter.requires_grad_(name not in frozen)
             gradient = self.loaded(saved["gradients"].get(name), parameter.grad)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
-        for name, module in _modules(model).items():
+        for name, module in modules_of(model).items():
             module.training = name not in in_eval_mode
         if len(optimizers) != len(saved["optimizers"]):
             raise self._conflict("the number of optimizers", len(saved["optimizers"]), len(optimizers))
         for index, optimizer in enumerate(optimizers):
             self._restore_optimizer(f"optimizer {index}", optimizer, saved["optimizers"][index], parameters)
 
+    def restore_matching(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
+        """Restore the weights that a model already has, though the script has yet to change its modules."""
+        for name, tensor in _plain(model.state_dict().items()).items():
+            if isinstance(stored := saved["weights"].get(name), StoredTensor) and stored.fits(tensor):
+                stored.read_into(tensor)
+
     def restore_object(self, name: str, value: Any, saved: Any) -> None:
+        self._restoring = name
         if isinstance(value, nn.Module):
             self._restore_weights(value, _plain(saved.items()), prefix=f"{name}.")
         elif isinstance(value, dict | list) and not hasattr(value, "load_state_dict"):
             self._refill(value, saved)
+        elif isinstance(saved, StoredShard):
+            self._restore_shard(saved, value)
         elif access := access_to(value):
             access[1](self.loaded(saved, access[0]()))
 
@@ -112,7 +141,13 @@ class StateLoader:
                 return present
         if isinstance(saved, StoredTensor | StoredSparse):
             return saved.read(self._gpu)
-        if isinstance(saved, LeftOut):
+        if isinstance(saved, StoredShard):
+            self._restore_shard(saved, present)
+        elif isinstance(saved, StoredObject) and access_to(present):
+            self.restore_object(self._restoring, present, saved.state)
+        elif isinstance(saved, StoredObject):
+            self.missing.add(self._restoring or "an optimizer")
+        if isinstance(saved, LeftOut | StoredShard | StoredObject):
             return present
         if isinstance(saved, dict):
             now = present if isinstance(present, Mapping) else {}
@@ -127,6 +162,15 @@ class StateLoader:
             items = map(self.loaded, saved, present if has_items else [None] * len(saved))
             return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
         return saved
+
+    def _restore_shard(self, saved: StoredShard, present: Any) -> None:
+        """Fill a DTensor's local part from the saved shards that it overlaps, on any number of ranks."""
+        shard = shard_of(present)
+        if shard is None or list(present.shape) != saved.shape:
+            raise self._conflict(saved.local.name, f"a DTensor of shape {saved.shape}", _described(present))
+        if saved.read_overlap_into(*shard) < shard[0].numel():
+            for other in {tuple(each.offset): each for each in self._shards_of(saved.local.name)}.values():
+                other.read_overlap_into(*shard)
 
     def _refill(self, present: Any, saved: Any) -> Any:
         """Restore a container in place, since the script may hold on to anything inside it."""
@@ -195,10 +239,9 @@ def _plain(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {plain_name(name): value for name, value in named}
 
 
-def _modules(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name[:-1]: module for name, module in _plain((f"{n}.", m) for n, m in model.named_modules()).items()
-    }
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules by their plain names."""
+    return {plain_name(f"{name}.")[:-1]: module for name, module in model.named_modules()}
 
 
 def _differs(saved: Any, present: Any) -> bool:

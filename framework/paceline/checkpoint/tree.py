@@ -5,18 +5,18 @@ A list or a scalar stands for itself. Any other value is an object whose first k
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline._torch import sparse_parts
-from paceline.checkpoint.tensor_file import CODES, TensorFile
+from paceline._torch import shard_of, sparse_parts
+from paceline.checkpoint.tensor_file import CODES
 from paceline.tensors import view_identity_of
 
 _SCALARS = (type(None), bool, int, str)
@@ -32,6 +32,17 @@ _WORDS: dict[str, tuple[Any, Callable[[Any], str], Callable[[str], Any]]] = {
 }
 
 
+class TensorSource(Protocol):
+    """Gives one rank's packed state, and reads its tensors by their names."""
+
+    @property
+    def state(self) -> Any: ...
+
+    def describe(self, name: str) -> tuple[torch.dtype, list[int]]: ...
+
+    def read_into(self, target: Tensor, name: str, first: int = 0) -> None: ...
+
+
 class LeftOut:
     """Stands for a value that cannot be stored. A restored object keeps the one that it has."""
 
@@ -40,7 +51,7 @@ class LeftOut:
 class StoredTensor:
     """A tensor that is still in its file. There its dimensions lie in `order`, as they did in memory."""
 
-    file: TensorFile
+    file: TensorSource
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -83,13 +94,49 @@ class StoredSparse:
         )
 
 
+@dataclass(frozen=True)
+class StoredShard:
+    """One rank's part of a DTensor of `shape`. It begins at `offset` in each dimension."""
+
+    local: StoredTensor
+    shape: list[int]
+    offset: list[int]
+
+    def read_overlap_into(self, target: Tensor, offset: Sequence[int]) -> int:
+        """Fill what it has of a shard that begins at `offset`, and return how many elements that is."""
+        ours, theirs = [], []
+        for own, size, other, other_size in zip(
+            self.offset, self.local.shape, offset, target.shape, strict=True
+        ):
+            start = max(own, other)
+            stop = max(start, min(own + size, other + other_size))
+            ours.append(slice(start - own, stop - own))
+            theirs.append(slice(start - other, stop - other))
+        if (overlap := target.detach()[tuple(theirs)]).numel():
+            overlap.copy_(self.local.read()[tuple(ours)])
+        return overlap.numel()
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """The state of an object inside another's, such as a scheduler that takes over after a warm-up."""
+
+    state: Any
+
+
 class TreePacker:
     """Turns nested state into JSON, and collects its tensors by their paths.
 
-    `tensors` are views of the state's own, and `left_out` has the values that cannot be stored.
+    `tensors` are views of the state's own, and `left_out` has the values that cannot be stored. `state_of`
+    gives the state of any other object that is met, or None. Those in `saved_apart` are passed over.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, state_of: Callable[[Any], Any] = lambda _: None, saved_apart: Iterable[object] = ()
+    ) -> None:
+        self._state_of = state_of
+        # By their ids, the objects whose state is stored.
+        self.objects = {id(each): each for each in saved_apart}
         self.tensors: dict[str, Tensor] = {}
         self.left_out: dict[str, object] = {}
         self._nodes: dict[object, dict[str, Any]] = {}
@@ -99,7 +146,7 @@ class TreePacker:
         if kind in _SCALARS or (kind is float and math.isfinite(value)):
             return value
         if isinstance(value, Tensor):
-            return self._tensor(value, path) if is_storable(value) else self._sparse(value, path)
+            return self._tensor(value, path) if is_storable(value) else self._unusual_tensor(value, path)
         if kind is dict and all(type(key) is str for key in value):
             return {"dict": {key: self.pack(item, f"{path}/{key}") for key, item in value.items()}}
         if isinstance(value, Mapping):
@@ -121,23 +168,30 @@ class TreePacker:
             return next(
                 ({tag: items} for tag, known in _COLLECTIONS.items() if isinstance(value, known)), items
             )
-        return self._leave_out(value, path)
+        if id(value) in self.objects:
+            return {"left_out": kind.__name__}
+        if (state := self._state_of(value)) is None:
+            return self._leave_out(value, path)
+        self.objects[id(value)] = value
+        return {"object": self.pack(state, path)}
 
     def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
-        strides = tensor.stride()
-        identity = view_identity_of(tensor)
-        if identity not in self._nodes:
+        if (node := self._nodes.get(identity := view_identity_of(tensor))) is None:
             name = path[1:] if path[1:] not in self.tensors else f"{path[1:]}#{len(self.tensors)}"
             self._nodes[identity] = node = {"tensor": name, "gpu": tensor.is_cuda}
             if tensor.dtype not in CODES:
                 node |= {"dtype": str(tensor.dtype), "shape": tensor.shape}
             if not tensor.is_contiguous():
+                strides = tensor.stride()
                 node["order"] = order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
                 tensor = tensor.detach().permute(order)
-            self.tensors[name] = tensor.resolve_conj().resolve_neg()
-        return self._nodes[identity]
+            is_lazy = tensor.is_conj() or tensor.is_neg()
+            self.tensors[name] = tensor.resolve_conj().resolve_neg() if is_lazy else tensor
+        return node
 
-    def _sparse(self, tensor: Tensor, path: str) -> dict[str, Any]:
+    def _unusual_tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
+        if shard := shard_of(tensor):
+            return {"shard": self._tensor(shard[0], path), "shape": tensor.shape, "offset": shard[1]}
         if tensor.layout is not torch.sparse_coo:
             return self._leave_out(tensor, path)
         # Coalescing would change the order in which the entries are later summed.
@@ -149,34 +203,47 @@ class TreePacker:
         return {"left_out": type(value).__name__}
 
 
-def unpack(node: Any, file: TensorFile) -> Any:
-    """Return the state that was packed, with a `StoredTensor` in place of each tensor."""
-    if isinstance(node, list):
-        return [unpack(item, file) for item in node]
-    if not isinstance(node, dict):
-        return node
-    tag, content = next(iter(node.items()))
-    if tag == "tensor":
-        dtype, laid_out = file.describe(content)
-        order = node.get("order") or list(range(len(node.get("shape", laid_out))))
-        shape = node["shape"] if "dtype" in node else [laid_out[order.index(at)] for at in range(len(order))]
-        dtype = _dtype_named(node["dtype"]) if "dtype" in node else dtype
-        return StoredTensor(file, content, dtype, tuple(shape), order, node["gpu"])
-    if tag == "dict":
-        return {key: unpack(item, file) for key, item in content.items()}
-    if tag in _WORDS:
-        return _WORDS[tag][2](content)
-    if tag == "left_out":
-        return LeftOut()
-    inner = unpack(content, file)
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(inner))
-    if tag == "array":
-        array = np.array(inner.read().numpy() if inner.shape[0] else [], np.uint8).view(node["dtype"])
-        return array[0] if node["shape"] is None else array.reshape(node["shape"])
-    if tag == "sparse":
-        return StoredSparse(inner[0], inner[1], node["shape"], node["is_coalesced"])
-    return deque(inner, node["maxlen"]) if tag == "deque" else _COLLECTIONS[tag](inner)
+class TreeReader:
+    """Gives the `state` that was packed, with a `StoredTensor` in place of each tensor."""
+
+    def __init__(self, file: TensorSource) -> None:
+        self._file = file
+        self.shards: dict[str, StoredShard] = {}
+        self.state = self._unpack(file.state)
+
+    def _unpack(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self._unpack(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        tag, content = next(iter(node.items()))
+        if tag == "tensor":
+            dtype, laid_out = self._file.describe(content)
+            order = node.get("order") or list(range(len(node.get("shape", laid_out))))
+            shape = (
+                node["shape"] if "dtype" in node else [laid_out[order.index(at)] for at in range(len(order))]
+            )
+            dtype = _dtype_named(node["dtype"]) if "dtype" in node else dtype
+            return StoredTensor(self._file, content, dtype, tuple(shape), order, node["gpu"])
+        if tag == "dict":
+            return {key: self._unpack(item) for key, item in content.items()}
+        if tag in _WORDS:
+            return _WORDS[tag][2](content)
+        if tag == "left_out":
+            return LeftOut()
+        inner = self._unpack(content)
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(inner))
+        if tag == "array":
+            array = np.array(inner.read().numpy() if inner.shape[0] else [], np.uint8).view(node["dtype"])
+            return array[0] if node["shape"] is None else array.reshape(node["shape"])
+        if tag == "object":
+            return StoredObject(inner)
+        if tag == "shard":
+            return self.shards.setdefault(inner.name, StoredShard(inner, node["shape"], node["offset"]))
+        if tag == "sparse":
+            return StoredSparse(inner[0], inner[1], node["shape"], node["is_coalesced"])
+        return deque(inner, node["maxlen"]) if tag == "deque" else _COLLECTIONS[tag](inner)
 
 
 def is_storable(value: Any) -> bool:

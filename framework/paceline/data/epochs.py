@@ -1,7 +1,7 @@
 """Calling `set_epoch` on each layer of a source that has it, unless the script does."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from paceline.data.inspection import is_hugging_face, reference
-from paceline.records.findings import Findings
+from paceline.records.findings import INEXACT, Findings
 
 _MOST_DEPTH, _MOST_ITEMS = 6, 64
+
+# For each layer of a source: whether the script sets its epoch, and that epoch by its attribute's name.
+Saved = Sequence[tuple[bool, dict[str, int]]]
 
 
 class _Untouched(int):
@@ -27,6 +30,8 @@ class _Layer:
     is_scripts: bool
     # Its numbers when its last epoch ended, or None if a checkpoint is about to overwrite them.
     numbers: dict[str, int] | None = None
+    # Whether it has been in only one loop, after which a call of `set_epoch(0)` has yet to show.
+    is_new: bool = True
 
 
 class EpochSetter:
@@ -39,18 +44,32 @@ class EpochSetter:
         self._known: dict[int, _Layer] = {}
         self._current: list[_Layer] = []
 
-    def begin_epoch(self, source: Any, epoch: int, collate: Any = None) -> None:
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a run that resumed at the next epoch could miss that the script sets a layer's epoch."""
+        return any(
+            max(_epochs_in(layer).values(), default=0) <= 1 if known.is_scripts else known.is_new
+            for known in self._known.values()
+            if (layer := known.owner()) is not None
+        )
+
+    def begin_epoch(self, source: Any, epoch: int, collate: Any = None, saved: Saved = ()) -> None:
+        """Begin a loop. `saved` is the `state_dict` of the one that it resumes."""
         self._known = {key: known for key, known in self._known.items() if known.owner() is not None}
-        layers = list(_layers([source, collate], set(), _MOST_DEPTH))
+        layers = list(layers_of([source, collate]))
         # In its first loop, a layer at the script's own number may have had that from the script.
         as_set = {
             id(each) for each in layers if id(each) not in self._known and self._is_at_scripts_epoch(each)
         }
         self._current = [self._look_at(layer, epoch) for layer in layers]
+        for layer, known, (is_scripts, numbers) in zip(layers, self._current, saved, strict=False):
+            known.is_scripts |= is_scripts
+            if is_scripts and len(numbers) == 1 and numbers != _epochs_in(layer):
+                self._put_back(layer, *numbers.values())
         in_workers = _in_persistent_workers(source)
         for layer in layers:
             # An outer layer may pass the epoch on, and so would overwrite the script's in an inner one.
-            if any(self._known[id(inner)].is_scripts for inner in _layers(layer, set(), _MOST_DEPTH)):
+            if any(self._known[id(inner)].is_scripts for inner in layers_of(layer)):
                 continue
             if id(layer) not in in_workers:
                 layer.set_epoch(self.scripts_epoch if id(layer) in as_set else epoch)
@@ -73,8 +92,22 @@ class EpochSetter:
 
     def before_restore(self, source: Any) -> None:
         """Look at the layers before a checkpoint gives them an epoch, which is then not the script's."""
-        for layer in _layers(source, set(), _MOST_DEPTH):
+        for layer in layers_of(source):
             self._look_at(layer, epoch=0).numbers = None
+
+    def state_dict(self) -> Saved:
+        return [(known.is_scripts, _epochs_in(known.owner())) for known in self._current]
+
+    def _put_back(self, layer: Any, epoch: int) -> None:
+        self._findings.warn(
+            INEXACT,
+            f"The script had called {type(layer).__name__}.set_epoch({epoch}) before its checkpoint, but has "
+            "given another number now. This epoch goes on with the saved one, but later ones may repeat an "
+            "order. Count with run.epochs, or leave set_epoch to Paceline.",
+            "set_epoch",
+            on_all_ranks=True,
+        )
+        layer.set_epoch(epoch)
 
     def _is_at_scripts_epoch(self, layer: Any) -> bool:
         return {*_epochs_in(layer).values()} == {self.scripts_epoch}
@@ -87,25 +120,27 @@ class EpochSetter:
         if known is None or known.owner() is not layer:
             known = self._known[id(layer)] = _Layer(reference(layer), is_set)
         elif known.numbers is not None:
+            known.is_new = False
             is_changed = known.numbers != (epochs or _numbers_in(layer))
             is_called = is_changed or any(type(vars(layer)[name]) is int for name in epochs)
             known.is_scripts = is_called or (known.is_scripts and is_set)
         return known
 
 
-def _layers(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+def layers_of(value: Any, seen: set[int] | None = None, depth: int = _MOST_DEPTH) -> Iterator[Any]:
     """Yield what has `set_epoch` in a source, from the inside out."""
+    seen = set() if seen is None else seen
     if id(value) in seen or not depth or isinstance(value, torch.nn.Module | torch.Tensor | type):
         return
     seen.add(id(value))
     if type(value) in (list, tuple, dict):
         items = value.values() if isinstance(value, dict) else value
         for item in items if len(value) <= _MOST_ITEMS else ():
-            yield from _layers(item, seen, depth - 1)
+            yield from layers_of(item, seen, depth - 1)
     elif isinstance(value, Iterable | Dataset) or hasattr(value, "__getitem__") or callable(value):
         if not is_hugging_face(value, "IterableDataset"):
             for field in list(getattr(value, "__dict__", {}).values()):
-                yield from _layers(field, seen, _MOST_DEPTH if _takes_epoch(value) else depth - 1)
+                yield from layers_of(field, seen, _MOST_DEPTH if _takes_epoch(value) else depth - 1)
         if _takes_epoch(value):
             yield value
 
@@ -124,7 +159,7 @@ def _in_persistent_workers(source: Any) -> set[int]:
     """Return the ids of the layers that workers have copied for good, and that share no memory with them."""
     if not (isinstance(source, DataLoader) and source.persistent_workers):
         return set()
-    layers = _layers([source.dataset, source.collate_fn], set(), _MOST_DEPTH)
+    layers = layers_of([source.dataset, source.collate_fn])
     return {
         id(each) for each in layers if any(isinstance(vars(each)[name], int) for name in _epochs_in(each))
     }

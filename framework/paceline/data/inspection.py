@@ -96,13 +96,18 @@ def plain_batching(loader: DataLoader[Any]) -> BatchSampler | None:
     return loader.batch_sampler if type(loader.batch_sampler) is BatchSampler else None
 
 
-def _samplers(loader: DataLoader[Any]) -> list[Any]:
+def ordering_sampler(loader: DataLoader[Any]) -> Any:
+    """Return the sampler of single examples if the loader batches plainly, and else its `index_sampler`."""
+    return index_sampler(loader) if (plain := plain_batching(loader)) is None else plain.sampler
+
+
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     outer = index_sampler(loader)
     return [outer, getattr(outer, "sampler", None), getattr(outer, "batch_sampler", None)]
 
 
 def generators_of(source: Any) -> list[torch.Generator]:
-    holders = [source, *_samplers(source)] if isinstance(source, DataLoader) else []
+    holders = [source, *samplers_of(source)] if isinstance(source, DataLoader) else []
     found = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -119,7 +124,7 @@ def state_holder(source: Any, has_workers: bool) -> Any:
 
 def listed_indices(loader: DataLoader[Any]) -> list[int] | None:
     """Return the examples that a sampler such as SubsetRandomSampler was given, sorted."""
-    for sampler in _samplers(loader):
+    for sampler in samplers_of(loader):
         indices = getattr(sampler, "indices", sampler)
         if isinstance(indices, list | tuple | range) or hasattr(indices, "tolist"):
             with contextlib.suppress(TypeError, ValueError):
@@ -129,7 +134,7 @@ def listed_indices(loader: DataLoader[Any]) -> list[int] | None:
 
 def sharding_sampler(loader: DataLoader[Any]) -> Any:
     """Return the loader's sampler that seems to shard. This serves until the ranks have compared theirs."""
-    for sampler in _samplers(loader):
+    for sampler in samplers_of(loader):
         knows_ranks = any(hasattr(sampler, name) for name in _SIGNS_OF_SHARDING)
         if hasattr(sampler, "rank") or (knows_ranks and not _lists_all(loader)):
             return sampler

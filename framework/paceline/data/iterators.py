@@ -4,16 +4,22 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
-from paceline.data.inspection import generators_of
+from paceline.data.continuity import RANDOM_AHEAD, RANDOM_WORKERS, BatchMarks, draws_at_random, rows_of
+from paceline.data.inspection import generators_of, is_hugging_face
 from paceline.data.loading import Counted
 from paceline.data.randomness import random_state, set_random_state
 from paceline.data.sampler import DistributedBatchSampler
+from paceline.data.wrappers import forget_loaded_place, lasting_holder, loses_examples
+from paceline.distributed.worker import Worker
 from paceline.state import State
 
 _MOST_DRAWS = 8
@@ -43,13 +49,23 @@ class EpochIterator(ABC):
         """Let a loader's workers go. The state can still be read."""
         self.batches = iter(())
 
+    def why_inexact(self) -> str | None:
+        """Return why a resume would not go on exactly from here, if that is known."""
+        return None
+
     @abstractmethod
     def is_over(self) -> bool:
         """Say whether it is known to have no batch left."""
 
     def state_dict(self, repeats_last: bool = False) -> dict[str, Any]:
         """Return the place in the epoch. With `repeats_last`, a resume gives the latest batch again."""
-        return {"taken": self.taken - repeats_last, "shape": self._shape, "generators": self._generators()}
+        return {
+            "taken": self.taken - repeats_last,
+            "is_over": self.is_over() and not repeats_last,
+            "shape": self._shape,
+            "rows": rows_of(self.source),
+            "generators": self._generators(),
+        }
 
     def _generators(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in generators_of(self.source)]
@@ -63,6 +79,7 @@ class ShardedIterator(EpochIterator):
     ) -> None:
         super().__init__(source, shape)
         self._sampler, self._stores_order = sampler, stores_order
+        # The numbers that a queue has given. Those that are taken in turn follow from the rank.
         self._numbers, self._count = array("q"), -1
 
     def start(
@@ -72,14 +89,14 @@ class ShardedIterator(EpochIterator):
         load: Callable[[Iterator[tuple[int, Any]]], Iterator[Counted]],
     ) -> None:
         """Start on the batches of those `numbers`, after `skipped`. `load` gets each with its number."""
-        self._count = len(numbers) if isinstance(numbers, range) else -1
-        numbers = iter(numbers)
-        self._numbers.extend(itertools.islice(numbers, skipped))
         self.taken = skipped
+        if isinstance(numbers, range):
+            self._count, numbers = len(numbers), numbers[skipped:]
 
         def noted() -> Iterator[tuple[int, Any]]:
             for number in numbers:
-                self._numbers.append(number)
+                if self._count < 0:
+                    self._numbers.append(number)
                 yield number, self._sampler.batches[number]
 
         self.batches = load(noted())
@@ -91,7 +108,7 @@ class ShardedIterator(EpochIterator):
         return super().state_dict(repeats_last) | {
             "kind": "dealt",
             # Workers are given batches ahead of the loop.
-            "numbers": np.array(self._numbers[: self.taken], np.int64),
+            "numbers": np.array(self._numbers[: self.taken], np.int64) if self._count < 0 else None,
             "deal": self._sampler.state_dict(self._stores_order),
         }
 
@@ -100,11 +117,12 @@ class StreamIterator(EpochIterator):
     """Gives batches that the source makes itself. It resumes by its `state_dict`, or by being read again."""
 
     def __init__(
-        self, source: Any, shape: State, device: torch.device, holder: Any, count: int | None, is_warm: bool
+        self, source: Any, shape: State, worker: Worker, holder: Any, count: int | None, is_warm: bool
     ) -> None:
         """`holder` has the `state_dict`, and `is_warm` says that workers persist from an earlier epoch."""
         super().__init__(source, shape)
-        self._device, self._holder, self._count = device, holder, count
+        self._device, self._holder, self._count = worker.device, holder, count
+        self._marks = BatchMarks(worker.findings)
         self._origin = self._now()
         # torch's generator before the latest batches that drew from it. An endless stream reshuffles in
         # mid-epoch, and reading it again would draw without the model's own draws in between.
@@ -113,9 +131,35 @@ class StreamIterator(EpochIterator):
         # On another number of ranks, a sampler is drawn again from this.
         self._first_draw = {key: self._origin[key] for key in ("random", "generators")} | {"is_warm": is_warm}
 
+    def open(self, read: Callable[[], Iterator[Counted]]) -> None:
+        """Start on the batches that `read` gives."""
+        self.batches = read()
+        if self._holder is not None:
+            self.batches = itertools.chain.from_iterable(self._after_loading(self.batches, read))
+
     def take(self) -> Counted | None:
+        return self._marks.take(self.taken, self._take)
+
+    def _after_loading(
+        self, batches: Iterator[Counted], read: Callable[[], Iterator[Counted]]
+    ) -> Iterator[Iterator[Counted]]:
+        """Yield the first batch and then the others, from a source that may have been given a state.
+
+        A state from the end of the last epoch may lead to no batch. The source is then read anew.
+        """
+        first = deque(itertools.islice(batches, 1))
+        forget_loaded_place(self.source)
+        if first or self.taken:
+            yield (first.pop() for _ in range(len(first)))
+            yield batches
+        else:
+            set_random_state(self._origin["random"], self._device)
+            set_generators(self.source, self._origin["generators"])
+            yield read()
+
+    def _take(self) -> Counted | None:
         # One that did not shuffle at its start is not watched, which would cost time in every step.
-        if (self.taken and not self._draws) or isinstance(self.source, torch.utils.data.DataLoader):
+        if (self.taken and not self._draws) or isinstance(self.source, DataLoader):
             return super().take()
         if (number := self.taken) in self._earlier_draws:
             torch.set_rng_state(self._earlier_draws[number])
@@ -131,8 +175,26 @@ class StreamIterator(EpochIterator):
         self._earlier_draws = saved.get("draws", {})
         set_random_state(self._origin["random"], self._device)
         set_generators(self.source, self._origin["generators"])
-        if self._holder is not None and self._origin["source"] is not None:
-            self._holder.load_state_dict(copy.deepcopy(self._origin["source"]))
+        holder = self._holder if self.taken else lasting_holder(self._holder)
+        if holder is not None and self._origin["source"] is not None:
+            holder.load_state_dict(copy.deepcopy(self._origin["source"]))
+        elif not self.has_run_out:
+            # Format 1 has the state of a shuffled stream, though that would lose the buffer's examples.
+            self.taken = 0
+        self._marks.load_state_dict(saved.get("marks", {}), self.taken)
+
+    def why_inexact(self) -> str | None:
+        source, drew = self.source, self._marks.drew
+        if isinstance(source, DataLoader) and source.num_workers:
+            is_lost = self._holder is not None or source.persistent_workers
+            return RANDOM_WORKERS if is_lost and self._draws_in_workers else None
+        stream = source.dataset if isinstance(source, DataLoader) else source
+        is_ahead = drew.get(0) and (loses_examples(source) or drew.get(1) is False)
+        return RANDOM_AHEAD if is_ahead and is_hugging_face(stream, "IterableDataset") else None
+
+    @cached_property
+    def _draws_in_workers(self) -> bool:
+        return draws_at_random(self.source.dataset)
 
     def skip_to(self, taken: int, alive: Callable[[], None]) -> None:
         while self.taken < taken and self.take() is not None:
@@ -143,13 +205,20 @@ class StreamIterator(EpochIterator):
         return self.has_run_out or self.taken == self._count
 
     def state_dict(self, repeats_last: bool = False) -> dict[str, Any]:
-        is_current = self.has_run_out or (self._holder is not None and not repeats_last and self.taken > 0)
+        # After a resume, a worker's state is its first again until it has given a batch.
+        least = self._origin["taken"] + max(
+            getattr(self.source, "num_workers", 1) * bool(self._origin["taken"]), 1
+        )
+        is_current = self.has_run_out or (
+            self._holder is not None and not repeats_last and self.taken >= least
+        )
         return super().state_dict(repeats_last) | {
             "kind": "stream",
             "has_run_out": self.has_run_out,
             "origin": self._now() if is_current else self._origin,
             "first_draw": self._first_draw,
             "draws": self._draws,
+            "marks": self._marks.state_dict(),
             "is_split": self.is_split,
         }
 
@@ -159,7 +228,9 @@ class StreamIterator(EpochIterator):
             "taken": self.taken,
             "random": random_state(self._device),
             "generators": self._generators(),
-            "source": self._holder.state_dict() if has_state else _state_before_reading(self._holder),
+            "source": self._holder.state_dict()
+            if has_state
+            else _state_before_reading(lasting_holder(self._holder)),
         }
 
 
@@ -170,7 +241,7 @@ def set_generators(source: Any, states: Iterable[torch.Tensor]) -> None:
 
 def _state_before_reading(holder: Any) -> Any:
     """Return a stream's first state. Asking a loader would start it, and draw from the generators."""
-    if holder is None or isinstance(holder, torch.utils.data.DataLoader):
+    if holder is None or isinstance(holder, DataLoader):
         return None
     try:
         return copy.deepcopy(holder.state_dict())

@@ -117,13 +117,6 @@ class BatchLoader:
         )
 
 
-def draw_as_iterating(loader: DataLoader[Any], sampler: Iterable[Any], is_warm: bool) -> list[Any]:
-    """Return the sampler's order as a loader draws it: after its workers' seed, unless they persist."""
-    if not is_warm:
-        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-    return list(sampler)
-
-
 def counted(batches: Iterable[Any]) -> Iterator[Counted]:
     """Pair each batch with its examples. A plain DataLoader counts as it collates; others go by the shape."""
     if type(batches) is DataLoader and batches.batch_sampler is not None and not batches.persistent_workers:

@@ -1,6 +1,7 @@
 """Seeding, saving and restoring the random generators of Python, NumPy and torch."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -34,6 +35,12 @@ def random_state(device: torch.device) -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "gpu": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }
+
+
+def random_digest() -> int:
+    """Return a number that changes when one of the host's generators draws."""
+    numpy = pickle.dumps(np.random.get_state(legacy=False))
+    return hash((random.getstate(), numpy, torch.get_rng_state().numpy().tobytes()))
 
 
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:

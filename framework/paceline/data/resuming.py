@@ -11,11 +11,12 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline.data.comparison import AllGather
-from paceline.data.inspection import index_sampler, plain_batching, reference, sharding_sampler
+from paceline.data.inspection import ordering_sampler, plain_batching, reference, sharding_sampler
 from paceline.data.iterators import set_generators
-from paceline.data.loading import draw_as_iterating
+from paceline.data.order import Recipe, draw_order
 from paceline.data.randomness import set_random_state
-from paceline.data.sampler import DistributedBatchSampler
+from paceline.data.sampler import DistributedBatchSampler, Finished
+from paceline.data.wrappers import starts_afresh
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError
 from paceline.state import State
@@ -46,10 +47,7 @@ class RemainingBatches:
     def require_same(self, shape: State) -> None:
         for what, now in shape.items():
             if None not in (now, then := self.own["shape"].get(what)) and then != now:
-                raise ConfigError(
-                    f"The script conflicts with its checkpoint: the source's {what} is {then} there, but "
-                    f"{now} here. Finish the epoch on the same data, or choose a new run_dir."
-                )
+                raise _conflict(f"the source's {what} is {then} there, but {now} here")
 
     def sampler_for(
         self, source: Any, fresh: DistributedBatchSampler | None, shards: int, all_gather: AllGather
@@ -66,15 +64,15 @@ class RemainingBatches:
                     sharding_sampler(source), [each * batching.batch_size for each in taken]
                 )
                 return DistributedBatchSampler(left, batching.batch_size, 1, batching.drop_last).without(
-                    (), shards
+                    Finished(0, []), shards
                 ), 0
         elif self.ranks == 1 and fresh is not None:
             # The loader cut its own batches, and so did not even out the last.
             as_run = replace(self._drawn_again(source, fresh, all_gather), needs_pairs=False)
-            return replace(as_run.without(range(taken[0]), shards), needs_pairs=fresh.needs_pairs), 0
-        if self.shard.shard == 0:
+            return replace(as_run.without(Finished(taken[0], []), shards), needs_pairs=fresh.needs_pairs), 0
+        if self.shard.shard == 0 and any(taken):
             log.warning(
-                "The ranks' own streams cannot be sharded anew, so they share out the %d batches that were "
+                "The ranks' streams cannot be sharded anew, so they share out the %d batches that were "
                 "finished, and skip those. That is exact only if each takes every nth batch of one stream.",
                 sum(taken),
             )
@@ -83,23 +81,24 @@ class RemainingBatches:
     def _sharded_again(
         self, source: Any, fresh: DistributedBatchSampler | None, shards: int
     ) -> tuple[DistributedBatchSampler, int]:
-        saved = self.of(0)["deal"]
-        if saved["order"] is None and (fresh is None or isinstance(source, DataLoader)):
-            raise ConfigError(
-                f"The script conflicts with its checkpoint: the source is a data set there, but a "
-                f"{type(source).__name__} here. Finish the epoch on the same data, or choose a new run_dir."
-            )
-        sampler = (
-            DistributedBatchSampler.from_state_dict(saved)
-            if fresh is None or saved["order"] is not None
-            else replace(fresh, shards=saved["shares"])
-        )
+        saved, derived, recipe = self.of(0)["deal"], None, None
+        if saved.get("recipe"):
+            sampler = ordering_sampler(source) if isinstance(source, DataLoader) else None
+            if (recipe := Recipe.from_state_dict(sampler, saved["recipe"])) is None:
+                raise _conflict("the source is not the DataLoader that was saved, or has another sampler")
+            derived, _ = recipe.draw()
+        elif saved["order"] is None:
+            if fresh is None or isinstance(source, DataLoader):
+                raise _conflict(f"the source is a data set there, but a {type(source).__name__} here")
+            derived = fresh.order
+        sampler = DistributedBatchSampler.from_state_dict(saved, derived, recipe)
         if not self.reshards:
             return sampler, self.own["taken"]
-        iterators = map(self.of, range(self.ranks))
-        return sampler.without(
-            {int(n) for iterator in iterators for n in iterator["numbers"][: iterator["taken"]]}, shards
-        ), 0
+        return sampler.without(Finished.of([*map(self._finished_by, range(self.ranks))]), shards), 0
+
+    def _finished_by(self, rank: int) -> Any:
+        numbers, taken = self.of(rank)["numbers"], self.of(rank)["taken"]
+        return range(rank, rank + taken * self.ranks, self.ranks) if numbers is None else numbers[:taken]
 
     def _drawn_again(
         self, loader: DataLoader[Any], fresh: DistributedBatchSampler, all_gather: AllGather
@@ -108,11 +107,18 @@ class RemainingBatches:
         first = self.of(0)["first_draw"]
         set_random_state(first["random"], torch.device("cpu"))
         set_generators(loader, first["generators"])
-        batching = plain_batching(loader)
-        order = draw_as_iterating(
-            loader, index_sampler(loader) if batching is None else batching.sampler, first["is_warm"]
-        )
-        return replace(fresh, order=all_gather(order if self.shard.shard == 0 else None)[0], shards=1)
+        if not first["is_warm"]:
+            # A loader first draws its workers' seed, unless they persist.
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+        order, recipe = draw_order(ordering_sampler(loader), self.shard.shard == 0, all_gather)
+        return replace(fresh, order=order, recipe=recipe, shards=1)
+
+
+def _conflict(difference: str) -> ConfigError:
+    return ConfigError(
+        f"The script conflicts with its checkpoint: {difference}. Finish the epoch on the same data, or "
+        "choose a new run_dir."
+    )
 
 
 def _not_yet_sampled(sampler: DistributedSampler[Any], examples_by_rank: Sequence[int]) -> Any:
@@ -157,11 +163,11 @@ def load_states(parts: Sequence[Any], states: Sequence[Any]) -> None:
     for part, state in zip(parts, states, strict=False):
         if isinstance(part, torch.Generator) and isinstance(state, torch.Tensor):
             part.set_state(state)
-        elif hasattr(part, "load_state_dict") and state is not None:
+        elif hasattr(part, "load_state_dict") and state is not None and not starts_afresh(part):
             part.load_state_dict(copy.deepcopy(state))
 
 
 def _state_of(part: Any) -> Any:
     if isinstance(part, torch.Generator):
         return part.get_state()
-    return part.state_dict() if hasattr(part, "load_state_dict") else None
+    return part.state_dict() if hasattr(part, "load_state_dict") and not starts_afresh(part) else None

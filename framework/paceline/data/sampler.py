@@ -1,15 +1,35 @@
 """Cutting an epoch's examples into batches. Batch i goes to shard i modulo the number of shards."""
 
+import bisect
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
+from paceline.data.order import Recipe, compacted
 from paceline.state import State
+
+
+class Finished(NamedTuple):
+    """The numbers of an epoch's finished batches: all below `first_left`, and some `others`."""
+
+    first_left: int
+    others: list[int]
+
+    @classmethod
+    def of(cls, numbers_by_rank: Sequence[Any]) -> "Finished":
+        """Join the ranks' numbers. Ranges are taken in turn, and are not read item by item."""
+        if all(isinstance(own, range) for own in numbers_by_rank):
+            first_left = min(own.start + len(own) * own.step for own in numbers_by_rank)
+            later = (own[bisect.bisect(own, first_left) :] for own in numbers_by_rank)
+            return cls(first_left, sorted(itertools.chain(*later)))
+        numbers = {int(number) for own in numbers_by_rank for number in own}
+        first_left = next(number for number in itertools.count() if number not in numbers)
+        return cls(first_left, sorted(number for number in numbers if number > first_left))
 
 
 class BatchList(Sequence[list[Any]]):
@@ -18,27 +38,34 @@ class BatchList(Sequence[list[Any]]):
     def __init__(
         self, order: Sequence[Any], size: int, ranks: int, drop_last: bool, needs_pairs: bool = False
     ) -> None:
-        self._order = order
-        self._bounds = batch_bounds(len(order), size, ranks, drop_last, needs_pairs)
+        self._order, self._size = order, size
+        self._full, self._tail = batch_bounds(len(order), size, ranks, drop_last, needs_pairs)
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return self._full + len(self._tail) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        start, stop = int(self._bounds[index]), int(self._bounds[index + 1])
+        start, stop = self._start_of(index), self._start_of(index + 1)
         if start >= len(self._order):
             start, stop = start % len(self._order), start % len(self._order) + 1
         batch = self._order[start:stop]
         return batch.tolist() if isinstance(batch, np.ndarray) else list(batch)
 
-    def without(self, finished: Collection[int]) -> Any:
+    def without(self, finished: Finished) -> Any:
         """Return the items that are in none of those batches."""
-        is_left = np.ones(len(self._order), bool)
-        for number in finished:
-            is_left[self._bounds[number] : self._bounds[number + 1]] = False
-        if isinstance(self._order, np.ndarray | range):
-            return np.asarray(self._order)[is_left]
-        return list(itertools.compress(self._order, is_left))
+        first = self._start_of(min(finished.first_left, len(self)))
+        rest: Any = self._order[first:]
+        if not finished.others:
+            return rest
+        is_left = np.ones(len(rest), bool)
+        for number in finished.others:
+            is_left[self._start_of(number) - first : self._start_of(number + 1) - first] = False
+        if isinstance(rest, range):
+            rest = np.arange(rest.start, rest.stop)
+        return rest[is_left] if isinstance(rest, np.ndarray) else list(itertools.compress(rest, is_left))
+
+    def _start_of(self, number: int) -> int:
+        return number * self._size if number < self._full else self._tail[number - self._full]
 
 
 @dataclass
@@ -55,6 +82,11 @@ class DistributedBatchSampler:
     can_split: bool = True
     may_repeat: bool = True
     needs_pairs: bool = False
+    # Where the order comes from, if it need not be stored: the run's seed, or a sampler's recipe.
+    is_seeded: bool = False
+    recipe: Recipe | None = None
+    # For each resharding in this epoch: `shards` and `needs_pairs` before it, and the finished batches.
+    reshardings: tuple[tuple[int, bool, Finished], ...] = ()
 
     @cached_property
     def batches(self) -> Sequence[Any]:
@@ -62,20 +94,28 @@ class DistributedBatchSampler:
             return even_out(self.order, self.shards, self.can_split, self.may_repeat)
         return BatchList(self.order, self.size, self.shards, self.drop_last, self.needs_pairs)
 
-    def without(self, finished: Collection[int], ranks: int) -> "DistributedBatchSampler":
+    def without(self, finished: Finished, ranks: int) -> "DistributedBatchSampler":
         """Return a sampler for what the finished batches leave. A rank goes without, and repeats nothing."""
+        reshardings = (*self.reshardings, (self.shards, self.needs_pairs, finished))
+        rest = replace(self, reshardings=reshardings, shards=ranks)
         if isinstance(self.batches, BatchList):
             left = self.batches.without(finished)
             shards = 1 if self.size == 1 else min(ranks, max(len(left) // 2, 1))
-            return replace(self, order=left, shards=ranks if self.drop_last else shards)
-        batches = even_out(self.order, self.shards, self.can_split, may_repeat=False)
-        left = [batch for number, batch in enumerate(batches) if number not in finished]
-        return replace(self, order=left, shards=ranks, may_repeat=False)
+            return replace(rest, order=left, shards=ranks if self.drop_last else shards)
+        batches, others = even_out(self.order, self.shards, self.can_split, False), set(finished.others)
+        numbers = range(finished.first_left, len(batches))
+        return replace(rest, order=[batches[at] for at in numbers if at not in others], may_repeat=False)
 
-    def state_dict(self, with_order: bool = True) -> dict[str, Any]:
-        """Return the sampler's state. An order that follows from the seed need not be in it."""
+    def state_dict(self, with_order: bool) -> dict[str, Any]:
+        """Return the sampler's state. That has an order only if a resume cannot derive it."""
+        recipe = self.recipe.state_dict() if self.recipe and with_order else None
+        is_stored = with_order and not (self.is_seeded or recipe)
+        order, lengths = self._compact_order if is_stored else (None, None)
         return {
-            "order": self._compact_order if with_order else None,
+            "order": order,
+            "lengths": lengths,
+            "recipe": recipe,
+            "reshardings": () if is_stored else self.reshardings,
             "size": self.size,
             "shares": self.shards,
             "drop_last": self.drop_last,
@@ -85,24 +125,34 @@ class DistributedBatchSampler:
         }
 
     @classmethod
-    def from_state_dict(cls, state: State) -> "DistributedBatchSampler":
-        order, size, shards = state["order"], state["size"], state["shares"]
-        # The earliest checkpoints lack the last key.
-        return cls(
-            order,
-            size,
-            shards,
+    def from_state_dict(cls, state: State, derived: Any, recipe: Recipe | None) -> "DistributedBatchSampler":
+        """Restore a sampler. If no order was stored, `derived` is the whole epoch's, from seed or recipe."""
+        order, is_derived = state["order"], state["order"] is None
+        if (lengths := state.get("lengths")) is not None:
+            order = [batch.tolist() for batch in np.split(order, np.cumsum(lengths)[:-1])]
+        sampler = cls(
+            derived if is_derived else order,
+            state["size"],
+            state["shares"],
             state["drop_last"],
             state["can_split"],
-            state["may_repeat"],
-            state.get("needs_pairs", False),
+            is_seeded=is_derived and recipe is None,
+            recipe=recipe,
+        )
+        for shards, needs_pairs, finished in state.get("reshardings", ()):
+            sampler = replace(sampler, shards=shards, needs_pairs=needs_pairs).without(Finished(*finished), 1)
+        needs_pairs = state.get("needs_pairs", False)  # The earliest checkpoints lack it.
+        return replace(
+            sampler, shards=state["shares"], may_repeat=state["may_repeat"], needs_pairs=needs_pairs
         )
 
     @cached_property
-    def _compact_order(self) -> Any:
-        kinds = () if isinstance(self.order, np.ndarray) else set(map(type, self.order))
-        are_numbers = all(issubclass(kind, int | np.integer) for kind in kinds)
-        return np.asarray(self.order, np.int64) if are_numbers and self.size else self.order
+    def _compact_order(self) -> tuple[Any, Any]:
+        """The order as an array if it can be one, and the batches' lengths if it had been a list of those."""
+        are_lists = self.size is None and all(type(batch) is list for batch in self.order)
+        if are_lists and isinstance(flat := compacted(itertools.chain.from_iterable(self.order)), np.ndarray):
+            return flat, compacted(map(len, self.order))
+        return compacted(self.order), None
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -121,8 +171,10 @@ def count_rounds(examples: int, size: int, ranks: int, drop_last: bool) -> int:
     return examples // (size * ranks) if drop_last else -(-examples // (size * ranks))
 
 
-def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool, needs_pairs: bool) -> Any:
-    """Return where each batch starts, and the last one ends, so that all ranks get equally many.
+def batch_bounds(
+    examples: int, size: int, ranks: int, drop_last: bool, needs_pairs: bool
+) -> tuple[int, list[int]]:
+    """Return the number of full batches, and the bounds of the others, so that all ranks get equally many.
 
     The last round shares out what is left. If that is under two examples per rank, which BatchNorm needs,
     the last two rounds do; a lone rank's do so only if it `needs_pairs`. Where a rank would still get none,
@@ -130,7 +182,7 @@ def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool, needs_pa
     """
     rounds = count_rounds(examples, size, ranks, drop_last)
     if drop_last or not rounds:
-        return np.arange(rounds * ranks + 1) * size
+        return rounds * ranks, [rounds * ranks * size]
     full_rounds = rounds - 1
     is_short = examples - full_rounds * size * ranks < min(2, size - 1) * ranks
     if full_rounds and is_short and (ranks > 1 or needs_pairs):
@@ -138,14 +190,14 @@ def batch_bounds(examples: int, size: int, ranks: int, drop_last: bool, needs_pa
     start, tail = full_rounds * size * ranks, (rounds - full_rounds) * ranks
     small, larger = divmod(max(examples - start, tail), tail)
     tail_sizes = [small + 1] * larger + [small] * (tail - larger)
-    return np.concatenate([np.arange(0, start + 1, size), start + np.cumsum(tail_sizes)])
+    return full_rounds * ranks, list(itertools.accumulate(tail_sizes, initial=start))
 
 
-def even_out(batches: list[Any], ranks: int, can_split: bool, may_repeat: bool = True) -> list[Any]:
+def even_out(batches: Any, ranks: int, can_split: bool, may_repeat: bool = True) -> list[Any]:
     """Make a sampler's own batches a multiple of `ranks` by halving the largest, or else repeating."""
-    batches = list(batches)
+    batches = batches.tolist() if isinstance(batches, np.ndarray) else list(batches)
     while can_split and len(batches) % ranks and max(map(len, batches)) > 1:
         index = max(reversed(range(len(batches))), key=lambda index: len(batches[index]))
         batch, half = batches[index], len(batches[index]) // 2
         batches[index : index + 1] = [batch[:half], batch[half:]]
-    return batches + [batches[extra % len(batches)] for extra in range(-len(batches) % ranks * may_repeat)]
+    return [*batches, *(batches[at % len(batches)] for at in range(-len(batches) % ranks * may_repeat))]

@@ -13,14 +13,22 @@ from paceline.data.inspection import (
     batch_size_of,
     count_source,
     holds_examples,
-    index_sampler,
     is_indexed,
     is_stream,
+    ordering_sampler,
     plain_batching,
     reference,
     sharding_sampler,
 )
-from paceline.data.sampler import BatchList, DistributedBatchSampler, count_rounds, has_batch_norm, leaves_one
+from paceline.data.order import Recipe, draw_order
+from paceline.data.sampler import (
+    BatchList,
+    DistributedBatchSampler,
+    count_rounds,
+    even_out,
+    has_batch_norm,
+    leaves_one,
+)
 from paceline.distributed.agreement import require_same
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError, PacelineError
@@ -155,9 +163,9 @@ class Sharder:
         size = batch_size_of(source) or size
         if not isinstance(source, DataLoader):
             _agree(all_gather, count := len(source))
-            order = self._order(count, epoch)
+            order, drop_last = self._order(count, epoch), self._config.drop_last
             sampler = DistributedBatchSampler(
-                order, size, self.even_shards, self._config.drop_last, needs_pairs=self._needs_pairs
+                order, size, self.even_shards, drop_last, needs_pairs=self._needs_pairs, is_seeded=True
             )
         elif (steps := self.steps(source, size)) is None or not self.is_sharded_here(source):
             # A sampler with no length may never end, so it cannot be drawn in advance.
@@ -166,19 +174,14 @@ class Sharder:
                 raise self._no_batches(count_source(source) or 0, size)
             return None
         elif (plain := plain_batching(source)) is not None:
+            order, recipe = self._draw(source, all_gather)
             sampler = DistributedBatchSampler(
-                self._draw(source, all_gather),
-                size,
-                self.even_shards,
-                plain.drop_last,
-                needs_pairs=self._needs_pairs,
+                order, size, self.even_shards, plain.drop_last, needs_pairs=self._needs_pairs, recipe=recipe
             )
         else:
+            (order, recipe), can_split = self._draw(source, all_gather), source.batch_sampler is not None
             sampler = DistributedBatchSampler(
-                self._draw(source, all_gather),
-                None,
-                self.even_shards,
-                can_split=source.batch_sampler is not None,
+                order, None, self.even_shards, can_split=can_split, recipe=recipe
             )
         if not len(sampler.batches):
             raise self._no_batches(len(sampler.order), size)
@@ -196,8 +199,10 @@ class Sharder:
             _agree(all_gather, None)
             return None
         if isinstance(source, DataLoader):
-            order, plain = self._draw(source, all_gather), plain_batching(source)
-            return order if plain is None else BatchList(order, plain.batch_size, 1, False)
+            (order, _), plain = self._draw(source, all_gather), plain_batching(source)
+            return (
+                even_out(order, 1, False) if plain is None else BatchList(order, plain.batch_size, 1, False)
+            )
         _agree(all_gather, len(source))
         return BatchList(range(len(source)), size, 1, False)
 
@@ -217,18 +222,10 @@ class Sharder:
             -count_rounds(examples, size, self.even_shards, drop_last) * self.even_shards // self._shards
         )
 
-    def _draw(self, loader: DataLoader[Any], all_gather: AllGather) -> list[Any]:
-        """Return the order of the loader's sampler.
-
-        Only shard 0 runs it, since the ranks' generators differ.
-        """
-        plain = plain_batching(loader)
-        sampler = plain.sampler if plain is not None else index_sampler(loader)
+    def _draw(self, loader: DataLoader[Any], all_gather: AllGather) -> tuple[Any, Recipe | None]:
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
-        drawn: list[Any] = _agree(
-            all_gather, examples, list(sampler) if self._shard == 0 else None, batch_size_of(loader)
-        )
-        return drawn
+        _agree(all_gather, examples, batch_size_of(loader))
+        return draw_order(ordering_sampler(loader), self._shard == 0, all_gather)
 
     def _no_batches(self, examples: int, size: int) -> PacelineError:
         if not examples:
@@ -241,16 +238,12 @@ class Sharder:
         )
 
 
-def _agree(
-    all_gather: AllGather, examples: int | None, order: Any = None, batch_size: int | None = None
-) -> Any:
-    """Check that the ranks shard the same data, and return shard 0's order."""
+def _agree(all_gather: AllGather, examples: int | None, batch_size: int | None = None) -> None:
+    """Check that the ranks shard the same data."""
     source = "the rank's own stream" if examples is None else f"{examples} examples"
-    values = all_gather((source, batch_size, order))
     require_same(
-        [{"the source": source, "the batch size": size} for source, size, _ in values],
+        all_gather({"the source": source, "the batch size": batch_size}),
         "data",
         "Give every rank the whole data set, and Paceline shards it. "
         "For a rank's own batches, pass iter(batches).",
     )
-    return values[0][2]

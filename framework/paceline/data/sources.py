@@ -4,11 +4,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Sized
 from functools import partial
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.data.attributes import STOCK_SAMPLERS, SourceAttributes
 from paceline.data.comparison import AllGather
+from paceline.data.continuity import SharedIterators, check_rows
 from paceline.data.counting import recounted, with_doubts
 from paceline.data.duplicates import DuplicateWatch
 from paceline.data.epochs import EpochSetter
@@ -23,6 +26,7 @@ from paceline.data.inspection import (
     is_indexed,
     is_indexed_loader,
     is_stream,
+    ordering_sampler,
     state_holder,
 )
 from paceline.data.iterators import EpochIterator, ShardedIterator, StreamIterator, set_generators
@@ -31,10 +35,19 @@ from paceline.data.randomness import derive_seed
 from paceline.data.resuming import RemainingBatches
 from paceline.data.sampler import BatchList, DistributedBatchSampler
 from paceline.data.sharding import DataConfig, Sharder
-from paceline.data.wrappers import StreamSplitter, advancing, without_bar
+from paceline.data.wrappers import (
+    StreamSplitter,
+    advancing,
+    forget_loaded_place,
+    lasting_holder,
+    loses_examples,
+    starts_afresh,
+    without_bar,
+)
 from paceline.distributed.topology import DataShard
 from paceline.distributed.worker import Worker
 from paceline.errors import ConfigError
+from paceline.records.findings import INEXACT
 from paceline.settings import AUTO
 from paceline.state import State
 
@@ -60,16 +73,19 @@ class Sources:
         asynchronous: bool,
     ) -> None:
         self._config, self._seed, self._shard, self._queues = config, seed, shard, queues
-        self._device, self._stay_alive = worker.device, worker.stay_alive
+        self._worker = worker
         self._sharder = Sharder(config, seed, shard, asynchronous, worker.findings)
         self._findings, self._splitter = worker.findings, StreamSplitter(shard)
         self.epochs = EpochSetter(worker.findings)
+        self._shared, self.attributes = SharedIterators(), SourceAttributes()
+        self._latest: EpochIterator | None = None
         self._trained = DuplicateWatch(worker, "run.batches")
         self._scored = DuplicateWatch(worker, "run.evaluate")
         self._loader = BatchLoader(config.num_workers, seed, shard.shard)
         # The size of the batches that Paceline makes, and of the latest epoch's, which may be a DataLoader's.
         self.own_batch_size = self.batch_size = batch_size
         self.makes_batches = False
+        self._own_places: WeakSet[Any] = WeakSet()
         self._scored_size = min(batch_size, micro_batch_size or batch_size)
 
     def attach(self, model: nn.Module, is_trial: bool) -> None:
@@ -96,7 +112,11 @@ class Sources:
         """Open one epoch of a source, or with `saved` the rest of the one that a checkpoint interrupted."""
         self._check_for_training(source, collate)
         given, source = source, without_bar(source)
-        self.epochs.begin_epoch(source, epoch, collate)
+        self.epochs.begin_epoch(source, epoch, collate, saved.own.get("set_epoch", ()) if saved else ())
+        self._shared.begin_epoch(source)
+        self._own_places.update(
+            each for each in (source, getattr(source, "dataset", None)) if starts_afresh(each)
+        )
         whole, source = source, self._splitter.own_part(source, all_gather)
         self._sharder.compare(source, is_wrapped=whole is not given, all_gather=all_gather)
         # An interrupted epoch is finished as it began, which an earlier release may have done otherwise.
@@ -104,7 +124,10 @@ class Sources:
             source = source if saved.own.get("is_split") else whole
             if is_indexed(source) and saved.own["kind"] == "dealt":
                 self._sharder.settle(source, is_own=False)
-        iterator = self._open(source, collate, epoch, all_gather, saved)
+        is_same_shard = saved and (saved.ranks == self._shard.shards or saved.own["kind"] == "dealt")
+        at_start = saved.own.get("attributes", []) if saved and is_same_shard else []
+        self.attributes.begin_epoch(source if self._holder_of(source) is None else None, collate, at_start)
+        self._latest = iterator = self._open(source, collate, epoch, all_gather, saved)
         iterator.is_split = source is not whole
         batches = self._checked(source, iterator.batches, count, self._trained)
         if self._shard.shards > 1 and self._sharder.is_own(source):
@@ -142,10 +165,12 @@ class Sources:
                 else self._own(source, collate, epoch)
             )
         saved.require_same(_shape_of(source))
+        if saved.ranks == self._shard.shards or saved.own["kind"] == "dealt":
+            check_rows(source, saved.own.get("rows", []), self._findings)
+        forget_loaded_place(source)
         left, taken = saved.sampler_for(source, sampler, self._sharder.even_shards, all_gather)
         if left:
-            is_derived = sampler is not None and left.order is sampler.order
-            iterator = self._sharded(source, left, collate, epoch, taken, is_derived)
+            iterator = self._sharded(source, left, collate, epoch, taken)
         else:
             iterator = self._own(
                 source, collate, epoch, taken, saved.own if saved.ranks == self._shard.shards else None
@@ -154,9 +179,36 @@ class Sources:
         return iterator
 
     def end_epoch(self, all_gather: AllGather) -> None:
-        """Finish an epoch of training. All ranks call it together."""
-        self.epochs.end_epoch()
+        """Compare what an epoch of training gave the ranks. All ranks call it together."""
         self._trained.compare(all_gather)
+
+    def close(self, batches: EpochIterator) -> None:
+        """Let go of an epoch's source, once no checkpoint of its place can follow."""
+        self.epochs.end_epoch()
+        self._shared.end_epoch(batches.source, batches.has_run_out)
+        self.attributes.end_epoch()
+        self._latest = None
+        batches.close()
+
+    def state_of(self, batches: EpochIterator, repeats_last: bool) -> dict[str, Any]:
+        """Return the place in an epoch, for `RemainingBatches`."""
+        parts = {"set_epoch": self.epochs.state_dict(), "attributes": self.attributes.at_start()}
+        return batches.state_dict(repeats_last) | parts
+
+    def warn_of_inexact_resumes(self) -> None:
+        """Warn if the present source cannot go on exactly from a checkpoint."""
+        problems = [self._shared.problem, self._latest.why_inexact() if self._latest else None]
+        for problem in filter(None, problems):
+            self._findings.warn(INEXACT, problem, problem, on_all_ranks=True)
+
+    def keeps_place_of(self, value: Any) -> bool:
+        """Say whether it is a source whose place is saved here, and must not be loaded a second time."""
+        return starts_afresh(value) and value in self._own_places
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the next epoch will show something about its source that a checkpoint should know."""
+        return self.epochs.is_undecided or self._shared.is_undecided
 
     def end_evaluation(self, all_gather: AllGather) -> None:
         """Finish an evaluation. All ranks call it together."""
@@ -184,9 +236,11 @@ class Sources:
 
     def stateful_parts(self, source: Any) -> list[Any]:
         """Return the parts of a source whose state outlasts an epoch."""
-        holder = self._holder_of(source := without_bar(source))
+        holder = self._holder_of(source := without_bar(source), even_if_lossy=True)
         parts = [holder] * (holder is not None) + generators_of(source)
-        return parts + [source] * (getattr(source, "persistent_workers", False) and source is not holder)
+        parts += [source] * (getattr(source, "persistent_workers", False) and source is not holder)
+        lasting = lasting_holder(holder)
+        return parts + [lasting] * (lasting is not None and lasting is not holder)
 
     def warm_up(self, source: Any) -> None:
         """Bring a source to where the finished epochs had left it, before its saved state is loaded."""
@@ -198,18 +252,11 @@ class Sources:
             self._loader.warm_up(source, is_copied=self._sharder.is_sharded_here(source))
 
     def _sharded(
-        self,
-        source: Any,
-        sampler: DistributedBatchSampler,
-        collate: Collate,
-        epoch: int,
-        taken: int = 0,
-        is_derived: bool = True,
+        self, source: Any, sampler: DistributedBatchSampler, collate: Collate, epoch: int, taken: int = 0
     ) -> EpochIterator:
-        """Iterate over this shard of a sampler. An order that `is_derived` from the seed is not stored."""
+        """Iterate over this shard of a sampler."""
         load = partial(self._load_numbered, source, collate, epoch)
-        stores_order = self._shard.shard == 0 and (isinstance(source, DataLoader) or not is_derived)
-        iterator = ShardedIterator(source, _shape_of(source), sampler, stores_order)
+        iterator = ShardedIterator(source, _shape_of(source), sampler, stores_order=self._shard.shard == 0)
         count, (shard, shards) = len(sampler.batches), self._shard
         queue = self._queues.open_queue(count, self._loader.batches_ahead(source))
         iterator.start(range(shard, count, shards) if queue is None else queue, taken, load)
@@ -234,7 +281,7 @@ class Sources:
             self._start_workers(source)
         holder, is_warm = self._holder_of(source), batch_loader.note_start(source)
         iterator = StreamIterator(
-            source, _shape_of(source), self._device, holder, self.steps(source), is_warm
+            source, _shape_of(source), self._worker, holder, self.steps(source), is_warm
         )
         if saved:
             iterator.load_state_dict(saved)
@@ -254,12 +301,13 @@ class Sources:
             indices = itertools.islice(_lazily(index_sampler(source)), first, None, stride)
             iterator.batches = batch_loader.load(source, indices, collate, epoch)
             if skips_by_index:
-                iterator.taken = sum(1 for _ in itertools.islice(indices, taken))
+                if type(ordering_sampler(source)) not in STOCK_SAMPLERS:
+                    iterator.take()  # Its first batch shows whether it draws as it did.
+                iterator.taken += sum(1 for _ in itertools.islice(indices, taken - iterator.taken))
         else:
-            iterator.batches = batch_loader.stream(
-                source, collate, epoch, self.own_batch_size, self._config.drop_last
-            )
-        iterator.skip_to(taken, self._stay_alive)
+            size, drop_last = self.own_batch_size, self._config.drop_last
+            iterator.open(partial(batch_loader.stream, source, collate, epoch, size, drop_last))
+        iterator.skip_to(taken, self._worker.stay_alive)
         return iterator
 
     def _checked(
@@ -268,9 +316,9 @@ class Sources:
         workers = self._loader.workers_of(source) if isinstance(source, DataLoader | IterableDataset) else 0
         return watch.watch(recounted(batches, count), source, workers)
 
-    def _holder_of(self, source: Any) -> Any:
+    def _holder_of(self, source: Any, even_if_lossy: bool = False) -> Any:
         """Return what knows the source's place. One whose batches Paceline chooses has none."""
-        if _is_data_set(source):
+        if _is_data_set(source) or (not even_if_lossy and loses_examples(source)):
             return None
         if isinstance(source, DataLoader) and self._sharder.is_sharded_here(source):
             return None

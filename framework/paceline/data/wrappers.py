@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,7 +10,8 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import DataLoader
 
 from paceline.data.comparison import AllGather
-from paceline.data.inspection import is_bar, is_hugging_face
+from paceline.data.epochs import layers_of
+from paceline.data.inspection import is_bar, is_hugging_face, state_holder
 from paceline.data.loading import Counted
 from paceline.data.probing import first_examples
 from paceline.distributed.topology import DataShard
@@ -32,6 +34,42 @@ def advancing(bar: Any, batches: Iterator[Counted], total: int | None, done: int
             bar.update()
     finally:
         bar.close()
+
+
+def loses_examples(source: Any) -> bool:
+    """Say whether the source has a Hugging Face shuffle buffer, which its `state_dict` leaves out."""
+    return any(map(_has_shuffle_buffer, _hugging_face_streams(source)))
+
+
+def forget_loaded_place(source: Any) -> None:
+    """Keep a Hugging Face stream from going back to a loaded state each time that it starts."""
+    for stream in _hugging_face_streams(source):
+        stream.load_state_dict({})
+
+
+def starts_afresh(value: Any) -> bool:
+    """Say whether its `state_dict` is a place in one epoch, from which the next must not start."""
+    stateful_loader = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ())
+    return isinstance(value, stateful_loader) or is_hugging_face(value, "IterableDataset")
+
+
+def lasting_holder(holder: Any) -> Any:
+    """Return the part of a stateful source whose state carries on from one epoch to the next, if any does."""
+    if not starts_afresh(holder):
+        return holder
+    has_own_data = isinstance(holder, DataLoader) and not holder.num_workers
+    return lasting_holder(state_holder(holder.dataset, has_workers=False)) if has_own_data else None
+
+
+def _hugging_face_streams(source: Any) -> list[Any]:
+    return [each for each in layers_of(source) if is_hugging_face(each, "IterableDataset")]
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    if isinstance(stage, list | tuple):
+        return any(map(_has_shuffle_buffer, stage))
+    inner = (value for name, value in getattr(stage, "__dict__", {}).items() if "ex_iterable" in name)
+    return "BufferShuffled" in type(stage).__name__ or any(map(_has_shuffle_buffer, inner))
 
 
 class StreamSplitter:

@@ -109,6 +109,16 @@ def tell_job_script(status: str) -> None:
             Path(path).write_text(f"{status}\n")
 
 
+def tell_job_script_of(event: str) -> None:
+    """Make a file beside the status file, whose name ends in `.started` or `.saved`.
+
+    These outlast a run that is killed, and so tell a job script whether its allocation has made progress.
+    """
+    if path := os.environ.get("PACELINE_STATUS_FILE"):
+        with contextlib.suppress(OSError):
+            Path(f"{path}.{event}").touch()
+
+
 def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
     """Put the error in torchrun's closing summary. False if torchrun did not start this process."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")

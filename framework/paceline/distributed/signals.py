@@ -1,5 +1,6 @@
 """The signals that preempt a run."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -8,11 +9,12 @@ from types import FrameType
 from typing import Any, Protocol
 
 from paceline.distributed.heartbeat import Heartbeat
+from paceline.distributed.shield import shielding_workers
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 # One press of Ctrl-C may arrive twice: from the terminal, and through a launcher.
 _SECOND_PRESS_S = 1.0
-# torchrun kills a worker 30 s after its signal.
+# By default, torchrun kills a rank 30 s after its signal.
 _LAST_CALL_S = 20.0
 
 
@@ -29,14 +31,14 @@ class Signals:
     """
 
     _listening: "Signals | None" = None
-    _shields_children = False
+    _releases_children = False
 
     def __init__(self, heartbeat: Heartbeat, handler: SignalHandler) -> None:
         self.received: str | None = None
         self._heartbeat, self._handler, self._pid = heartbeat, handler, os.getpid()
         self._received_s = 0.0
         self._previous: dict[int, Any] = {}
-        self._closed = threading.Event()
+        self._closed, self._shield = threading.Event(), contextlib.ExitStack()
         heartbeat.subscribe(self)
 
     @property
@@ -56,12 +58,15 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in _NUMBERS}
             Signals._listening = self
-            if not Signals._shields_children and hasattr(signal, "sigwaitinfo"):
-                Signals._shields_children = True
-                os.register_at_fork(after_in_child=Signals._shield_child)
+            if hasattr(os, "register_at_fork"):
+                self._shield.enter_context(shielding_workers(_NUMBERS))
+                if not Signals._releases_children:
+                    Signals._releases_children = True
+                    os.register_at_fork(after_in_child=Signals._release_child)
 
     def close(self) -> None:
         self._closed.set()
+        self._shield.close()
         Signals._listening = None
         for number, previous in self._previous.items():
             if signal.getsignal(number) == self._handle:
@@ -85,23 +90,8 @@ class Signals:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     @staticmethod
-    def _shield_child() -> None:
-        """Make a forked child obey SIGTERM only from the rank itself, or once the rank is gone.
-
-        torchrun and SLURM signal a rank's children too, and a DataLoader raises when a worker dies.
-        """
-        if (listening := Signals._listening) is None:
-            return
-        Signals._listening = None
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-        def obey() -> None:
-            if signal.sigwaitinfo([signal.SIGTERM]).si_pid != listening._pid:
-                while os.getppid() == listening._pid:
-                    sender = signal.sigtimedwait([signal.SIGTERM], 0.5)
-                    if sender is not None and sender.si_pid == listening._pid:
-                        break
-            os._exit(0)
-
-        threading.Thread(target=obey, name="paceline-shield", daemon=True).start()
+    def _release_child() -> None:
+        """Give a forked child the handler of SIGTERM that it would have had without the run."""
+        if (listening := Signals._listening) is not None:
+            Signals._listening = None
+            signal.signal(signal.SIGTERM, listening._previous[signal.SIGTERM] or signal.SIG_DFL)

@@ -62,6 +62,8 @@ class Claim:
                 )
             raise _finished(path)
         self._lock = open(path / _LOCK_FILE, "a")  # noqa: SIM115
+        # The marks to put back if the run is refused.
+        self._earlier_marks: list[str] = []
         try:
             if not try_lock(self._lock, wait_s=_RESTART_WAIT_S if is_restart else _REPORT_WAIT_S):
                 raise ConfigError(f"Another job is writing to run_dir={path}. Choose another run_dir.")
@@ -75,18 +77,17 @@ class Claim:
 
     def mark(self, identity: str, token: str) -> None:
         """Write whose folder this is into the lock file, and a token that shows ranks that they share it."""
-        self._lock.truncate(0)
-        self._lock.write(f"{identity}\n{token}\n")
-        self._lock.flush()
-        with contextlib.suppress(OSError):
-            os.fsync(self._lock.fileno())
+        self._earlier_marks = marks_of(self.path)
+        self._write_marks([identity, token])
 
     def start_again(self) -> None:
         """Move the last attempt's files aside, for a run that starts from step 0."""
+        self._earlier_marks = []
         self._set_aside(self._files(*_RESULTS, *_LOGS) + self._rank_logs())
 
     def go_back_to(self, checkpoint: Path, metrics_bytes: Mapping[str, int], damaged: Iterable[Path]) -> None:
         """Move aside whatever came after the checkpoint, since it will be done again."""
+        self._earlier_marks = []
         best, saved_best = self.path / BEST_FILE, checkpoint / BEST_FILE
         keeps_best = best.exists() and saved_best.exists() and best.samefile(saved_best)
         self._set_aside(
@@ -103,8 +104,9 @@ class Claim:
                     file.truncate(kept)
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
-            self._lock.close()
+        with contextlib.suppress(OSError, ValueError), self._lock:
+            if self._earlier_marks:
+                self._write_marks(self._earlier_marks)
 
     @cached_property
     def aside(self) -> Path:
@@ -112,6 +114,13 @@ class Claim:
         return next(
             path for path in (self.path / f"attempt-{n}" for n in itertools.count(1)) if try_mkdir(path)
         )
+
+    def _write_marks(self, marks: list[str]) -> None:
+        self._lock.truncate(0)
+        self._lock.writelines(f"{mark}\n" for mark in marks)
+        self._lock.flush()
+        with contextlib.suppress(OSError):
+            os.fsync(self._lock.fileno())
 
     def _files(self, *names: str) -> list[Path]:
         return [path for path in (self.path / name for name in names) if path.exists()]

@@ -7,6 +7,9 @@ from paceline.records.memory import Finding
 
 log = logging.getLogger(__name__)
 
+# The kind of every finding that a resumed run differs, or would differ, from one that was never stopped.
+INEXACT = "inexact_resume"
+
 
 class Findings:
     """Holds this rank's warnings about the script. docs/checks.md lists their kinds."""

@@ -118,7 +118,7 @@ def write_text(path: Path, text: str) -> None:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """Read a file that `write_json` wrote. Anything else raises a PacelineError that names it."""
     try:
         if not path.is_file():
@@ -135,8 +135,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise PacelineError(
             f'{path} has no "format" number: Paceline did not write it. Give a run\'s folder.'
         )
-    if version > FORMAT:
-        raise NewerFormat(f"{path} has format {version}, but this version reads {FORMAT}. Upgrade Paceline.")
+    if version > newest:
+        raise NewerFormat(f"{path} has format {version}, but this version reads {newest}. Upgrade Paceline.")
     return dict(data)
 
 

@@ -35,7 +35,6 @@ class MetricsWriter:
     def __init__(self, run_dir: Path, rank: int) -> None:
         self._path, self._rank = run_dir / METRICS_FILE, rank
         self._warned = False
-        self._path.touch()
         self._tensorboard = TensorBoardWriter(run_dir, rank)
 
     def write(self, rows: list[Row]) -> None:

@@ -14,7 +14,14 @@ from typing import Any
 import yaml
 
 from paceline.errors import PacelineError, Preempted
-from paceline.records.folder import CONFIG_FILE, LIVE_FOLDER, SUMMARY_FILE, unwritable, write_json
+from paceline.records.folder import (
+    CONFIG_FILE,
+    LIVE_FOLDER,
+    METRICS_FILE,
+    SUMMARY_FILE,
+    unwritable,
+    write_json,
+)
 from paceline.records.metrics import MetricsWriter
 from paceline.records.summary import Snapshot, Summary
 from paceline.report.assembly import RunRecord, assemble, read_snapshots
@@ -36,31 +43,42 @@ class _Dumper(yaml.SafeDumper):
 
 
 class RunWriter:
-    """Writes this rank's files in the run's folder. Rank 0 also writes those of the whole run."""
+    """Writes this rank's files in the run's folder. Rank 0 also writes those of the whole run.
+
+    Until `open`, it writes nothing, and holds the log's lines back.
+    """
 
     def __init__(self, rank: int, world_size: int, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
         self.dir = run_dir
         self._next_live_s = 0.0
-        self._has_warned = False
+        self.is_open = self._has_warned = False
         self._rank, self._world_size = rank, world_size
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(logging_to(self.dir, rank))
+            self._log = cleanup.enter_context(logging_to(self.dir, rank))
             self.metrics = MetricsWriter(self.dir, rank)
         except OSError as error:
             raise unwritable(self.dir, error) from None
 
-    def write_config(self, mapping: Mapping[str, Any]) -> None:
-        if self._rank == 0:
-            try:
-                text = yaml.dump(_plain(mapping), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+    def open(self, config: Mapping[str, Any]) -> None:
+        try:
+            self._log.release_lines()
+            (self.dir / METRICS_FILE).touch()
+            if self._rank == 0:
+                text = yaml.dump(_plain(config), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
                 (self.dir / CONFIG_FILE).write_text(text, encoding="utf-8")
-            except OSError as error:
-                raise unwritable(self.dir, error) from None
+        except OSError as error:
+            raise unwritable(self.dir, error) from None
+        self.is_open = True
+
+    def write_log(self) -> None:
+        """Write the lines that were held back, for a run that has failed before `open`."""
+        with contextlib.suppress(OSError):
+            self._log.release_lines()
 
     def publish(self, snapshot: Callable[[], Snapshot], now: bool = True) -> None:
         """Let `paceline report` see this rank as it is. Unless `now`, only when due. It never raises."""
-        if now or time.monotonic() >= self._next_live_s:
+        if self.is_open and (now or time.monotonic() >= self._next_live_s):
             started_s = time.monotonic()
             try:
                 self._live_file.parent.mkdir(exist_ok=True)
@@ -127,12 +145,31 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else repr(value)
 
 
+class _LogFile(logging.FileHandler):
+    """A log that holds its lines back until `release_lines`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self._held: list[str] | None = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._held is None:
+            super().emit(record)
+        else:
+            self._held.append(self.format(record) + self.terminator)
+
+    def release_lines(self) -> None:
+        with open(self.baseFilename, "a", encoding=self.encoding, errors=self.errors) as file:
+            held, self._held = self._held or [], None
+            file.writelines(held)
+
+
 @contextlib.contextmanager
-def logging_to(run_dir: Path, rank: int) -> Iterator[None]:
+def logging_to(run_dir: Path, rank: int) -> Iterator[_LogFile]:
     """Send log messages to rankN.log inside the block, and to the console unless the user has set one up."""
     root = logging.getLogger()
-    file = logging.FileHandler(run_dir / f"rank{rank}.log", encoding="utf-8", errors="backslashreplace")
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    file = _LogFile(run_dir / f"rank{rank}.log")
     # A user who has set up logging keeps their console and their level.
     handlers = [file] if root.handlers else [file, _Console(rank)]
     logger = logging.getLogger("paceline") if root.handlers else root
@@ -141,7 +178,7 @@ def logging_to(run_dir: Path, rank: int) -> Iterator[None]:
     for handler in handlers:
         root.addHandler(handler)
     try:
-        yield
+        yield file
     finally:
         logger.setLevel(level)
         for handler in handlers:

@@ -45,6 +45,10 @@ class Clock:
         self._seen = (0, 0)
         self._periods: set[int] = set()
 
+    @property
+    def is_at_max_steps(self) -> bool:
+        return self.global_step >= self._max_steps
+
     def begin_epoch(self, has_batches: bool = True) -> None:
         """Begin a `run.batches`, or a series of lone steps, which is no epoch for the data's order."""
         self.epochs += has_batches

@@ -22,6 +22,7 @@ class Op:
     """What a rank checks in for. Each text completes the sentence "rank 1 is ..."."""
 
     ATTACH = "in run.attach"
+    RESUME = "at the place of its checkpoint"
     NEXT_EPOCH = "starting an epoch"
     BEGIN_EPOCH = "starting run.batches"
     IDLE = "at the end of its batches"

@@ -144,7 +144,8 @@ class SyncEngine:
         self.counters.holds_consensus = False
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
-        return self._active.open_queue(batches, prefetched)
+        """Return the queue from which ranks draw an epoch's batches, or None if they take them in turn."""
+        return None if self._clock.in_lone_steps else self._active.open_queue(batches, prefetched)
 
     def expect_steps(self, steps: int | None) -> None:
         """Note how many batches this epoch gives this rank, if that is known."""

@@ -1,36 +1,32 @@
 """Taking checkpoints at the places in a script's loops where that is possible, and resuming there."""
 
-import logging
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from paceline.checkpoint.run_folder import RunFolder
-from paceline.checkpoint.store import CheckpointConfig, CheckpointStore, Manifest
-from paceline.checkpoint.tree import TreePacker
+from paceline.checkpoint.store import CheckpointConfig
 from paceline.data.iterators import EpochIterator
-from paceline.data.resuming import RemainingBatches, SourceStates, load_states
-from paceline.data.sources import Sources
+from paceline.data.resuming import RemainingBatches, SourceStates
 from paceline.errors import ConfigError, PacelineError
-from paceline.records.folder import metrics_bytes_in
 from paceline.state import State
 from paceline.sync.coordinator import Op
 from paceline.train.cursor import EPOCH, EVALUATION, SAVE, STEP, ResumeCursor, RngSnapshots, is_in_epoch
+from paceline.train.loop_wrappers import LoopWrappers
+from paceline.train.replay import Replay
 from paceline.train.resume import Resume, RunState
+from paceline.train.saver import Saver
 from paceline.train.stopping import Stopper
 from paceline.train.trigger import CheckpointTrigger
-
-log = logging.getLogger(__name__)
 
 # Fewer may only warm a model up before its loop.
 _LONE_STEPS_OF_A_LOOP = 20
 
 
-class PreemptionHandler(Protocol):
-    """Ends a preempted run by raising, once it is saved. All ranks call it together."""
+class FolderKeeper(Protocol):
+    """Starts writing to a resumed run's folder, once nothing can refuse the resume. All ranks call it."""
 
-    def preempt(self, signal_name: str) -> None: ...
+    def take_over_folder(self) -> None: ...
 
 
 @dataclass
@@ -43,61 +39,55 @@ class _StopPoint:
 
 
 class Checkpointer:
-    """The engine's `CheckpointHook`. The trigger says when to save, the cursor where, and `RunState` what.
-
-    `manifest` has what stays the same in all of the run's checkpoints.
-    """
+    """The engine's `CheckpointHook`. The trigger says when to save, the cursor where, and `RunState` what."""
 
     def __init__(
         self,
         config: CheckpointConfig,
         folder: RunFolder,
-        manifest: Manifest,
+        saver: Saver,
         run: RunState,
-        sources: Sources,
         trigger: CheckpointTrigger,
         stopper: Stopper,
-        preemption: PreemptionHandler,
+        keeper: FolderKeeper,
     ) -> None:
-        self._folder, self._manifest, self._run, self._sources = folder, manifest, run, sources
-        self._trigger, self._stopper, self._preemption = trigger, stopper, preemption
+        self._folder, self.saver, self._run, self._sources = folder, saver, run, run.sources
+        self._trigger, self._stopper, self._keeper = trigger, stopper, keeper
         self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
         self._is_on, self._has_replayed_lone_steps = config.is_on, False
         self._saves_at_end = config.is_on or folder.checkpoint is not None
-        self._store = CheckpointStore(run.world, folder.path, config.keep)
         self.cursor = ResumeCursor(self)
         self._rng, self._source_states = RngSnapshots(run.world.device, run.clock), SourceStates()
         self._resume: Resume | None = None
+        self.replay = Replay(run, self.cursor, self._source_states, folder.replays_batches)
         self._batches: EpochIterator | None = None
+        self._wrappers: LoopWrappers | None = None
         self._stop_point: _StopPoint | None = None
-        self._stop_was_called = False
+        self._stop_was_called = self._was_left = False
         # Where the latest checkpoint was taken: in the script, and on the clock.
         self._last_place: State | None = None
         self._last_step: int | None = None
         # Whether to save again when run.epochs starts its next epoch, and the checkpoint to replace then.
         self._saves_again = False
         self._provisional: Path | None = None
-        # Whether a preempted run has been saved, and goes on only to the end of its epoch.
-        self.is_lingering = False
-        # Whether a resume has left the script with an epoch of no batches, and none has come since.
-        self.gave_empty_epoch = False
         run.check_objects(is_required=config.is_on)
 
     # ---- Resuming
 
     def resume(self, resume: Resume) -> None:
         """Restore the run for the script's code before its loops, and set out for the saved place."""
-        self._resume, self.gave_empty_epoch = resume, True
-        resume.restore()
-        self._clock.rewind_lone_steps()
+        self._resume = resume
+        self.replay.begin(resume)
         self._rng.load_state_dict(resume.position)
-        self.cursor.set_target(resume.position["place"])
+        self.cursor.set_target(resume.place)
         resume.announce()
 
     def on_resumed(self) -> None:
         """Restore the run again, now with the random generators, since the script has come to the place."""
         assert self._resume is not None
+        self.replay.end()
         self._resume.restore()
+        self._keeper.take_over_folder()
         self._resume.restore_generators()
         self._run.metrics.is_muted = False
         self._trigger.start_from(self._resume.checkpoint.manifest.step)
@@ -118,6 +108,7 @@ class Checkpointer:
 
     def enter_epochs_loop(self) -> tuple[int, int | None]:
         self._has_replayed_lone_steps = False
+        self._run.script.end_segment()
         return self.cursor.enter_epochs_loop()
 
     def next_epoch(self, number: int, epoch: int, is_past_end: bool) -> None:
@@ -132,10 +123,10 @@ class Checkpointer:
             self._save(EPOCH, replaces=self._provisional)
         if is_past_end:
             return
+        self.replay.begin_segment((number, epoch))
         # A source that keeps state is better saved in its next epoch, which then needs none replayed.
-        is_wanted = (
-            not self.is_replaying and self._trigger.is_wanted() and not self._source_states.last_epochs()
-        )
+        is_put_off = bool(self._source_states.last_epochs()) or self._sources.is_undecided
+        is_wanted = not self.is_replaying and self._trigger.is_wanted() and not is_put_off
         is_wanted = any(self._coordinator.all_gather(Op.NEXT_EPOCH, is_wanted))
         if self._coordinator.stop_is_agreed:
             self._stop_here(EPOCH, is_wanted)
@@ -149,34 +140,42 @@ class Checkpointer:
             is_new, signals = zip(*self._coordinator.all_gather(Op.FINISH, own), strict=True)
             if all(is_new) and (self._saves_at_end or any(signals)):
                 self._save(EPOCH)
-            elif self.is_lingering:
-                self.is_lingering = False
-                self._write(None)
+            elif self.saver.is_lingering:
+                self.saver.is_lingering = False
+                self.saver.write(None, self._stop_was_called, None)
         self.cursor.leave_epochs_loop(number, left_early)
 
     # ---- run.batches
 
-    def skips_epoch(self, source: Any) -> bool:
-        cursor, parts = self.cursor, self._sources.stateful_parts(source)
+    def enter_batches_loop(self, source: Any) -> tuple[bool, int | None]:
         self._saves_again = self._has_replayed_lone_steps = False
-        had_finished = cursor.begin_epoch()
-        self._source_states.begin_epoch(parts)
-        if had_finished and self._resume:
-            if (states := self._resume.position["carried"].get(cursor.epochs)) is not None:
-                self._sources.warm_up(source)
-                load_states(parts, states)
-                self._source_states.end_epoch(cursor.epochs, parts)
-            self._leave_epoch()
-            self.gave_empty_epoch = True
-        elif cursor.is_replaying:
-            self._clock.epochs = cursor.epochs - 1
-        return had_finished
+        had_finished = self.cursor.begin_epoch()
+        self._source_states.begin_epoch(self._sources.stateful_parts(source))
+        if self.is_replaying:
+            self._clock.epochs = self.cursor.epochs - 1
+        return had_finished, self.replay.enter_batches_loop(had_finished)
 
-    def begin_epoch(self, batches: EpochIterator) -> bool:
-        owes_sync = bool(self._resume and self.is_replaying and self._resume.position["owes_sync"])
-        self._batches = batches
+    def end_replayed_batches(self) -> None:
+        self._has_replayed_lone_steps = False
+        self.replay.rewind()
+
+    def skip_epoch(self, source: Any) -> None:
+        self.replay.skip_epoch(source)
+        self._leave_epoch()
+
+    def begin_epoch(self, batches: EpochIterator, wrappers: LoopWrappers) -> bool:
+        resume = self._resume if self.is_replaying else None
+        self._batches, self._wrappers, self._was_left = batches, wrappers, False
+        if resume:
+            wrappers.resume_at(resume.indices, may_move=not self.cursor.has_read_steps)
+        if self._resume or self.saver.saved_step is not None:
+            self._sources.warn_of_inexact_resumes()
         self.cursor.between_steps()
-        return owes_sync
+        return bool(resume and resume.position["owes_sync"])
+
+    def note_restart(self) -> None:
+        if not self.is_replaying:
+            self.cursor.note_restart()
 
     def before_batch(self) -> None:
         """Save if that is due. A checkpoint that falls due after an epoch's last batch waits for the next."""
@@ -189,7 +188,7 @@ class Checkpointer:
 
     def begin_step(self) -> None:
         self.cursor.begin_step()
-        self.gave_empty_epoch = False
+        self.replay.begin_step()
         if self.is_replaying:
             self._clock.stride = 0  # A schedule may have no step left for one that is replayed.
 
@@ -204,6 +203,7 @@ class Checkpointer:
         trigger, batches, is_stopped = self._trigger, self._batches, self._coordinator.stop_is_agreed
         assert batches is not None
         self.cursor.give_up()
+        self._was_left = was_left
         is_wanted = bool(trigger.signal) or (is_outermost and trigger.is_wanted())
         own = (
             trigger.signal,
@@ -225,8 +225,9 @@ class Checkpointer:
     def end_epoch(self) -> None:
         if batches := self._batches:
             self._source_states.end_epoch(self.cursor.epochs, self._sources.stateful_parts(batches.source))
-            batches.close()
-        self._batches = None
+            self._sources.close(batches)
+        self._batches = self._wrappers = None
+        self.replay.end_epoch(self._was_left)
         self._leave_epoch()
 
     # ---- The script's own calls
@@ -294,7 +295,8 @@ class Checkpointer:
     def close(self) -> None:
         # Left to the garbage collector, a loader takes 5 s to end each persistent worker.
         self._stop_point = self._batches = None
-        self._store.close()
+        self.replay.end()
+        self.saver.store.close()
 
     # ---- Saving
 
@@ -307,6 +309,7 @@ class Checkpointer:
     def _leave_epoch(self) -> None:
         self.cursor.end_epoch()
         self._rng.at_boundary(0, self.cursor.epochs, self.is_replaying)
+        self.replay.begin_segment((0, self.cursor.epochs))
 
     def _place(self, kind: str) -> dict[str, Any]:
         return self.cursor.place(kind, self._source_states.last_epochs())
@@ -316,37 +319,26 @@ class Checkpointer:
     ) -> Path | None:
         """Save at the latest call of that kind, or where training stopped. All ranks call it together."""
         point = self._stop_point or _StopPoint(self._place(kind), self._batches)
-        self.is_lingering, self._last_step = lingers, self._clock.global_step
+        self.saver.is_lingering, self._last_step = lingers, self._clock.global_step
         if point.is_saved:
-            return self._write(None)
-        point.is_saved, self._last_place = True, point.place
-        batches = point.batches if is_in_epoch(point.place) else None
+            return self.saver.write(None, self._stop_was_called, None)
+        self._last_place = point.place
+        batches, repeats_last = (
+            point.batches if is_in_epoch(point.place) else None,
+            point.place["stretch"]["in_iteration"],
+        )
+        wrappers, is_open = self._wrappers, not self._was_left
+        indices = wrappers.indices_at(batches.taken, is_open) if batches and wrappers else []
         position = {
             "place": point.place,
-            "feed": batches and batches.state_dict(repeats_last=point.place["stretch"]["in_iteration"]),
+            "feed": batches and self._sources.state_of(batches, repeats_last),
+            "indices": [index - repeats_last for index in indices],
             "carried": self._source_states.state_dict(),
+            "attributes": self._sources.attributes.state_dict(),
             "owes_sync": owes_sync,
+            **self.replay.state_dict(),
             **self._rng.state_dict(),
         }
-        return self._write(position, replaces)
-
-    def _write(self, position: State | None, replaces: Path | None = None) -> Path | None:
-        """Write a checkpoint, unless there is no `position`, and then end the run if it is preempted."""
-        started_s, packer, state, path = time.perf_counter(), TreePacker(), None, None
-        if position is not None and not self._folder.refusal:
-            state = packer.pack(self._run.collect(position, self._stop_was_called))
-        # Once all have come, every rank's metrics are in the file.
-        own = (self._clock.global_step, self._trigger.signal)
-        steps, signals = zip(*self._world.all_gather(own), strict=True)
-        if state is not None:
-            self._run.warn_of_left_out(packer)
-            lengths = metrics_bytes_in(self._folder.path) if self._world.rank == 0 else {}
-            manifest = replace(self._manifest, step=max(steps), metrics_bytes=lengths, files={})
-            has_best = self._run.early_stopping.score is not None
-            if path := self._store.add(packer, state, manifest, has_best, replaces):
-                log.info("Saved %s in %.3f s.", path.name, time.perf_counter() - started_s)
-        self.is_lingering &= any(signals)
-        if (name := next(filter(None, signals), None)) and not self.is_lingering:
-            self._preemption.preempt(name)
-        self._trigger.start_from(max(steps))
+        path = self.saver.write(position, self._stop_was_called, replaces)
+        point.is_saved = path is not None
         return path

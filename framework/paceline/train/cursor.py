@@ -47,7 +47,11 @@ class ResumeCursor:
         self._starts: dict[int, _Start] = {}
         self._starts_before: dict[int, _Start] = {}
         self._counts: dict[int, int] = {}
+        # The first and last of each run of `run.batches` loops that the script restarts at StopIteration.
+        self._restarts: dict[int, int] = {}
         self._in_step = self._is_near = False
+        # Whether the script has read `run.steps` in this segment.
+        self.has_read_steps = False
         self._calls: dict[str, int] = {}
 
     @property
@@ -68,10 +72,21 @@ class ResumeCursor:
         for number, before in self._starts_before.items():
             if any(before[1] < needed <= starts[number][1] for needed in needed_epochs):
                 starts[number] = before
-        return {"kind": kind, "calls": self._calls.get(kind, 0), "stretch": self._segment(), "starts": starts}
+        place = {"kind": kind, "calls": self._calls.get(kind, 0), "stretch": self._segment()}
+        return place | {"starts": starts, "restarts": dict(self._restarts)}
+
+    @property
+    def starts(self) -> dict[int, _Start]:
+        """Where each `run.epochs` would start again."""
+        return dict(self._starts)
+
+    def note_restart(self) -> None:
+        """Note that the script has begun this `run.batches` by catching the last one's StopIteration."""
+        first = next((first for first, last in self._restarts.items() if last >= self.epochs - 1), None)
+        self._restarts[first or self.epochs - 1] = self.epochs
 
     def set_target(self, place: Mapping[str, Any]) -> None:
-        self._target = place
+        self._target, self._restarts = place, dict(place.get("restarts", {}))
         self._next_segment()
 
     def enter_epochs_loop(self) -> tuple[int, int | None]:
@@ -115,6 +130,8 @@ class ResumeCursor:
         self.epochs += 1
         if (target := self._target) is None:
             return False
+        # Such a script takes a second StopIteration for an error, so it goes straight to the last loop.
+        self.epochs = self._restarts.get(self.epochs, self.epochs)
         return not (self.epochs == target["stretch"]["passes"] and is_in_epoch(target))
 
     def begin_step(self) -> None:
@@ -154,6 +171,7 @@ class ResumeCursor:
 
     def _next_segment(self) -> None:
         self._calls.clear()
+        self.has_read_steps = False
         if self._target is not None and self._segment() == self._target["stretch"]:
             self._is_near = True
         elif self._is_near:

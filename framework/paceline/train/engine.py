@@ -30,6 +30,7 @@ from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
 from paceline.train.loop_checks import LoopChecks
+from paceline.train.loop_wrappers import LoopWrappers
 from paceline.train.stopping import Stopper
 from paceline.train.throughput import StepState
 
@@ -77,10 +78,8 @@ class Engine:
     _lone_swaps: SwapWatch | None = field(default=None, init=False)
     _epochs_after_stop: int = field(default=0, init=False)
 
-    def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch | None:
-        """Shard a source for one epoch. Return None if it had finished before a resumed checkpoint."""
-        if self.checkpoints.skips_epoch(source):
-            return None
+    def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch:
+        """Shard a source for one epoch."""
         self.sync.begin_epoch()
         self.clock.begin_epoch()
         remaining = self.checkpoints.remaining_batches
@@ -93,13 +92,18 @@ class Engine:
         self._refuse_endless_epochs()
         return Epoch(batches, BatchCopier(self.world.device, source), self.clock.global_step, bool(remaining))
 
-    def begin_epoch(self, epoch: Epoch) -> None:
+    def open_for_replay(self, source: Any, collate: Collate, count: Count) -> EpochIterator:
+        """Shard a source from its start, for batches that a resumed script takes again as lone steps."""
+        all_gather = partial(self.coordinator.all_gather, Op.BEGIN_EPOCH)
+        return self.sources.for_training(source, collate, count, self.clock.epochs, all_gather, None)
+
+    def begin_epoch(self, epoch: Epoch, wrappers: LoopWrappers) -> None:
         self.is_finished = False
         steps = self.sources.steps(epoch.batches.source)
         self.sync.expect_steps(steps)
         self.progress.begin_epoch(steps, epoch.batches.taken)
         self.step.throughput.begin_epoch()
-        if self.checkpoints.begin_epoch(epoch.batches):
+        if self.checkpoints.begin_epoch(epoch.batches, wrappers):
             self._sync_if_due()
 
     def next_batch(self, epoch: Epoch) -> Counted | None:

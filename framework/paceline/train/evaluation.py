@@ -8,13 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from paceline.checkpoint.torch_state import save_weights
 from paceline.data.batch import BatchCopier, Guessed
 from paceline.data.counting import Guess, doubt_about, guess_for
 from paceline.data.inspection import Collate, Count, generators_of
@@ -24,6 +22,7 @@ from paceline.data.sources import Sources
 from paceline.data.wrappers import without_bar
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
+from paceline.records.folder import BEST_FILE
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
@@ -63,7 +62,6 @@ class Evaluator:
     early_stopping: EarlyStopping
     checkpoints: Checkpointer
     progress: ProgressHook
-    best_path: Path
     most_batches: int | None
     _is_cut_short: bool = field(default=False, init=False)
 
@@ -102,7 +100,7 @@ class Evaluator:
                 scores, self.clock.steps
             )
             if is_best and self.world.rank == 0:
-                save_weights(model, self.best_path)
+                self.checkpoints.saver.store.save_model(model, BEST_FILE)
         return scores
 
     def _add_up(

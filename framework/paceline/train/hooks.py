@@ -8,6 +8,7 @@ from torch import Tensor
 from paceline.data.iterators import EpochIterator
 from paceline.data.loading import Counted
 from paceline.data.resuming import RemainingBatches
+from paceline.train.loop_wrappers import LoopWrappers
 
 
 class CheckpointHook(Protocol):
@@ -28,11 +29,22 @@ class CheckpointHook(Protocol):
 
     def leave_epochs_loop(self, number: int, left_early: bool, is_outermost: bool) -> None: ...
 
-    def skips_epoch(self, source: Any) -> bool:
-        """Say whether this `run.batches` had finished before the checkpoint that is being resumed."""
+    def enter_batches_loop(self, source: Any) -> tuple[bool, int | None]:
+        """Say whether this `run.batches` had finished before a resumed checkpoint, and what it replays.
 
-    def begin_epoch(self, batches: EpochIterator) -> bool:
+        That is the most batches that this rank gives again as lone steps, or None if no rank gives any.
+        """
+
+    def end_replayed_batches(self) -> None: ...
+
+    def skip_epoch(self, source: Any) -> None:
+        """Pass over a `run.batches` that had finished."""
+
+    def begin_epoch(self, batches: EpochIterator, wrappers: LoopWrappers) -> bool:
         """Begin the loop, and say whether it resumes a step whose sync had yet to run."""
+
+    def note_restart(self) -> None:
+        """Note that the script has begun this loop by catching the last one's StopIteration."""
 
     def before_batch(self) -> None:
         """Save, if a checkpoint is due between two steps."""

@@ -5,21 +5,26 @@ import dis
 import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from paceline.data.batch import Guessed, count_examples
+from paceline.data.batch import BatchCopier, Guessed, count_examples
 from paceline.data.inspection import Collate, Count
 from paceline.errors import PacelineError
+from paceline.records.findings import Findings
 from paceline.train.engine import Engine
+from paceline.train.loop_wrappers import LoopWrappers
 
 _EPOCHS, _BATCHES, _LONE_STEPS = "run.epochs", "run.batches", "lone steps"
 
 # A frame's code, and the offset of its current instruction.
 _Place = tuple[CodeType, int]
+# The script's code and line that ask for a batch, after those of any generators in between.
+_Lines = tuple[tuple[CodeType, int], ...]
 
 
 @dataclass(eq=False)
@@ -32,19 +37,39 @@ class _Scope:
     # The number of a run.epochs.
     number: int = 0
     is_abandoned: bool = False
+    # Whether these lone steps are a resumed `run.batches`, which gives batches again.
+    is_replayed: bool = False
 
 
 class Batches:
     """What `run.batches` returns: a generator that also has a length, if its source has one."""
 
-    def __init__(self, batches: Generator[Any, None, None], steps: Callable[[], int | None]) -> None:
-        self._batches, self._steps = batches, steps
+    def __init__(
+        self,
+        start: Callable[[LoopWrappers], Generator[Any, None, None]],
+        steps: Callable[[], int | None],
+        findings: Findings,
+        is_replaying: bool,
+    ) -> None:
+        self._wrappers = LoopWrappers(findings)
+        self._batches, self._steps = start(self._wrappers), steps
+        self._wrappers.iterators = weakref.ref(self), weakref.ref(self._batches)
+        self._may_resume, self._is_catching_up = is_replaying, False
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches
+        return self if self._may_resume else self._batches
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        if self._is_catching_up:
+            return None
+        batch = next(self._batches)
+        if self._may_resume:
+            # An enumerate can only be moved on by giving it items, which the script never sees.
+            self._may_resume, self._is_catching_up = False, True
+            for wrapper in self._wrappers.behind():
+                next(wrapper)
+            self._is_catching_up = False
+        return batch
 
     def __len__(self) -> int:
         if (steps := self._steps()) is None:
@@ -66,6 +91,11 @@ class Loops:
         self._scopes: list[_Scope] = []
         # Where the script was when it last dropped a loop's iterator.
         self._dropped_at: _Place | None = None
+        # The lines that asked the last `run.batches` for its batches until it ran out. If other lines ask the
+        # next one for its first batch, and these for its second, the script has caught StopIteration.
+        self._ran_out_at: _Lines | None = None
+        # The lines of loops that have been found to have no wrapper, which saves searching again.
+        self._unwrapped: set[_Lines] = set()
 
     @property
     def is_open(self) -> bool:
@@ -97,17 +127,19 @@ class Loops:
         self._engine.after_loop(None, is_outermost=not self._scopes)
 
     def batches(self, source: Any, collate: Collate, count: Count) -> Batches:
-        return Batches(self._batches(source, collate, count), partial(self._engine.sources.steps, source))
+        engine, start = self._engine, partial(self._batches, source, collate, count)
+        steps = partial(engine.sources.steps, source)
+        return Batches(start, steps, engine.world.worker.findings, engine.checkpoints.is_replaying)
 
     @contextlib.contextmanager
-    def lone_step(self, batch: Any) -> Iterator[None]:
+    def lone_step(self, batch: Any, examples: int | None = None) -> Iterator[None]:
         """Surround a `run.step` outside `run.batches`. The series stays open until another loop moves."""
         engine = self._engine
         engine.world.worker.check()
         if not self.has_lone_steps:
             self._scopes.append(_Scope(_LONE_STEPS))
             engine.begin_lone_steps()
-        engine.begin_step(batch, Guessed(count_examples(batch) or 1))
+        engine.begin_step(batch, examples or Guessed(count_examples(batch) or 1))
         try:
             yield
         except BaseException:
@@ -124,16 +156,29 @@ class Loops:
             traceback = traceback.tb_next
         return self._dropped_at in raised_at
 
-    def _batches(self, source: Any, collate: Collate, count: Count) -> Generator[Any, None, None]:
+    def _batches(
+        self, source: Any, collate: Collate, count: Count, wrappers: LoopWrappers
+    ) -> Generator[Any, None, None]:
         engine = self._engine
         self._make_way()
         for earlier in [scope for scope in self._scopes if scope.kind == _BATCHES]:
             self._end(earlier, left_early=True)
-        if (epoch := engine.open_epoch(source, collate, count)) is None:
-            return
-        self._scopes.append(scope := _Scope(_BATCHES, _place_of(sys._getframe(1))))
+        had_finished, replayed = engine.checkpoints.enter_batches_loop(source)
         try:
-            engine.begin_epoch(epoch)
+            if replayed is not None:
+                yield from self._replay(source, collate, count, replayed)
+        finally:
+            if had_finished:
+                engine.checkpoints.skip_epoch(source)
+        ran_out_at, self._ran_out_at, first_lines = self._ran_out_at, None, _asking_lines()
+        if had_finished:
+            self._ran_out_at = first_lines
+            return
+        epoch, is_restart = engine.open_epoch(source, collate, count), False
+        self._scopes.append(scope := _Scope(_BATCHES, _place_of(next(_asking_frames(), None))))
+        wrappers.begin([*_asking_frames()][:-1], first_lines in self._unwrapped)
+        try:
+            engine.begin_epoch(epoch, wrappers)
             while (counted := engine.next_batch(epoch)) is not None:
                 engine.begin_step(*counted)
                 # No reference stays here, so the batch lives only as long as the script keeps it.
@@ -142,19 +187,46 @@ class Loops:
                     engine.checks.note_first_batch(held[0])
                 yield held.pop()
                 self._require_open(scope)
+                if ran_out_at and (is_restart := first_lines != ran_out_at == _asking_lines()):
+                    engine.checkpoints.note_restart()
+                ran_out_at = None
                 engine.end_step()
         except BaseException as error:
             self._abandon(scope, error)
             raise
+        finally:
+            if wrappers.are_absent:
+                self._unwrapped.add(first_lines)
+        if (last_lines := _asking_lines()) == first_lines or is_restart:
+            self._ran_out_at = last_lines
         self._end(scope, left_early=not epoch.has_run_out)
         engine.after_loop(epoch, is_outermost=not self._scopes)
+
+    def _replay(self, source: Any, collate: Collate, count: Count, most: int) -> Iterator[Any]:
+        """Give a resumed script batches that it has had before, as lone steps that the resume will undo."""
+        engine = self._engine
+        self._scopes.append(_Scope(_LONE_STEPS, is_replayed=True))
+        engine.begin_lone_steps()
+        batches = engine.open_for_replay(source, collate, count)
+        copier = BatchCopier(engine.world.device, source)
+        try:
+            for batch, examples in itertools.islice(iter(batches.take, None), most):
+                with self.lone_step(batch, examples):
+                    yield copier.move(batch)
+        finally:
+            engine.sources.close(batches)
+        self._make_way()
 
     def _make_way(self) -> None:
         """End what cannot stay open when a loop begins. Lone steps lead into it with no closing sync."""
         self.end_abandoned()
         if self.has_lone_steps:
-            self._scopes.pop()
-            self._engine.end_lone_steps()
+            self._end_lone_steps(self._scopes.pop())
+
+    def _end_lone_steps(self, scope: _Scope) -> None:
+        self._engine.end_lone_steps()
+        if scope.is_replayed:
+            self._engine.checkpoints.end_replayed_batches()
 
     def end_abandoned(self) -> None:
         """End the loops that the script has left. Every call that involves other ranks does this first."""
@@ -198,11 +270,25 @@ class Loops:
         if scope.kind == _BATCHES:
             self._engine.end_epoch(left_early, is_outermost=not self._scopes)
         elif scope.kind == _LONE_STEPS:
-            self._engine.end_lone_steps()
+            self._end_lone_steps(scope)
         else:
             self._engine.leave_epochs_loop(scope.number, left_early, is_outermost=not self._scopes)
         if not self._scopes:
             self._engine.finish()
+
+
+def _asking_frames() -> Iterator[FrameType]:
+    """Yield the frames that ask for a batch: any generators', such as tqdm's, and then the script's."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+
+
+def _asking_lines() -> _Lines:
+    return tuple((frame.f_code, frame.f_lineno) for frame in _asking_frames())
 
 
 def _place_of(frame: FrameType | None) -> _Place | None:

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import nodes_made
 from paceline.data.batch import tensors_of
-from paceline.records.findings import Findings
+from paceline.records.findings import INEXACT, Findings
+from paceline.state import State
 from paceline.sync.clock import Clock
 from paceline.sync.engine import SyncEngine
 from paceline.sync.replica import parameters_of
@@ -27,6 +28,14 @@ _READ_AHEAD = (
     "The script trains on batches after run.batches has moved past them, as with list(run.batches(...)) or "
     "a wrapper that reads ahead. Syncs and checkpoints then fall at the wrong steps, and some steps count "
     "twice. Put the wrapper inside: `for batch in run.batches(wrapper(loader)):`."
+)
+_RECOUNTED = (
+    "After the resume, the script accumulated gradients over {} steps, which is more than before. Its "
+    "counter has started again. Count with run.steps, or keep the counter in a dict given to run.attach."
+)
+_RATES_AGAIN = (
+    "After the resume, the script has set the learning rate of the run's first step again. If a counter of "
+    "its own has started afresh, count with run.steps, or attach the counter or the scheduler."
 )
 
 
@@ -44,16 +53,28 @@ class LoopChecks:
         # The steps since an optimizer last stepped or was skipped, and the length of the stretch before.
         self._accumulated = self._accumulated_before = 0
         self._has_synced_within = self._had_synced_within = False
+        # The steps that had been accumulated at the checkpoint, until an optimizer steps after a resume.
+        self._accumulated_at_resume = 0
+        # The learning rates of the run's first step, of its latest, and of the checkpoint.
+        self._first_rates: list[float] | None = None
+        self._rates: list[float] | None = None
+        self._restored_rates: list[float] | None = None
+        self._has_just_resumed = False
+        self._watched: Sequence[Optimizer] = ()
         # Autograd's count of nodes when the latest epoch ended.
         self._nodes = -1
         self._begin_epoch()
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
-        return [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
+        self._watched = optimizers
+        hooks = [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
+        return hooks + [optimizer.register_step_post_hook(self._note_rates) for optimizer in optimizers[:1]]
 
     def note_first_batch(self, batch: Any) -> None:
         """Note the first batch of a `run.batches`, as the script gets it."""
         self._begin_epoch()
+        # A schedule that the script steps between epochs may well come back to its first rates.
+        self._restored_rates = _rates_of(self._watched[0]) if self._watched else None
         first = next(iter(tensors_of(batch)), None)
         self._first_tensor, self._is_first = None if first is None else weakref.ref(first), True
 
@@ -67,6 +88,11 @@ class LoopChecks:
         if not has_updated:
             self._has_synced_within |= has_synced and self._syncs_move_weights
             return
+        carried, self._accumulated_at_resume = self._accumulated_at_resume, 0
+        if carried and self._accumulated - carried == self._accumulated_before > carried:
+            self._findings.warn(
+                INEXACT, _RECOUNTED.format(self._accumulated), "accumulation", on_all_ranks=True
+            )
         if min(self._accumulated, self._accumulated_before) > 1 and (
             self._has_synced_within or self._had_synced_within
         ):
@@ -75,7 +101,17 @@ class LoopChecks:
         self._accumulated, self._has_synced_within = 0, False
 
     def end_epoch(self) -> None:
-        self._nodes = nodes_made()
+        self._nodes, self._accumulated_at_resume = nodes_made(), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        rates = self._first_rates, self._rates
+        return {"accumulated": (self._accumulated, self._accumulated_before), "rates": rates}
+
+    def load_state_dict(self, state: State) -> None:
+        self._accumulated, self._accumulated_before = state["accumulated"]
+        self._accumulated_at_resume = self._accumulated
+        (self._first_rates, self._rates), self._has_just_resumed = state["rates"], True
+        self._restored_rates = _rates_of(self._watched[0]) if self._watched else None
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
@@ -121,6 +157,13 @@ class LoopChecks:
         else:
             self._findings.warn("uncounted_step", _UNCOUNTED)
 
+    def _note_rates(self, optimizer: Optimizer, *_: object) -> None:
+        """Warn if the script sets the run's first rates again after a resume, as its own counter would."""
+        rates = _rates_of(optimizer)
+        if self._has_just_resumed and rates == self._first_rates not in (self._rates, self._restored_rates):
+            self._findings.warn(INEXACT, _RATES_AGAIN, "rates", on_all_ranks=True)
+        self._first_rates, self._rates, self._has_just_resumed = self._first_rates or rates, rates, False
+
     def _warn_of_period(self, steps: int, is_regular: bool) -> None:
         every, overlap = self._sync.period.steps, math.ceil(self._rule.overlap_steps / steps) * steps
         unit = overlap or steps
@@ -136,3 +179,8 @@ class LoopChecks:
             f"The script accumulates gradients over {steps} steps, and sync.every={every} counts each of "
             f"them, so a sync moves the weights in the middle of an accumulation. {fix}",
         )
+
+
+def _rates_of(optimizer: Optimizer) -> list[float]:
+    """Return the groups' learning rates, except those in tensors, which may be on the GPU."""
+    return [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), float)]

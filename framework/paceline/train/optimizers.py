@@ -1,5 +1,6 @@
 """Choosing among the attached optimizers, stepping several as one, and noticing one that never steps."""
 
+import weakref
 from collections.abc import Sequence
 from typing import cast
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from paceline._torch import disable_dynamo, version_of
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.sync.replica import parameters_of
@@ -56,6 +58,41 @@ class _Joint:
 
 def as_one(optimizers: list[Optimizer]) -> Optimizer:
     return optimizers[0] if len(optimizers) == 1 else cast(Optimizer, _Joint(optimizers))
+
+
+class SpentGradients:
+    """Tells which gradients an own loop has used and will clear, so that a checkpoint can leave them out.
+
+    It follows one gradient of each optimizer. A script that has replaced it between two steps clears them.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        # That gradient at the optimizer's last step, its version, and whether it was a new tensor.
+        self._used: dict[Optimizer, tuple[weakref.ref[Tensor], int, bool]] = {}
+
+    def watch(self) -> list[RemovableHandle]:
+        return [each.register_step_post_hook(self._note_step) for each in self._optimizers]
+
+    def optimizers(self) -> list[Optimizer]:
+        return [
+            optimizer
+            for optimizer, (used, version, is_cleared) in self._used.items()
+            if is_cleared and (gradient := _a_gradient_of(optimizer)) is not None
+            if used() is gradient and version_of(gradient) == version
+        ]
+
+    @disable_dynamo
+    def _note_step(self, optimizer: Optimizer, *_: object) -> None:
+        earlier = self._used.pop(optimizer, None)
+        if (gradient := _a_gradient_of(optimizer)) is not None:
+            is_cleared = earlier is not None and earlier[0]() is not gradient
+            self._used[optimizer] = weakref.ref(gradient), version_of(gradient), is_cleared
+
+
+def _a_gradient_of(optimizer: Optimizer) -> Tensor | None:
+    gradients = (each.grad for group in optimizer.param_groups for each in reversed(group["params"]))
+    return next((each for each in gradients if each is not None), None)
 
 
 class IdleOptimizers:

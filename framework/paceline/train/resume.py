@@ -1,34 +1,53 @@
 """What a checkpoint holds, and who restores each part of it, at the same world size or another."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.checkpoint.store import Checkpoint
-from paceline.checkpoint.torch_state import StateLoader, access_to, model_state, plain_name
+from paceline.checkpoint.layout import Contents
+from paceline.checkpoint.saved import Checkpoint
+from paceline.checkpoint.torch_state import StateLoader, access_to, model_state, plain_name, state_of
 from paceline.checkpoint.tree import StoredTensor, TreePacker
 from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
 from paceline.data.resuming import RemainingBatches
+from paceline.data.sources import Sources
 from paceline.distributed.group import Group
 from paceline.distributed.topology import DataShard
 from paceline.errors import PacelineError
+from paceline.records.findings import INEXACT
 from paceline.state import State, Stateful
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator
 from paceline.sync.engine import SyncEngine
+from paceline.sync.replica import parameters_of
 from paceline.sync.strategies.base import SavedReplicas
+from paceline.tensors import address_of, addresses_of
 from paceline.train.cursor import after_step
+from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
+from paceline.train.script_state import Key, ScriptState, as_at_opening
 from paceline.train.step import Stepper
 from paceline.train.stopping import EarlyStopping
 from paceline.train.throughput import StepState
+from paceline.train.unsaved import UnsavedState
 
 log = logging.getLogger(__name__)
+
+_MAY_BE_FROZEN = ("model/weights/", "model/caches/", "objects/", "progress/position/feed/deal/")
+_MISSING = (
+    "The checkpoint has the state of an object in {}, but the resumed script has not made that object, so it "
+    "is lost. Make it before run.attach, and only start using it later."
+)
+_OTHER_MODULES = (
+    "The model's modules differ from those at the checkpoint, since the script replaced one in a step, which "
+    "a resume does not run again. Replace modules before an epoch's batches, or before run.attach."
+)
 
 
 @dataclass(kw_only=True)
@@ -47,30 +66,46 @@ class RunState:
     stepper: Stepper
     early_stopping: EarlyStopping
     metrics: Metrics
-    _left_out: set[str] = field(default_factory=set, init=False)
+    checks: LoopChecks
+    sources: Sources
+    script: ScriptState
+    # Only rank 0 looks, since the ranks run one script.
+    unsaved: UnsavedState | None
 
     @property
     def progress(self) -> dict[str, Stateful]:
         """The parts under a checkpoint's `progress`, by their keys, in the order in which they are loaded."""
-        return {"loop": self.step, "step": self.stepper, "best": self.early_stopping, "metrics": self.metrics}
-
-    def collect(self, position: State, stop_was_called: bool) -> dict[str, Any]:
-        """Return all that this rank saves. All ranks call it together. The tensors are not copies."""
-        random = random_state(self.world.device)
         return {
-            "sync": self.sync.state_dict(),
-            "model": model_state(self.model, self.optimizers, self.stepper.spent_parameters()),
-            "objects": {
-                name: access[0]() for name, value in self.objects.items() if (access := access_to(value))
-            },
-            "progress": {
-                "position": position,
-                **{key: part.state_dict() for key, part in self.progress.items()},
-                "random": random,
-                "stop_was_called": stop_was_called,
-                "findings": self.world.worker.findings.state_dict(),
-            },
+            "loop": self.step,
+            "step": self.stepper,
+            "best": self.early_stopping,
+            "metrics": self.metrics,
+            "checks": self.checks,
+            "findings": self.world.worker.findings,
         }
+
+    def collect(self, position: State, stop_was_called: bool) -> Contents:
+        """Return all that this rank saves, and warn of what it cannot. All ranks call it together."""
+        random = random_state(self.world.device)
+        objects = {
+            name: None if self.sources.keeps_place_of(value) else access[0]()
+            for name, value in self.objects.items()
+            if (access := access_to(value))
+        }
+        packer = TreePacker(state_of, saved_apart=[self.model, *self.optimizers, *self.objects.values()])
+        sync = self.sync.state_dict()
+        model = model_state(self.model, self.optimizers, self.stepper.parameters_with_spent_gradients())
+        sections = {"model": model, "sync": sync, "objects": objects, "script": self.script.state_dict()}
+        state = {key: packer.pack(section, f"/{key}") for key, section in sections.items()}
+        self._warn_of_unsaved(packer)
+        progress: dict[str, Any] = {key: part.state_dict() for key, part in self.progress.items()}
+        progress |= {"position": position, "random": random, "stop_was_called": stop_was_called}
+        state["progress"] = packer.pack(progress, "/progress")
+        self._warn_of_left_out(packer)
+        frozen_in = self._frozen_in(packer.tensors)
+        return Contents(
+            state, packer.tensors, frozen_in, self.world.size > 1, self.world.worker.show_progress
+        )
 
     def check_objects(self, is_required: bool) -> None:
         """Raise, or only warn, if an attached object cannot be restored."""
@@ -85,16 +120,31 @@ class RunState:
                 if self.world.rank == 0:
                     log.warning("%s", problem)
 
-    def warn_of_left_out(self, packer: TreePacker) -> None:
+    def _warn_of_unsaved(self, packer: TreePacker) -> None:
+        if self.unsaved:
+            self.unsaved.check(packer, self.script.copies)
+        self.sources.warn_of_inexact_resumes()
+
+    def _warn_of_left_out(self, packer: TreePacker) -> None:
         for path, value in packer.left_out.items():
-            if path not in self._left_out and not callable(value):
-                self._left_out.add(path)
-                log.warning(
-                    "Checkpoints leave out %s, a %s, since nothing is pickled. Keep state in tensors, "
-                    "numbers, strings and containers of those.",
-                    path.removeprefix("objects/"),
-                    type(value).__name__,
+            if not callable(value):
+                message = (
+                    f"Checkpoints leave out {path.removeprefix('objects/')}, a {type(value).__name__}, since "
+                    "nothing is pickled. Keep state in tensors, numbers, strings and containers of those, or "
+                    "give it state_dict and load_state_dict."
                 )
+                # One list of such values would otherwise give a warning for each.
+                self.world.worker.findings.warn(INEXACT, message, re.sub(r"/\d+", "", path))
+
+    def _frozen_in(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        """Map the name of each tensor that the next checkpoint may have too to what it belongs to."""
+        held = (each for optimizer in self.optimizers for each in parameters_of(optimizer))
+        trained = set(addresses_of(each for each in held if each.requires_grad))
+        return {
+            name: "/".join(name.split("/")[:2])
+            for name, tensor in tensors.items()
+            if name.startswith(_MAY_BE_FROZEN) and address_of(tensor) not in trained
+        }
 
 
 class Resume:
@@ -117,14 +167,59 @@ class Resume:
         self.position: State = self._own["progress"]["position"]
         self.stop_was_called = bool(self._own["progress"]["stop_was_called"])
         self.remaining_batches = RemainingBatches(self._batches_of, ranks, self._reshards, shard)
+        # Format 1 has none.
+        self._script: State | None = self._own.get("script")
+        self._rebuilds = self._script is not None and run.script.has_to_rebuild(self._script)
+
+    @property
+    def place(self) -> State:
+        """The saved place. A script that had changed its model starts again at the epoch where it did."""
+        starts = self._script["starts"] if self._script and self._rebuilds else None
+        return {**self.position["place"], **({"starts": starts} if starts else {})}
+
+    @property
+    def indices(self) -> list[int]:
+        """The next index of each `enumerate` around the interrupted loop."""
+        return [] if self._reshards else self.position.get("indices", [])
+
+    def restore_for_replay(self) -> None:
+        """Restore the run for the script's code before the saved place, as far as the model allows."""
+        if not self._rebuilds:
+            self._restore(self._loader())
+            return
+        self._loader().restore_matching(self._run.model, self._own["model"])
+        self._restore_objects(self._loader(), self._run.script.small_objects, {})
+        self.rewind_clock()
 
     def restore(self) -> None:
-        """Restore all but the random generators. All ranks call it together."""
-        run, own, loader = self._run, self._own, self._loader()
+        """Restore all but the random generators, at the saved place. All ranks call it together."""
+        self._restore(loader := self._loader())
+        findings = self._world.worker.findings
+        if self._ranks == self._world.size or self._world.rank == 0:
+            self._run.sources.attributes.load_state_dict(self.position.get("attributes"))
+        for name in loader.missing:
+            findings.warn(INEXACT, _MISSING.format(name), name, on_all_ranks=True)
+        if self._script:
+            self._run.script.restore_model(self._script)
+        if self._script and self._rebuilds and self._run.script.differs_from(self._script):
+            findings.warn(INEXACT, _OTHER_MODULES, "modules", on_all_ranks=True)
+
+    def restore_opening(self, key: Key) -> None:
+        """Undo what the script's code changed after that boundary, if the checkpoint has kept that."""
+        if opening := self._script and self._script["openings"].get(key):
+            self._run.script.restore_model(opening)
+            self._restore_objects(self._loader(), self._run.script.small_objects, opening["objects"])
+
+    def rewind_clock(self) -> None:
+        """Take back the steps that the script has replayed."""
+        epochs = self._run.clock.epochs
+        self._run.clock.load_state_dict(self._own["sync"]["clock"])
+        self._run.clock.epochs = epochs
+
+    def _restore(self, loader: StateLoader) -> None:
+        run, own = self._run, self._own
         loader.restore_model(run.model, run.optimizers, own["model"])
-        for name, value in run.objects.items():
-            if name in own["objects"]:
-                loader.restore_object(name, value, own["objects"][name])
+        self._restore_objects(loader, run.objects, {})
         sync_states = _ByRank(lambda rank: self._saved_by(rank)["sync"], self._ranks)
         run.sync.load_state_dict(own["sync"] | {"ranks": sync_states})
         if self._reshards:
@@ -133,9 +228,16 @@ class Resume:
         samples = sum(self._saved_by(rank)["progress"]["loop"]["samples"] for rank in inherited)
         progress = own["progress"] | {"loop": own["progress"]["loop"] | {"samples": samples}}
         for key, part in run.progress.items():
-            part.load_state_dict(progress[key])
-        # The first release did not save these.
-        self._world.worker.findings.load_state_dict(progress.get("findings", {"found": []}))
+            # The first release did not save them all.
+            if key in progress:
+                part.load_state_dict(progress[key])
+
+    def _restore_objects(self, loader: StateLoader, objects: Mapping[str, Any], undoings: State) -> None:
+        for name, value in objects.items():
+            if (saved := self._own["objects"].get(name)) is not None:
+                loader.restore_object(
+                    name, value, as_at_opening(saved, undoings[name]) if name in undoings else saved
+                )
 
     def restore_generators(self) -> None:
         """Restore the generators. That waits for the saved place, so the script's set-up draws as before."""
@@ -161,10 +263,12 @@ class Resume:
         attached = {name for name, value in self._run.objects.items() if access_to(value)}
         for name in sorted(attached ^ set(self._own["objects"])):
             state = "attached, but not in the checkpoint" if name in attached else "not attached any more"
-            log.warning("%s is %s, so it is not restored.", name, state)
+            self._world.worker.findings.warn(INEXACT, f"{name} is {state}, so it is not restored.", name)
 
     def _loader(self) -> StateLoader:
-        return StateLoader(self._world.device, f"the checkpoint {self.checkpoint.path}")
+        return StateLoader(
+            self._world.device, f"the checkpoint {self.checkpoint.path}", self.checkpoint.shards_of
+        )
 
     def _saved_by(self, rank: int) -> Any:
         if rank not in self._states:

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from paceline.data.batch import map_parts, tensors_of
 from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
+from paceline.distributed.timing import Stamp, has_passed, stamp
 from paceline.errors import PacelineError
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
@@ -35,6 +36,7 @@ from paceline.train.snapshot import Snapshot, is_same
 _EXAMPLES = 4
 # The default `ignore_index` of torch's losses.
 _IGNORED_LABEL = -100
+_LEAST_SPREAD = 0.001
 _IGNORED_LABELS = (
     "The micro-batches have different numbers of labels that are not {0}, but count equally. If loss_fn "
     "takes a mean over those labels, give their number too: `return loss, (labels != {0}).sum()`."
@@ -103,7 +105,9 @@ class SplitCheck:
         self._metrics, self._findings, self._coordinator = metrics, findings, coordinator
         self.verdicts: dict[str, str] = {}
         self._family = ""
-        self._has_counted_labels = False
+        self._unweighted_steps = 0
+        # For each ignored label, whether a batch's parts had unequal shares of it, and when that is known.
+        self._unequal: list[tuple[int, Tensor, Stamp]] = []
         self._losses = _LossesSeen()
 
     def allows(
@@ -145,12 +149,18 @@ class SplitCheck:
         return _Verdict.WHOLE in self.verdicts.values()
 
     def note_unweighted(self, parts: list[tuple[Any, int]]) -> None:
-        """Warn of a loss with no weight, if the first micro-batches ignore unequal shares of labels."""
-        if self._has_counted_labels:
-            return
-        self._has_counted_labels = True
-        for label in sorted(self._losses.ignored_labels | {_IGNORED_LABEL}):
-            if len({_shares_of(label, part) for part, _ in parts}) > 1:
+        """Warn of a loss with no weight, if micro-batches ignore unequal shares of labels.
+
+        It looks at ever fewer batches, and reads a GPU's answer only when that has come.
+        """
+        self._unweighted_steps += 1
+        if self._unweighted_steps.bit_count() == 1:
+            for label in sorted(self._losses.ignored_labels | {_IGNORED_LABEL}):
+                if (differ := _shares_differ(label, parts)) is not None:
+                    self._unequal.append((label, differ.to("cpu", non_blocking=True), stamp(differ.device)))
+        while self._unequal and has_passed(self._unequal[0][2]):
+            label, differ, _ = self._unequal.pop(0)
+            if differ:
                 message = _IGNORED_LABELS.format(label)
                 self._findings.warn("micro_batch_split", message, subject=_Verdict.WEIGHTS.value)
 
@@ -344,10 +354,18 @@ def _judge(results: list[tuple[Tensor, float]], tolerance: float, is_random: boo
     return _Verdict.WEIGHTS if is_other_mean or is_near(first + second) else _Verdict.WHOLE
 
 
-def _shares_of(label: int, batch: Any) -> tuple[float, ...]:
-    """Return the share of that label in each of the batch's integer tensors."""
-    tables = [each for each in tensors_of(batch) if each.dtype in (torch.int64, torch.uint8)]
-    return tuple(round(float((each == label).float().mean()), 3) for each in tables if each.ndim > 1)
+def _shares_differ(label: int, parts: list[tuple[Any, int]]) -> Tensor | None:
+    """Return whether that label's share differs between the parts, or None with no table of labels."""
+    tables = (
+        [each for each in tensors_of(part) if each.dtype in (torch.int64, torch.uint8) and each.ndim > 1]
+        for part, _ in parts
+    )
+    by_field = [
+        torch.stack([(each.long() == label).float().mean() for each in field])
+        for field in zip(*tables, strict=False)
+    ]
+    spreads = [shares.max() - shares.min() for shares in by_field if shares.device == by_field[0].device]
+    return torch.stack(spreads).max() > _LEAST_SPREAD if spreads else None
 
 
 def _copied(batch: Any) -> Any:

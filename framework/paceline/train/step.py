@@ -45,7 +45,7 @@ from paceline.train.accumulation import (
     with_weight,
 )
 from paceline.train.gradient_sync import GradientSync
-from paceline.train.optimizers import Choice, IdleOptimizers, as_one, choose
+from paceline.train.optimizers import Choice, IdleOptimizers, SpentGradients, as_one, choose
 from paceline.train.precision import Autocast, Scaler
 from paceline.train.schedules import Schedulers
 from paceline.train.split_check import SplitCheck
@@ -109,6 +109,7 @@ class Stepper:
         self.has_run_a_step = False
         self._findings = self.world.worker.findings
         self._idle = IdleOptimizers(self.optimizers, self.model, self._findings)
+        self._spent = SpentGradients(self.optimizers)
         # The number of the step in which `step` last stepped each optimizer.
         self._last_stepped: dict[Optimizer, int] = {}
         self._unused = {key for key in _ADVICE if getattr(self.settings, key) not in (None, "fp32")}
@@ -116,7 +117,7 @@ class Stepper:
     def watch(self) -> list[Any]:
         """Register hooks on the optimizers and schedulers. Return handles, each of which has `remove()`."""
         hooks = [each.register_step_post_hook(self._warn_of_unused_settings) for each in self.optimizers]
-        return [*hooks, *self.schedulers.watch(), *self._idle.watch()]
+        return [*hooks, *self.schedulers.watch(), *self._idle.watch(), *self._spent.watch()]
 
     def step(self, loss_fn: LossFn, batch: Any, optimizer: Choice, split: Split) -> Tensor:
         """Serve `run.step`."""
@@ -168,6 +169,12 @@ class Stepper:
         """Return those whose gradients the latest `run.step` has used. Others may be accumulating."""
         latest = [optimizer for optimizer, then in self._last_stepped.items() if then == self._step_number()]
         return [parameter for optimizer in latest for parameter in parameters_of(optimizer)]
+
+    def parameters_with_spent_gradients(self) -> list[Tensor]:
+        """Return `spent_parameters`, and those whose gradients an own loop has used and will clear."""
+        return self.spent_parameters() + [
+            each for one in self._spent.optimizers() for each in parameters_of(one)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return self.gradient_sync.state_dict() | {
