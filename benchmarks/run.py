@@ -12,7 +12,18 @@ they share. gpu/ holds the stages of gpu_check.py.
 
 import sys
 
-from suites import autotune, budget, gpu_path, main_job, memory, overheads, quality, reliability, speed
+from suites import (
+    autotune,
+    budget,
+    checkpoints,
+    gpu_path,
+    main_job,
+    memory,
+    overheads,
+    quality,
+    reliability,
+    speed,
+)
 
 SUITES = {
     suite.__name__: suite
@@ -40,7 +51,9 @@ SUITES = {
         budget.budget,
         budget.budget_time,
         budget.budget_gpu,
-        overheads.save,
+        checkpoints.save,
+        checkpoints.checkpoint_size,
+        checkpoints.long_loader,
         reliability.soak,
         reliability.campaign,
     )

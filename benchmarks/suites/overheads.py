@@ -1,10 +1,7 @@
-"""The suites `step`, `monitoring`, `checks` and `save`: the time that Paceline adds to a training loop."""
+"""The suites `step`, `monitoring` and `checks`: the time that Paceline adds to a training loop."""
 
-import torch
-
-from benchlib import models
 from benchlib.launching import gpu_if_any, launch
-from benchlib.tables import against_first, print_table
+from benchlib.tables import print_table
 
 
 def step() -> None:
@@ -39,16 +36,3 @@ def checks() -> None:
                 "Share": f"{share:.2%}",
             }
     print_table("Time in the checks of a run of 200 steps on 2 CPU ranks, on the rank that had most", columns)
-
-
-def save() -> None:
-    """Time `run.save` beside `torch.save`."""
-    devices = {"CPU": "cpu"} | (
-        {torch.cuda.get_device_name(): "cuda"} if torch.cuda.device_count() > 1 else {}
-    )
-    columns = {
-        f"{label}, {name}": against_first(launch("overheads.py", "save", name, device)[0])
-        for label, device in devices.items()
-        for name in models.SHAPES
-    }
-    print_table("The pause for saving the model and AdamW's state on each of 2 ranks", columns)

@@ -14,6 +14,7 @@ import torch
 import paceline
 from benchlib import models
 from benchlib.measuring import scratch_run, write_result
+from paceline.data.continuity import SharedIterators
 from paceline.data.duplicates import DuplicateWatch
 from paceline.data.epochs import EpochSetter
 from paceline.data.seeding import Seeder
@@ -25,7 +26,9 @@ from paceline.sync.swaps import SwapWatch
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.optimizers import IdleOptimizers
 from paceline.train.schedules import Schedulers
+from paceline.train.script_state import ScriptState
 from paceline.train.split_check import SplitCheck
+from paceline.train.unsaved import UnsavedState
 
 EPOCHS, STEPS, BATCH = 2, 100, 4
 CHECKS = {
@@ -39,6 +42,11 @@ CHECKS = {
         DuplicateWatch: "watch compare on_beat _note",
         Sharder: "compare",
         EpochSetter: "begin_epoch end_epoch",
+    },
+    "Resuming": {
+        UnsavedState: "watch",
+        ScriptState: "__init__ begin_segment end_segment",
+        SharedIterators: "begin_epoch end_epoch",
     },
     "Micro-batches": {SplitCheck: "allows note_unweighted"},
     "Loops, optimizers and seeds": {

@@ -1,7 +1,6 @@
-"""Worker: the time that Paceline adds to a loop in a step, in monitoring, or in a save."""
+"""Worker: the time that Paceline adds to a loop in a step, or in monitoring."""
 
 import itertools
-import os
 import statistics
 import sys
 import time
@@ -78,26 +77,5 @@ def step_us() -> dict[str, float]:
         return {name: 1000 * ms / TIMED_STEPS for name, ms in times.items()}
 
 
-def save_ms(shape: str, device: str) -> dict[str, float]:
-    """Time the wait for a checkpoint, beside torch.save of the same state by each rank."""
-    with scratch_run(device=device, checkpoint=paceline.CheckpointConfig(keep=1)) as run:
-        model = models.build(shape, run.device)
-        optimizer = torch.optim.AdamW(model.parameters())
-        run.attach(model, optimizer)
-        for batch in run.batches(models.batches(5)):
-            run.step(model, batch)
-        path = run.dir / f"plain{run.rank}.pt"
-
-        def plain() -> None:
-            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
-
-        def let_the_disk_rest(_: str) -> None:
-            path.unlink(missing_ok=True)
-            os.sync()
-            time.sleep(0.5)
-
-        return interleaved_ms({"torch.save": plain, "run.save": run.save}, 15, let_the_disk_rest)
-
-
 if __name__ == "__main__":
-    write_result({"step": step_us, "monitoring": monitoring_us, "save": save_ms}[sys.argv[1]](*sys.argv[2:]))
+    write_result({"step": step_us, "monitoring": monitoring_us}[sys.argv[1]](*sys.argv[2:]))
