@@ -676,11 +676,20 @@ def averaging_until_it_is_stopped(run):
     return parts.result()
 
 
+def printing_its_last_loss(run):
+    parts = Parts(run).attach()
+    for _ in run.epochs(2):
+        for batch in run.batches(DATA):
+            loss = parts.step(batch)
+    print(loss)
+    return parts.result()
+
+
 def three_attempts(script, first_steps, steps):
     settings = {"sync": paceline.Diloco(every=2), "checkpoint": every(100)}
     whole = outcome_of(script, "whole", stop={"max_steps": steps}, **settings)
     outcome_of(script, stop={"max_steps": first_steps}, **settings)
-    with pytest.raises((ZeroDivisionError, RuntimeError)) as failure:
+    with pytest.raises((ZeroDivisionError, NameError, RuntimeError)) as failure:
         outcome_of(script, stop={"max_steps": steps}, **settings)
     return (
         whole,
@@ -691,10 +700,15 @@ def three_attempts(script, first_steps, steps):
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(
-    ("script", "steps"), [(averaging_in_its_own_epoch_loop, None), (averaging_until_it_is_stopped, 8)]
+    ("script", "steps"),
+    [
+        (averaging_in_its_own_epoch_loop, None),
+        (averaging_until_it_is_stopped, 8),
+        (printing_its_last_loss, None),
+    ],
 )
 def test_a_script_that_fails_for_lack_of_a_batch_goes_on_at_the_next_restart(cpu, script, steps, world):
-    by_rank = cpu(three_attempts, world, script, 8, steps)
+    by_rank = cpu(three_attempts, world, script, None if script is printing_its_last_loss else 8, steps)
     assert any("same command again" in note for _, notes, _ in by_rank for note in notes)
     for whole, _, resumed in by_rank:
         assert not differences(whole, resumed)

@@ -79,7 +79,7 @@ class Checkpointer:
         self._resume = resume
         self.replay.begin(resume)
         self._rng.load_state_dict(resume.position)
-        self.cursor.set_target(resume.place)
+        self.cursor.set_target(self.replay.target())
         resume.announce()
 
     def on_resumed(self) -> None:

@@ -49,7 +49,7 @@ class ResumeCursor:
         self._counts: dict[int, int] = {}
         # The first and last of each run of `run.batches` loops that the script restarts at StopIteration.
         self._restarts: dict[int, int] = {}
-        self._in_step = self._is_near = False
+        self._in_step = self._is_near = self._is_past_end = False
         # Whether the script has read `run.steps` in this segment.
         self.has_read_steps = False
         self._calls: dict[str, int] = {}
@@ -73,7 +73,8 @@ class ResumeCursor:
             if any(before[1] < needed <= starts[number][1] for needed in needed_epochs):
                 starts[number] = before
         place = {"kind": kind, "calls": self._calls.get(kind, 0), "stretch": self._segment()}
-        return place | {"starts": starts, "restarts": dict(self._restarts)}
+        earlier = starts | self._starts_before if self._is_past_end else None
+        return place | {"starts": starts, "last_epochs": earlier, "restarts": dict(self._restarts)}
 
     @property
     def starts(self) -> dict[int, _Start]:
@@ -106,6 +107,7 @@ class ResumeCursor:
                 del starts[inner]
         self._starts[number], self._counts[number] = (epoch, self.epochs, self._loops), epoch
         self._next_segment()
+        self._is_past_end = is_past_end
         self.call(EPOCH)
         if self._target is None or is_past_end:
             return
@@ -171,7 +173,7 @@ class ResumeCursor:
 
     def _next_segment(self) -> None:
         self._calls.clear()
-        self.has_read_steps = False
+        self.has_read_steps = self._is_past_end = False
         if self._target is not None and self._segment() == self._target["stretch"]:
             self._is_near = True
         elif self._is_near:

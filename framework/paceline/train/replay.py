@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from paceline.data.resuming import SourceStates, load_states
+from paceline.state import State
 from paceline.train.cursor import ResumeCursor
 from paceline.train.resume import Resume, RunState
 from paceline.train.script_state import Key, adding_groups_once
@@ -41,6 +42,18 @@ class Replay:
         resume.restore_for_replay()
         self._run.clock.rewind_lone_steps()
         self._undo.enter_context(adding_groups_once(self._run.optimizers))
+
+    def target(self) -> State:
+        """Return the saved place. After `run.epochs`, a script that needs a batch gets the last epoch."""
+        assert self._resume is not None
+        place = self._resume.place
+        self.gave_empty_loop = bool(last_epochs := place.get("last_epochs"))
+        is_needed = (
+            last_epochs
+            and self._gives_one_batch
+            and place["starts"] == self._resume.position["place"]["starts"]
+        )
+        return {**place, "starts": last_epochs} if is_needed else place
 
     def end(self) -> None:
         self._undo.close()

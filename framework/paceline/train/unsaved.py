@@ -57,7 +57,7 @@ class UnsavedState:
         self._probe: Tensor | None = largest[1] if largest else None
         # Samples as `attach` found them: of each tensor that is shaped like the probe, by its address,
         # and of the probe itself.
-        self._at_attach: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self._at_attach: dict[int, Tensor] = {}
         self._first_sample: Tensor | None = None
 
     def watch(self) -> list[RemovableHandle]:
@@ -65,7 +65,7 @@ class UnsavedState:
         if self._probe is not None:
             self._first_sample = _sample_of(self._probe)
             found = self._shaped_like_probe(live_objects(Tensor, nn.Parameter), saved=set())
-            self._at_attach = {address_of(each): (weakref.ref(each), _sample_of(each)) for each in found}
+            self._at_attach = {address_of(each): _sample_of(each) for each in found}
         return [register_optimizer_step_post_hook(lambda optimizer, *_: self._stepped.add(optimizer))]
 
     def check(self, packer: TreePacker, own_copies: Any) -> None:
@@ -100,11 +100,10 @@ class UnsavedState:
         samples = self._first_sample, _sample_of(self._probe)
         for tensor in self._shaped_like_probe(tensors, saved):
             own, before = _sample_of(tensor), self._at_attach.get(address_of(tensor))
-            is_new = before is None or before[0]() is None
-            if not is_new and before and torch.equal(own, before[1]):
+            if before is not None and torch.equal(own, before):
                 continue
             if any(_are_alike(own, each) for each in samples):
-                effect = "copy the restored weights instead" if is_new else "lose what it has learnt"
+                effect = "copy the restored weights instead" if before is None else "lose what it has learnt"
                 message = _COPY.format(name=self._name, effect=effect)
                 self._findings.warn(INEXACT, message, "copy", on_all_ranks=True)
 
