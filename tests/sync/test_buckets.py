@@ -140,6 +140,7 @@ def _seen_from_inside_backward(own_loop):
         seen = []
 
         def look(_):
+            time.sleep(0.05)  # After a pass that keeps its core busy, buckets wait for the next one's end.
             deadline = time.monotonic() + 10 * (run.steps > 0)
             while not (is_mean := bool(model[1].grad.eq(2).all())) and time.monotonic() < deadline:
                 time.sleep(0.01)
