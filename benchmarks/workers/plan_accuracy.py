@@ -22,9 +22,9 @@ RULES = {
 
 def samples_per_second(run: paceline.Run, steps: int) -> float:
     model = models.build(MODEL)
-    run.attach(model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True))
     examples = run.world_size * models.BATCH * (WARM_UP_STEPS + steps + 1)
     source = torch.utils.data.DataLoader(torch.randint(1000, (examples, models.LENGTH)), models.BATCH)
+    run.attach(model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True))
     started_s = []
     for batch in run.batches(source):
         started_s.append(time.perf_counter())

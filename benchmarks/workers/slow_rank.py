@@ -18,8 +18,8 @@ def epoch_under(stack: contextlib.ExitStack, rule: paceline.SyncRule):
     """Enter a run with that rule, and return a function that trains it for one epoch."""
     run = stack.enter_context(scratch_run(device="cpu", sync=rule, data={"batch_size": BATCH_SIZE}))
     model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, WIDTH))
-    run.attach(model, torch.optim.SGD(model.parameters(), lr=1e-3))
     examples = torch.randn(BATCHES * BATCH_SIZE, WIDTH)
+    run.attach(model, torch.optim.SGD(model.parameters(), lr=1e-3))
 
     def train() -> None:
         for batch in run.batches(examples):

@@ -1,10 +1,7 @@
 """Writing a run's checkpoint on all ranks, and ending the run after it if a signal has come."""
 
-import contextlib
-import gc
 import logging
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +11,7 @@ from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.saved import Manifest
 from paceline.checkpoint.store import CheckpointStore, NotSaved
 from paceline.distributed.launch import tell_job_script_of
+from paceline.heap import collections_paused
 from paceline.records.folder import metrics_bytes_in
 from paceline.state import State
 from paceline.train.resume import RunState
@@ -26,18 +24,6 @@ class PreemptionHandler(Protocol):
     """Ends a preempted run by raising, once it is saved. All ranks call it together."""
 
     def preempt(self, signal_name: str) -> None: ...
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Pause the garbage collector. A save's many small objects would make it walk the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Saver:
@@ -64,7 +50,7 @@ class Saver:
         # Whether a preempted run has been saved, and goes on only to the end of its epoch.
         self.is_lingering = False
 
-    @_without_collections()
+    @collections_paused()
     def write(self, position: State | None, stop_was_called: bool, replaces: Path | None) -> Path | None:
         """Write a checkpoint, unless there is no `position`, and then end the run if it is preempted."""
         started_s, contents, path, problem = time.perf_counter(), None, None, self._folder.refusal

@@ -17,6 +17,7 @@ from paceline.settings import MiB
 
 # Anything larger is data, which is read and not changed.
 _MOST_ITEMS, _MOST_BYTES, _MOST_BYTES_IN_ALL = 10_000, 16 * MiB, 128 * MiB
+_PLAIN = frozenset({bool, int, float, str, type(None), torch.nn.Parameter})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -33,7 +34,7 @@ class Snapshot:
         seen: dict[int, Any] = {}
         waiting = list(roots)
         while waiting:
-            if id(value := waiting.pop()) not in seen:
+            if type(value := waiting.pop()) not in _PLAIN and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self._keep(value)
 
@@ -58,6 +59,9 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if self._has_room(value.nbytes):
                 self._undo.append(partial(_refill_array, value, value.copy()))
+        elif isinstance(value, dict | set) and not value:
+            # Each module has a dozen of these, for its hooks.
+            self._undo.append(value.clear)
         elif isinstance(value, dict):
             items = list(value.items()) if len(value) <= _MOST_ITEMS else None
             self._undo += [] if items is None else [partial(_refill_dict, value, items)]
@@ -118,6 +122,8 @@ def _refill_array(target: Any, saved: Any) -> None:
 
 
 def _refill_dict(target: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    if len(target) == len(items) and all(target.get(key, target) is item for key, item in items):
+        return
     for key in target.keys() - dict(items).keys():
         del target[key]
     for key, item in items:

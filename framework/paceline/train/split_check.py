@@ -24,6 +24,7 @@ from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
 from paceline.distributed.timing import Stamp, has_passed, stamp
 from paceline.errors import PacelineError
+from paceline.heap import collections_paused
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
 from paceline.sync.coordinator import Coordinator
@@ -172,6 +173,7 @@ class SplitCheck:
     def _warn(self, verdict: _Verdict) -> None:
         self._findings.warn("micro_batch_split", _WARNINGS[verdict], subject=verdict.value)
 
+    @collections_paused()
     def _check(
         self,
         loss_fn: Callable[[Any], Any],
