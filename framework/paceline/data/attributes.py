@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import random
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,11 @@ from xxhash import xxh3_64_intdigest
 
 from paceline.checkpoint.torch_state import access_to
 from paceline.data.inspection import samplers_of
+from paceline.data.randomness import GENERATORS
 from paceline.heap import live_objects, live_types
 from paceline.state import State
 
 STOCK_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class _Part:
         # A sampler that takes the epoch derives the rest from that.
         has_numbers = self.is_sampler and not hasattr(owner, "set_epoch")
         for name, value in getattr(owner, "__dict__", {}).items():
-            if isinstance(value, _GENERATORS) and (access := access_to(value)):
+            if isinstance(value, GENERATORS) and (access := access_to(value)):
                 with contextlib.suppress(NotImplementedError):  # SystemRandom has no state.
                     found[name] = pickle.dumps(_as_array(access[0]()))
             elif has_numbers and _are_numbers(value):
@@ -56,7 +55,7 @@ class _Part:
             present = attributes.get(name)
             if isinstance(present, torch.Generator | torch.Tensor) and isinstance(saved, np.ndarray):
                 saved = torch.from_numpy(saved.copy())
-            if isinstance(present, _GENERATORS) and (access := access_to(present)):
+            if isinstance(present, GENERATORS) and (access := access_to(present)):
                 access[1](saved)
             else:
                 attributes[name] = copy.deepcopy(saved)

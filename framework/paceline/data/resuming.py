@@ -44,6 +44,11 @@ class RemainingBatches:
     def own(self) -> State:
         return self.of(self.shard.shard if self.shard.shard < self.ranks else 0)
 
+    @property
+    def has_same_source(self) -> bool:
+        """Whether `own` describes this rank's source, which a stream on another number of ranks is not."""
+        return bool(self.ranks == self.shard.shards or self.own["kind"] == "dealt")
+
     def require_same(self, shape: State) -> None:
         for what, now in shape.items():
             if None not in (now, then := self.own["shape"].get(what)) and then != now:

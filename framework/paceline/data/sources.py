@@ -124,8 +124,7 @@ class Sources:
             source = source if saved.own.get("is_split") else whole
             if is_indexed(source) and saved.own["kind"] == "dealt":
                 self._sharder.settle(source, is_own=False)
-        is_same_shard = saved and (saved.ranks == self._shard.shards or saved.own["kind"] == "dealt")
-        at_start = saved.own.get("attributes", []) if saved and is_same_shard else []
+        at_start = saved.own.get("attributes", []) if saved and saved.has_same_source else []
         self.attributes.begin_epoch(source if self._holder_of(source) is None else None, collate, at_start)
         self._latest = iterator = self._open(source, collate, epoch, all_gather, saved)
         iterator.is_split = source is not whole
@@ -165,7 +164,7 @@ class Sources:
                 else self._own(source, collate, epoch)
             )
         saved.require_same(_shape_of(source))
-        if saved.ranks == self._shard.shards or saved.own["kind"] == "dealt":
+        if saved.has_same_source:
             check_rows(source, saved.own.get("rows", []), self._findings)
         forget_loaded_place(source)
         left, taken = saved.sampler_for(source, sampler, self._sharder.even_shards, all_gather)

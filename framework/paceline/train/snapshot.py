@@ -1,7 +1,6 @@
 """Putting the script's own Python objects back as they were, in place."""
 
 import contextlib
-import random
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,12 +12,12 @@ import torch
 from torch import Tensor
 
 from paceline.checkpoint.torch_state import access_to
+from paceline.data.randomness import GENERATORS
 from paceline.settings import MiB
 
 # Anything larger is data, which is read and not changed.
 _MOST_ITEMS, _MOST_BYTES, _MOST_BYTES_IN_ALL = 10_000, 16 * MiB, 128 * MiB
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.nn.Parameter})
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Snapshot:
@@ -48,7 +47,7 @@ class Snapshot:
 
     def _keep(self, value: Any) -> Iterable[Any]:
         """Note how to restore one value, and return the values that it holds."""
-        if type(value) in _GENERATORS and (access := access_to(value)):
+        if type(value) in GENERATORS and (access := access_to(value)):
             read, write = access
             self._generators.append((read, state := read()))
             self._undo.append(partial(write, state))
