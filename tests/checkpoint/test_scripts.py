@@ -654,7 +654,8 @@ def keeps_statistics_in_a_variable(run):
 def test_a_loop_before_training_gives_its_batches_again(cpu, rule):
     world, settings = 2 if rule == "async_easgd" else 1, {"sync": rule, "checkpoint": every(100)}
     whole, *_ = cpu(outcome_of, world, keeps_statistics_in_a_variable, "whole", **settings)
-    cpu(outcome_of, world, keeps_statistics_in_a_variable, stop={"max_steps": 8 // world}, **settings)
+    # Even a rank that draws most of the first loop's 6 batches stops only in training.
+    cpu(outcome_of, world, keeps_statistics_in_a_variable, stop={"max_steps": 8}, **settings)
     resumed, *_ = cpu(outcome_of, world, keeps_statistics_in_a_variable, **settings)
     assert resumed["summary"]["samples"] == 72 and (world > 1 or not differences(whole, resumed))
 
