@@ -5,8 +5,6 @@ launch/one_node.sh examples/finetune_gpt2.py data.path=book.txt run_dir=outputs/
 AutoModelForCausalLM.from_pretrained("outputs/book/pretrained") then loads the result.
 """
 
-import random
-
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
@@ -19,16 +17,7 @@ from transformers import (
 )
 
 import paceline
-from text_data import read_text
-
-
-def load_paragraphs(path: str | None, most: int) -> list[str]:
-    paragraphs = [each for each in read_text(path).decode().split("\n\n") if each.strip()]
-    if len(paragraphs) < 2:
-        raise paceline.ConfigError(
-            f"data.path={path} needs at least two paragraphs, with blank lines between."
-        )
-    return random.sample(paragraphs, min(most, len(paragraphs)))
+from text_data import load_paragraphs
 
 
 @paceline.main(config_path="../configs", config_name="gpt2")

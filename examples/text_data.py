@@ -1,8 +1,9 @@
-"""Text as bytes, cut into examples for a language model."""
+"""Text, cut into examples for a language model."""
 
 import io
 import json
 import os
+import random
 import sysconfig
 from pathlib import Path
 
@@ -44,6 +45,15 @@ def load_examples(path: str | None, length: int, most: int) -> tuple[TensorDatas
     chosen = rows[torch.randperm(count)[:most]].long()
     held_out = max(len(chosen) // 20, 1)
     return _pairs(chosen[held_out:]), _pairs(chosen[:held_out])
+
+
+def load_paragraphs(path: str | None, most: int) -> list[str]:
+    paragraphs = [each for each in read_text(path).decode().split("\n\n") if each.strip()]
+    if len(paragraphs) < 2:
+        raise paceline.ConfigError(
+            f"data.path={path} needs at least two paragraphs, with blank lines between."
+        )
+    return random.sample(paragraphs, min(most, len(paragraphs)))
 
 
 def _pairs(rows: Tensor) -> TensorDataset:

@@ -26,6 +26,9 @@ class TorchrunLauncher(Launcher):
         self._sweep.begin(hydra_context.config_loader, config, *self._options)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        self._sweep.run(job_overrides, initial_job_idx)
+        results = self._sweep.run(job_overrides, initial_job_idx)
         # Hydra would stop at a failed job. The sweep names its failures when it ends.
-        return [JobReturn(overrides=list(each), status=JobStatus.COMPLETED) for each in job_overrides]
+        returns = [JobReturn(overrides=list(each), status=JobStatus.COMPLETED) for each in job_overrides]
+        for returned, result in zip(returns, results, strict=True):
+            returned.return_value = result
+        return returns

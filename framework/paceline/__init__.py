@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from paceline.data.sharding import DataConfig
     from paceline.errors import ConfigError, PacelineError, PeerError
     from paceline.hydra.entry import main
+    from paceline.launching import launch
     from paceline.memory.config import MemoryConfig
     from paceline.memory.tracking import track_memory
     from paceline.run import Run
@@ -48,6 +49,7 @@ __all__ = [
     "SlowLink",
     "StopConfig",
     "SyncRule",
+    "launch",
     "main",
     "track_memory",
 ]
@@ -64,6 +66,7 @@ _HOMES = (
     "config",
     "run",
     "hydra.entry",
+    "launching",
 )
 
 

@@ -351,3 +351,8 @@ def place_of_loader_iterator(iterator: Any) -> tuple[Any, int]:
     if not isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter):
         return None, 0
     return iterator._index_sampler, iterator._num_yielded
+
+
+def loader_iterator_types() -> list[type]:
+    """Return the classes of the iterators that DataLoaders make."""
+    return list(torch.utils.data.dataloader._BaseDataLoaderIter.__subclasses__())

@@ -1,5 +1,6 @@
 """The whole config, gathered from each part's own dataclass."""
 
+import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from os import PathLike, fsencode, fspath
@@ -69,6 +70,13 @@ class Config:
             # The copy is checked, so a value assigned after the group was made is too.
             setattr(self, key, replace(value))
 
+    @classmethod
+    def from_overrides(cls, overrides: Iterable[str]) -> "Config":
+        """Return the config that these strings would give on the command line, as `["sync=diloco"]` does."""
+        # Hydra loads only if it is used.
+        config: Config = importlib.import_module("paceline.hydra.entry").config_from(overrides)
+        return config
+
 
 def _check_run_dir(value: object) -> str:
     name = fspath(value) if isinstance(value, PathLike) else str(value)
@@ -115,13 +123,6 @@ def from_mapping(mapping: Mapping[str, Any]) -> Config:
     values["data"] = {key: value for key, value in values["data"].items() if key in _names(DataConfig)}
     # A folder may be called none, as under run_dir=${sync.name}.
     return Config(**_with_nones(Config, values) | {"run_dir": values["run_dir"]})
-
-
-def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in mapping.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def for_trial(config: Config, trial: Trial) -> Config:

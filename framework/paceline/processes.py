@@ -89,6 +89,9 @@ class ChildProcess:
         """Wait with no time limit, and return the exit code."""
         return self._popen.wait()
 
+    def is_running(self) -> bool:
+        return self._popen.poll() is None
+
     def send_signal(self, number: int) -> None:
         self._popen.send_signal(number)
 

@@ -1,7 +1,9 @@
 """`paceline.Run`: what a training script calls."""
 
+import atexit
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -14,19 +16,23 @@ from paceline.config import Config
 from paceline.data.inspection import Collate, Count, check_source
 from paceline.data.micro_batches import Split
 from paceline.errors import PacelineError
+from paceline.report.notebook import inline_html
 from paceline.runtime import Origin, Runtime, Training
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
 from paceline.teardown import Teardown
+from paceline.trackers import Target
 from paceline.train.evaluation import ScoreFn
 from paceline.train.optimizers import Choice
 from paceline.train.step import LossFn
 
 T = TypeVar("T")
 
+_NOT_CLOSED = "The script ended without run.close(), so the run has no final model. Call run.close() last."
+
 
 class Run:
-    """One training run on this rank. Use it as a context manager, or get it from `@paceline.main`.
+    """One training run on this rank. Use it in `with`, or `start` it, or get it from `@paceline.main`.
 
     Every rank must make the same calls in the same order, but for `log`, `stop` and an asynchronous rule's
     `sync`. If they do not, or if one rank fails, all raise a `PacelineError` that names the rank.
@@ -38,6 +44,7 @@ class Run:
         self._config = config or Config()
         self._origin: Origin | None = None
         self._started: Runtime | None = None
+        self._has_ended = False
 
     def __enter__(self) -> Self:
         if self._started is not None:
@@ -47,6 +54,7 @@ class Run:
         try:
             runtime.start(self._teardown)
         except BaseException as error:
+            self._has_ended = True
             self._teardown.fail(error)
             runtime.close()
             raise
@@ -55,22 +63,21 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        runtime = self._runtime
-        cause = error and runtime.worker.cause_of(error)
-        try:
-            if cause is None or (isinstance(cause, SystemExit) and not cause.code):
-                self._teardown.finish()
-            else:
-                self._teardown.fail(cause)
-        except BaseException as late_error:
-            self._teardown.fail(late_error)
-            raise
-        finally:
-            runtime.close()
-        if cause is not None and cause is not error:
-            raise cause from error
-        if runtime.trial and error is None:
-            raise SystemExit(0)
+        self._end(error)
+
+    def start(self) -> Self:
+        """Start the run as `with` does, for a flat script or a notebook. End it with `close`."""
+        self.__enter__()
+        atexit.register(self._end_at_exit)
+        return self
+
+    def close(self) -> None:
+        """End the run as leaving `with` does: sync the ranks a last time, and write the model and the report.
+
+        While an exception is being handled, as in a `finally` block, the run ends as failed.
+        """
+        error = None if isinstance(sys.exception(), StopIteration) else sys.exception()
+        self._end(error)
 
     @property
     def rank(self) -> int:
@@ -94,6 +101,7 @@ class Run:
         """This rank's finished steps, so not the current one."""
         if training := self._runtime.training:
             training.checkpoints.cursor.has_read_steps = True
+            training.checkpoints.head.note_read(is_count=True)
         return self._runtime.clock.steps
 
     @property
@@ -108,7 +116,9 @@ class Run:
 
     @property
     def stopped(self) -> bool:
-        """Whether training has ended early. It changes on all ranks together, between epochs."""
+        """Whether training has ended early. It changes on all ranks together, when their loop ends."""
+        if training := self._runtime.training:
+            training.checkpoints.head.note_read(is_count=False)
         return self._runtime.coordinator.stop_is_agreed
 
     @property
@@ -174,10 +184,19 @@ class Run:
         `optimizer` may be a list. Outside `batches`, each call counts as a step.
         """
         training = self._outside_abandoned_loops("step")
-        if self._runtime.clock.in_step or training.engine.checks.is_evaluating:
+        if training.engine.checks.is_evaluating or not training.lone_steps.is_between_calls:
             return training.stepper.step(loss_fn, batch, optimizer, split)
-        with training.loops.lone_step(batch):
+        with training.lone_steps.step(batch):
             return training.stepper.step(loss_fn, batch, optimizer, split)
+
+    def end_step(self, examples: int | None = None) -> None:
+        """End a step of a loop with no `batches`. Syncs, checkpoints, stops and measurements happen here.
+
+        `examples` is how many this rank trained on, for the report. After `step`, it counts no second step.
+        """
+        if examples is not None:
+            examples = check_integer("run.end_step: examples", examples, least=0)
+        self._outside_abandoned_loops("end_step").lone_steps.end_step(examples)
 
     def forward(self) -> AbstractContextManager[Any]:
         """Return the context for an own loop's forward pass: autocast by `precision`, and `memory.budget`."""
@@ -204,12 +223,7 @@ class Run:
         """
         training = self._outside_abandoned_loops("evaluate")
         training.checkpoints.begin_evaluation()
-        runtime = self._runtime
-        with (
-            runtime.step.throughput.evaluating(),
-            runtime.memory.evaluating(),
-            training.engine.checks.pausing(),
-        ):
+        with self._runtime.evaluating():
             return training.evaluator.evaluate(fn, source, collate_fn, count)
 
     def due(self, n: int) -> bool:
@@ -229,7 +243,14 @@ class Run:
             values = {str(name): value for name, value in named.items()} | values
         # Reading a value would end a calibration's steps on fake tensors.
         if not self._runtime.is_calibration:
-            self._runtime.metrics.log(self.steps, values)
+            self._runtime.metrics.log(self._runtime.clock.steps, values)
+
+    def log_to(self, target: Target) -> None:
+        """Send the ranks' means of what is logged to `"wandb"`, `"mlflow"` or `target(step, metrics)`.
+
+        Rank 0 does so on a thread, and has delivered all by the time that the run has closed.
+        """
+        self._runtime.log_to(target)
 
     def sync(self) -> None:
         """Sync now. The ranks count equally if none has finished a step since the last sync.
@@ -239,10 +260,10 @@ class Run:
         self._outside_abandoned_loops("sync").engine.sync_now()
 
     def save(self) -> None:
-        """Take a checkpoint: at once between epochs, and inside one when this step ends."""
+        """Take a checkpoint: at once between steps, and inside one when it ends."""
         training = self._outside_abandoned_loops("save")
         if not self.is_trial:
-            training.checkpoints.request()
+            training.lone_steps.save()
 
     def stop(self) -> None:
         """End training on all ranks, once each has finished the steps that any has begun."""
@@ -269,6 +290,47 @@ class Run:
         """Let one rank on each node run the block first, as for a download, and the others afterwards."""
         return self._collectives.main_first()
 
+    def _repr_html_(self) -> str | None:
+        """Return the report as it stands, which a notebook shows."""
+        if (runtime := self._started) is None or not runtime.has_started:
+            return None
+        if not self._has_ended:
+            runtime.writer.publish(runtime.snapshot)
+        return inline_html(runtime.writer.dir)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._has_ended:
+            return
+        runtime, self._has_ended = self._runtime, True
+        atexit.unregister(self._end_at_exit)
+        cause = error and runtime.worker.cause_of(error)
+        try:
+            if cause is None or (isinstance(cause, SystemExit) and not cause.code):
+                self._teardown.finish()
+            else:
+                self._teardown.fail(cause)
+        except BaseException as late_error:
+            self._teardown.fail(late_error)
+            raise
+        finally:
+            runtime.close()
+        if cause is not None and cause is not error:
+            raise cause from error
+        if runtime.trial and error is None:
+            raise SystemExit(0)
+
+    def _end_at_exit(self) -> None:
+        """End a run that the script has left open. Only a trial is known to have done all that it meant."""
+        error = getattr(sys, "last_value", None) or self._teardown.preemption
+        if error is None and not self.is_trial:
+            print(error := PacelineError(_NOT_CLOSED), file=sys.stderr)
+        notes = len(getattr(error, "__notes__", ()))
+        with suppress(BaseException):
+            self._end(error)
+        # Python has printed the error already, without what the run has added to it.
+        for note in getattr(error, "__notes__", ())[notes:]:
+            print(note, file=sys.stderr)
+
     @property
     def _collectives(self) -> Collectives:
         if training := self._runtime.training:
@@ -278,7 +340,9 @@ class Run:
     @property
     def _runtime(self) -> Runtime:
         if self._started is None:
-            raise PacelineError("This run has not started. Use it as `with paceline.Run(config) as run:`.")
+            raise PacelineError(
+                "This run has not started. Write `with paceline.Run(config) as run:`, or call run.start()."
+            )
         return self._started
 
     def _attached(self, method: str) -> Training:

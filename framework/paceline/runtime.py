@@ -5,8 +5,9 @@ import gc
 import itertools
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ from paceline.autotune.sizes import BatchSizer
 from paceline.autotune.trial import Trial, own_command
 from paceline.checkpoint.run_folder import open_folder
 from paceline.checkpoint.saved import Manifest
-from paceline.config import Config, flatten, for_trial, to_mapping
-from paceline.data.seeding import Seeder
+from paceline.config import Config, for_trial, to_mapping
+from paceline.data.seeding import Seeder, TrainersSeeds
 from paceline.data.sources import Sources
 from paceline.distributed.agreement import require_same
 from paceline.distributed.launch import tell_job_script_of
@@ -34,19 +35,22 @@ from paceline.records.memory import Finding
 from paceline.records.summary import Baseline, Snapshot
 from paceline.report.progress import Progress
 from paceline.report.writer import RunWriter
-from paceline.settings import AUTO
+from paceline.settings import AUTO, flatten
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.clock import Clock
 from paceline.sync.collectives import Collectives
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import sync_bytes_of
+from paceline.sync.rules import Gradient
+from paceline.trackers import Target, Trackers
 from paceline.train.accumulation import OomRetry
 from paceline.train.checkpointing import Checkpointer
 from paceline.train.engine import Engine
 from paceline.train.evaluation import Evaluator
 from paceline.train.gradient_sync import GradientSync
 from paceline.train.hooks import TrialHook
+from paceline.train.lone_steps import LoneSteps
 from paceline.train.loop import Loops
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
@@ -68,6 +72,18 @@ _runs_in_process = itertools.count()
 # A run that ends soon has still told of its first steps.
 _STEPS_TO_PUBLISH = (1, 3)
 _TRIAL_EVALUATION_BATCHES = 4
+_MEMORY_TOTALS = ("peak_allocated_bytes", "peak_reserved_bytes", "process_bytes")
+
+
+@dataclass(frozen=True)
+class ForeignTrainer:
+    """Describes another library's trainer, which keeps its own loop, seeds, signals and checkpoints."""
+
+    scales_loss: bool
+    # The run's folder, unless the config names one. Then the run also writes its model there.
+    default_dir: Path
+    # How to get smaller batches, when memory has run out.
+    batch_fix: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,7 @@ class Origin:
 
     mapping: Mapping[str, Any]
     command: Sequence[str] | None
+    trainer: ForeignTrainer | None = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +102,11 @@ class Training:
     model: nn.Module
     engine: Engine
     loops: Loops
+    lone_steps: LoneSteps
     stepper: Stepper
     evaluator: Evaluator
     checkpoints: Checkpointer
+    state: RunState
 
 
 class Runtime:
@@ -107,9 +126,13 @@ class Runtime:
         self._number = next(_runs_in_process)
         # A trial ends in its script's first run, so it cannot stand for a later one.
         self._origin = origin or Origin({}, own_command() if self._number == 0 else None)
+        self.trainer = self._origin.trainer
+        if self.trainer and self._number:
+            self._origin = replace(self._origin, command=None)
+        self.writes_model = self.trainer is None or config.run_dir is not None
         self._baseline: Baseline | None = None
         self._findings: list[Finding] = []
-        self._seeder = Seeder(self.config.seed)
+        self._seeder = (TrainersSeeds if self.trainer else Seeder)(self.config.seed)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._seeder.close)
         self._cleanup.callback(self.topology.close)
@@ -125,6 +148,7 @@ class Runtime:
         signals = Signals(self.worker.heartbeat, signal_handler)
         if not self.trial:
             tell_job_script_of("started")
+        if not (self.trial or self.trainer):
             signals.listen()
             self._cleanup.callback(signals.close)
         settings = self._open_folder()
@@ -152,7 +176,10 @@ class Runtime:
         self.budget = self._budget_for(model, optimizers)
         stepper = self._stepper_for(model, optimizers, schedulers)
         lender = StagingLender(device, stepper.spent_parameters, memory.budget_bytes)
-        self.sync.attach(model, optimizers, [self.scaler, *schedulers.all], lender)
+        is_like_ddp = self.trainer is not None and isinstance(config.sync, Gradient)
+        self.sync.attach(
+            model, optimizers, [self.scaler, *schedulers.all], lender, copies_buffers=is_like_ddp
+        )
         self.sources.attach(model, is_trial=self.trial is not None)
         hooks = [*self.step.watch(optimizers), *self._gradient_sync.watch(optimizers), *stepper.watch()]
         checks = LoopChecks(
@@ -167,7 +194,8 @@ class Runtime:
         self.writer.publish(self.snapshot)
         trial_hook = self._trial_hook(stepper, objects)
         self._seeder.seed_rank(self.world)
-        checkpoints = self._checkpointer_for(stepper, objects, checks, preemption)
+        state = self._state_of(stepper, objects, checks)
+        checkpoints = self._checkpointer_for(state, preemption)
         engine = Engine(
             world=self.world,
             clock=self.clock,
@@ -196,7 +224,31 @@ class Runtime:
             progress=self._progress,
             most_batches=_TRIAL_EVALUATION_BATCHES if self.trial else None,
         )
-        self.training = Training(model, engine, Loops(engine), stepper, evaluator, checkpoints)
+        lone_steps = LoneSteps(engine, loops := Loops(engine))
+        self.training = Training(model, engine, loops, lone_steps, stepper, evaluator, checkpoints, state)
+        if self._saved and not checkpoints.is_replaying:
+            lone_steps.resume()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Count a block's time and memory as an evaluation's."""
+        assert self.training is not None
+        with (
+            self.step.throughput.evaluating(),
+            self.memory.evaluating(),
+            self.training.engine.checks.pausing(),
+        ):
+            yield
+
+    def log_to(self, target: Target) -> None:
+        self.trackers.add(target, self._mapping, is_resumed=self._saved is not None)
+
+    def memory_figures(self) -> dict[str, float]:
+        """Return what trackers get of this rank's memory."""
+        record = self.memory.record()
+        totals = {name: getattr(record, name) for name in _MEMORY_TOTALS}
+        figures = totals | {f"{item}_bytes": size for item, size in record.items.items()}
+        return {f"memory/{name}": size for name, size in figures.items() if size is not None}
 
     def take_over_folder(self) -> None:
         """Move the last attempt's files aside, and start writing. All ranks call it together.
@@ -218,6 +270,8 @@ class Runtime:
             self.trial.show_progress()
         else:
             self.writer.publish(self.snapshot, now=self.clock.steps in _STEPS_TO_PUBLISH)
+            if not self.metrics.is_muted:
+                self.trackers.after_step(self.clock.steps, self._first_open_step, self.memory_figures)
 
     @property
     def can_run_trials(self) -> bool:
@@ -254,6 +308,9 @@ class Runtime:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _first_open_step(self, step: int) -> int:
+        return self.metrics.flush_until(self.sync.metrics.flush_until(step))
+
     def _open_folder(self) -> dict[str, Any]:
         """Compare the ranks' configs, choose their devices, open the folder, and return the flat config."""
         config, world = self.config, self.world
@@ -266,11 +323,18 @@ class Runtime:
         self.topology.choose_device(config.device, config.backend)
         self._settings = {key: str(value) for key, value in settings.items()}
         self._mapping = mapping
+        run_dir = self.trainer.default_dir if self.trainer and not config.run_dir else config.run_dir
         self.folder = folder = open_folder(
-            world, config.run_dir, self._settings, config.checkpoint.is_on, self._number, self._cleanup
+            world,
+            run_dir,
+            self._settings,
+            config.checkpoint.is_on,
+            self._number,
+            self._cleanup,
+            is_trainers=self.trainer is not None,
         )
         self._saved = folder.checkpoint.manifest if folder.checkpoint else None
-        self.writer = RunWriter(world.rank, world.size, folder.path, self._cleanup)
+        self.writer = RunWriter(world.rank, world.size, folder.path, self._cleanup, self.trainer is None)
         self.has_folder = True
         if not self._saved:
             self.take_over_folder()
@@ -307,7 +371,8 @@ class Runtime:
         self.topology.bind_device()
         memory.bound()
         self.topology.open_device_group(uses_all_to_all=config.sync.compress != "none")
-        self.metrics = Metrics(self.writer.metrics.write)
+        self.trackers = Trackers(worker, self.writer.dir, is_trial=self.trial is not None)
+        self.metrics = Metrics(self.writer.metrics.write, self.trackers.write)
         self.metrics.is_muted = self._saved is not None
         self.clock = Clock(config.stop.max_steps)
         self.coordinator = Coordinator(self.world, self.clock)
@@ -327,15 +392,14 @@ class Runtime:
         self.collectives = Collectives(self.world, coordinator)
         throughput = ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics)
         self.step = StepState(clock, throughput, splits_batches=self.sizes.micro_batch_size is not None)
-        self._gradient_sync = GradientSync(
-            self.sync, coordinator, self.step, worker.findings, is_scaled=is_fp16
-        )
+        is_scaled = self.trainer.scales_loss if self.trainer else is_fp16
+        self._gradient_sync = GradientSync(self.sync, coordinator, self.step, worker.findings, is_scaled)
         self.autocast = autocast_for(config.precision, worker.device)
         self.scaler = Scaler(worker.device, is_fp16, self._gradient_sync)
         self.stopper = Stopper(worker.heartbeat, clock, coordinator, config.stop.max_steps, is_asynchronous)
         self.early_stopping = EarlyStopping(config.stop, self.stopper)
         self._trigger = CheckpointTrigger(config.checkpoint, worker.heartbeat, clock, coordinator, signals)
-        self._progress = Progress(worker.rank == 0 and not self.trial, self.metrics.latest)
+        self._progress = Progress(worker.rank == 0 and not (self.trial or self.trainer), self.metrics.latest)
         self._cleanup.callback(self._progress.close)
         self.sources = Sources(
             config.data,
@@ -410,15 +474,13 @@ class Runtime:
             takes_overrides,
         )
 
-    def _checkpointer_for(
-        self, stepper: Stepper, objects: Mapping[str, Any], checks: LoopChecks, preemption: PreemptionHandler
-    ) -> Checkpointer:
-        config, model, optimizers, unsaved = self.config, stepper.model, stepper.optimizers, None
-        if self.world.rank == 0 and not self.trial:
+    def _state_of(self, stepper: Stepper, objects: Mapping[str, Any], checks: LoopChecks) -> RunState:
+        model, optimizers, unsaved = stepper.model, stepper.optimizers, None
+        if self.world.rank == 0 and not (self.trial or self.trainer):
             unsaved = UnsavedState(model, optimizers, objects.values(), self.worker.findings)
             for hook in unsaved.watch():
                 self._cleanup.callback(hook.remove)
-        state = RunState(
+        return RunState(
             world=self.world,
             clock=self.clock,
             coordinator=self.coordinator,
@@ -435,6 +497,9 @@ class Runtime:
             script=ScriptState(model, optimizers, {} if self.trial else objects),
             unsaved=unsaved,
         )
+
+    def _checkpointer_for(self, state: RunState, preemption: PreemptionHandler) -> Checkpointer:
+        config = self.config
         manifest = Manifest(
             0,
             self.world.size,

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import ConfigError
 
@@ -160,3 +161,11 @@ def _folded(name: str) -> str:
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Expand `~`. Unlike `Path.expanduser`, this takes `~draft` for a name if that is no user's."""
     return Path(os.path.expanduser(path))
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return a nested mapping's values by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in mapping.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

@@ -42,6 +42,8 @@ class Teardown:
         self._runtime, self._worker = runtime, runtime.worker
         # From when the run has begun to write its results, a signal changes nothing.
         self._is_ending = self._was_preempted = self._has_told_of_ctrl_c = False
+        # What a signal has raised, since Python keeps no SystemExit for a run that is left open.
+        self.preemption: Preempted | None = None
 
     def finish(self) -> None:
         """End any loops that are still open, and write the model and the report."""
@@ -77,16 +79,19 @@ class Teardown:
             return
         self._worker.check()  # torchrun is ending the job, because a rank has failed.
         training = self._runtime.training
-        if training is None or training.checkpoints.is_replaying or not training.checkpoints.cursor.epochs:
-            raise Preempted(name)
+        if training is None or training.checkpoints.is_replaying:
+            raise self._preempted_by(name)
         loops = training.loops
+        if not (training.checkpoints.cursor.epochs or self._runtime.clock.steps):
+            raise self._preempted_by(name)
         if is_last_call and (
             not loops.is_open or (training.checkpoints.saver.is_lingering and not loops.is_in_epoch)
         ):
-            raise Preempted(name)
+            raise self._preempted_by(name)
         if name == "SIGINT" and self._worker.rank == 0 and not self._has_told_of_ctrl_c:
             self._has_told_of_ctrl_c = True
-            doing = b"Saving a checkpoint" if loops.is_open else b"Training is over, and the script goes on"
+            is_training = loops.is_open or loops.has_lone_steps
+            doing = b"Saving a checkpoint" if is_training else b"Training is over, and the script goes on"
             with contextlib.suppress(OSError):
                 os.write(2, b"\n%b. Press Ctrl-C again to end at once.\n" % doing)
 
@@ -94,7 +99,7 @@ class Teardown:
         """Write the report and raise `Preempted`. All ranks call it together, once they have saved."""
         log.info("%s has preempted the run.", signal_name)
         self._write_results("preempted", self._last_snapshots())
-        self._worker.fail(error := Preempted(signal_name))
+        self._worker.fail(error := self._preempted_by(signal_name))
         raise error
 
     def fail(self, error: BaseException) -> None:
@@ -110,11 +115,17 @@ class Teardown:
                 self._report_failure(error)
         finally:
             worker.fail(error)
+        if runtime.has_started:
+            runtime.trackers.close(status_after(error))
         has_trained = training and training.engine.is_finished and not training.loops.was_ended_by(error)
         if has_trained and not self._was_preempted:
             with contextlib.suppress(Exception):
                 runtime.sync.require_finite_weights()
                 self._save_model()
+
+    def _preempted_by(self, signal_name: str) -> Preempted:
+        self.preemption = Preempted(signal_name)
+        return self.preemption
 
     def _explain_missing_batches(self, error: BaseException) -> None:
         """Say why a resumed script may have failed, and give its next attempt the batches that it lacked."""
@@ -130,13 +141,14 @@ class Teardown:
                 folder.ask_for_batches()
 
     def _save_model(self) -> None:
-        if (training := self._runtime.training) and self._worker.rank == 0:
+        if (training := self._runtime.training) and self._worker.rank == 0 and self._runtime.writes_model:
             training.checkpoints.saver.store.save_model(training.model, MODEL_FILE)
 
     def _last_snapshots(self) -> list[Snapshot]:
         runtime, self._is_ending = self._runtime, True
         runtime.sync.shut_down()
         runtime.metrics.flush(wait=True)
+        runtime.trackers.collect(runtime.coordinator, runtime.clock.steps, runtime.memory_figures)
         self._worker.synchronize()
         return runtime.coordinator.all_gather(Op.END_RUN, runtime.snapshot())
 
@@ -148,6 +160,7 @@ class Teardown:
         self._was_preempted = status == "preempted"
         runtime.world.barrier()  # The files exist by the time any rank goes on.
         runtime.writer.withdraw()
+        runtime.trackers.close(status)
 
     def _report_failure(self, error: BaseException) -> None:
         runtime, diagnosis = self._runtime, None
@@ -183,7 +196,9 @@ class Teardown:
         temporary_bytes = max((each.temporary_bytes for each in estimates), default=0)
         sync_bytes = self._sync_bytes(runtime.config.sync.offload)
         return FailedStep(
-            examples or runtime.step.examples_now or runtime.sources.batch_size,
+            examples
+            or runtime.step.examples_now
+            or (runtime.sources.batch_size if runtime.clock.epochs else 0),
             retried_size or runtime.sizes.micro_batch_size,
             splits_batches=stepper is not None and stepper.has_run_a_step,
             makes_batches=runtime.sources.makes_batches,
@@ -195,6 +210,7 @@ class Teardown:
             optimizer_bytes=sum(each.state_bytes for each in estimates),
             sync_bytes=sync_bytes,
             offloadable_bytes=sync_bytes - self._sync_bytes(offload=True),
+            trainers_fix=runtime.trainer.batch_fix if runtime.trainer else None,
         )
 
     def _sync_bytes(self, offload: bool) -> int:

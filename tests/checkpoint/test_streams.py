@@ -62,6 +62,8 @@ def resume_each(has_workers, habit, period):
                 for batch in run.batches(source):
                     seen += batch["number"].tolist()
                     run.step(lambda part: model(part["number"].float()[:, None]).square().mean(), batch)
+            # Left to the garbage collector, a loader takes 5 s to end each worker.
+            vars(source).update(_iterator=None)
             return {"weights": weights_of(model), "seen": seen}
 
         outcomes[name] = from_each_checkpoint(script, name, every(period))

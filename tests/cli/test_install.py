@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,16 @@ def test_init_overwrites_nothing(tmp_path, capsys, given, message):
     assert cli.main(["init", str(tmp_path / given)]) == 1
     assert message in capsys.readouterr().err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"train.yaml": "mine"}
+
+
+def test_init_writes_launch_scripts_but_keeps_the_folders_own(tmp_path):
+    (tmp_path / "launch").mkdir()
+    (tmp_path / "launch/slurm.sh").write_text("mine")
+    assert cli.main(["init", str(tmp_path)]) == 0 and (tmp_path / "launch/slurm.sh").read_text() == "mine"
+    for name in ("launch/one_node.sh", "launch/nodes.sh"):
+        assert (
+            os.access(tmp_path / name, os.X_OK) and (tmp_path / name).read_text() == (ROOT / name).read_text()
+        )
 
 
 def succeed(*command, cwd):
@@ -114,7 +125,17 @@ def test_the_main_job_runs_from_a_fresh_install(built, tmp_path, origin):
 
     succeed(command, "init", job, cwd=tmp_path)
     if origin == "wheel":
-        succeed(python, "-m", "paceline.loopback", "train.py", "sync=diloco", "run_dir=run", cwd=job)
+        path = f"PATH={programs}{os.pathsep}{os.environ['PATH']}"
+        succeed(
+            "env",
+            path,
+            "FORK_WORKERS=1",
+            "launch/one_node.sh",
+            "train.py",
+            "sync=diloco",
+            "run_dir=run",
+            cwd=job,
+        )
     else:
         sweep = ["--multirun", "hydra/launcher=torchrun", "sync=slow_link", "run_dir=sweep"]
         succeed(python, "train.py", *sweep, cwd=job)

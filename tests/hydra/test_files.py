@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline.config import flatten
+from paceline.settings import flatten
 from test_input import assert_has, load
 
 HEAD = "defaults: [paceline, _self_]\n"

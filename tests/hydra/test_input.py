@@ -22,10 +22,11 @@ import sample_runs
 import toy
 from paceline.cli import commands as cli
 from paceline.cli.plan.grid import Grid
-from paceline.config import flatten, to_mapping
+from paceline.config import to_mapping
 from paceline.hydra.errors import check_own_keys
 from paceline.hydra.overrides import quote_override
 from paceline.hydra.sources import FileConfigSource
+from paceline.settings import flatten
 from paceline.sync import rules
 from test_sweep import SWEEP, runs_under, sweep_without_torchrun
 

@@ -219,3 +219,49 @@ def test_the_wheel_holds_the_plugin_and_leaves_its_namespace_open():
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert "framework/hydra_plugins" in wheel["packages"]
     assert not (ROOT / "framework/hydra_plugins/__init__.py").exists()
+
+
+OBJECTIVE = """
+import torch, paceline
+
+@paceline.main()
+def train(run, cfg):
+    assert cfg.x < cfg.get("most", 100)
+    return torch.tensor((cfg.x - 2) ** 2)
+
+train()
+"""
+OPTUNA = [
+    "hydra/sweeper=optuna",
+    "hydra.sweeper.n_trials=5",
+    "hydra.sweeper.n_jobs=1",
+    "hydra/sweeper/sampler=grid",
+    "+x=choice(0,1,2,3,5)",
+]
+
+
+@pytest.mark.parametrize("launcher", [SWEEP, SWEEP[:1]], ids=["torchrun", "basic"])
+def test_optuna_minimises_what_the_script_returns(cpu, tmp_path, launcher):
+    (tmp_path / "train.py").write_text(OBJECTIVE)
+    # A second sweep reads the values of the jobs that have finished.
+    for _ in range(2 if launcher == SWEEP else 1):
+        (ended,) = cpu.outcomes(
+            sweep_without_torchrun, 1, *launcher, *OPTUNA, *["run_dir=sweep"] * (launcher == SWEEP)
+        )
+        assert ended.exit_code == 0, ended.output + ended.traceback
+        (file,) = tmp_path.rglob("optimization_results.yaml")
+        assert yaml.safe_load(file.read_text()) == {
+            "name": "optuna",
+            "best_params": {"+x": 2},
+            "best_value": 0.0,
+        }
+        file.unlink()
+    assert ended.output.count("has already finished") == 5 * (launcher == SWEEP)
+
+
+def test_optuna_goes_on_after_a_job_that_has_failed(sweep, tmp_path):
+    (tmp_path / "train.py").write_text(OBJECTIVE)
+    sampler = ["hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_trials=6", "hydra.sweeper.n_jobs=1"]
+    ended = sweep("hydra/sweeper=optuna", *sampler, "+x=choice(2,5)", "+most=4", "run_dir=sweep")
+    assert "of the sweep's 6 jobs did not finish" in ended.error
+    assert yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"] == 0.0

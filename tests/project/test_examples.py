@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -168,3 +169,82 @@ def test_the_gan_finds_the_ring_and_resumes_to_the_same_bits(cpu, tmp_path):
         row["distance"] for row in toy.read(tmp_path, "metrics.jsonl", "whole") if "distance" in row
     ]
     assert last < first / 2
+
+
+def _run_the_flat_example():
+    def weights(run_dir, *overrides):
+        sys.argv = [
+            "train_flat.py",
+            "--steps=30",
+            "--length=16",
+            "sync=gradient",
+            f"run_dir={run_dir}",
+            *overrides,
+        ]
+        return toy.weights_of(_load("train_flat.py")["model"])
+
+    weights("parts", "stop.max_steps=13", "checkpoint.every=5")
+    found = [weights("whole"), weights("parts")]
+    # The same script, with DistributedDataParallel in the place of Paceline's six lines.
+    lines = (EXAMPLES / "train_flat.py").read_text().splitlines()
+    source = "\n".join(line for line in lines if not line.endswith("  # Paceline"))
+    for old, new in {
+        "while (step := run.steps) < args.steps and not run.stopped:": "for step in range(args.steps):",
+        "optimizer = ": "wrapped = torch.nn.parallel.DistributedDataParallel(model)\noptimizer = ",
+        "for _ in range(args.accumulate):": "for at in range(args.accumulate):",
+        "model(inputs)": "wrapped(inputs)",
+        "inputs, following =": "wrapped.require_backward_grad_sync = at == 1; inputs, following =",
+    }.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    exec(source, names := {"run": SimpleNamespace(rank=int(os.environ["RANK"]), device="cpu")})
+    return [toy.weights_of(names["model"]), *found], len(lines) - len(source.split("\n"))
+
+
+def test_the_flat_example_has_six_lines_of_paceline_equals_ddp_and_resumes_exactly(cpu):
+    for weights, added_lines in cpu(_run_the_flat_example, 2):
+        toy.assert_same(*weights)
+        assert added_lines == 6
+
+
+def _fine_tune_adapters():
+    from huggingface_hub import hf_hub_download
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        return f"distilbert/distilgpt2 cannot be fetched: {error}"
+    sys.argv = [
+        "finetune_lora.py",
+        "--text=text.txt",
+        "--output=lora",
+        "--length=12",
+        "--lr=0.01",
+        "sync.every=2",
+    ]
+    _load("finetune_lora.py")["main"]()
+    if os.environ["RANK"] != "0":
+        return None
+    model = AutoPeftModelForCausalLM.from_pretrained("lora")
+    ids = AutoTokenizer.from_pretrained("lora")(" ".join(WORDS), return_tensors="pt").input_ids
+    with model.disable_adapter():
+        before = model(ids, labels=ids).loss.item()
+    return before, model(ids, labels=ids).loss.item()
+
+
+@pytest.mark.slow
+def test_adapters_on_the_real_distilgpt2_learn_and_are_all_that_is_synced(cpu, tmp_path):
+    write_text(tmp_path / "text.txt", 50)
+    result, _ = cpu(_fine_tune_adapters, 2, timeout_s=600)
+    if isinstance(result, str):
+        pytest.skip(result)
+    before, after = result
+    assert after < before / 2
+    sent = [
+        row["sync_bytes"]
+        for row in toy.read(tmp_path / "lora", "metrics.jsonl", "paceline")
+        if "sync_bytes" in row
+    ]
+    assert len(sent) == 6 and 0 < max(sent) < MiB

@@ -64,7 +64,8 @@ def _run_and_exit(command, env):
             exit_code = ending.code or 0
         else:
             print(ending.code, file=sys.stderr)
-    except BaseException:
+    except BaseException as error:
+        sys.last_value = error
         traceback.print_exc()
     finally:
         with contextlib.suppress(BaseException):

@@ -39,9 +39,9 @@ def run_as_main(path, *arguments):
     toy.run_as_main(path, *arguments)
 
 
-def run_forked(launcher, *arguments, ranks=1, main=run_as_main, **options):
+def run_forked(launcher, *arguments, ranks=1, main=run_as_main, values=False, **options):
     """Run a script on forked ranks, and return its exit code and all that it printed."""
-    outcomes = launcher.outcomes(main, ranks, *arguments, values=False, timeout_s=240, **options)
+    outcomes = launcher.outcomes(main, ranks, *arguments, values=values, timeout_s=240, **options)
     return SimpleNamespace(
         returncode=max(abs(each.exit_code) for each in outcomes),
         stdout="".join(each.output + (each.traceback or "") for each in outcomes),

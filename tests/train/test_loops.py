@@ -300,20 +300,6 @@ def test_a_resume_that_skips_its_lone_steps_fails_and_does_not_finish_stale(tmp_
         train(9)
 
 
-def _step_until_stopped():
-    with toy.new_run(stop={"max_steps": 23}, checkpoint={"every": 5}) as run:
-        _, loss_fn = toy.attach(run)
-        batches = toy.stream(run.rank, 50)
-        while not run.stopped:
-            run.step(loss_fn, next(batches))
-        return run.steps
-
-
-def test_lone_steps_stop_at_max_steps_and_say_that_they_take_no_checkpoints(cpu, tmp_path):
-    assert cpu(_step_until_stopped, 2) == [23, 23]
-    assert list(findings_in(tmp_path)) == ["no_checkpoints"]
-
-
 def saving_among_lone_steps(run):
     model, optimizer, scheduler = make_parts(run)
     run.attach(model, optimizer, scheduler=scheduler)

@@ -38,6 +38,9 @@ class TimedTrial:
     def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]:
         return batches
 
+    def require_no_batches(self) -> None:
+        """Do nothing, since any steps can be timed."""
+
     def after_step(self) -> None:
         if self._step.awaits_training:
             return
@@ -89,6 +92,12 @@ class CalibrationTrial:
             self._with_schedules_rewound, self._calibrator.feed(batches, count_source(source), self._sizes[1])
         )
         self._set_sizes(*self._sizes)
+
+    def require_no_batches(self) -> None:
+        raise ConfigError(
+            "This loop makes its own batches, so Paceline cannot try other sizes, as data.batch_size=auto "
+            "and `paceline plan` need. Give the data to run.batches, or set the size yourself."
+        )
 
     def after_step(self) -> None:
         """Do nothing, since the calibrator ends the script itself."""

@@ -99,19 +99,20 @@ def open_folder(
     takes_checkpoints: bool,
     number: int,
     cleanup: contextlib.ExitStack,
+    is_trainers: bool = False,
 ) -> RunFolder:
     """Claim the run's folder, and find its newest sound checkpoint. All ranks call it together.
 
     Rank 0 names the folder, and a restart gets the same for this command's run of that `number`. Nothing in
-    the folder is moved before `RunFolder.make_way`.
+    the folder is moved before `RunFolder.make_way`. Under another library's trainer, which resumes from its
+    own checkpoints, the folder may hold a finished run.
     """
     # One torchrun may run several commands in turn.
     key, claim = f"run_dir/{number}/{digest_of_settings({'command': str(sys.argv)})}", None
     told: Any = None
     if world.rank == 0:
-        claim = _claim(
-            world.worker.recall(key), run_dir, digest_of_settings(settings), world.worker.attempt, cleanup
-        )
+        remembered = str(run_dir) if is_trainers else world.worker.recall(key)
+        claim = _claim(remembered, run_dir, digest_of_settings(settings), world.worker.attempt, cleanup)
         told = (
             str(claim.path),
             claim.last_status == "stopped",
@@ -121,6 +122,11 @@ def open_folder(
         )
     name, had_stopped, has_checkpoints, replays, token = world.broadcast(told)
     folder = RunFolder(Path(name), had_stopped=had_stopped, replays_batches=replays, claim=claim)
+    if is_trainers and has_checkpoints:
+        raise ConfigError(
+            f"run_dir={name} holds checkpoints of Paceline's own loop, which a trainer cannot resume from. "
+            "Choose another run_dir."
+        )
     sees = world.all_gather(world.rank == 0 or _sees(folder.path, token))
     if blind := [rank for rank, own in enumerate(sees) if not own]:
         folder.refusal = (
@@ -129,7 +135,8 @@ def open_folder(
         )
         if takes_checkpoints or has_checkpoints:
             raise ConfigError(folder.refusal)
-        folder.warnings.append(f"This run cannot be saved if it is preempted. {folder.refusal}")
+        if not is_trainers:
+            folder.warnings.append(f"This run cannot be saved if it is preempted. {folder.refusal}")
     elif run_dir is None and world.worker.launch.may_lose_its_store:
         folder.warnings.append("Set run_dir: if rank 0's node is lost, a restart will not know this folder.")
     folder.checkpoint, folder.damage = find_newest(world, folder.path)

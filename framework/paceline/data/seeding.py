@@ -132,6 +132,18 @@ class Seeder:
         Seeder._earlier = _EarlierRun(self._scripts, self._start, _shown_seeds(), torch.get_rng_state())
 
 
+class TrainersSeeds(Seeder):
+    """Leaves every generator as it is, since another library's trainer seeds them."""
+
+    def agree(self, world: Group, saved_seed: int | None, is_resumed: bool) -> None: ...
+
+    def seed_run(self) -> None: ...
+
+    def seed_rank(self, world: Group) -> None: ...
+
+    def close(self) -> None: ...
+
+
 def _shown_seeds() -> _Seeds:
     seed = torch.initial_seed()
     return _Seeds(seed if seed < _LARGEST_CHOSEN_SEED else None, _numpy_seed(), _python_seed())

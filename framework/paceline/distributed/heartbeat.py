@@ -24,7 +24,7 @@ _POLL_S = 0.5
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
 _BEATS_TO_ABORT = 30
-_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting", "checked in")
+_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting", "checked in", "tracked")
 _PREEMPTED = f"{Preempted.__name__}: "
 _STORE_IS_GONE = "The store is gone, so torchrun or rank 0 has ended. Look at its log."
 

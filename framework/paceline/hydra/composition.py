@@ -13,10 +13,11 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from paceline.config import DEFAULTS_ADVICE, Config, flatten, to_mapping
+from paceline.config import DEFAULTS_ADVICE, Config, to_mapping
 from paceline.errors import ConfigError
 from paceline.hydra.limits import MAX_DEFAULTS, MAX_VALUES, too_many_values
 from paceline.hydra.sources import FileResult
+from paceline.settings import flatten
 
 _TEXT_KEYS = ("run_dir", "stop.metric")
 # A shorter name is one letter from too many others.

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import inspect
+import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, cast
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
@@ -19,18 +22,21 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 import hydra
 from paceline.autotune.trial import own_command
-from paceline.config import Config, flatten, from_mapping, to_mapping
+from paceline.config import Config, from_mapping, to_mapping
 from paceline.distributed.launch import Launch, tell_torchrun
 from paceline.errors import ConfigError, PacelineError
 from paceline.hydra.composition import Composition, ConfigWarning
 from paceline.hydra.errors import check_own_keys, explain, is_config_error
-from paceline.hydra.overrides import quote_override, rewrite_arguments
+from paceline.hydra.overrides import check_overrides, quote_override, rewrite_arguments
 from paceline.hydra.sources import register_presets, replacing_file_sources
-from paceline.hydra.sweep import Sweep, base_command, job_command
+from paceline.hydra.sweep import Sweep, base_command, job_command, write_result
+from paceline.report.notebook import is_notebook
 from paceline.run import Run
 from paceline.runtime import Origin
-from paceline.settings import AUTO
+from paceline.settings import AUTO, flatten
 from paceline.sync.rules import SyncRule, rules_by_name
+
+log = logging.getLogger(__name__)
 
 Task = Callable[[Run, Any], Any]
 
@@ -56,6 +62,48 @@ class SweepGuard(Callback):
                 axes[key] = quote_override(f"{key}={value}").partition("=")[2]
 
 
+@dataclass(frozen=True)
+class Entry:
+    """A `train(run, cfg)`, and where its config comes from."""
+
+    task: Task
+    folder: Path
+    config_path: str | None
+    config_name: str
+
+    @classmethod
+    def of(cls, task: Task, config_path: str | None = None, config_name: str | None = None) -> "Entry":
+        code = getattr(inspect.unwrap(task), "__code__", None)
+        file = "notebook" if is_notebook() else code.co_filename if code else sys.argv[0]
+        return cls(task, Path(file).resolve().parent, config_path, config_name or "paceline")
+
+    def run(self, given: Sequence[str]) -> None:
+        """Hand over to Hydra, and turn its errors into ConfigErrors. The task's own errors pass unchanged."""
+        arguments, command = rewrite_arguments(given, self.folder, self.config_path), base_command()
+        register_presets()
+        composition = Composition()
+        errors: list[BaseException] = []
+
+        @functools.wraps(self.task)
+        def job(cfg: DictConfig) -> Any:
+            try:
+                return _run_job(self.task, cfg, command, composition.warnings)
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        # The task function is all that Hydra hands from here to a launcher.
+        vars(job)["sweep"] = sweep = Sweep(_config_of, command)
+        try:
+            with _hydra_argv(arguments), replacing_file_sources(), composition.installed():
+                hydra.main(None, self.config_name, version_base="1.3")(job)()
+        except Exception as error:
+            if error in errors or not is_config_error(error):
+                raise
+            raise explain(error, arguments) from error
+        sweep.end()
+
+
 def main(
     config_path: str | None = None, config_name: str | None = None
 ) -> Callable[[Task], Callable[[], None]]:
@@ -68,9 +116,15 @@ def main(
         raise PacelineError("The decorator needs its brackets: write @paceline.main().")
 
     def decorate(task: Task) -> Callable[[], None]:
-        def launch() -> None:
+        entry = Entry.of(task, config_path, config_name)
+
+        def run_script() -> None:
+            if is_notebook():
+                # The kernel's own arguments are no overrides, and an exit would only hide the error.
+                entry.run([])
+                return
             try:
-                _compose_and_run(task, config_path, config_name or "paceline")
+                entry.run(sys.argv[1:])
             except PacelineError as error:
                 if os.environ.get("HYDRA_FULL_ERROR") == "1":
                     raise
@@ -79,43 +133,37 @@ def main(
                 tell_torchrun(error)
                 raise
 
-        return functools.update_wrapper(launch, task)
+        functools.update_wrapper(run_script, task)
+        vars(run_script)["entry"] = entry
+        return run_script
 
     return decorate
+
+
+def config_from(overrides: Iterable[str]) -> Config:
+    """Serve `Config.from_overrides`. Hydra's global state is left alone, since the script may be using it."""
+    arguments = [quote_override(each) for each in check_overrides(overrides)]
+    register_presets()
+    try:
+        loader = ConfigLoaderImpl(create_config_search_path(None))
+        cfg = loader.load_configuration("paceline", arguments, RunMode.RUN)
+    except Exception as error:
+        if not is_config_error(error):
+            raise
+        raise explain(error, arguments) from error
+    written = cast(dict[str, Any], OmegaConf.to_container(cfg))
+    config, chosen = _config_of(cfg), written.pop("hydra")["runtime"]["choices"]
+    for message in [
+        *check_own_keys(written),
+        *(each.message for each in _lost_defaults(config.sync, chosen)),
+    ]:
+        log.warning("%s", message)
+    return config
 
 
 def _exit_for(error: PacelineError) -> SystemExit:
     # torchrun's summary comes last, and would only repeat the message.
     return SystemExit(1 if tell_torchrun(error) else f"{type(error).__name__}: {error}")
-
-
-def _compose_and_run(task: Task, config_path: str | None, config_name: str) -> None:
-    """Hand over to Hydra, and turn its errors into ConfigErrors. The task's own errors pass unchanged."""
-    code = getattr(inspect.unwrap(task), "__code__", None)
-    script_folder = Path(code.co_filename if code else sys.argv[0]).resolve().parent
-    arguments, command = rewrite_arguments(sys.argv[1:], script_folder, config_path), base_command()
-    register_presets()
-    composition = Composition()
-    errors: list[BaseException] = []
-
-    @functools.wraps(task)
-    def job(cfg: DictConfig) -> Any:
-        try:
-            return _run_job(task, cfg, command, composition.warnings)
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    # The task function is all that Hydra hands from here to a launcher.
-    vars(job)["sweep"] = sweep = Sweep(_config_of, command)
-    try:
-        with _hydra_argv(arguments), replacing_file_sources(), composition.installed():
-            hydra.main(None, config_name, version_base="1.3")(job)()
-    except Exception as error:
-        if error in errors or not is_config_error(error):
-            raise
-        raise explain(error, arguments) from error
-    sweep.end()
 
 
 def _config_of(cfg: DictConfig) -> Config:
@@ -130,7 +178,7 @@ def _config_of(cfg: DictConfig) -> Config:
 def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: list[ConfigWarning]) -> Any:
     config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
     warnings = [*of_files, *(ConfigWarning("config_key", message) for message in check_own_keys(written))]
-    warnings += _lost_defaults(config.sync)
+    warnings += _lost_defaults(config.sync, HydraConfig.get().runtime.choices)
     run = Run(config)
     run._origin = Origin(written, _command_of_this_job(command))
     _write_back_parsed_values(cfg, config)
@@ -140,14 +188,17 @@ def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: l
         if config.data.batch_size == AUTO:
             cfg.data.batch_size = run.batch_size
         try:
-            return task(run, cfg)
+            result = task(run, cfg)
         except MissingMandatoryValue as error:
             raise explain(error) from error
+        if run.rank == 0:
+            write_result(run.dir, result)
+    return result
 
 
-def _lost_defaults(rule: SyncRule) -> list[ConfigWarning]:
+def _lost_defaults(rule: SyncRule, choices: Mapping[str, str]) -> list[ConfigWarning]:
     """Warn if `sync.name` has chosen a rule, which then has the defaults of the one that `sync=` chose."""
-    chosen = rules_by_name().get(HydraConfig.get().runtime.choices.get("sync", ""))
+    chosen = rules_by_name().get(choices.get("sync", ""))
     if chosen is None or chosen is type(rule):
         return []
     theirs, own = ({each.name: each.default for each in fields(kind)} for kind in (chosen, rule))

@@ -14,11 +14,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from paceline.config import DEFAULTS_ADVICE, Config, flatten, to_mapping
+from paceline.config import DEFAULTS_ADVICE, Config, to_mapping
 from paceline.errors import ConfigError
 from paceline.hydra.limits import too_deep
 from paceline.hydra.overrides import quoted
-from paceline.settings import COMMA_ADVICE, find_choice, nearest, suggest
+from paceline.settings import COMMA_ADVICE, find_choice, flatten, nearest, suggest
 from paceline.sync.rules import rules_by_name
 
 # A group needs less, because the name inside it matches too.

@@ -3,14 +3,16 @@
 import argparse
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from paceline.errors import ConfigError
 from paceline.hydra.limits import MAX_DEPTH, bracket_depth, too_deep
 from paceline.hydra.yaml_file import quote_numeric_run_dir, read_config
 from paceline.settings import user_path
@@ -42,6 +44,18 @@ def rewrite_arguments(arguments: Sequence[str], script_folder: Path, config_path
             flags.setdefault("--config-dir", presets)
         flags |= {"--config-path": str(file.parent.absolute()), "--config-name": file.name}
     return [*_joined(flags), *(word if word.startswith("-") else quote_override(word) for word in rest)]
+
+
+def check_overrides(overrides: object) -> list[str]:
+    """Return the overrides that a script has given in Python, as a list."""
+    is_listed = isinstance(overrides, Iterable) and not isinstance(overrides, str | Mapping)
+    listed: list[Any] = list(cast(Iterable[Any], overrides)) if is_listed else [None]
+    if not all(isinstance(each, str) for each in listed):
+        raise ConfigError(
+            f'{overrides!r} is not a list of overrides. Give one string for each, as in ["sync=diloco", '
+            '"sync.every=20"].'
+        )
+    return listed
 
 
 def config_flags(arguments: Sequence[str]) -> list[str]:

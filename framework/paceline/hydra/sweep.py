@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 import time
@@ -19,13 +20,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from paceline.autotune.trial import own_command, starting_folder
-from paceline.config import Config, flatten, to_mapping
+from paceline.config import Config, to_mapping
 from paceline.errors import ConfigError, PacelineError, Preempted
 from paceline.hydra.overrides import config_flags, quoted
 from paceline.loopback import PARENT_VARIABLE
 from paceline.processes import SignalForwarder
 from paceline.records.folder import (
     CONFIG_FILE,
+    RESULT_FILE,
     SUMMARY_FILE,
     is_run,
     numbered_paths,
@@ -33,8 +35,9 @@ from paceline.records.folder import (
     runs_in,
     try_mkdir,
     unwritable,
+    write_json,
 )
-from paceline.settings import check_integer, user_path
+from paceline.settings import check_integer, flatten, user_path
 
 _MAX_NAME_LENGTH = 100
 
@@ -87,18 +90,31 @@ class Sweep:
         else:
             self._sweep_dir = Path(master.hydra.sweep.dir).absolute()
 
-    def run(self, batch: Sequence[Sequence[str]], first_number: int) -> None:
-        """Run a batch of jobs, each given by its overrides. A signal ends the sweep with `Preempted`."""
+    def run(self, batch: Sequence[Sequence[str]], first_number: int) -> list[Any]:
+        """Run a batch of jobs, each given by its overrides, and return what each script has returned.
+
+        That is None for a job that has failed. A signal ends the sweep with `Preempted`.
+        """
         jobs = [self._job(number, overrides) for number, overrides in enumerate(batch, first_number)]
+        results = []
         with self._torchrun.signals.listening():
             for job in jobs:
-                self._run_job(job, self._folder_of(job, jobs))
+                failures = len(self._failures)
+                self._run_job(job, folder := self._folder_of(job, jobs))
                 if received := self._torchrun.signals.received:
                     self._end_for_signal(received.name)
+                has_result = len(self._failures) == failures and (folder / RESULT_FILE).exists()
+                results.append(_read_result(folder) if has_result else None)
+        return results
 
     def end(self) -> None:
         """Say how to compare the jobs, and raise if any did not finish."""
         if self._scratch:
+            # An optimising sweeper has written its best parameters there.
+            for file in Path(self._scratch.name).glob("*_results.yaml") if self._folders else ():
+                _say(
+                    f"The best parameters are in {_shown(Path(shutil.copy(file, self._folders[0].parent)))}."
+                )
             self._scratch.cleanup()
         runs = [folder for folder in dict.fromkeys(self._folders) if is_run(folder)]
         if runs and set(runs_in(runs[0].parent)) == set(runs):
@@ -188,6 +204,23 @@ class Sweep:
         except PacelineError as error:
             _say(str(error))
         raise Preempted(name)
+
+
+def write_result(run_dir: Path, result: Any) -> None:
+    """Keep what the script has returned for its sweep, if that is a number or a list of them."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        is_list = isinstance(result, list | tuple)
+        # As text, since JSON has no infinity.
+        texts = [
+            repr(float(each.item() if hasattr(each, "item") else each))
+            for each in (result if is_list else [result])
+        ]
+        write_json(run_dir / RESULT_FILE, {"value": texts if is_list else texts[0]})
+
+
+def _read_result(run_dir: Path) -> float | list[float]:
+    value = read_json(run_dir / RESULT_FILE)["value"]
+    return list(map(float, value)) if isinstance(value, list) else float(value)
 
 
 def _as_written(cfg: Any) -> dict[str, Any]:

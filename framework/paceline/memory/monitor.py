@@ -137,7 +137,11 @@ class MemoryMonitor:
     def begin_own_forward(self) -> None:
         """Note that the script has entered `run.forward()`, and so may call backward itself."""
         if not torch.compiler.is_compiling() and self._model is not None:
-            self._phases.backwards.begin_own_forward()
+            self._phases.begin_own_forward()
+
+    def begin_update(self) -> None:
+        """Note that an optimizer's closure has returned."""
+        self._phases.phase = "optimizer"
 
     def begin_budgeted_forward(self) -> None:
         """Note that the budget sees a forward pass, and so may be held to account for this step."""

@@ -47,7 +47,7 @@ def locate(
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # A script's own backward pass may have run before `BackwardDetector` knew of any.
     if ("torch.autograd", "backward") in _functions(frames) and site.phase in ("setup", "forward"):
-        site = replace(site, phase="backward")
+        site = replace(site, phase="backward", in_epoch=site.in_epoch or not site.has_trained)
     # The traceback ends where the error was caught, which may be inside loss_fn.
     callers = [frame for frame, _ in traceback.walk_stack(frames[0])] if frames else []
     in_run_step = ("paceline.run", "step") in _functions(frames + callers)
@@ -61,6 +61,9 @@ def locate(
     evaluating = site.phase == "evaluation" or is_evaluating(outermost) or is_copy
     has_graph = any(tensor.grad_fn for values in inside for tensor in tensors_in(list(values.values())))
     site = replace(site, phase="evaluation" if evaluating else site.phase, has_graph=has_graph)
+    if site.phase == "setup" and has_graph and not site.has_trained and id(outermost) in names:
+        # A loop with `run.end_step` tells of its first step only when that is over.
+        site = replace(site, phase="forward", in_epoch=True)
     own = [id(values["self"]) for values in inside if names.get(id(values["self"]))]
     return replace(site, module=names[own[-1]]) if own else site
 

@@ -80,6 +80,11 @@ class PhaseTracker:
         self.phase, self._is_sampled = "forward", is_sampled
         self._step, self._in_epoch = step, True
 
+    def begin_own_forward(self) -> None:
+        # In an optimizer's closure, the step has begun before its forward pass.
+        self.phase = "forward" if self.phase == "optimizer" else self.phase
+        self.backwards.begin_own_forward()
+
     def profile_modules(self, device: torch.device) -> None:
         """Measure what each module keeps, from now until the next backward pass, and put it in `modules`."""
         if self._model is not None and not has_compiled():

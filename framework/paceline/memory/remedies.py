@@ -32,6 +32,7 @@ _PHASE_NAMES |= {"optimizer": "the optimizer's step", "sync": "a sync", "evaluat
 class FailedStep:
     """The settings of the step that ran out of memory, which the fixes would change."""
 
+    # It is 0 if the script has not said.
     batch_size: int
     micro_batch_size: int | None
     # Whether run.step is in use, and whether data.batch_size sets the batches.
@@ -46,6 +47,8 @@ class FailedStep:
     optimizer_bytes: int
     sync_bytes: int
     offloadable_bytes: int
+    # How to get smaller batches, under another library's trainer.
+    trainers_fix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -191,9 +194,8 @@ class Diagnosis:
 
     def _add_batch_cause(self) -> None:
         demand, spare_bytes = self._demand, self._spare_bytes
-        self.causes.append(
-            f"Activations have {format_bytes(spare_bytes)}, and a batch of {self._size} needs more."
-        )
+        batch = f"a batch of {self._size}" if self._size else "the batch"
+        self.causes.append(f"Activations have {format_bytes(spare_bytes)}, and {batch} needs more.")
         if self._size == 1:
             self.causes.append(f"{_WHOLE_MODEL} and a whole example.")
         # An op needs its input, its output and then their gradients, none of which can be recomputed away.
@@ -202,7 +204,9 @@ class Diagnosis:
             self.causes.append("That one tensor is too large for recomputing to help.")
         if demand.budget_bytes is None:
             self.fixes.append(self._batch_fix(spare_bytes))
-            if may_recompute:
+            if may_recompute and self._step.trainers_fix:
+                self.fixes.append("Recompute activations: set memory.budget, which says if it is too low.")
+            elif may_recompute:
                 where = "" if self._splits else " It acts on a forward pass in run.forward()."
                 self.fixes.append(
                     f"Recompute activations: `paceline plan` shows what memory.budget can reach.{where}"
@@ -226,8 +230,11 @@ class Diagnosis:
         site, demand, step, size = self._site, self._demand, self._step, self._size
         if size == 1:
             return "Shorten the examples."
+        if step.trainers_fix:
+            return step.trainers_fix
         if not self._splits and not step.makes_batches:
-            return f"Have your source make batches of fewer than {size}, and use more GPUs to keep the total."
+            smaller = f"batches of fewer than {size}" if size else "smaller batches"
+            return f"Have your source make {smaller}, and use more GPUs to keep the total."
         pass_bytes = _GAPS_FACTOR * demand.finished_pass_bytes
         if self._in_pass:
             pass_bytes = max(pass_bytes, _UNFINISHED_FACTOR * (demand.other_bytes + demand.asked_bytes))

@@ -34,6 +34,7 @@ _RESULTS = (
     folder.MEMORY_FILE,
     folder.HISTORY_FILE,
     folder.REPORT_FILE,
+    folder.RESULT_FILE,
     folder.LIVE_FOLDER,
 )
 # A resumed run adds to these.

@@ -21,6 +21,7 @@ MODEL_FILE, BEST_FILE, BASELINE_LOG = "model.safetensors", "best.safetensors", "
 MEMORY_FILE, HISTORY_FILE, REPORT_FILE = "memory.json", "history.json", "report.html"
 SIZES_FILE, BUDGET_FILE, TRIALS_LOG = "sizes.json", "budget.json", "trials.log"
 LIVE_FOLDER, TENSORBOARD_FOLDER, CHECKPOINTS_FOLDER = "live", "tensorboard", "checkpoints"
+RESULT_FILE = "result.json"
 FORMAT = 1
 MAX_FILE_BYTES = 64 * MiB
 

@@ -82,7 +82,7 @@ class TimelineSection:
 def write_html(run: RunRecord) -> Path:
     """Replace the run's report.html in one step. Raises PacelineError if it cannot be written."""
     path = run.dir / REPORT_FILE
-    write_text(path, _page(run))
+    write_text(path, page_of(run))
     return path
 
 
@@ -99,7 +99,8 @@ def templates(*packages: str) -> jinja2.Environment:
     )
 
 
-def _page(run: RunRecord) -> str:
+def page_of(run: RunRecord) -> str:
+    """Return the whole page, which needs no other file."""
     memory, fullest = run.memory, tables.most_tensors(run.memory)
     bars = stacked_bars(memory)
     tones = {segment.tone for bar in bars for segment in bar.segments}

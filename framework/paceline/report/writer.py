@@ -26,6 +26,7 @@ from paceline.records.metrics import MetricsWriter
 from paceline.records.summary import Snapshot, Summary
 from paceline.report.assembly import RunRecord, assemble, read_snapshots
 from paceline.report.html import write_html
+from paceline.report.notebook import is_notebook, show_inline
 from paceline.report.text import print_report
 
 log = logging.getLogger(__name__)
@@ -48,14 +49,16 @@ class RunWriter:
     Until `open`, it writes nothing, and holds the log's lines back.
     """
 
-    def __init__(self, rank: int, world_size: int, run_dir: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, rank: int, world_size: int, run_dir: Path, cleanup: contextlib.ExitStack, logs_all: bool = True
+    ) -> None:
         self.dir = run_dir
         self._next_live_s = 0.0
         self.is_open = self._has_warned = False
         self._rank, self._world_size = rank, world_size
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
-            self._log = cleanup.enter_context(logging_to(self.dir, rank))
+            self._log = cleanup.enter_context(logging_to(self.dir, rank, logs_all))
             self.metrics = MetricsWriter(self.dir, rank)
         except OSError as error:
             raise unwritable(self.dir, error) from None
@@ -119,7 +122,8 @@ class RunWriter:
 
     def _present(self, record: RunRecord, aloud: bool) -> None:
         # The progress bar has shown the metrics, and hundreds of them would push the rest off the screen.
-        shows: list[Callable[[RunRecord], object]] = [write_html, partial(print_report, with_metrics=False)]
+        shows: list[Callable[[RunRecord], object]] = [write_html]
+        shows.append(show_inline if is_notebook() else partial(print_report, with_metrics=False))
         for show in shows if aloud else shows[:1]:
             try:
                 show(record)
@@ -166,13 +170,16 @@ class _LogFile(logging.FileHandler):
 
 
 @contextlib.contextmanager
-def logging_to(run_dir: Path, rank: int) -> Iterator[_LogFile]:
-    """Send log messages to rankN.log inside the block, and to the console unless the user has set one up."""
+def logging_to(run_dir: Path, rank: int, logs_all: bool = True) -> Iterator[_LogFile]:
+    """Send log messages to rankN.log inside the block, and to the console unless the user has set one up.
+
+    Without `logs_all`, other loggers than Paceline's keep their level.
+    """
     root = logging.getLogger()
     file = _LogFile(run_dir / f"rank{rank}.log")
     # A user who has set up logging keeps their console and their level.
     handlers = [file] if root.handlers else [file, _Console(rank)]
-    logger = logging.getLogger("paceline") if root.handlers else root
+    logger = logging.getLogger("paceline") if root.handlers or not logs_all else root
     level = logger.level
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     for handler in handlers:

@@ -36,6 +36,7 @@ class Op:
     MAIN_FIRST = "in run.main_first"
     SAVE = "pausing for a checkpoint"
     ASKED_SAVE = "in run.save"
+    TRAINERS_SAVE = "saving the trainer's checkpoint"
     FINISH = "leaving the training loop"
     END_RUN = "ending the run"
     # No rank checks in for this.
@@ -242,7 +243,8 @@ class Coordinator:
 
 
 def _can_be_saved(status: RankStatus) -> bool:
-    return status.op in _OPEN_TO_SAVING and not status.left_early
+    # Lone steps are saved at the same step on all ranks.
+    return status.op in ((Op.SAVE,) if status.in_lone_steps else _OPEN_TO_SAVING) and not status.left_early
 
 
 def _require_one_op(statuses: dict[int, RankStatus]) -> str:
@@ -264,7 +266,7 @@ def _out_of_step(first: tuple[int, RankStatus], second: tuple[int, RankStatus]) 
     has_ended = status.op == Op.IDLE and status.global_step < other.global_step + other.in_step
     state = f"is {_doing(status)}"
     if status.op == Op.IDLE and status.in_lone_steps:
-        state = "has made its last run.step outside run.batches"
+        state = "has made its last step outside run.batches"
     elif status.op == Op.IDLE and status.left_early:
         state = "left its loop early"
     elif status.op == Op.IDLE and other.op in _CALLS:
@@ -283,9 +285,11 @@ def _doing(status: RankStatus) -> str:
 def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
     ops = {status.op, other.op}
     calls = [op for op in _CALLS if op in ops]
-    as_many_steps = "Outside run.batches, every rank must call run.step equally often."
+    as_many_steps = "Outside run.batches, every rank must call run.step equally often, or run.end_step."
     if Op.ASKED_SAVE in ops:
         return "Call run.save() on every rank."
+    if Op.TRAINERS_SAVE in ops:
+        return "Save the checkpoint on every rank."
     if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS}:
         return "A rank may have skipped a step, which all must do or none."
     if has_ended and calls:

@@ -77,10 +77,12 @@ class SyncEngine:
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
         lender: StagingLender,
+        copies_buffers: bool = False,
     ) -> None:
         """Give every rank rank 0's parameters and buffers, and start the strategies from them.
 
-        `schedulers` are the gradient scaler and the learning-rate schedulers.
+        `schedulers` are the gradient scaler and the learning-rate schedulers. With `copies_buffers`, later
+        syncs too give all ranks rank 0's buffers, as DistributedDataParallel does.
         """
         group, rule = self._group, self._rule
         check_compatible(model, optimizers, rule, group)
@@ -97,7 +99,9 @@ class SyncEngine:
         )
         require_same(descriptions, "models", "Build the same model on every rank.")
         finite_check = FiniteCheck(group)
-        weight_sync = WeightSync(group, replica, self.transport, lender, finite_check, rule.check_finite)
+        weight_sync = WeightSync(
+            group, replica, self.transport, lender, finite_check, rule.check_finite, copies_buffers
+        )
         self._context = SyncContext(
             rule=rule,
             group=group,
@@ -127,7 +131,7 @@ class SyncEngine:
             weight_sync.remember_buffers()
             for strategy in self._strategies.each():
                 strategy.start()
-            self._shared_fingerprint = replica.fingerprint(is_portable=True) if self._has_peers else None
+            self._shared_fingerprint = self._fingerprint()
 
     @property
     def gradients(self) -> GradientStrategy | None:
@@ -205,6 +209,10 @@ class SyncEngine:
             self.counters.work, self.counters.holds_consensus = 0, True
             self._active.take_over(steps)
 
+    def has_set_weights(self) -> bool:
+        """Say whether the script has changed the weights since `attach` or the closing sync. It is local."""
+        return self.counters.holds_consensus and self._fingerprint() != self._shared_fingerprint
+
     def note_uncounted_step(self) -> None:
         """Note an optimizer step between steps, so that a closing sync is not left out."""
         self.counters.work += not (self.counters.holds_consensus or self.counters.work)
@@ -216,12 +224,10 @@ class SyncEngine:
         a model that has left the device, is the script's own affair.
         """
         context, replica, size = self._context, self.replica, self._group.size
+        own = self._fingerprint()
         if not self._has_peers:
+            self._shared_fingerprint = own
             return False
-        own = None
-        with contextlib.suppress(PacelineError):
-            replica.refresh()
-            own = replica.fingerprint(is_portable=True)
         is_changed = own not in (None, self._shared_fingerprint)
         check_in = self._coordinator.check_in(op, (own, replica.digest, is_changed))
         fingerprints, digests, changes = zip(*check_in.values, strict=True)
@@ -339,6 +345,13 @@ class SyncEngine:
     @property
     def _active(self) -> Strategy:
         return self._strategies.at(self._clock.global_step)
+
+    def _fingerprint(self) -> bytes | None:
+        """Return the weights' fingerprint, or None if the model has left the device."""
+        with contextlib.suppress(PacelineError):
+            self.replica.refresh()
+            return self.replica.fingerprint(is_portable=True)
+        return None
 
     def _share_added(self) -> None:
         """Start the tensors that were added between epochs from rank 0's values, as `attach` does."""

@@ -54,6 +54,11 @@ class SyncMetrics:
             self._log(step, {"sync_seconds": seconds, **values})
             self._pending.popleft()
 
+    def flush_until(self, step: int) -> int:
+        """Log the syncs that have ended, and return the earliest step, up to this one, that awaits a line."""
+        self.flush()
+        return self._pending[0][0] if self._pending else step
+
     def sample(self, replica: Replica) -> Tensor:
         """Return up to 4,096 of the weights, from the same places on every rank."""
         if self._sampled is None or self._sampled[0] != replica.version:

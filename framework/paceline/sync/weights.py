@@ -35,7 +35,9 @@ class WeightSync:
         lender: StagingLender,
         check: FiniteCheck,
         check_finite: bool,
+        copies_buffers: bool = False,
     ) -> None:
+        self._copies_buffers = copies_buffers
         self._group, self._replica, self._transport = group, replica, transport
         self._lender, self._check, self._check_finite = lender, check, check_finite
         # A transport on the host checks values as it sums them. On a GPU, `enqueue_check` comes first.
@@ -66,6 +68,7 @@ class WeightSync:
 
         Integers, such as BatchNorm's counter, come from the rank that did the most.
         """
+        rank_weights = self._transport.only(0) if self._copies_buffers else rank_weights
         for views in _by_device(self._replica.averaged) if self._check_finite else ():
             self._check_buffers(views, steps[self._group.rank])
         self._transport.reduce_update_gather(self._plan("averaged"), rank_weights)

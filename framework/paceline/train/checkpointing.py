@@ -7,20 +7,28 @@ from typing import Any, Protocol
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointConfig
 from paceline.data.iterators import EpochIterator
+from paceline.data.randomness import random_digest
 from paceline.data.resuming import RemainingBatches, SourceStates
 from paceline.errors import ConfigError, PacelineError
 from paceline.state import State
 from paceline.sync.coordinator import Op
-from paceline.train.cursor import EPOCH, EVALUATION, SAVE, STEP, ResumeCursor, RngSnapshots, is_in_epoch
+from paceline.train.cursor import (
+    EPOCH,
+    EVALUATION,
+    LONE_STEP,
+    SAVE,
+    STEP,
+    ResumeCursor,
+    RngSnapshots,
+    is_in_epoch,
+)
+from paceline.train.loop_head import LoopHead
 from paceline.train.loop_wrappers import LoopWrappers
 from paceline.train.replay import Replay
 from paceline.train.resume import Resume, RunState
 from paceline.train.saver import Saver
 from paceline.train.stopping import Stopper
 from paceline.train.trigger import CheckpointTrigger
-
-# Fewer may only warm a model up before its loop.
-_LONE_STEPS_OF_A_LOOP = 20
 
 
 class FolderKeeper(Protocol):
@@ -54,7 +62,9 @@ class Checkpointer:
         self._folder, self.saver, self._run, self._sources = folder, saver, run, run.sources
         self._trigger, self._stopper, self._keeper = trigger, stopper, keeper
         self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
-        self._is_on, self._has_replayed_lone_steps = config.is_on, False
+        self.head = LoopHead(run.model, run.objects, run.world.worker.findings, stopper.has_max_steps)
+        self._has_replayed_lone_steps = False
+        self._after_lone_step: object = None
         self._saves_at_end = config.is_on or folder.checkpoint is not None
         self.cursor = ResumeCursor(self)
         self._rng, self._source_states = RngSnapshots(run.world.device, run.clock), SourceStates()
@@ -77,9 +87,12 @@ class Checkpointer:
     def resume(self, resume: Resume) -> None:
         """Restore the run for the script's code before its loops, and set out for the saved place."""
         self._resume = resume
-        self.replay.begin(resume)
-        self._rng.load_state_dict(resume.position)
-        self.cursor.set_target(self.replay.target())
+        if resume.head:
+            self.on_resumed()
+        else:
+            self.replay.begin(resume)
+            self._rng.load_state_dict(resume.position)
+            self.cursor.set_target(self.replay.target())
         resume.announce()
 
     def on_resumed(self) -> None:
@@ -88,7 +101,11 @@ class Checkpointer:
         self.replay.end()
         self._resume.restore()
         self._keeper.take_over_folder()
-        self._resume.restore_generators()
+        if self._resume.head:
+            self.head.resume(self._resume.head, self._resume.restore_generators)
+            self._last_step = self._clock.global_step
+        else:
+            self._resume.restore_generators()
         self._run.metrics.is_muted = False
         self._trigger.start_from(self._resume.checkpoint.manifest.step)
         self._run.early_stopping.stop_if_out_of_patience()
@@ -230,28 +247,56 @@ class Checkpointer:
         self.replay.end_epoch(self._was_left)
         self._leave_epoch()
 
-    # ---- The script's own calls
+    # ---- Lone steps
 
-    def end_lone_step(self, stops: bool) -> None:
+    def end_lone_step(self) -> None:
         self._has_replayed_lone_steps = self.is_replaying
-        problem = None
-        if stops and self.cursor.is_in_epochs_loop:
-            problem = "Training has stopped outside run.batches, so a resume skips any rest of this epoch."
-        elif self._clock.lone_steps == _LONE_STEPS_OF_A_LOOP and not (
-            self.cursor.is_in_epochs_loop or self.cursor.epochs
-        ):
-            problem = "No checkpoint is being taken, since this loop uses neither run.batches nor run.epochs."
-        if problem and self._is_on:
-            fix = "Loop with `for batch in run.batches(source):`, which takes any iterable."
-            self._world.worker.findings.warn("no_checkpoints", f"{problem} {fix}", problem, on_all_ranks=True)
+
+    def reach_lone_step(self, had_set_weights: bool) -> None:
+        self.replay.begin_step()
+        if self.cursor.is_before_loops:
+            self.head.end_step(had_set_weights)
+        self.cursor.call(LONE_STEP)
+        self._after_lone_step = self._script_state() if self._saves_at_end else None
+
+    def between_lone_steps(self, stops: bool, is_in_run_step: bool) -> None:
+        is_due = (stops and self._saves_at_end) or self._trigger.is_due()
+        if not (is_due and self._coordinator.agree_to_save()):
+            return
+        if self.cursor.is_before_loops and self._world.rank == 0:
+            self.head.check(is_in_run_step, self._run.stepper.schedulers.all)
+        if stops:
+            self._stop_here(LONE_STEP, is_wanted=True)
+        else:
+            self._save(LONE_STEP)
+
+    def after_lone_steps(self, has_replaced: bool) -> None:
+        if not self._saves_at_end or self.is_replaying:
+            return
+        is_new = self._last_step != self._clock.global_step and not self._coordinator.stop_is_agreed
+        is_untouched = not has_replaced and self._after_lone_step == self._script_state()
+        votes = self._world.all_gather(
+            (is_new and is_untouched and self._goes_on_at_once(), self._clock.steps)
+        )
+        if set(votes) == {(True, self._clock.steps)}:
+            self._save(LONE_STEP)
+
+    def _script_state(self) -> object:
+        """Return what a script's code after its loop tends to change, as when it evaluates or samples."""
+        return self._clock.steps, self._run.model.training, random_digest()
+
+    def _goes_on_at_once(self) -> bool:
+        return self.cursor.is_before_loops and self._clock.in_lone_steps and self.head.goes_on_at_once
+
+    # ---- The script's own calls
 
     def end_replay(self) -> None:
         """Restore a run whose script has ended without coming to the saved place."""
         if self._has_replayed_lone_steps:
             raise PacelineError(
-                "The script has trained with run.step, but did not come again to the run.save() at which its "
-                "checkpoint was taken. Outside run.batches, a resumed script takes its earlier steps again, "
-                "so count them with run.steps, and not with an attached counter. The checkpoint is unchanged."
+                "The script has trained outside run.batches, but did not come again to the step at which its "
+                "checkpoint was taken. There a resumed script takes its earlier steps again, unless you "
+                "count them with run.steps, and not with an attached counter. The checkpoint is unchanged."
             )
         self.cursor.give_up()
 
@@ -264,11 +309,11 @@ class Checkpointer:
         if self._folder.refusal:
             raise ConfigError(self._folder.refusal)
         was_replaying = self.is_replaying
-        if self._batches is None:
+        if not (is_put_off := self._batches is not None or self._clock.in_step):
             self.cursor.call(SAVE)
         if was_replaying:
             return
-        if self._batches is not None:
+        if is_put_off:
             self._trigger.request()
             return
         self._coordinator.check_in(Op.ASKED_SAVE)
@@ -295,6 +340,7 @@ class Checkpointer:
     def close(self) -> None:
         # Left to the garbage collector, a loader takes 5 s to end each persistent worker.
         self._stop_point = self._batches = None
+        self.head.close()
         self.replay.end()
         self.saver.store.close()
 
@@ -336,6 +382,7 @@ class Checkpointer:
             "carried": self._source_states.state_dict(),
             "attributes": self._sources.attributes.state_dict(),
             "owes_sync": owes_sync,
+            "head": self.head.state_dict() if all(self._world.all_gather(self._goes_on_at_once())) else None,
             **self.replay.state_dict(),
             **self._rng.state_dict(),
         }

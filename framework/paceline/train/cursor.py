@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 # The calls at which a checkpoint can be taken. These texts, and the keys of a place, are part of the format.
-STEP, EPOCH, EVALUATION, SAVE = "iteration", "epoch", "evaluation", "save"
+STEP, EPOCH, EVALUATION, SAVE, LONE_STEP = "iteration", "epoch", "evaluation", "save", "lone_step"
 
 # The epoch that a run.epochs goes on with, or None after `break`, and the loops of each kind begun by then.
 _Start = tuple[int | None, int, int]
@@ -62,6 +62,11 @@ class ResumeCursor:
     def is_in_epochs_loop(self) -> bool:
         """Whether the script is inside a `run.epochs`."""
         return bool(self._counts)
+
+    @property
+    def is_before_loops(self) -> bool:
+        """Whether the script has begun no `run.epochs` and no `run.batches`."""
+        return not (self._loops or self.epochs)
 
     def place(self, kind: str, needed_epochs: list[int]) -> dict[str, Any]:
         """Return the place of the latest call of that kind, and where each `run.epochs` would start again.

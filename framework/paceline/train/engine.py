@@ -7,12 +7,16 @@ A driver, such as the loops in loop.py, calls
     finish,                   when the outermost loop has ended
 
 `run.epochs` adds enter_epochs_loop, next_epoch and leave_epochs_loop around these, which only serve
-checkpoints and stopping. A `run.step` outside `run.batches` is a lone step. A series of those stands between
-begin_lone_steps and end_lone_steps, and is synced like an epoch, but has no place for a checkpoint.
+checkpoints and stopping. A step outside `run.batches` is a lone step. For those, lone_steps.py calls
+
+    begin_lone_steps,  then for each step: begin_step, (the script's code), end_lone_step, between_lone_steps
+    end_lone_steps,    and then finish as above
 """
 
 import logging
-from contextlib import nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,7 +42,7 @@ log = logging.getLogger(__name__)
 
 _PARTED = (
     "The ranks' weights had changed apart outside run.batches and run.step, so they were averaged once. "
-    "To train with syncs, loop with `for batch in run.batches(source):`, and attach the optimizer."
+    "To train with syncs, attach the optimizer, and call run.end_step() after each step."
 )
 _MOST_EPOCHS_AFTER_STOP = 2000
 
@@ -75,11 +79,14 @@ class Engine:
     # Whether the loops have ended, so that every rank holds the consensus model with nothing pending.
     is_finished: bool = field(default=False, init=False)
     # During lone steps, it sees whether the script replaces the weights after the last.
-    _lone_swaps: SwapWatch | None = field(default=None, init=False)
+    _lone_swaps: SwapWatch = field(init=False)
+    # Whether the script had set the weights itself before the present lone steps.
+    _had_set_weights: bool = field(default=False, init=False)
     _epochs_after_stop: int = field(default=0, init=False)
 
     def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch:
         """Shard a source for one epoch."""
+        self.checks.warn_of_uncounted_steps()
         self.sync.begin_epoch()
         self.clock.begin_epoch()
         remaining = self.checkpoints.remaining_batches
@@ -98,7 +105,7 @@ class Engine:
         return self.sources.for_training(source, collate, count, self.clock.epochs, all_gather, None)
 
     def begin_epoch(self, epoch: Epoch, wrappers: LoopWrappers) -> None:
-        self.is_finished = False
+        self.is_finished = self.step.weighs_ranks_equally = False
         steps = self.sources.steps(epoch.batches.source)
         self.sync.expect_steps(steps)
         self.progress.begin_epoch(steps, epoch.batches.taken)
@@ -121,11 +128,11 @@ class Engine:
             is_certain = not isinstance(examples, Guessed)
             self.step.is_counted_otherwise = is_certain and examples != count_examples(batch)
         self.clock.begin_step(self.stopper.closes_queue())
-        if self._lone_swaps is None:
-            self.checkpoints.begin_step()
-        else:
+        if self.clock.in_lone_steps:
             self._lone_swaps.end_step()
             self.clock.stride *= not self.checkpoints.is_replaying
+        else:
+            self.checkpoints.begin_step()
         self.memory.begin_step(self.clock.steps, tensors_of(batch))
         if self.budget:
             self.budget.begin_step(tensors_of(batch), examples)
@@ -147,38 +154,64 @@ class Engine:
         self.checkpoints.end_epoch()
         self._stop_measuring()
 
-    def begin_lone_steps(self) -> None:
+    def begin_lone_steps(self, has_trained: bool) -> None:
+        """Begin a series. With `has_trained`, an optimizer has already taken its first step."""
         self.is_finished = False
-        self.checks.before_lone_steps()
+        self._had_set_weights = self.checks.before_lone_steps(has_trained)
         self.clock.begin_epoch(has_batches=False)
+        # A rule must not take the weights after that step for its starting point.
+        self.sync.counters.holds_consensus &= not has_trained
         self.sync.begin_epoch()
+        if has_trained and any(by_rank := self.world.all_gather(self._had_set_weights)):
+            self.sync.adopt(by_rank)
+            self.sync.counters.holds_consensus = False
         self._lone_swaps = SwapWatch(self.sync.replica)
         self.progress.begin_epoch(None, 0)
         self.step.throughput.begin_epoch()
 
-    def end_lone_step(self) -> bool:
-        """End a lone step, and say whether training has just come to a stop."""
+    def expect_equal_steps(self) -> None:
+        """Let the series' gradient steps become steady, since its ranks should take equally many."""
+        self.sync.expect_steps(sys.maxsize)
+
+    def end_lone_step(self) -> None:
         self.clock.lone_steps += 1
         self.end_step()
-        assert self._lone_swaps is not None
         self._lone_swaps.note()
-        may_stop = not (self.coordinator.stop_is_agreed or self.checkpoints.is_replaying)
-        self.checkpoints.end_lone_step(stops := may_stop and self.stopper.is_reached())
+        self.checkpoints.end_lone_step()
+
+    def between_lone_steps(self, may_save: bool, is_in_run_step: bool) -> bool:
+        """Take a checkpoint if one is due, and say whether training has just come to a stop."""
+        with self._noting_a_resume():
+            self.checkpoints.reach_lone_step(self._had_set_weights)
+        if self.coordinator.stop_is_agreed or self.checkpoints.is_replaying:
+            return False
+        if (stops := self.stopper.is_reached()) or may_save:
+            self.checkpoints.between_lone_steps(stops, is_in_run_step)
         return stops
 
-    def end_lone_steps(self) -> None:
-        assert self._lone_swaps is not None
+    def save_on_request(self) -> None:
+        with self._noting_a_resume():
+            self.checkpoints.request()
+
+    def end_lone_steps(self, is_last: bool) -> None:
+        """End the series. With `is_last`, the run is about to end."""
+        if self.clock.in_step and self.step.has_optimized:
+            self.end_lone_step()  # The script has left its loop before `run.end_step`.
+        elif self.clock.in_step:
+            self.drop_step()
         self.sync.replica.refresh()
         has_replaced = self._lone_swaps.has_replaced()
-        self.clock.end_epoch(self._join_the_others(left_early=False))
-        self._lone_swaps = None
+        global_step = self._join_the_others(left_early=False)
+        if is_last:
+            self.checkpoints.after_lone_steps(has_replaced)
+        self.clock.end_epoch(global_step)
         if any(by_rank := self.world.all_gather(has_replaced)):
             self.sync.adopt(by_rank)
         self.sync.end_epoch()
         self._stop_measuring()
 
     def drop_step(self) -> None:
-        """End a lone step that has raised, without counting it."""
+        """End a lone step that has raised or was never taken, without counting it."""
         self.clock.end_step(finished=False)
         self.memory.end_step()
 
@@ -216,6 +249,7 @@ class Engine:
 
     def reconcile(self, op: str) -> None:
         """Give ranks that have parted where no step was counted their mean."""
+        self.checks.warn_of_uncounted_steps()
         if self.sync.reconcile(op) and self.checks.may_have_trained_unseen():
             self.world.worker.findings.warn("uncounted_step", _PARTED, on_all_ranks=True)
 
@@ -239,7 +273,7 @@ class Engine:
             self.is_finished = True
 
     def _end_step(self, finished: bool) -> None:
-        if self._lone_swaps is None:
+        if not self.clock.in_lone_steps:
             self.checkpoints.end_step()
         stride, period, trained = self.clock.stride, self.sync.period, self.step.has_trained
         try:
@@ -258,6 +292,14 @@ class Engine:
             self.step.throughput.end_step(self.step.examples, self.step.is_typical)
             self.progress.advance(stride)
             self.report.after_step()
+
+    @contextmanager
+    def _noting_a_resume(self) -> Iterator[None]:
+        """Surround a call that may restore the weights, which then must not pass for the script's own."""
+        was_replaying = self.checkpoints.is_replaying
+        yield
+        if was_replaying and self.clock.in_lone_steps:
+            self._lone_swaps.note()
 
     def _sync_if_due(self) -> bool:
         """Return whether a rule has moved the weights, as an asynchronous one does without a check-in."""

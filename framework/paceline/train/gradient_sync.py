@@ -92,6 +92,10 @@ class GradientSync:
             strategy.sync_gradients(optimizer, self._weigh(optimizer, weight, examples))
             self._synced.add(optimizer)
 
+    def owes(self, optimizer: Optimizer) -> bool:
+        """Say whether the optimizer's gradients have yet to be synced before it may step."""
+        return self.is_needed and optimizer not in self._synced
+
     def _check_count(self, weight: Weight) -> None:
         if weight is None and isinstance(count := self._step.examples_now, Guessed):
             count.has_weighted_gradients = True
@@ -112,7 +116,7 @@ class GradientSync:
         """Return the examples since the optimizer's last sync, since an own loop may accumulate."""
         examples, before = self._step.examples_now or 0, self._samples_at_sync[optimizer]
         self._samples_at_sync[optimizer] = now = self._step.throughput.samples + examples
-        return now - before or examples or 1
+        return 1 if self._step.weighs_ranks_equally else now - before or examples or 1
 
     def before_unscaling(self, optimizer: Optimizer) -> None:
         is_unsynced = optimizer in self._samples_at_sync and optimizer not in self._synced
@@ -169,7 +173,7 @@ class GradientSync:
 
         It runs after the step, since a closure syncs inside.
         """
-        if self.is_needed and optimizer not in self._synced:
+        if self.owes(optimizer):
             raise PacelineError(
                 "optimizer.step() ran on gradients that were not synced, which sync=gradient and "
                 "sync.warmup_steps need. Call run.sync_gradients(optimizer) after backward, or use run.step."

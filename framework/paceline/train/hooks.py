@@ -61,8 +61,19 @@ class CheckpointHook(Protocol):
 
     def end_epoch(self) -> None: ...
 
-    def end_lone_step(self, stops: bool) -> None:
-        """Note a step outside `run.batches`, where no checkpoint falls due, and whether training stops."""
+    def end_lone_step(self) -> None: ...
+
+    def reach_lone_step(self, had_set_weights: bool) -> None:
+        """Note the place after a lone step, which may be the saved one."""
+
+    def between_lone_steps(self, stops: bool, is_in_run_step: bool) -> None:
+        """Save, if a checkpoint is due or training stops."""
+
+    def after_lone_steps(self, has_replaced: bool) -> None:
+        """Save at the end of the run, if the script has changed nothing since its last lone step."""
+
+    def request(self) -> None:
+        """Serve `run.save()`."""
 
 
 class MemoryHook(Protocol):
@@ -92,6 +103,9 @@ class TrialHook(Protocol):
     """Turns a run into a short measurement. Each method may end the process with `SystemExit`."""
 
     def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]: ...
+
+    def require_no_batches(self) -> None:
+        """Raise if the trial has to choose the batches, which a loop with `run.end_step` makes itself."""
 
     def after_step(self) -> None: ...
 

@@ -1,6 +1,5 @@
-"""The loops behind `run.epochs`, `run.batches` and a lone `run.step`, which drive the engine."""
+"""The loops behind `run.epochs` and `run.batches`, which drive the engine."""
 
-import contextlib
 import dis
 import inspect
 import itertools
@@ -12,7 +11,7 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from paceline.data.batch import BatchCopier, Guessed, count_examples
+from paceline.data.batch import BatchCopier
 from paceline.data.inspection import Collate, Count
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
@@ -89,6 +88,7 @@ class Loops:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._scopes: list[_Scope] = []
+        self._is_ending = False
         # Where the script was when it last dropped a loop's iterator.
         self._dropped_at: _Place | None = None
         # The lines that asked the last `run.batches` for its batches until it ran out. If other lines ask the
@@ -108,6 +108,11 @@ class Loops:
     @property
     def has_lone_steps(self) -> bool:
         return bool(self._scopes) and self._scopes[-1].kind == _LONE_STEPS
+
+    @property
+    def gives_batches_again(self) -> bool:
+        """Whether a resumed script is inside a `run.batches` that had finished."""
+        return self.has_lone_steps and self._scopes[-1].is_replayed
 
     def epochs(self, count: int) -> Iterator[int]:
         self._make_way()
@@ -131,22 +136,13 @@ class Loops:
         steps = partial(engine.sources.steps, source)
         return Batches(start, steps, engine.world.worker.findings, engine.checkpoints.is_replaying)
 
-    @contextlib.contextmanager
-    def lone_step(self, batch: Any, examples: int | None = None) -> Iterator[None]:
-        """Surround a `run.step` outside `run.batches`. The series stays open until another loop moves."""
-        engine = self._engine
-        engine.world.worker.check()
-        if not self.has_lone_steps:
-            self._scopes.append(_Scope(_LONE_STEPS))
-            engine.begin_lone_steps()
-        engine.begin_step(batch, examples or Guessed(count_examples(batch) or 1))
-        try:
-            yield
-        except BaseException:
-            engine.drop_step()
-            raise
-        if engine.end_lone_step():
-            self._end(self._scopes[-1], left_early=False)
+    def begin_lone_steps(self, has_trained: bool) -> None:
+        """Open a series of lone steps. With `has_trained`, the first has already happened."""
+        self._scopes.append(_Scope(_LONE_STEPS))
+        self._engine.begin_lone_steps(has_trained)
+
+    def end_lone_steps(self) -> None:
+        self._end(self._scopes[-1], left_early=False)
 
     def was_ended_by(self, error: BaseException) -> bool:
         """Say whether it was this error, and no `break`, that dropped a loop, as one from `zip` can."""
@@ -206,13 +202,19 @@ class Loops:
         """Give a resumed script batches that it has had before, as lone steps that the resume will undo."""
         engine = self._engine
         self._scopes.append(_Scope(_LONE_STEPS, is_replayed=True))
-        engine.begin_lone_steps()
+        engine.begin_lone_steps(has_trained=False)
         batches = engine.open_for_replay(source, collate, count)
         copier = BatchCopier(engine.world.device, source)
         try:
             for batch, examples in itertools.islice(iter(batches.take, None), most):
-                with self.lone_step(batch, examples):
+                engine.world.worker.check()
+                engine.begin_step(batch, examples)
+                try:
                     yield copier.move(batch)
+                except BaseException:
+                    engine.drop_step()
+                    raise
+                engine.end_lone_step()
         finally:
             engine.sources.close(batches)
         self._make_way()
@@ -221,10 +223,10 @@ class Loops:
         """End what cannot stay open when a loop begins. Lone steps lead into it with no closing sync."""
         self.end_abandoned()
         if self.has_lone_steps:
-            self._end_lone_steps(self._scopes.pop())
+            self._leave_lone_steps(self._scopes.pop())
 
-    def _end_lone_steps(self, scope: _Scope) -> None:
-        self._engine.end_lone_steps()
+    def _leave_lone_steps(self, scope: _Scope) -> None:
+        self._engine.end_lone_steps(is_last=not self._scopes and self._is_ending)
         if scope.is_replayed:
             self._engine.checkpoints.end_replayed_batches()
 
@@ -234,6 +236,7 @@ class Loops:
             self._end(scope, left_early=True)
 
     def end_all(self) -> None:
+        self._is_ending = True
         if self._scopes:
             self._end(self._scopes[0], left_early=True)
 
@@ -270,7 +273,7 @@ class Loops:
         if scope.kind == _BATCHES:
             self._engine.end_epoch(left_early, is_outermost=not self._scopes)
         elif scope.kind == _LONE_STEPS:
-            self._end_lone_steps(scope)
+            self._leave_lone_steps(scope)
         else:
             self._engine.leave_epochs_loop(scope.number, left_early, is_outermost=not self._scopes)
         if not self._scopes:

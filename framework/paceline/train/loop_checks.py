@@ -21,9 +21,11 @@ from paceline.train.throughput import StepState
 
 _UNCOUNTED = (
     "optimizer.step() ran outside any step, where Paceline cannot count it, so no periodic sync, "
-    "checkpoint or stop follows it, and the report leaves it out. Loop with `for batch in "
-    "run.batches(source):`, which takes any iterable, or take the step with run.step."
+    "checkpoint or stop follows it, and the report leaves it out. Call run.end_step() after each step, or "
+    "loop with `for batch in run.batches(source):`, which takes any iterable."
 )
+# So many optimizer steps may come before a loop's first `run.end_step`, as a GAN's critic takes them.
+_MOST_UNCOUNTED_STEPS = 32
 _READ_AHEAD = (
     "The script trains on batches after run.batches has moved past them, as with list(run.batches(...)) or "
     "a wrapper that reads ahead. Syncs and checkpoints then fall at the wrong steps, and some steps count "
@@ -37,6 +39,34 @@ _RATES_AGAIN = (
     "After the resume, the script has set the learning rate of the run's first step again. If a counter of "
     "its own has started afresh, count with run.steps, or attach the counter or the scheduler."
 )
+
+
+class RateCheck:
+    """Warns if a resumed script sets the run's first learning rates again, as a restarted counter would."""
+
+    def __init__(self, optimizer: Optimizer, findings: Findings) -> None:
+        self._optimizer, self._findings = optimizer, findings
+        # The rates of the run's first step, and of its latest.
+        self.rates: tuple[list[float] | None, list[float] | None] = None, None
+        self._restored: list[float] | None = None
+        self._has_just_resumed = False
+
+    def watch(self) -> RemovableHandle:
+        return self._optimizer.register_step_post_hook(self._after_optimizer_step)
+
+    def note_restored(self) -> None:
+        """Allow the present rates. A schedule that is stepped between epochs may come back to its first."""
+        self._restored = _rates_of(self._optimizer)
+
+    def resume(self, rates: Any) -> None:
+        self.rates, self._has_just_resumed = rates, True
+        self.note_restored()
+
+    def _after_optimizer_step(self, *_: object) -> None:
+        now, (first, latest) = _rates_of(self._optimizer), self.rates
+        if self._has_just_resumed and now == first not in (latest, self._restored):
+            self._findings.warn(INEXACT, _RATES_AGAIN, "rates", on_all_ranks=True)
+        self.rates, self._has_just_resumed = (first or now, now), False
 
 
 class LoopChecks:
@@ -55,26 +85,27 @@ class LoopChecks:
         self._has_synced_within = self._had_synced_within = False
         # The steps that had been accumulated at the checkpoint, until an optimizer steps after a resume.
         self._accumulated_at_resume = 0
-        # The learning rates of the run's first step, of its latest, and of the checkpoint.
-        self._first_rates: list[float] | None = None
-        self._rates: list[float] | None = None
-        self._restored_rates: list[float] | None = None
-        self._has_just_resumed = False
-        self._watched: Sequence[Optimizer] = ()
+        self._rates: RateCheck | None = None
+        # The optimizer steps outside any step that a `run.end_step` may yet count, and whether the script had
+        # set the weights before the first.
+        self._uncounted, self._had_set_weights = 0, False
         # Autograd's count of nodes when the latest epoch ended.
         self._nodes = -1
         self._begin_epoch()
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
-        self._watched = optimizers
         hooks = [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
-        return hooks + [optimizer.register_step_post_hook(self._note_rates) for optimizer in optimizers[:1]]
+        hooks += [optimizer.register_step_pre_hook(self._before_optimizer_step) for optimizer in optimizers]
+        if optimizers:
+            self._rates = RateCheck(optimizers[0], self._findings)
+            hooks.append(self._rates.watch())
+        return hooks
 
     def note_first_batch(self, batch: Any) -> None:
         """Note the first batch of a `run.batches`, as the script gets it."""
         self._begin_epoch()
-        # A schedule that the script steps between epochs may well come back to its first rates.
-        self._restored_rates = _rates_of(self._watched[0]) if self._watched else None
+        if self._rates:
+            self._rates.note_restored()
         first = next(iter(tensors_of(batch)), None)
         self._first_tensor, self._is_first = None if first is None else weakref.ref(first), True
 
@@ -104,14 +135,14 @@ class LoopChecks:
         self._nodes, self._accumulated_at_resume = nodes_made(), 0
 
     def state_dict(self) -> dict[str, Any]:
-        rates = self._first_rates, self._rates
+        rates = self._rates.rates if self._rates else (None, None)
         return {"accumulated": (self._accumulated, self._accumulated_before), "rates": rates}
 
     def load_state_dict(self, state: State) -> None:
         self._accumulated, self._accumulated_before = state["accumulated"]
         self._accumulated_at_resume = self._accumulated
-        (self._first_rates, self._rates), self._has_just_resumed = state["rates"], True
-        self._restored_rates = _rates_of(self._watched[0]) if self._watched else None
+        if self._rates:
+            self._rates.resume(state["rates"])
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
@@ -127,11 +158,23 @@ class LoopChecks:
         """Say whether a graph was built since the last loop, though no attached optimizer has stepped."""
         return not self._has_seen_uncounted_step and nodes_made() != self._nodes
 
-    def before_lone_steps(self) -> None:
-        """Note that `run.step` has been called outside `run.batches`."""
+    def before_lone_steps(self, has_trained: bool) -> bool:
+        """Note the start of a series, and say whether the script had set the weights before it."""
         if self._has_read_ahead():
             self._findings.warn("read_ahead", _READ_AHEAD, on_all_ranks=True)
         self._begin_epoch()
+        return self._had_set_weights if has_trained else self._sync.has_set_weights()
+
+    def take_uncounted_steps(self) -> bool:
+        """Say whether an optimizer has stepped outside any step. A `run.end_step` counts that now."""
+        count, self._uncounted = self._uncounted, 0
+        return count > 0
+
+    def warn_of_uncounted_steps(self) -> None:
+        """Warn of optimizer steps that no `run.end_step` has followed."""
+        if self.take_uncounted_steps():
+            self._has_seen_uncounted_step = True
+            self._findings.warn("uncounted_step", _UNCOUNTED)
 
     def _begin_epoch(self) -> None:
         self._is_first = self._began_untrained = self._has_trained = False
@@ -142,27 +185,26 @@ class LoopChecks:
         is_kept = self._first_tensor is None or self._first_tensor() is not None
         return self._began_untrained and (self._accumulated_before == 1 if self._has_trained else is_kept)
 
+    def _before_optimizer_step(self, *_: object) -> None:
+        if not (self._clock.in_step or self._uncounted or self._has_seen_uncounted_step):
+            self._had_set_weights = self._sync.has_set_weights()
+
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._clock.in_step or self.is_evaluating:
             return
         if all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return
-        self._has_seen_uncounted_step = True
         self._sync.note_uncounted_step()
         if nodes_made() == self._nodes:
             # It applies the gradients that the epoch's last steps have accumulated.
-            self._accumulated, self._has_synced_within = 0, False
+            self._accumulated, self._has_synced_within, self._has_seen_uncounted_step = 0, False, True
         elif self._has_read_ahead():
+            self._has_seen_uncounted_step = True
             self._findings.warn("read_ahead", _READ_AHEAD, on_all_ranks=True)
         else:
-            self._findings.warn("uncounted_step", _UNCOUNTED)
-
-    def _note_rates(self, optimizer: Optimizer, *_: object) -> None:
-        """Warn if the script sets the run's first rates again after a resume, as its own counter would."""
-        rates = _rates_of(optimizer)
-        if self._has_just_resumed and rates == self._first_rates not in (self._rates, self._restored_rates):
-            self._findings.warn(INEXACT, _RATES_AGAIN, "rates", on_all_ranks=True)
-        self._first_rates, self._rates, self._has_just_resumed = self._first_rates or rates, rates, False
+            self._uncounted += 1
+            if self._uncounted > _MOST_UNCOUNTED_STEPS:
+                self.warn_of_uncounted_steps()
 
     def _warn_of_period(self, steps: int, is_regular: bool) -> None:
         every, overlap = self._sync.period.steps, math.ceil(self._rule.overlap_steps / steps) * steps

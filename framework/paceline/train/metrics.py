@@ -25,11 +25,11 @@ _MOST_OMITTED_NAMES = 20
 class Metrics:
     """Serves `run.log`. Values on a GPU are copied to the host in bulk, and written once that is done."""
 
-    def __init__(self, write: Callable[[list[Row]], None]) -> None:
+    def __init__(self, *writers: Callable[[list[Row]], None]) -> None:
         self.latest: dict[str, Any] = {}
         # While a resumed script replays what it has logged before.
         self.is_muted = False
-        self._write = write
+        self._writers = writers
         self._started = time.monotonic()
         self._next_flush = 0.0
         self._rows: list[Row] = []
@@ -93,7 +93,15 @@ class Metrics:
             for row in rows:
                 self.latest.update(row.values)
                 self._add_to_curves(row)
-            self._write(rows)
+            for write in self._writers:
+                write(rows)
+
+    def flush_until(self, step: int) -> int:
+        """Flush if that is due, and return the earliest step, up to this one, that may still get a row."""
+        if (self._rows or self._in_flight) and time.monotonic() > self._next_flush:
+            self.flush()
+        waiting = self._in_flight[0].waiting if self._in_flight else self._rows
+        return waiting[0].step if waiting else step
 
     def _add_to_curves(self, row: Row) -> None:
         for name, value in row.values.items():
@@ -119,7 +127,7 @@ class _PendingRows:
     """Rows whose values are on their way from the GPU."""
 
     def __init__(self, rows: list[Row], on_device: list[tuple[dict[str, Any], str]]) -> None:
-        self._rows, self._slots = rows, on_device
+        self.waiting, self._slots = rows, on_device
         if on_device:
             values = torch.stack([values.pop(name) for values, name in on_device])
             self._host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
@@ -134,7 +142,7 @@ class _PendingRows:
                 return None
             for (values, name), number in zip(self._slots, self._host.tolist(), strict=True):
                 values[name] = number
-        return self._rows
+        return self.waiting
 
 
 def _own_copy(name: str, value: Any) -> Any:

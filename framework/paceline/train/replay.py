@@ -39,8 +39,9 @@ class Replay:
         # A rank with no batch in a loop has not trained in it, though the others have.
         counts = self._run.world.all_gather(resume.position.get("loops_before_training", 0))
         self._loops_before_training = self._peeks = min(counts)
-        resume.restore_for_replay()
-        self._run.clock.rewind_lone_steps()
+        if not resume.starts_afresh:
+            resume.restore_for_replay()
+            self._run.clock.rewind_lone_steps()
         self._undo.enter_context(adding_groups_once(self._run.optimizers))
 
     def target(self) -> State:

@@ -28,7 +28,7 @@ from paceline.sync.engine import SyncEngine
 from paceline.sync.replica import parameters_of
 from paceline.sync.strategies.base import SavedReplicas
 from paceline.tensors import address_of, addresses_of
-from paceline.train.cursor import after_step
+from paceline.train.cursor import LONE_STEP, after_step
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
 from paceline.train.script_state import Key, ScriptState, as_at_opening
@@ -178,6 +178,17 @@ class Resume:
         return {**self.position["place"], **({"starts": starts} if starts else {})}
 
     @property
+    def head(self) -> State | None:
+        """The state of `LoopHead`, if the script's loop of lone steps goes on at once, with no replay."""
+        return None if self._rebuilds else self.position.get("head")
+
+    @property
+    def starts_afresh(self) -> bool:
+        """Whether the script has to take all of its steps again, and so needs nothing restored for that."""
+        place = self.position["place"]
+        return place["kind"] == LONE_STEP and not (place["stretch"]["passes"] or place["stretch"]["loops"])
+
+    @property
     def indices(self) -> list[int]:
         """The next index of each `enumerate` around the interrupted loop."""
         return [] if self._reshards else self.position.get("indices", [])
@@ -220,7 +231,7 @@ class Resume:
         run, own = self._run, self._own
         loader.restore_model(run.model, run.optimizers, own["model"])
         self._restore_objects(loader, run.objects, {})
-        sync_states = _ByRank(lambda rank: self._saved_by(rank)["sync"], self._ranks)
+        sync_states = ByRank(lambda rank: self._saved_by(rank)["sync"], self._ranks)
         run.sync.load_state_dict(own["sync"] | {"ranks": sync_states})
         if self._reshards:
             run.sync.reshard(SavedReplicas(sync_states, self._copies_of))
@@ -293,7 +304,7 @@ class Resume:
         return found if are_alike else []
 
 
-class _ByRank(Sequence[State]):
+class ByRank(Sequence[State]):
     """Each saved rank's state, read only when it is asked for."""
 
     def __init__(self, read: Callable[[int], State], ranks: int) -> None:

@@ -145,7 +145,7 @@ class Stepper:
         optimizers, (loss, weight) = choose(optimizer, self.optimizers, "backward"), with_weight(loss, weight)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PacelineError("run.backward needs the loss as a scalar tensor. Take its mean first.")
-        if self._syncs_during_backward(optimizers):
+        if self.syncs_during_backward(optimizers):
             self.schedulers.note_own_loop(optimizers[0])
             self._backward_with_sync(
                 optimizers[0], self.gradient_sync.take_examples(optimizers[0]), loss, weight
@@ -159,6 +159,12 @@ class Stepper:
         for each in choose(optimizer, self.optimizers, "sync_gradients"):
             self.schedulers.note_own_loop(each)
             self.gradient_sync.on_request(each, as_weight(weight))
+
+    def syncs_during_backward(self, optimizers: list[Optimizer]) -> bool:
+        """Say whether the gradients of these optimizers can be synced while backward runs."""
+        # A retry must find nothing sent, and a budget's plan has no place for a transfer's ops.
+        may_send = self.retry is None and self.budget is None
+        return may_send and len(optimizers) == 1 and self.gradient_sync.is_needed
 
     def finish(self, was_stopped: bool) -> None:
         """Give the warnings that only the end of the run can show."""
@@ -216,7 +222,7 @@ class Stepper:
         if examples == 1 and size and not task.split:
             self._warn_if_joined(size)
         last_backward: LastBackward = partial(self._backward_before_sync, optimizers)
-        if syncs_during_backward := self._syncs_during_backward(optimizers):
+        if syncs_during_backward := self.syncs_during_backward(optimizers):
             last_backward = partial(self._backward_with_sync, optimizers[0], counted)
         attempt = partial(self._compute_gradients, task, last_backward)
         if self.retry and size and examples:
@@ -245,11 +251,6 @@ class Stepper:
 
     def _step_number(self) -> int:
         return self.clock.steps + self.clock.in_step
-
-    def _syncs_during_backward(self, optimizers: list[Optimizer]) -> bool:
-        # A retry must find nothing sent, and a budget's plan has no place for a transfer's ops.
-        may_send = self.retry is None and self.budget is None
-        return may_send and len(optimizers) == 1 and self.gradient_sync.is_needed
 
     def _compute_gradients(
         self, task: _Task, last_backward: LastBackward, size: int | None

@@ -56,6 +56,10 @@ class Stopper:
         self._vote = StepVote(heartbeat, "stop")
         heartbeat.subscribe(self)
 
+    @property
+    def has_max_steps(self) -> bool:
+        return self._max_steps is not None
+
     def request(self) -> None:
         self._coordinator.wants_stop = True
         if not self._vote.has_voted:

@@ -130,6 +130,8 @@ class StepState:
         self.is_counted_otherwise = False
         # Whether no optimizer has stepped yet, as in a first epoch that only gathers statistics.
         self.awaits_training = False
+        # Whether the ranks' gradients count equally by default, since a step's examples are known too late.
+        self.weighs_ranks_equally = False
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         self.awaits_training = self._has_optimizers = bool(optimizers)

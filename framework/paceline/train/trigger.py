@@ -68,7 +68,8 @@ class CheckpointTrigger:
         if global_step >= self._vote.result(is_urgent=bool(self.signal)):
             return True
         # Among steady ranks, another may have begun the next exchange already. They cannot lag far.
-        return self._coordinator.is_awaited() and self._coordinator.steady.expected is None
+        may_lag = self._coordinator.steady.expected is None and not self._clock.in_lone_steps
+        return may_lag and self._coordinator.is_awaited()
 
     def is_wanted(self) -> bool:
         """Say whether to save at a place where the ranks check in anyway."""

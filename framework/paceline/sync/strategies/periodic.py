@@ -48,7 +48,8 @@ class PeriodicStrategy(RuleStrategy):
         super().__init__(context, outer_state)
         self._optimizer_state = OptimizerStateSync(context.group, self._transport, context.replica.optimizers)
         self._only_averages = type(rule).update is SyncRule.update
-        self._syncs_at_evaluation: int | None = None
+        # The count of syncs and the global step at the latest evaluation.
+        self._evaluated_at = (-1, -1)
 
     def take_over(self, steps: list[int]) -> None:
         self.start()
@@ -180,15 +181,15 @@ class PeriodicStrategy(RuleStrategy):
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
         if self._centre_is_consensus():
-            is_old = self._syncs_at_evaluation == self._counters.syncs and any(work_of(check_in))
+            then, self._evaluated_at = self._evaluated_at, (self._counters.syncs, check_in.global_step)
+            is_old = then[0] == self._counters.syncs and then != self._evaluated_at and any(work_of(check_in))
             if is_old and self._group.rank == 0:
                 log.warning(
-                    "run.evaluate scores the centre of sync=%s, which has not moved since the last "
+                    "An evaluation scores the centre of sync=%s, which has not moved since the last "
                     "evaluation. Leave at least sync.every=%d steps between evaluations.",
                     self._rule.name,
                     self._context.period.steps,
                 )
-            self._syncs_at_evaluation = self._counters.syncs
         super()._load_consensus(check_in, is_in_place)
 
     def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:

@@ -1,0 +1,1 @@
+"""Paceline under other libraries' trainers. Each module imports its library, which is an extra."""
