@@ -23,6 +23,7 @@ from suites import (
     quality,
     reliability,
     speed,
+    trainers,
 )
 
 SUITES = {
@@ -38,6 +39,7 @@ SUITES = {
         speed.link,
         speed.overlap,
         speed.scaling,
+        trainers.trainers,
         quality.quality,
         quality.time_to_loss,
         speed.slow_rank,

@@ -30,7 +30,8 @@ def train(run, cfg):
     return model, run.world_size, cfg.sync.name
 """,
     "launch": """
-model, ranks, rule = paceline.launch(train, ranks=2, overrides=["sync=diloco", "+lr=0.1", "run_dir=launched"])
+overrides = ["sync=diloco", "+lr=0.1", "run_dir=launched", "memory.baseline=true"]
+model, ranks, rule = paceline.launch(train, ranks=2, overrides=overrides)
 from safetensors.torch import load_file
 assert (type(model), ranks, rule) == (Net, 2, "diloco")
 assert torch.equal(model.weight, load_file("launched/model.safetensors")["weight"])
@@ -89,6 +90,7 @@ def test_a_notebook_launches_ranks_trains_in_its_cells_and_shows_reports(tmp_pat
 
     assert "hello from rank 0" in text_of("launch") and "hello from rank 1" in text_of("launch")
     assert "2 ranks" in page_of("launch") and "4 steps" in page_of("steps") and "finished" in page_of("close")
+    assert toy.read(tmp_path, "memory.json", "launched")["baseline"]["items"]["parameters"] == 20
     assert "rule average" in text_of("main") and page_of("main")
 
 
@@ -119,14 +121,13 @@ def on_its_gpu(run, cfg):
 
 def _use_cuda_and_launch():
     torch.zeros(1, device="cuda")
-    return paceline.launch(on_its_gpu, overrides=["run_dir=run", "memory.baseline=true"])
+    return paceline.launch(on_its_gpu)
 
 
 @pytest.mark.slow
-def test_each_gpu_gets_a_rank_though_the_caller_has_used_cuda_and_there_is_a_baseline(sim, tmp_path):
+def test_each_gpu_gets_a_rank_though_the_caller_has_used_cuda(sim):
     ((ranks, device, loss),) = sim(_use_cuda_and_launch, timeout_s=240)
     assert (ranks, device) == (2, "cuda:0") and loss.is_cpu and 0 < loss < 2
-    assert toy.read(tmp_path, "memory.json")["baseline"]["items"]["parameters"] > 0
 
 
 def test_what_cannot_be_launched_is_refused_before_any_process_starts(monkeypatch):

@@ -23,7 +23,7 @@ from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.divergence import DivergenceCheck
 from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
-from paceline.train.loop_checks import LoopChecks
+from paceline.train.loop_checks import LoopChecks, RateCheck
 from paceline.train.optimizers import IdleOptimizers
 from paceline.train.schedules import Schedulers
 from paceline.train.script_state import ScriptState
@@ -50,7 +50,8 @@ CHECKS = {
     },
     "Micro-batches": {SplitCheck: "allows note_unweighted"},
     "Loops, optimizers and seeds": {
-        LoopChecks: "note_first_batch end_step end_epoch _after_optimizer_step",
+        LoopChecks: "note_first_batch end_step end_epoch _before_optimizer_step _after_optimizer_step",
+        RateCheck: "_after_optimizer_step",
         IdleOptimizers: "before_step at_end _note_step",
         Schedulers: "before_step warn_of_wrong_steps",
         Seeder: "agree seed_run seed_rank",

@@ -138,7 +138,7 @@ def test_the_main_job_runs_from_a_fresh_install(built, tmp_path, origin):
         )
     else:
         sweep = ["--multirun", "hydra/launcher=torchrun", "sync=slow_link", "run_dir=sweep"]
-        succeed(python, "train.py", *sweep, cwd=job)
+        succeed("env", "FORK_WORKERS=1", python, "train.py", *sweep, cwd=job)
     (summary,) = job.rglob("summary.json")
     report = json.loads(succeed(command, "report", summary.parent, "--format", "json", cwd=job))
     assert (report["summary"]["status"], report["summary"]["world_size"]) == ("finished", 2)

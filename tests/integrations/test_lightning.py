@@ -14,6 +14,7 @@ import paceline
 import toy
 from harness import Launcher
 from harness.platforms import Cpu
+from manual import sides_of_diff
 from trainers import RULES, collectives, config_for, in_own_loop, results_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lightning")]
@@ -205,7 +206,16 @@ def refusals():
     return found
 
 
+def the_readmes_diff():
+    found = []
+    for program in sides_of_diff("README.md", 2):
+        exec(program, names := {"module": module_for(), "loader": DataLoader(DATA, 4)})
+        found.append(toy.weights_of(names["module"]))
+    return found
+
+
 CASES = [
+    the_readmes_diff,
     beside_ddp,
     beside_own_loop,
     resuming,
@@ -229,6 +239,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cases(shared_platform, folder):
     return Launcher(shared_platform(Cpu), folder)(_run_cases, 2, env=AS_TORCHRUN, timeout_s=600)
+
+
+def test_both_sides_of_the_readmes_diff_end_on_the_same_weights(cases, folder):
+    toy.assert_same(*results_of(cases, the_readmes_diff)[0])
+    assert toy.read(folder, "summary.json", "paceline")["status"] == "finished"
 
 
 def test_gradient_gives_the_bits_of_lightnings_ddp_with_dropout_and_batch_norm(cases, folder):

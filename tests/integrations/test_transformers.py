@@ -14,6 +14,7 @@ import paceline
 import toy
 from harness import Launcher
 from harness.platforms import Cpu
+from manual import sides_of_diff
 from trainers import RULES, collectives, config_for, in_own_loop, results_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
@@ -240,7 +241,16 @@ def leaves_signals_alone():
     return set(handlers) == {signal.SIG_DFL}
 
 
+def the_readmes_diff():
+    found = []
+    for program in sides_of_diff("README.md", 1):
+        exec(program, names := {"model": gpt2(), "arguments": arguments_for("readme"), "train_set": rows()})
+        found.append(toy.weights_of(names["model"]))
+    return found
+
+
 CASES = [
+    the_readmes_diff,
     beside_ddp,
     beside_own_loop,
     resuming,
@@ -265,6 +275,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cases(shared_platform, folder):
     return Launcher(shared_platform(Cpu), folder)(_run_cases, 2, env=OFFLINE, timeout_s=600)
+
+
+def test_both_sides_of_the_readmes_diff_end_on_the_same_weights(cases, folder):
+    toy.assert_same(*results_of(cases, the_readmes_diff)[0])
+    assert toy.read(folder, "summary.json", "readme/paceline")["status"] == "finished"
 
 
 def test_gradient_gives_the_bits_of_the_trainers_own_ddp_with_dropout(cases, folder):

@@ -14,6 +14,7 @@ import forked_python
 import forked_trials
 import paceline
 import toy
+from manual import blocks, sides_of_diff
 from paceline.cli import commands as cli
 from paceline.records.findings import INEXACT
 
@@ -23,16 +24,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # torch then looks for GPUs without starting CUDA, which a fork could not use.
 FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": 1}
+PAGES_WITH_LOOPS = ("training", "step", "data", "checkpoints", "any-loop", "trackers")
 TORCHRUN = ["torchrun", "--nproc-per-node"]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-
-
-def sides_of_diff(page):
-    (diff,) = blocks(page, "diff")
-    return ["\n".join(line[1:] for line in diff.splitlines() if line[:1] != mark) for mark in "+-"]
 
 
 def weights_after(program):
@@ -93,7 +86,7 @@ def test_both_sides_of_the_move_from_distributed_data_parallel_end_on_the_same_w
 def _run_the_manuals_loops():
     """Run each block that trains, in a run of its own, with the names that the manual takes for granted."""
     ran = []
-    for page, rule in itertools.product(("training", "step", "data", "checkpoints"), ("average", "gradient")):
+    for page, rule in itertools.product(PAGES_WITH_LOOPS, ("average", "gradient")):
         for number, block in enumerate(blocks(f"docs/{page}.md", "python")):
             if "@paceline.main" in block or not re.search(r"^(for|while) ", block, re.MULTILINE):
                 continue
@@ -102,6 +95,8 @@ def _run_the_manuals_loops():
                 names = {"torch": torch, "run": run, "model": model, "train_set": data, "valid_set": data}
                 names["loss_fn"], names["optimizer"] = partial(toy.loss_of, model), toy.make_optimizer(model)
                 names["get_batch"] = lambda data=data: data[torch.randint(128, (8,))]
+                # The run is started here, and it has no tracker to reach.
+                block = re.sub(r"^run = .*|run.log_to.*", "", block, flags=re.MULTILINE)
                 if "run.attach" not in block:
                     run.attach(model, names["optimizer"])
                 exec(block.replace("< 1000", "< 30"), names)
@@ -139,7 +134,7 @@ def test_the_api_page_has_every_public_name_with_its_arguments():
     assert sorted(names) == sorted(paceline.__all__)
     for name, arguments in names.items():
         value = getattr(paceline, name)
-        assert arguments == (arguments_of(value) if name in ("main", "Run", "track_memory") else "")
+        assert arguments == (arguments_of(value) if name in ("launch", "main", "Run", "track_memory") else "")
     members = {name: value for name, value in vars(paceline.Run).items() if not name.startswith("_")}
     assert documented("Run") == {
         name: arguments_of(value) if callable(value) else "" for name, value in members.items()
