@@ -88,3 +88,13 @@ def test_a_stored_checkpoint_of_each_kind_of_rule_resumes(cpu, tmp_path, world):
             resumed = load_file(tmp_path / case / "preempted" / "model.safetensors")
             tolerance = 0.01 if case == "bf16" else 1e-4
             assert_near(resumed, load_file(RULES / case / "finished.safetensors"), tolerance)
+
+
+def resume_lone_steps():
+    return dict(runpy.run_path(str(STORED / "drivers/train.py"))["lone_steps"](resumes=True))
+
+
+def test_a_stored_checkpoint_of_a_loop_with_end_step_resumes_to_the_stored_result(cpu, tmp_path):
+    folder = shutil.copytree(STORED / "drivers/lone_steps", tmp_path / "lone_steps")
+    assert_near(cpu(resume_lone_steps, 2), [load_file(folder / "finished.safetensors")] * 2, 1e-5)
+    assert "Resuming from" in (folder / "preempted/rank0.log").read_text()

@@ -15,7 +15,7 @@ import toy
 from harness import Launcher
 from harness.platforms import Cpu
 from manual import sides_of_diff
-from trainers import RULES, collectives, config_for, in_own_loop, results_of
+from trainers import RULES, collectives, config_for, in_own_loop, results_of, resume_stored
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lightning")]
 # Lightning then takes the ranks for torchrun's, and starts none.
@@ -227,8 +227,12 @@ CASES = [
 ]
 
 
+def a_stored_checkpoint():
+    return resume_stored("lightning")
+
+
 def _run_cases():
-    return {case.__name__: case() for case in CASES}
+    return {case.__name__: case() for case in [*CASES, a_stored_checkpoint]}
 
 
 @pytest.fixture(scope="module")
@@ -346,3 +350,8 @@ def test_on_gpus_the_report_has_a_baseline_and_running_out_of_memory_is_explaine
     assert os.listdir(tmp_path / "fits/lightning_logs") == ["version_0"]
     assert [path.name for path in (tmp_path / "fits").glob("*.ckpt")] == ["step=5.ckpt"]
     assert toy.read(tmp_path / "fails", "summary.json")["status"] == "failed"
+
+
+def test_a_stored_checkpoint_resumes_to_the_stored_result(cases):
+    for resumed, finished in results_of(cases, a_stored_checkpoint):
+        toy.assert_near(resumed, finished, 1e-5)

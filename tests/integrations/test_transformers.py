@@ -15,7 +15,7 @@ import toy
 from harness import Launcher
 from harness.platforms import Cpu
 from manual import sides_of_diff
-from trainers import RULES, collectives, config_for, in_own_loop, results_of
+from trainers import RULES, collectives, config_for, in_own_loop, results_of, resume_stored
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "DO_NOT_TRACK": 1}
@@ -263,8 +263,12 @@ CASES = [
 ]
 
 
+def a_stored_checkpoint():
+    return resume_stored("transformers")
+
+
 def _run_cases():
-    return {case.__name__: case() for case in CASES}
+    return {case.__name__: case() for case in [*CASES, a_stored_checkpoint]}
 
 
 @pytest.fixture(scope="module")
@@ -416,3 +420,8 @@ def test_on_gpus_the_report_has_a_baseline_and_running_out_of_memory_is_explaine
     assert sorted(os.listdir(tmp_path / "fits")) == ["checkpoint-6", "paceline"]
     assert (tmp_path / "fits/checkpoint-6/paceline_state_1.pt").stat().st_size < MiB
     assert toy.read(tmp_path / "fails", "summary.json", "paceline")["status"] == "failed"
+
+
+def test_a_stored_checkpoint_resumes_to_the_stored_result(cases):
+    for resumed, finished in results_of(cases, a_stored_checkpoint):
+        toy.assert_near(resumed, finished, 1e-5)

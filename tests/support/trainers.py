@@ -1,7 +1,12 @@
 """What the tests of Trainer and of Lightning share: the rules, a model's data, and Paceline's own loop."""
 
+import runpy
+import shutil
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import paceline
 import toy
@@ -38,3 +43,13 @@ def in_own_loop(rule, model, batches, loss_of, evaluates_at):
 
 def results_of(by_rank, function):
     return [cases[function.__name__] for cases in by_rank]
+
+
+def resume_stored(driver):
+    """Resume what an earlier release saved under that driver. Return the weights, and those that it got."""
+    folder = Path(__file__).parents[1] / "stored" / "drivers"
+    if dist.get_rank() == 0:
+        shutil.copytree(folder / driver, driver)
+    dist.barrier()
+    weights = runpy.run_path(str(folder / "train.py"))[driver](resumes=True)
+    return dict(weights), load_file(folder / driver / "finished.safetensors")

@@ -1,5 +1,6 @@
 """Defines `@paceline.main`, which composes the config with Hydra and calls the function inside a `Run`."""
 
+import argparse
 import contextlib
 import functools
 import inspect
@@ -95,7 +96,12 @@ class Entry:
         # The task function is all that Hydra hands from here to a launcher.
         vars(job)["sweep"] = sweep = Sweep(_config_of, command)
         try:
-            with _hydra_argv(arguments), replacing_file_sources(), composition.installed():
+            with (
+                _hydra_argv(arguments),
+                _lazy_help_allowed(),
+                replacing_file_sources(),
+                composition.installed(),
+            ):
                 hydra.main(None, self.config_name, version_base="1.3")(job)()
         except Exception as error:
             if error in errors or not is_config_error(error):
@@ -256,6 +262,19 @@ def _hydra_argv(arguments: list[str]) -> Iterator[None]:
         os.environ.pop("HYDRA_FULL_ERROR", None)
         if full_error is not None:
             os.environ["HYDRA_FULL_ERROR"] = full_error
+
+
+@contextlib.contextmanager
+def _lazy_help_allowed() -> Iterator[None]:
+    """Let Hydra 1.3 build its parser on Python 3.14, whose argparse refuses a help that is not a string."""
+    parser: Any = argparse.ArgumentParser
+    if check := getattr(parser, "_check_help", None):
+        parser._check_help = lambda self, action: isinstance(action.help, str) and check(self, action)
+    try:
+        yield
+    finally:
+        if check:
+            del parser._check_help
 
 
 def expand_homes(node: DictConfig | ListConfig) -> None:
