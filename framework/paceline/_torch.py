@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import json
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -125,6 +126,63 @@ def groups_with_pending_collectives(thread_id: int) -> set[str]:
     return {entry["process_group"][0] for entry in pending if entry.get("thread_id") == str(thread_id)}
 
 
+@contextlib.contextmanager
+def as_one_launch(group: Any, device: torch.device) -> Iterator[None]:
+    """Make NCCL launch the collectives in this context together, and order the current stream after them."""
+    group._start_coalescing(device)
+    yield
+    if work := group._end_coalescing(device):
+        work.wait()
+
+
+# Optimizers
+
+
+def hook_tables_of(optimizer: Any) -> list[str]:
+    """Return the names of the attributes in which an optimizer keeps its hooks."""
+    return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def pre_hooks_of(optimizer: Any) -> list[Any]:
+    """Return the hooks that run before an optimizer's step."""
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def make_innermost(optimizer: Any, before: Any, after: Any) -> None:
+    """Make the hooks with these handles the last before the optimizer's step, and the first after it."""
+    optimizer._optimizer_step_pre_hooks.move_to_end(before.id)
+    optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
+
+
+def step_without_hooks(optimizer: Any, *arguments: Any, **options: Any) -> None:
+    """Step an optimizer, unseen by its hooks and its schedulers."""
+    step = type(optimizer).step
+    with _without_hooks(optimizer):
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *arguments, **options)
+
+
+def state_dict_without_hooks(optimizer: Any, kind: Any) -> dict[str, Any]:
+    """Return what the class `kind` gives as the optimizer's state, unseen by its hooks."""
+    with _without_hooks(optimizer):
+        return dict(kind.state_dict(optimizer))
+
+
+def is_zero_redundancy(optimizer: Any) -> bool:
+    """Test for ZeroRedundancyOptimizer without importing its module, which is slow."""
+    module = sys.modules.get("torch.distributed.optim")
+    return isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ()))
+
+
+@contextlib.contextmanager
+def _without_hooks(optimizer: Any) -> Iterator[None]:
+    tables = {name: vars(optimizer)[name] for name in hook_tables_of(optimizer)}
+    vars(optimizer).update({name: {} for name in tables})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(tables)
+
+
 # Fused ops on lists of tensors
 
 
@@ -132,6 +190,19 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target. The lists may be empty."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def scaled_copies(tensors: list[Tensor], factor: float | Tensor) -> list[Tensor]:
+    """Return each tensor times `factor`."""
+    return list(torch._foreach_mul(tensors, factor))
+
+
+def norm_each(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each tensor's Euclidean norm, in fp32 or wider. The list may be empty."""
+    is_wide = any(each.dtype == torch.float64 for each in tensors)
+    return (
+        list(torch._foreach_norm(tensors, 2, torch.float64 if is_wide else torch.float32)) if tensors else []
+    )
 
 
 def add_each(targets: list[Tensor], sources: list[Tensor], factor: float) -> None:

@@ -131,6 +131,8 @@ def for_trial(config: Config, trial: Trial) -> Config:
     memory = MemoryConfig(
         limit=limit or config.memory.limit, preallocate=claim or None, budget=config.memory.budget
     )
+    if trial.purpose != "baseline":
+        memory.shard, memory.offload_optimizer = config.memory.shard, config.memory.offload_optimizer
     stop = StopConfig(max_steps=None if trial.purpose == "calibration" else config.stop.max_steps)
     device = trial.device or config.device
     return replace(

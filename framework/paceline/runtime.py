@@ -24,7 +24,7 @@ from paceline.config import Config, for_trial, to_mapping
 from paceline.data.seeding import Seeder, TrainersSeeds
 from paceline.data.sources import Sources
 from paceline.distributed.agreement import require_same
-from paceline.distributed.launch import tell_job_script_of
+from paceline.distributed.launch import forget_earlier_error, tell_job_script_of
 from paceline.distributed.signals import SignalHandler, Signals
 from paceline.distributed.topology import Topology
 from paceline.memory.monitor import MemoryMonitor
@@ -59,6 +59,7 @@ from paceline.train.resume import Resume, RunState
 from paceline.train.saver import PreemptionHandler, Saver
 from paceline.train.schedules import Schedulers, ScheduleScale
 from paceline.train.script_state import ScriptState
+from paceline.train.sharding import Sharding, check_sharding
 from paceline.train.split_check import SplitCheck
 from paceline.train.step import Stepper, StepSettings
 from paceline.train.stopping import EarlyStopping, Stopper
@@ -141,6 +142,8 @@ class Runtime:
         """Connect the ranks, open the run's folder, run any trials, and open the device and the transport."""
         if self.trial:
             self.trial.end_with_parent()
+        if self._number:
+            forget_earlier_error()
         if self._number and torch.cuda.is_initialized():
             gc.collect()  # An earlier run's parts refer to each other, and so keep its model on the GPU.
         self.topology.connect()
@@ -151,6 +154,8 @@ class Runtime:
         if not (self.trial or self.trainer):
             signals.listen()
             self._cleanup.callback(signals.close)
+        if not self.trial:
+            check_sharding(self.config.memory, self.config.sync, self.world.size, self.trainer is not None)
         settings = self._open_folder()
         self._seeder.agree(self.world, self._saved.seed if self._saved else None, self._saved is not None)
         self._measure(settings)
@@ -172,20 +177,24 @@ class Runtime:
         """Build the engine and what hangs on it for this model, and resume if the folder has a checkpoint."""
         config, device, memory = self.config, self.worker.device, self.memory
         schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock, self.worker.findings)
+        replicas = self.topology.replicas
+        ranks = (self.trial and self.trial.ranks) or replicas.size
+        sharding = Sharding(config.memory, optimizers, replicas, ranks, self.sync)
+        self._cleanup.callback(sharding.close)
         memory.attach(model, optimizers, self.sync.held_bytes, self.metrics.count_on_device)
         self.budget = self._budget_for(model, optimizers)
-        stepper = self._stepper_for(model, optimizers, schedulers)
+        stepper = self._stepper_for(model, optimizers, schedulers, sharding)
         lender = StagingLender(device, stepper.spent_parameters, memory.budget_bytes)
         is_like_ddp = self.trainer is not None and isinstance(config.sync, Gradient)
         self.sync.attach(
-            model, optimizers, [self.scaler, *schedulers.all], lender, copies_buffers=is_like_ddp
+            model, optimizers, [self.scaler, *schedulers.all], lender, is_like_ddp, config.memory.shard
         )
         self.sources.attach(model, is_trial=self.trial is not None)
         hooks = [*self.step.watch(optimizers), *self._gradient_sync.watch(optimizers), *stepper.watch()]
         checks = LoopChecks(
-            self.worker.findings, self.clock, self.step, self.sync, config.sync, self.topology.replicas.size
+            self.worker.findings, self.clock, self.step, self.sync, config.sync, replicas.size
         )
-        hooks += checks.watch(optimizers)
+        hooks += [*checks.watch(optimizers), *sharding.watch()]
         if self.budget:
             hooks += self.budget.watch()
             self._cleanup.callback(self.budget.end_step, has_failed=True)
@@ -205,6 +214,7 @@ class Runtime:
             stopper=self.stopper,
             step=self.step,
             checks=checks,
+            sharding=sharding,
             checkpoints=checkpoints,
             memory=memory,
             budget=self.budget,
@@ -429,9 +439,11 @@ class Runtime:
         return Budget(setting, size_bytes, device, training, memory, plans, is_idle=self.is_calibration)
 
     def _stepper_for(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers
+        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers, sharding: Sharding
     ) -> Stepper:
         config, may_retry = self.config, self.config.data.micro_batch_size == AUTO
+        # Gradients that have gone to their owners cannot be taken back.
+        retries = self.trial is None and not sharding.frees_gradients
         split_check = SplitCheck(
             model, self.autocast, self.worker.device, self.metrics, self.worker.findings, self.coordinator
         )
@@ -445,7 +457,8 @@ class Runtime:
             autocast=self.autocast,
             scaler=self.scaler,
             gradient_sync=self._gradient_sync,
-            retry=OomRetry(model, self.worker.device, retries=self.trial is None) if may_retry else None,
+            sharding=sharding,
+            retry=OomRetry(model, self.worker.device, retries) if may_retry else None,
             split_check=None if self.is_calibration else split_check,
             budget=self.budget,
             memory=self.memory,

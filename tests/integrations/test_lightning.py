@@ -155,6 +155,36 @@ def resuming_in_an_epoch():
     return whole, *(trained("again", "diloco", None, stateful_loader(), path, **settings) for path in paths)
 
 
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(DATA)
+
+    def __getitem__(self, index):
+        return DATA[index][0] + torch.randn(6) / 10, DATA[index][1]
+
+
+def resuming_augmented_and_averaged():
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def train(name, resume=None, **settings):
+        callbacks = [*saver(name, every_n_train_steps=1), EMAWeightAveraging(decay=0.8)]
+        loader = StatefulDataLoader(Augmented(), 4)
+        return trained(name, "average", None, loader, resume, callbacks=callbacks, **settings)
+
+    train("validated", val_check_interval=2)
+    train("skipping", "validated/step=2.ckpt", val_check_interval=2)
+    return [
+        train("noisy", path, limit_val_batches=0) for path in (None, "noisy/step=2.ckpt", "noisy/step=7.ckpt")
+    ]
+
+
+def stepping_a_bare_optimizer():
+    module = module_for(manual=True)
+    module.optimizers = lambda: module.trainer.optimizers
+    trained("bare", "average", module)
+
+
 def signalled():
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
@@ -220,6 +250,8 @@ CASES = [
     beside_own_loop,
     resuming,
     resuming_in_an_epoch,
+    resuming_augmented_and_averaged,
+    stepping_a_bare_optimizer,
     counting_collectives,
     stopping_early_and_then_testing,
     refusals,
@@ -277,6 +309,19 @@ def test_lightnings_resume_equals_an_unbroken_run(cases):
 def test_a_resume_in_mid_epoch_is_exact_with_a_stateful_loader(cases):
     for outcomes in results_of(cases, resuming_in_an_epoch):
         toy.assert_same(*outcomes)
+
+
+def test_that_holds_in_later_epochs_with_augmentation_and_an_average_or_the_run_warns(cases, folder):
+    for outcomes in results_of(cases, resuming_augmented_and_averaged):
+        toy.assert_same(*outcomes)
+    assert toy.read(folder / "noisy", "memory.json")["warnings"] == []
+    assert (
+        "just before a validation" in toy.read(folder / "skipping", "memory.json")["warnings"][0]["message"]
+    )
+
+
+def test_the_steps_of_an_optimizer_without_lightnings_wrapper_are_counted(cases, folder):
+    assert toy.read(folder / "bare", "summary.json")["steps"] == 10
 
 
 def test_a_sigterm_to_one_rank_ends_all_at_one_step_whose_checkpoint_resumes(cases, folder):

@@ -225,6 +225,8 @@ def refusals():
         lambda: trainer_for("no", "average", config={"precision": "bf16"}),
         lambda: trainer_for("no", "average", config={"checkpoint": {"every": 5}}),
         lambda: trainer_for("no", "average", auto_find_batch_size=True),
+        lambda: trainer_for("no", "average", enable_jit_checkpoint=True),
+        lambda: trainer_for("no", "gradient", config={"memory": {"shard": "optimizer"}}).train(),
         lambda: type("Late", (transformers.Trainer, PacelineTrainerMixin), {}),
     ]:
         with pytest.raises(paceline.PacelineError) as caught:
@@ -338,6 +340,8 @@ def test_what_cannot_work_is_refused_with_the_reason(cases):
         "bf16=True",
         "save_steps",
         "starts training again",
+        "whichever step",
+        "only rank 0's optimizer",
     ]
     for message, word in zip(
         results_of(cases, refusals)[0], [*words, "lists PacelineTrainerMixin"], strict=True

@@ -72,7 +72,7 @@ def _check_against_the_oracle(launcher, folder, counts):
             max(counts),
             8 * sum(counts),
         ]
-        assert kinds_in(folder, name) == []
+        assert set(kinds_in(folder, name)) == ({"uneven_steps"} if len(set(counts)) > 1 else set())
 
 
 @pytest.mark.parametrize("counts", [(7,), (7, 7), (4, 8)])
@@ -169,6 +169,7 @@ def range_from_steps(run):
 
 def reading_after_its_draw(run):
     model, step = attached(run)
+    torch.randn(3)
     while True:
         batch = get_batch(run)
         if run.steps == 7:
@@ -357,6 +358,29 @@ def tallying_after_run_step(run):
         tally.append(run.step(partial(toy.loss_of, model), get_batch(run)).item())
 
 
+def seeding_late(run):
+    _, step = attached(run)
+    torch.manual_seed(1)
+    while run.steps < 4:
+        step(get_batch(run))
+        run.end_step()
+
+
+def drawing_from_its_own(run):
+    _, step = attached(run)
+    own = torch.Generator().manual_seed(run.rank)
+    while run.steps < 8:
+        step(DATA[torch.randint(len(DATA), (8,), generator=own)])
+        run.end_step()
+
+
+def breaking_on_one_rank(run):
+    _, step = attached(run)
+    while run.steps < (8 if run.rank else 3):
+        step(get_batch(run))
+        run.end_step()
+
+
 def ignoring_a_stop(run):
     _, step = attached(run)
     while run.steps < 4:
@@ -373,10 +397,13 @@ def ignoring_a_stop(run):
         (never_asking, "slow_resume", "does not count them with run.steps"),
         (tallying_after_run_step, "inexact_resume", "Call run.end_step() last"),
         (ignoring_a_stop, "ignored_stop", "run.stopped"),
+        (seeding_late, "duplicate_examples", "same batches"),
+        (drawing_from_its_own, "inexact_resume", "own=own"),
+        (breaking_on_one_rank, "uneven_steps", "Rank 0 left its loop after 3 steps"),
     ],
 )
 def test_a_doubtful_loop_is_warned_of(cpu, tmp_path, loop, kind, words):
-    cpu(_run, 1, loop)
+    cpu(_run, 1 + (loop in (seeding_late, breaking_on_one_rank)), loop)
     (finding,) = toy.read(tmp_path, "memory.json")["warnings"]
     assert finding["kind"] == kind and words in finding["message"]
 
@@ -480,3 +507,49 @@ def test_a_close_in_a_finally_block_does_not_pass_a_failure_for_finished(tmp_pat
         finally:
             run.close()
     assert toy.read(tmp_path, "summary.json")["status"] == "failed"
+
+
+def _restarting_its_range(run, steps):
+    _, step = attached(run)
+    for _ in range(steps):
+        run.log(rate=1 / (1 + run.steps))
+        step(get_batch(run))
+        run.end_step()
+    return {}
+
+
+def test_a_resumed_loop_that_starts_its_range_again_is_warned_of(tmp_path):
+    for warnings in ([], ["inexact_resume"]):
+        outcome_of(partial(_restarting_its_range, steps=4), tmp_path / "run", checkpoint=every(2))
+        assert kinds_in(tmp_path) == warnings
+    assert "trained too long" in toy.read(tmp_path, "memory.json")["warnings"][0]["message"]
+
+
+def _skipping_its_first_step_on_one_rank():
+    with toy.new_run(sync=paceline.Average(every=2)) as run:
+        run.attach(model := toy.make_model(), optimizer := toy.make_optimizer(model))
+        while run.steps < 4:
+            if run.steps or not run.rank:
+                own_step(run, model, optimizer, get_batch(run))
+            run.end_step()
+    return toy.weights_of(model)
+
+
+def test_a_first_step_that_a_scaler_skips_on_one_rank_does_no_harm(cpu):
+    toy.assert_same(*cpu(_skipping_its_first_step_on_one_rank, 2))
+
+
+def _testing_after_its_step(run):
+    _, step = attached(run)
+    count = run.steps
+    while True:
+        step(get_batch(run))
+        run.end_step()
+        if (count := count + 1) >= 3:
+            return {}
+
+
+def test_a_finished_run_that_takes_one_more_step_is_warned_of(tmp_path):
+    for warnings in ([], ["inexact_resume"]):
+        outcome_of(_testing_after_its_step, tmp_path / "run", checkpoint=every(2))
+        assert kinds_in(tmp_path) == warnings

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline._torch import shard_of
+from paceline.checkpoint.optimizer_shards import needs_shards, restore_shard, saved_state
 from paceline.checkpoint.tree import (
     LeftOut,
     StoredObject,
@@ -50,7 +51,7 @@ def model_state(model: nn.Module, optimizers: Sequence[Optimizer], spent: Sequen
             {
                 "class": type(optimizer).__name__,
                 "groups": [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups],
-                "state": optimizer.state_dict(),
+                **saved_state(optimizer),
             }
             for optimizer in optimizers
         ],
@@ -96,8 +97,13 @@ class StateLoader:
         self.missing: set[str] = set()
 
     def restore_model(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], saved: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        saved: Mapping[str, Any],
+        by_rank: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """Restore from one rank's `model_state`. A sharded optimizer reads every rank's, in `by_rank`."""
         parameters = _plain(model.named_parameters())
         self._restore_weights(model, saved["weights"])
         for name, buffer in _plain(model.named_buffers()).items():
@@ -113,7 +119,16 @@ class StateLoader:
         if len(optimizers) != len(saved["optimizers"]):
             raise self._conflict("the number of optimizers", len(saved["optimizers"]), len(optimizers))
         for index, optimizer in enumerate(optimizers):
-            self._restore_optimizer(f"optimizer {index}", optimizer, saved["optimizers"][index], parameters)
+            self._match_groups(f"optimizer {index}", optimizer, own := saved["optimizers"][index], parameters)
+            if needs_shards(optimizer, own):
+                others = (
+                    [each["optimizers"][index] for each in by_rank if each is not saved]
+                    if "rows" in own
+                    else []
+                )
+                restore_shard(optimizer, [own, *others], self.loaded)
+            else:
+                self._restore_optimizer(optimizer, own)
 
     def restore_matching(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
         """Restore the weights that a model already has, though the script has yet to change its modules."""
@@ -198,7 +213,7 @@ class StateLoader:
         except RuntimeError as error:
             raise ConfigError(f"The model conflicts with {self._source}: {error}") from None
 
-    def _restore_optimizer(
+    def _match_groups(
         self, what: str, optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, Tensor]
     ) -> None:
         if saved["class"] != type(optimizer).__name__:
@@ -213,6 +228,8 @@ class StateLoader:
         if groups != saved["groups"]:
             then, now = (f"groups of {[*map(len, each)]} parameters" for each in (saved["groups"], groups))
             raise self._conflict(what, then, "others" if now == then else now)
+
+    def _restore_optimizer(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         state = self.loaded(saved["state"], optimizer.state_dict())
         optimizer.load_state_dict(state)
         # torch casts the state to each parameter's dtype, which would round fp32 moments of bf16 weights.

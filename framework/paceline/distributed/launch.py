@@ -141,6 +141,12 @@ def tell_torchrun(error: BaseException, is_first: bool = True) -> bool:
     return True
 
 
+def forget_earlier_error() -> None:
+    """Take an error off torchrun's summary, since the script has caught it and starts another run."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        Path(path).unlink(missing_ok=True)
+
+
 def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
     """Return a name, equal on all ranks, that no earlier attempt of this job had.
 

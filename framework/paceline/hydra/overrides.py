@@ -55,6 +55,10 @@ def check_overrides(overrides: object) -> list[str]:
             f'{overrides!r} is not a list of overrides. Give one string for each, as in ["sync=diloco", '
             '"sync.every=20"].'
         )
+    if flag := next((each for each in listed if each.startswith("-")), None):
+        raise ConfigError(
+            f"{flag} is a flag that the script does not know. An override is written key=value."
+        )
     return listed
 
 

@@ -16,11 +16,12 @@ from paceline.config import Config, to_mapping
 from paceline.data.batch import count_examples, tensors_of
 from paceline.errors import ConfigError, PacelineError
 from paceline.integrations.rank_state import Packed, RankState
+from paceline.records.findings import INEXACT
 from paceline.run import Run
 from paceline.runtime import ForeignTrainer, Origin
 from paceline.settings import AUTO, flatten
 from paceline.sync.coordinator import Op
-from paceline.sync.replica import parameters_of
+from paceline.tensors import parameters_of
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,11 @@ class TrainerDriver:
         return self._runtime.training is not None
 
     @property
+    def has_optimized(self) -> bool:
+        """Whether an optimizer has stepped since the last `end_step`."""
+        return self._runtime.clock.in_step and self._engine.step.has_optimized
+
+    @property
     def syncs_gradients(self) -> bool:
         """Whether the ranks meet in this step anyway, and so hold equal weights."""
         return self._runtime.sync.gradients is not None
@@ -134,6 +140,9 @@ class TrainerDriver:
         sync = self._stepper.gradient_sync
         for optimizer in filter(sync.owes, self._stepper.optimizers):
             sync.after_backward(optimizer, None, 1)
+
+    def warn_of_inexact_resume(self, message: str) -> None:
+        self._runtime.worker.findings.warn(INEXACT, message, "trainer", on_all_ranks=True)
 
     def begin_update(self) -> None:
         """Note that an optimizer's closure has returned, so that the rest counts as its own work."""
@@ -208,7 +217,10 @@ class TrainerDriver:
 
     def _pack(self, scaled: Sequence[Any]) -> Packed:
         with _outside_inference_mode():
-            self._runtime.coordinator.check_in(Op.TRAINERS_SAVE)
+            if len(set(steps := self._runtime.coordinator.check_in(Op.TRAINERS_SAVE).steps)) > 1:
+                raise PacelineError(
+                    f"The ranks save a checkpoint at different steps, {steps}. Save at the same step on all."
+                )
             return self._state.pack(scaled)
 
     def _count_collectives(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import DDPStrategy
@@ -23,6 +24,7 @@ from paceline.errors import ConfigError, Preempted
 from paceline.integrations.driver import TrainerDriver, check_config
 from paceline.integrations.rank_state import Packed, pack, unpack
 from paceline.runtime import ForeignTrainer
+from paceline.sync.rules import Gradient
 
 __all__ = ["PacelineStrategy"]
 
@@ -41,6 +43,10 @@ _COLLECTIVE_FIX = "In training_step, log without sync_dist=True, or with on_step
 _OPTIONS = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"}
 _OPTIONS |= {"process_group_backend", "timeout", "start_method", "find_unused_parameters"}
 _KEY = "paceline"
+_SKIPPED_VALIDATION = (
+    "This checkpoint was saved just before a validation, which Lightning skips on a resume. So later steps "
+    "draw other random numbers than in an unbroken run. To save after it, leave out every_n_train_steps."
+)
 
 
 class PacelineStrategy(DDPStrategy):
@@ -97,10 +103,16 @@ class PacelineStrategy(DDPStrategy):
             self._saved_random = StateLoader(self.root_device, "the checkpoint").loaded(saved)
 
     def process_dataloader(self, dataloader: object) -> object:
-        # A loader draws a seed as it starts, which an unbroken run does only after an epoch's checkpoint.
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        if self._trainer.training and self._saved_random and progress.is_last_batch:
-            self._restore_generators()
+        if self._trainer.training and self._saved is not None:
+            loop = self._trainer.fit_loop
+            is_over, epochs = loop.epoch_loop.batch_progress.is_last_batch, loop.epoch_progress.current
+            # Lightning starts the loader before it tells the sampler of the epoch.
+            _set_sampler_epoch(dataloader, epochs.started if is_over else epochs.processed)
+            # A loader draws a seed as it starts, which an unbroken run does only after an epoch's checkpoint.
+            if is_over:
+                self._restore_generators()
+            else:
+                loop.epoch_loop._on_before_fetch = self._before_fetch
         return dataloader
 
     def on_train_start(self) -> None:
@@ -151,7 +163,7 @@ class PacelineStrategy(DDPStrategy):
         elif is_whole and self._last and self._last[1] == checkpoint["global_step"]:
             context = contextlib.nullcontext(self._last[0])
         with context as state:
-            states = {_KEY: self._gather(self._generators() | state)} if state else {}
+            states = {_KEY: self._gather(self._beside_lightnings() | state)} if state else {}
             super().save_checkpoint(checkpoint | states, filepath, storage_options)
 
     def on_train_end(self) -> None:
@@ -187,14 +199,39 @@ class PacelineStrategy(DDPStrategy):
         saved, self._saved = self._saved, None
         if saved is not None:
             driver.restore(dict(enumerate(saved)).get, trainer.global_step, self._scaled())
+        if saved and len(saved) == self.world_size:
+            own = saved[self.global_rank]
+            states = unpack(own["averages"]) if "averages" in own else ()
+            for model, state in zip(self._averaged_models(), states, strict=False):
+                model.load_state_dict(StateLoader(self.root_device, "the checkpoint").loaded(state))
+            if own.get("skips_validation"):
+                driver.warn_of_inexact_resume(_SKIPPED_VALIDATION)
         return driver
 
     def _scaled(self) -> list[Any]:
         return [scaler] if (scaler := getattr(self.precision_plugin, "scaler", None)) else []
 
-    def _generators(self) -> Packed:
-        """Return this rank's random generators, which Lightning itself does not save."""
-        return {"random": pack(random_state(self.root_device))}
+    def _beside_lightnings(self) -> Packed:
+        """Return what Lightning does not save of this rank: its generators, and its averaged weights."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        is_in_batch = loop.batch_progress.total.completed < loop.batch_progress.total.processed
+        return {
+            "random": pack(random_state(self.root_device)),
+            "averages": pack([each.state_dict() for each in self._averaged_models()]),
+            "skips_validation": is_in_batch and loop._should_check_val_fx(trainer.fit_loop._data_fetcher),
+        }
+
+    def _averaged_models(self) -> list[Any]:
+        """Return the models of `WeightAveraging` and its like, where each rank has its own."""
+        models = [getattr(each, "_average_model", None) for each in self._trainer.callbacks]
+        return (
+            [] if isinstance(self._config.sync, Gradient) else [each for each in models if each is not None]
+        )
+
+    def _before_fetch(self) -> None:
+        """Restore the generators, from which the data set may draw for the first batch."""
+        self._restore_generators()
+        type(loop := self._trainer.fit_loop.epoch_loop)._on_before_fetch(loop)
 
     def _restore_generators(self) -> None:
         if self._saved_random:
@@ -219,7 +256,7 @@ class PacelineStrategy(DDPStrategy):
             ]
         if driver:
             if driver.last_state and error is None:
-                self._last = driver.last_state | self._generators(), self._trainer.global_step
+                self._last = driver.last_state | self._beside_lightnings(), self._trainer.global_step
             driver.close(error)
 
 
@@ -271,13 +308,16 @@ class _Callback(Callback):
         self._strategy._restore_generators()
         self._driver.begin_batch(batch)
 
-    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if pl_module.automatic_optimization:
+            self._driver.sync_gradients()  # A step that returns None has no backward pass.
         self._driver.begin_update()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step == self._step:
+        # Lightning does not count the steps of an optimizer without its own wrapper.
+        if trainer.global_step == self._step and not self._driver.has_optimized:
             return
         self._step, driver = trainer.global_step, self._driver
         if isinstance(outputs, Mapping) and isinstance(loss := outputs.get("loss"), Tensor):

@@ -72,8 +72,8 @@ class PacelineTrainerMixin:
     def get_train_dataloader(self) -> Any:
         """Return the loader. Under a periodic rule each rank reads a stream itself, and waits for none."""
         settings, data = self.accelerator.dataloader_config, getattr(self, "train_dataset", None)
-        # Accelerate would divide a stream of many shards unevenly.
-        is_even = isinstance(data, IterableDataset) and getattr(data, "n_shards", 1) <= self.args.world_size
+        # Accelerate would divide a stream unevenly if it had a shard for each rank.
+        is_even = isinstance(data, IterableDataset) and getattr(data, "n_shards", 1) < self.args.world_size
         reads_alone = settings.dispatch_batches is None and not isinstance(
             self.paceline_config.sync, Gradient
         )
@@ -233,6 +233,10 @@ def _check_arguments(trainer: Any) -> None:
         "wait. Set per_device_train_batch_size yourself.": args.auto_find_batch_size,
         f"optim={optimizer} steps during backward, before gradients can be synced. Choose another "
         "optimizer.": "lomo" in optimizer or "layerwise" in optimizer,
+        "enable_jit_checkpoint saves at whichever step each rank has reached, which differs under a periodic "
+        "rule. Set save_steps, or sync=gradient.": getattr(args, "enable_jit_checkpoint", False)
+        and ranks > 1
+        and not isinstance(trainer.paceline_config.sync, Gradient),
         f"This process sees {args.n_gpu} GPUs, so Trainer would use DataParallel. Start the script with "
         "`torchrun --nproc-per-node gpu`, or choose one GPU with CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
         f"The job has {ranks} ranks, but Trainer has not connected them, so each would train on all of the "

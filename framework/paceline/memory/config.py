@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from paceline.errors import ConfigError
-from paceline.settings import check_flag, parse_size
+from paceline.settings import check_choice, check_flag, parse_size
+
+_SHARDS = {"false": "none", "off": "none", "gradient": "gradients"}
 
 
 @dataclass(kw_only=True)
@@ -20,9 +22,15 @@ class MemoryConfig:
     baseline: bool = False
     # The most that tensors may take in a step. Activations are recomputed to stay under it.
     budget: float | str | None = None
+    # What the ranks divide among them: none, the optimizer's state, or the gradients as well.
+    shard: str = "none"
+    # Whether the optimizer's state stays in host memory, and is stepped there.
+    offload_optimizer: bool = False
 
     def __post_init__(self) -> None:
         self.baseline = check_flag("memory.baseline", self.baseline)
+        self.shard = check_choice("memory.shard", self.shard, ("none", "optimizer", "gradients"), _SHARDS)
+        self.offload_optimizer = check_flag("memory.offload_optimizer", self.offload_optimizer)
         self.cache_share()
         self.budget_bytes(1)
         limit = None if self.limit is None else parse_size("memory.limit", self.limit)

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 
 from paceline.memory.meter import ErrorTrap, Meter
+from paceline.optimizer.shard import SHARDS, stepped_on_device
 from paceline.records.memory import ModuleMemory
 from paceline.tensors import tensors_in
 
@@ -97,7 +98,8 @@ class ModelTensors:
         """Return the sizes once every trained parameter has a gradient and its optimizer's state."""
         trained_bytes = total_bytes(p for p in self._model.parameters() if p.requires_grad)
         state_bytes = sum(
-            _state_copies(optimizer, group) * total_bytes(p for p in group["params"] if p.requires_grad)
+            _state_copies(optimizer, group)
+            * total_bytes(stepped_on_device(optimizer, (p for p in group["params"] if p.requires_grad)))
             for optimizer in self._optimizers
             for group in optimizer.param_groups
         )
@@ -120,7 +122,10 @@ class ModelTensors:
         parameters = list(self._model.parameters())
         return {
             "parameters": [*parameters],
-            "gradients": [parameter.grad for parameter in parameters],
+            "gradients": [
+                *(parameter.grad for parameter in parameters),
+                *(SHARDS[each].gradients for each in self._optimizers if each in SHARDS),
+            ],
             "optimizer": [optimizer.state for optimizer in self._optimizers],
         }
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from paceline._torch import has_compiled
 from paceline.errors import ConfigError
 from paceline.memory.tensor_meter import TensorMeter
+from paceline.optimizer.shard import stepped_on_device
 from paceline.recompute.planner import Planner
 from paceline.recompute.simulator import PlanOutcome
 from paceline.recompute.trace import PassTrace
@@ -145,7 +146,7 @@ def estimate_optimizer_memory(optimizer: Optimizer, has_gradients: bool = True) 
     if not is_estimable(optimizer):
         return OptimizerMemory()
     clone = object.__new__(kind)
-    groups = [_meta_group(group, has_gradients) for group in optimizer.param_groups]
+    groups = [_meta_group(optimizer, group, has_gradients) for group in optimizer.param_groups]
     vars(clone).update(vars(optimizer), state=defaultdict(dict), param_groups=groups)
     meter = TensorMeter(torch.device("meta"))
     meter.start()
@@ -160,10 +161,12 @@ def estimate_optimizer_memory(optimizer: Optimizer, has_gradients: bool = True) 
     return OptimizerMemory(meter.live_bytes, 0 if is_fused else meter.peak_bytes - meter.live_bytes)
 
 
-def _meta_group(group: dict[str, Any], has_gradients: bool) -> dict[str, Any]:
+def _meta_group(optimizer: Optimizer, group: dict[str, Any], has_gradients: bool) -> dict[str, Any]:
     """Copy a parameter group, with meta tensors in place of the parameters that have gradients."""
     trained = [p for p in group["params"] if (p.grad is not None if has_gradients else p.requires_grad)]
-    clones = [torch.empty_like(parameter, device="meta") for parameter in trained]
+    clones = [
+        torch.empty_like(parameter, device="meta") for parameter in stepped_on_device(optimizer, trained)
+    ]
     for clone in clones:
         clone.grad = torch.empty_like(clone)
     is_on_gpu = any(parameter.is_cuda for parameter in trained)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from paceline._torch import is_zero_redundancy
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.sync.rules import Gradient, NoSync, SyncRule
@@ -18,7 +19,7 @@ def check_compatible(model: nn.Module, optimizers: Sequence[Optimizer], rule: Sy
             raise PacelineError(
                 f"{name} is a DTensor, but Paceline syncs whole copies of a model, and cannot train a "
                 "sharded one. Leave out fully_shard or parallelize_module. To save memory, set "
-                "memory.budget or data.micro_batch_size."
+                "memory.shard, memory.offload_optimizer or memory.budget."
             )
     if isinstance(rule, NoSync):
         return
@@ -30,13 +31,7 @@ def check_compatible(model: nn.Module, optimizers: Sequence[Optimizer], rule: Sy
             "run.attach the model itself. sync=gradient does what the wrapper did.",
             on_all_ranks=True,
         )
-    elif (
-        group.size > 1
-        and not isinstance(rule, Gradient)
-        and any(
-            _is_instance(each, "torch.distributed.optim", "ZeroRedundancyOptimizer") for each in optimizers
-        )
-    ):
+    elif group.size > 1 and not isinstance(rule, Gradient) and any(map(is_zero_redundancy, optimizers)):
         raise PacelineError(
             f"ZeroRedundancyOptimizer needs the same gradients on all ranks, but under sync={rule.name} each "
             "has its own, so every weight would learn from one rank's data. Set sync=gradient, or use a "

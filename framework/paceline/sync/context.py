@@ -11,7 +11,7 @@ from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck, Suspect
 from paceline.sync.clock import Clock, Period
 from paceline.sync.compression.compressor import Compressor
-from paceline.sync.coordinator import CheckIn, Coordinator, Joiner, Op
+from paceline.sync.coordinator import IN_STEP, CheckIn, Coordinator, Joiner, Op
 from paceline.sync.executor import CommExecutor
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import SyncMetrics
@@ -85,6 +85,8 @@ class SyncContext:
     buffer_check: BufferCheck
     metrics: SyncMetrics
     memory: SyncPhase
+    # The value of memory.shard that has taken effect.
+    shard: str
 
     def check_in(
         self, op: str, left_early: bool = False, is_thorough: bool = False, joiner: Joiner | None = None
@@ -101,7 +103,7 @@ class SyncContext:
         suspects = self.buffer_check.suspects(may_wait=not clock.in_epoch)
         own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault(), suspects)
         check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
-        if check_in.op in (Op.GRADIENTS, Op.CLOSURE, Op.SAVE):
+        if check_in.op in (*IN_STEP, Op.SAVE):
             return check_in
         self.finite_check.check_ins += 1
         statuses = list(map(ReplicaStatus._make, check_in.values))

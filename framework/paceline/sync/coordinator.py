@@ -30,6 +30,8 @@ class Op:
     ASKED_SYNC = "in run.sync"
     GRADIENTS = "syncing gradients"
     CLOSURE = "sharing the loss of an optimizer's closure"
+    GRADIENT_NORM = "clipping sharded gradients"
+    SHARDED_STEP = "stepping a sharded optimizer"
     EVALUATE = "in run.evaluate"
     ALL_REDUCE = "in run.all_reduce"
     GATHER = "in run.gather"
@@ -43,8 +45,10 @@ class Op:
     OWN_COLLECTIVE = "in a torch.distributed collective of the script's or the model's"
 
 
+# What ranks do together inside a step.
+IN_STEP = (Op.GRADIENTS, Op.CLOSURE, Op.GRADIENT_NORM, Op.SHARDED_STEP)
 # A rank whose batches have run out takes part in these without the user's code.
-_OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, Op.GRADIENTS, Op.CLOSURE)
+_OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, *IN_STEP)
 # A rank that waits in these can be saved as it is.
 _OPEN_TO_SAVING = (Op.SAVE, Op.IDLE, Op.PERIODIC_SYNC)
 _BETWEEN_EPOCHS = (Op.NEXT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)
@@ -279,7 +283,11 @@ def _out_of_step(first: tuple[int, RankStatus], second: tuple[int, RankStatus]) 
 
 
 def _doing(status: RankStatus) -> str:
-    return "in run.step" if status.op == Op.BEGIN_EPOCH and status.in_lone_steps else status.op
+    return (
+        "beginning a step of its own loop"
+        if status.op == Op.BEGIN_EPOCH and status.in_lone_steps
+        else status.op
+    )
 
 
 def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
@@ -290,7 +298,7 @@ def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
         return "Call run.save() on every rank."
     if Op.TRAINERS_SAVE in ops:
         return "Save the checkpoint on every rank."
-    if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS}:
+    if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS} or Op.SHARDED_STEP in ops:
         return "A rank may have skipped a step, which all must do or none."
     if has_ended and calls:
         if status.in_lone_steps:

@@ -28,6 +28,7 @@ from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.replica import Replica, describe
 from paceline.sync.resharding import load_mean
 from paceline.sync.rules import NoSync, SyncRule, check_shares
+from paceline.sync.sharded_step import ShardedStep
 from paceline.sync.strategies import Strategies, choose_strategies
 from paceline.sync.strategies.base import SavedReplicas, Strategy
 from paceline.sync.strategies.gradient import GradientStrategy
@@ -69,6 +70,7 @@ class SyncEngine:
         self._compressor = open_compressor(rule.compress, self.transport) if compresses else None
         self._executor = open_executor(group.worker, self.transport.device)
         self._strategies = Strategies(None, None, 0)
+        self.sharded_step: ShardedStep | None = None
         log.info("sync=%s, transport: %s", rule.name, self.transport.name)
 
     def attach(
@@ -78,6 +80,7 @@ class SyncEngine:
         schedulers: Sequence[Any],
         lender: StagingLender,
         copies_buffers: bool = False,
+        shard: str = "none",
     ) -> None:
         """Give every rank rank 0's parameters and buffers, and start the strategies from them.
 
@@ -120,7 +123,10 @@ class SyncEngine:
             buffer_check=BufferCheck(replica, findings, is_on=self._has_peers),
             metrics=self.metrics,
             memory=self._memory,
+            shard=shard if group.size > 1 else "none",
         )
+        if self._context.shard != "none":
+            self.sharded_step = ShardedStep(self._context)
         dense_caches = {name: t for name, t in replica.caches.items() if t.layout is torch.strided}
         with transferring(group.worker):
             self._strategies = choose_strategies(self._context, schedulers)
@@ -176,6 +182,8 @@ class SyncEngine:
         """Take part in the sync or the exchange of gradients for which the ranks have checked in."""
         if check_in.op == Op.GRADIENTS and self._strategies.gradient:
             self._strategies.gradient.join(check_in)
+        elif check_in.op in (Op.GRADIENT_NORM, Op.SHARDED_STEP) and self.sharded_step:
+            self.sharded_step.join(check_in)
         elif check_in.op != Op.CLOSURE:
             # A periodic sync belongs to the step that it follows.
             self._strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)

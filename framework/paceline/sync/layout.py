@@ -56,6 +56,10 @@ class Chunk:
         queue = deque(self.pieces)
         return [self._slice_of(_take(queue, self.slice_numel)) for _ in range(self.ranks)]
 
+    @cached_property
+    def slice_sizes(self) -> tuple[int, ...]:
+        return tuple(each.numel for each in self.slices)
+
     def split(self, slice_numel: int, keeps_views: bool = True) -> list["Chunk"]:
         """Cut every rank's slice at the same places, so that each element keeps its owner."""
         queues, chunks = [deque(own.pieces) for own in self.slices], []
@@ -235,6 +239,18 @@ def windows(views: list[Tensor], count: int, width: int) -> list[Tensor]:
             start += spacing
         start -= view.numel()
     return pieces
+
+
+def by_owner(views: list[list[Tensor]], slice_bytes: int) -> list[Chunk]:
+    """Cut each rank's own views into chunks. The r-th slice of each is rank r's, and may have any length."""
+    chunks = []
+    for dtype in dict.fromkeys(view.dtype for own in views for view in own):
+        queues = [deque(view for view in own if view.dtype == dtype) for own in views]
+        while any(queues):
+            taken = [_take(queue, slice_bytes // dtype.itemsize) for queue in queues]
+            chunks.append(chunk := Chunk(dtype, dtype, len(views)))
+            chunk.slices = [chunk._slice_of(pieces) for pieces in taken]
+    return chunks
 
 
 def _take(queue: deque[Tensor], numel: int) -> list[Tensor]:

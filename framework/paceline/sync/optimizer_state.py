@@ -1,5 +1,6 @@
 """Optimizer state across ranks: averaging it, and copying it to ranks that have missed steps."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from torch.optim import Optimizer
 
 from paceline.distributed.agreement import digest
 from paceline.distributed.group import Group
-from paceline.sync.replica import parameters_of
+from paceline.optimizer.shard import SHARDS
 from paceline.sync.transports.base import Transport
+from paceline.tensors import parameters_of
 
 # The indices of an optimizer and of its parameter, and the name of one entry of that parameter's state.
 Key = tuple[int, int, str]
@@ -26,7 +28,8 @@ class _Shape(NamedTuple):
 class OptimizerStateSync:
     """Averages or copies the optimizers' moments.
 
-    Optimizers make their state on first use, so a rank may lack some. It gets zeros for that.
+    Optimizers make their state on first use, so a rank may lack some. It gets zeros for that. State that is
+    sharded exists once, and is left alone.
     """
 
     def __init__(self, group: Group, transport: Transport, optimizers: Sequence[Optimizer]) -> None:
@@ -39,7 +42,10 @@ class OptimizerStateSync:
             for other in self._group.all_gather_tensors(summary):
                 self._set({key: value for key, value in other.items() if key not in summary})
                 summary = other | summary
-        self._transport.reduce_update_gather(self._transport.plan(self._tensors(summary)), rank_weights)
+        # NCCL sums in place what is not exact, which it cannot do on the host.
+        is_offloaded = any(each in SHARDS for each in self._optimizers)
+        plan = self._transport.plan(self._tensors(summary), exact=is_offloaded)
+        self._transport.reduce_update_gather(plan, rank_weights)
 
     def copy_from(self, source: int, schedulers: Sequence[Any]) -> None:
         """Give every rank the optimizers' state and settings of `source`, and its schedulers' state."""
@@ -51,7 +57,7 @@ class OptimizerStateSync:
             sent = (self._summary(), settings, [scheduler.state_dict() for scheduler in schedulers])
         summary, settings, states = self._group.all_gather_tensors(sent)[source] or ({}, [], [])
         if self._group.rank != source:
-            for optimizer in self._optimizers:
+            for optimizer in itertools.filterfalse(_is_sharded, self._optimizers):
                 optimizer.state.clear()
             self._set(summary)
             for group, values in zip(groups, settings, strict=True):
@@ -63,7 +69,7 @@ class OptimizerStateSync:
     def _summary(self) -> dict[Key, Any]:
         summary: dict[Key, Any] = {}
         for which, optimizer in enumerate(self._optimizers):
-            for index, parameter in enumerate(parameters_of(optimizer)):
+            for index, parameter in enumerate(() if _is_sharded(optimizer) else parameters_of(optimizer)):
                 for name, value in optimizer.state.get(parameter, {}).items():
                     is_moment = _is_moment(name, value, parameter)
                     summary[which, index, name] = (
@@ -75,16 +81,21 @@ class OptimizerStateSync:
         parameters = [parameters_of(optimizer) for optimizer in self._optimizers]
         for (which, index, name), value in summary.items():
             parameter = parameters[which][index]
+            device = "cpu" if self._optimizers[which] in SHARDS else parameter.device
             if isinstance(value, _Shape) and value.shape == parameter.shape:
-                value = torch.zeros_like(parameter, dtype=value.dtype)
+                value = torch.zeros_like(parameter, dtype=value.dtype, device=device)
             elif isinstance(value, _Shape):
-                value = parameter.new_zeros(value.shape, dtype=value.dtype)
+                value = parameter.new_zeros(value.shape, dtype=value.dtype, device=device)
             self._optimizers[which].state[parameter][name] = value
 
     def _tensors(self, summary: dict[Key, Any]) -> list[Tensor]:
         parameters = [parameters_of(optimizer) for optimizer in self._optimizers]
         keys = sorted(key for key, value in summary.items() if isinstance(value, _Shape))
         return [self._optimizers[which].state[parameters[which][index]][name] for which, index, name in keys]
+
+
+def _is_sharded(optimizer: Optimizer) -> bool:
+    return optimizer in SHARDS and SHARDS[optimizer].ranks > 1
 
 
 def _is_moment(name: str, value: object, parameter: Tensor) -> bool:

@@ -18,7 +18,7 @@ from paceline.records.findings import Findings
 from paceline.settings import suggest
 from paceline.state import State
 from paceline.sync.checksums import FrozenChecksums, checksums
-from paceline.tensors import address_of, addresses_of, identity_of
+from paceline.tensors import address_of, addresses_of, identity_of, parameters_of
 
 Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 # The names of parameters that have been unfrozen, and of frozen ones that have changed.
@@ -282,10 +282,6 @@ class Replica:
                     f"{name} was replaced after run.attach, so the optimizer updates a tensor that the "
                     "model no longer uses. Load weights without assign=True, or before making the optimizer."
                 )
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def has_sync_batch_norm(model: nn.Module) -> bool:

@@ -105,12 +105,10 @@ def accumulate(
     weighted_sum: Any = 0.0
     total: Any = 0.0
     guess: Any = 0.0
-    kinds = set()
+    kinds: set[bool] = set()
     for number, (part, count) in enumerate(parts, start=1):
         loss, given = forward(part)
-        kinds.add(given is None)
-        if len(kinds) > 1:
-            raise PacelineError("loss_fn returned a weight for only some micro-batches. Always return it.")
+        _require_one_kind(kinds, given)
         value = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
         weight = count if given is None else given
         total = total + weight
@@ -135,6 +133,39 @@ def accumulate(
     if not (isinstance(weight, Tensor) or weight):
         last_backward(None, weight=total)
     return weighted_sum / total, None if given is None else total
+
+
+def accumulate_apart(
+    parts: Sequence[tuple[Any, int]],
+    forward: Callable[[Any], tuple[Tensor, Weight]],
+    send_back: Callable[[int, int, Tensor, Weight], None],
+) -> tuple[Tensor, Weight]:
+    """Return the whole batch's loss and weight, where the exchanges take the mean of the parts' gradients.
+
+    `send_back` gets a part's examples, the number of parts after it, its loss and its weight.
+    """
+    weighted_sum: Any = 0.0
+    total: Any = 0.0
+    kinds: set[bool] = set()
+    for number, (part, count) in enumerate(parts, start=1):
+        loss, given = forward(part)
+        _require_one_kind(kinds, given)
+        send_back(count, len(parts) - number, loss, given)
+        value, weight = loss.detach().float(), count if given is None else given
+        if isinstance(weight, Tensor):
+            weighted_sum = weighted_sum + torch.where(weight > 0, value * weight, 0.0)
+        elif weight:
+            weighted_sum = weighted_sum + value * weight
+        total = total + weight
+    return weighted_sum / total if isinstance(
+        weighted_sum, Tensor
+    ) else loss, None if given is None else total
+
+
+def _require_one_kind(kinds: set[bool], weight: Weight) -> None:
+    kinds.add(weight is None)
+    if len(kinds) > 1:
+        raise PacelineError("loss_fn returned a weight for only some micro-batches. Always return it.")
 
 
 def _correct(parameters: list[Tensor], guess: Any, total: Any) -> None:

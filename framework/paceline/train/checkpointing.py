@@ -62,7 +62,7 @@ class Checkpointer:
         self._folder, self.saver, self._run, self._sources = folder, saver, run, run.sources
         self._trigger, self._stopper, self._keeper = trigger, stopper, keeper
         self._world, self._clock, self._coordinator = run.world, run.clock, run.coordinator
-        self.head = LoopHead(run.model, run.objects, run.world.worker.findings, stopper.has_max_steps)
+        self.head = LoopHead(run.model, run.objects, run.world, stopper.has_max_steps)
         self._has_replayed_lone_steps = False
         self._after_lone_step: object = None
         self._saves_at_end = config.is_on or folder.checkpoint is not None
@@ -271,6 +271,8 @@ class Checkpointer:
             self._save(LONE_STEP)
 
     def after_lone_steps(self, has_replaced: bool) -> None:
+        if not self._coordinator.stop_is_agreed:
+            self.head.check_end()
         if not self._saves_at_end or self.is_replaying:
             return
         is_new = self._last_step != self._clock.global_step and not self._coordinator.stop_is_agreed

@@ -35,6 +35,7 @@ from paceline.sync.swaps import SwapWatch
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.loop_wrappers import LoopWrappers
+from paceline.train.sharding import Sharding
 from paceline.train.stopping import Stopper
 from paceline.train.throughput import StepState
 
@@ -43,6 +44,10 @@ log = logging.getLogger(__name__)
 _PARTED = (
     "The ranks' weights had changed apart outside run.batches and run.step, so they were averaged once. "
     "To train with syncs, attach the optimizer, and call run.end_step() after each step."
+)
+_UNEVEN = (
+    "Rank {} left its loop after {} steps, but others trained on without it until step {}. To end training "
+    "from one rank, call run.stop(), and loop while not run.stopped."
 )
 _MOST_EPOCHS_AFTER_STOP = 2000
 
@@ -70,6 +75,7 @@ class Engine:
     stopper: Stopper
     step: StepState
     checks: LoopChecks
+    sharding: Sharding
     checkpoints: CheckpointHook
     memory: MemoryHook
     budget: BudgetHook | None
@@ -133,6 +139,7 @@ class Engine:
             self.clock.stride *= not self.checkpoints.is_replaying
         else:
             self.checkpoints.begin_step()
+        self.sharding.begin_step()
         self.memory.begin_step(self.clock.steps, tensors_of(batch))
         if self.budget:
             self.budget.begin_step(tensors_of(batch), examples)
@@ -159,10 +166,15 @@ class Engine:
         self.is_finished = False
         self._had_set_weights = self.checks.before_lone_steps(has_trained)
         self.clock.begin_epoch(has_batches=False)
+        # A gradient scaler may have skipped that step on some ranks only.
+        trained, by_rank = zip(
+            *self.coordinator.all_gather(Op.BEGIN_EPOCH, (has_trained, self._had_set_weights)), strict=True
+        )
+        has_trained = any(trained)
         # A rule must not take the weights after that step for its starting point.
         self.sync.counters.holds_consensus &= not has_trained
         self.sync.begin_epoch()
-        if has_trained and any(by_rank := self.world.all_gather(self._had_set_weights)):
+        if has_trained and any(by_rank):
             self.sync.adopt(by_rank)
             self.sync.counters.holds_consensus = False
         self._lone_swaps = SwapWatch(self.sync.replica)
@@ -201,7 +213,12 @@ class Engine:
             self.drop_step()
         self.sync.replica.refresh()
         has_replaced = self._lone_swaps.has_replaced()
+        steps = self.clock.steps
         global_step = self._join_the_others(left_early=False)
+        if self.step.weighs_ranks_equally and steps < global_step:
+            self.world.worker.findings.warn(
+                "uneven_steps", _UNEVEN.format(self.world.rank, steps, global_step)
+            )
         if is_last:
             self.checkpoints.after_lone_steps(has_replaced)
         self.clock.end_epoch(global_step)

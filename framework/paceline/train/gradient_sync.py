@@ -47,6 +47,8 @@ class GradientSync:
         self._synced: set[Optimizer] = set()
         self._synced_early: set[Optimizer] = set()
         self._samples_at_sync: dict[Optimizer, int] = {}
+        # Under memory.shard=gradients, this rank's micro-batches after the one whose gradients come next.
+        self.passes_left = 0
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         self._optimizers, self._samples_at_sync = optimizers, dict.fromkeys(optimizers, 0)
@@ -63,6 +65,10 @@ class GradientSync:
     @property
     def is_needed(self) -> bool:
         return self._sync.gradients is not None
+
+    @property
+    def others_have_passes_left(self) -> bool:
+        return (strategy := self._sync.gradients) is not None and strategy.passes_left > 0
 
     @contextlib.contextmanager
     def during_backward(
@@ -141,7 +147,9 @@ class GradientSync:
             self._samples_at_sync[optimizer] = self._step.throughput.samples - since
 
     def _weigh(self, optimizer: Optimizer, weight: Weight, examples: int | None) -> GradientWeight:
-        self._weights[optimizer] = own = GradientWeight(weight, examples or 1, self._is_scaled)
+        self._weights[optimizer] = own = GradientWeight(
+            weight, examples or 1, self._is_scaled, self.passes_left
+        )
         return own
 
     def _wrap_closure(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -156,7 +164,7 @@ class GradientSync:
         loss, strategy = closure(), self._sync.gradients
         if loss is None or strategy is None or optimizer not in self._weights:
             return loss
-        given, examples, _ = self._weights[optimizer]
+        given, examples, *_ = self._weights[optimizer]
         weight = float(given if given is not None else 1 if strategy.reducer.sums else examples)
         own = float(loss.detach() if isinstance(loss, Tensor) else loss), weight
         statuses = self._coordinator.check_in(Op.CLOSURE, own).statuses

@@ -15,8 +15,8 @@ from paceline.records.findings import INEXACT, Findings
 from paceline.state import State
 from paceline.sync.clock import Clock
 from paceline.sync.engine import SyncEngine
-from paceline.sync.replica import parameters_of
 from paceline.sync.rules import SyncRule
+from paceline.tensors import parameters_of
 from paceline.train.throughput import StepState
 
 _UNCOUNTED = (
@@ -210,7 +210,9 @@ class LoopChecks:
         every, overlap = self._sync.period.steps, math.ceil(self._rule.overlap_steps / steps) * steps
         unit = overlap or steps
         better = max(math.ceil(every / unit), 2 if overlap else 1) * unit
-        if not is_regular:
+        if self._step.weighs_ranks_equally:
+            fix = "Call run.end_step() once, after optimizer.step()."
+        elif not is_regular:
             fix = "Accumulate a fixed number of steps that divides it, or use data.micro_batch_size."
         elif (better, overlap) == (every, self._rule.overlap_steps):
             fix = f"Step the optimizer `if (run.steps + 1) % {steps} == 0`, which counts across epochs."

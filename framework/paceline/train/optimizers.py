@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from paceline._torch import disable_dynamo, version_of
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
-from paceline.sync.replica import parameters_of
+from paceline.tensors import parameters_of
 
 Choice = Optimizer | Sequence[Optimizer] | None
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from paceline._torch import AnyDtypeGradScaler
 from paceline.errors import ConfigError
-from paceline.sync.replica import parameters_of
+from paceline.tensors import parameters_of
 
 log = logging.getLogger(__name__)
 

@@ -25,9 +25,8 @@ from paceline.state import State, Stateful
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator
 from paceline.sync.engine import SyncEngine
-from paceline.sync.replica import parameters_of
 from paceline.sync.strategies.base import SavedReplicas
-from paceline.tensors import address_of, addresses_of
+from paceline.tensors import address_of, addresses_of, parameters_of
 from paceline.train.cursor import LONE_STEP, after_step
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
@@ -229,7 +228,8 @@ class Resume:
 
     def _restore(self, loader: StateLoader) -> None:
         run, own = self._run, self._own
-        loader.restore_model(run.model, run.optimizers, own["model"])
+        models = ByRank(lambda rank: self._saved_by(rank)["model"], self._ranks)
+        loader.restore_model(run.model, run.optimizers, own["model"], models)
         self._restore_objects(loader, run.objects, {})
         sync_states = ByRank(lambda rank: self._saved_by(rank)["sync"], self._ranks)
         run.sync.load_state_dict(own["sync"] | {"ranks": sync_states})

@@ -18,7 +18,7 @@ from paceline.checkpoint.tree import is_storable
 from paceline.distributed.agreement import digest
 from paceline.settings import KiB
 from paceline.state import State
-from paceline.sync.replica import parameters_of
+from paceline.tensors import parameters_of
 
 # Where a segment begins: (a `run.epochs`'s number, its epoch), or (0, n) after the nth `run.batches`.
 Key = tuple[int, int]

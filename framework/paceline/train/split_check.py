@@ -28,7 +28,7 @@ from paceline.heap import collections_paused
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
 from paceline.sync.coordinator import Coordinator
-from paceline.sync.replica import parameters_of
+from paceline.tensors import parameters_of
 from paceline.train.accumulation import split_loss
 from paceline.train.metrics import Metrics
 from paceline.train.precision import Autocast

@@ -30,12 +30,14 @@ from paceline.memory.oom import find_oom
 from paceline.recompute.budget import STEP_SITE, Budget
 from paceline.state import State
 from paceline.sync.clock import Clock
-from paceline.sync.replica import has_sync_batch_norm, parameters_of
+from paceline.sync.replica import has_sync_batch_norm
+from paceline.tensors import parameters_of
 from paceline.train.accumulation import (
     LastBackward,
     OomRetry,
     Weight,
     accumulate,
+    accumulate_apart,
     as_weight,
     clear_if_weightless,
     is_zero,
@@ -48,6 +50,7 @@ from paceline.train.gradient_sync import GradientSync
 from paceline.train.optimizers import Choice, IdleOptimizers, SpentGradients, as_one, choose
 from paceline.train.precision import Autocast, Scaler
 from paceline.train.schedules import Schedulers
+from paceline.train.sharding import Sharding
 from paceline.train.split_check import SplitCheck
 from paceline.train.throughput import StepState
 
@@ -95,6 +98,7 @@ class Stepper:
     autocast: Autocast
     scaler: Scaler
     gradient_sync: GradientSync
+    sharding: Sharding
     retry: OomRetry | None
     # None in a calibration, whose tensors have no values.
     split_check: SplitCheck | None
@@ -142,6 +146,7 @@ class Stepper:
 
     def backward(self, loss: Any, optimizer: Choice, weight: Any) -> None:
         """Serve `run.backward`."""
+        self.sharding.require_run_step()
         optimizers, (loss, weight) = choose(optimizer, self.optimizers, "backward"), with_weight(loss, weight)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PacelineError("run.backward needs the loss as a scalar tensor. Take its mean first.")
@@ -156,6 +161,7 @@ class Stepper:
 
     def sync_gradients(self, optimizer: Choice, weight: Any) -> None:
         """Serve `run.sync_gradients`."""
+        self.sharding.require_run_step()
         for each in choose(optimizer, self.optimizers, "sync_gradients"):
             self.schedulers.note_own_loop(each)
             self.gradient_sync.on_request(each, as_weight(weight))
@@ -163,7 +169,7 @@ class Stepper:
     def syncs_during_backward(self, optimizers: list[Optimizer]) -> bool:
         """Say whether the gradients of these optimizers can be synced while backward runs."""
         # A retry must find nothing sent, and a budget's plan has no place for a transfer's ops.
-        may_send = self.retry is None and self.budget is None
+        may_send = self.sharding.frees_gradients or (self.retry is None and self.budget is None)
         return may_send and len(optimizers) == 1 and self.gradient_sync.is_needed
 
     def finish(self, was_stopped: bool) -> None:
@@ -204,7 +210,7 @@ class Stepper:
             self.split_check.verdicts = dict(state.get("splits", {}))
 
     def _step(self, task: _Task) -> Tensor:
-        settings, scaler, size = self.settings, self.scaler, self.settings.micro_batch_size
+        settings, size = self.settings, self.settings.micro_batch_size
         optimizers, examples = task.optimizers, task.examples
         counted = self._time_first_count(task) or examples
         if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
@@ -222,7 +228,9 @@ class Stepper:
         if examples == 1 and size and not task.split:
             self._warn_if_joined(size)
         last_backward: LastBackward = partial(self._backward_before_sync, optimizers)
-        if syncs_during_backward := self.syncs_during_backward(optimizers):
+        if is_synced := self.sharding.frees_gradients:
+            last_backward = partial(self._scatter, optimizers, counted, 0)
+        elif is_synced := self.syncs_during_backward(optimizers):
             last_backward = partial(self._backward_with_sync, optimizers[0], counted)
         attempt = partial(self._compute_gradients, task, last_backward)
         if self.retry and size and examples:
@@ -231,17 +239,26 @@ class Stepper:
             )
         else:
             loss, weight = attempt(size)
-        for optimizer in () if syncs_during_backward else optimizers:
+        for optimizer in () if is_synced else optimizers:
             self.gradient_sync.after_backward(optimizer, weight, counted)
-        joint = as_one(optimizers)
-        if settings.clip_norm is not None:
-            scaler.unscale_(joint)
-            torch.nn.utils.clip_grad_norm_(parameters_of(joint), settings.clip_norm)
-        scaler.step(joint)
+        while self.gradient_sync.others_have_passes_left:
+            self._scatter(optimizers, None, 0, None, 0.0)
+        self._update(optimizers)
+        return loss
+
+    def _update(self, optimizers: list[Optimizer]) -> None:
+        """Clip the synced gradients, and step the optimizers and their schedulers."""
+        scaler, clip_norm, joint = self.scaler, self.settings.clip_norm, as_one(optimizers)
+        if self.sharding.frees_gradients:
+            self.sharding.update(optimizers, scaler, clip_norm)
+        else:
+            if clip_norm is not None:
+                scaler.unscale_(joint)
+                torch.nn.utils.clip_grad_norm_(parameters_of(joint), clip_norm)
+            scaler.step(joint)
         scaler.update()
         for optimizer in optimizers:
             self.schedulers.step(optimizer, may_have_skipped=scaler.is_enabled())
-        return loss
 
     def _time_first_count(self, task: _Task) -> int | None:
         """Return the step's examples, if the batch is known to hold them in its second dimension."""
@@ -267,9 +284,14 @@ class Stepper:
             else:
                 with explaining_batch_norm([count for _, count in parts]):
                     parameters = parameters_of(as_one(task.optimizers))
-                    loss, weight = accumulate(
-                        parts, forward, partial(self._accumulate, parameters), last_backward, parameters
-                    )
+                    if self.sharding.frees_gradients:
+                        loss, weight = accumulate_apart(
+                            parts, forward, partial(self._scatter, task.optimizers)
+                        )
+                    else:
+                        loss, weight = accumulate(
+                            parts, forward, partial(self._accumulate, parameters), last_backward, parameters
+                        )
                 if weight is None and self.split_check:
                     self.split_check.note_unweighted(parts)
             # A loss whose backward was skipped still holds its graph, which would keep a budget's pass open.
@@ -376,6 +398,24 @@ class Stepper:
             optimizer, weight, examples, None if is_zero(weight) else loss
         ):
             self._last_backward([optimizer], loss, weight)
+
+    def _scatter(
+        self,
+        optimizers: list[Optimizer],
+        examples: int | None,
+        left: int,
+        loss: Tensor | None,
+        weight: Weight,
+    ) -> None:
+        """Run a backward pass whose gradients go to their owners, with `left` micro-batches to follow."""
+        self.gradient_sync.passes_left = left
+        if self.syncs_during_backward(optimizers):
+            self._backward_with_sync(optimizers[0], examples, loss, weight)
+            return
+        with self.sharding.around_backward(optimizers):
+            self._backward_before_sync(optimizers, loss, weight)
+        for optimizer in optimizers:
+            self.gradient_sync.after_backward(optimizer, weight, examples)
 
     def _warn_if_joined(self, size: int) -> None:
         if (examples := self.step_state.examples_now or 0) > size:

@@ -16,8 +16,7 @@ from paceline._torch import no_dispatch_modes
 from paceline.checkpoint.tree import TreePacker, is_storable
 from paceline.heap import live_objects, live_types
 from paceline.records.findings import INEXACT, Findings
-from paceline.sync.replica import parameters_of
-from paceline.tensors import address_of, tensors_in
+from paceline.tensors import address_of, parameters_of, tensors_in
 
 _SAMPLE_NUMEL, _LEAST_NUMEL, _LEAST_CORRELATION = 256, 16, 0.9
 _MOST_PARTS = 4096

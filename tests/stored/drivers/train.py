@@ -74,7 +74,7 @@ def transformers(resumes):
 
 
 def lightning(resumes):
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import LightningModule, Trainer, seed_everything
 
     from paceline.integrations.lightning import PacelineStrategy
 
@@ -89,6 +89,7 @@ def lightning(resumes):
         def configure_optimizers(self):
             return self.net.sgd()
 
+    seed_everything(0)
     (module := Module()).net = Model()
     trainer = Trainer(
         accelerator="cpu",

@@ -74,6 +74,10 @@ class BucketAllReduce(ABC):
     def scale_to_sum(self, bucket: Bucket, gradients: list[Tensor]) -> None:
         """Multiply the means by the number of ranks that are still training."""
 
+    def total_weight(self) -> float | Tensor:
+        """Return the sum of the ranks' weights, in an exchange for which they have checked in."""
+        return sum(weight or 0.0 for weight in self._step.rank_weights or ())
+
     def missing_everywhere(self, missing: int, count: int) -> int:
         """Return the bits of this rank's mask that every rank's has. Only a rank with any waits for them."""
         transport, nbytes = self._transport, -(-count // 8)
@@ -205,11 +209,17 @@ class NcclAllReduce(BucketAllReduce):
         self._factors: dict[torch.dtype, Tensor] = {}
 
     def begin(self, step: Contribution) -> None:
-        self._step, self._factors = step, {}
+        self._step, self._factors, self._has_shares = step, {}, False
+
+    def total_weight(self) -> Tensor:
+        self._agree_on_shares()
+        return self._totals[0].clone()
 
     def _agree_on_shares(self) -> None:
         """Work out this rank's share. The stream then waits for the slowest rank, so it is done late."""
-        weight = self._step.weight
+        if self._has_shares:
+            return
+        weight, self._has_shares = self._step.weight, True
         self._all_gather_header(weight)()
         torch.sum(self._header, 0, out=self._totals)
         share = self._own_weight / self._total_weight
@@ -251,8 +261,7 @@ class NcclAllReduce(BucketAllReduce):
     def _weigh(self, tensors: list[Tensor]) -> None:
         """Scale by this rank's share, and check. fp32 takes one kernel for both."""
         dtype, flag = tensors[0].dtype, self._step.flag
-        if not self._factors:
-            self._agree_on_shares()
+        self._agree_on_shares()
         if self._may_be_zero:
             # The gradient of a mean over no tokens may be NaN, which only a product of integers clears.
             integer = INTEGERS[dtype.itemsize]

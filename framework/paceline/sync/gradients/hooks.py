@@ -50,16 +50,22 @@ class BackwardHooks:
         self._usage = b""
         self._hooks: dict[int, tuple[Tensor, list[Any]]] = {}
         self._send: Send | None = None
-        self._is_in_backward = False
+        self._is_in_backward = self._buckets_all = False
         self.follow(parameters)
         self.begin()
 
     def follow(self, parameters: ParameterList) -> None:
         """Cut the buckets anew, for these parameters or for a new order."""
-        self.parameters, self.buckets = parameters, parameters.cut(self._order)
+        unseen = reversed(parameters.trainable) if self._buckets_all else ()
+        self.parameters, self.buckets = parameters, parameters.cut([*dict.fromkeys([*self._order, *unseen])])
         self.bucketed = mask_of(index for bucket in self.buckets for index in bucket.indices)
         self.is_regular &= self.bucketed == parameters.trainable_mask
         self._has_right_hooks = False
+
+    def bucket_all(self) -> None:
+        """Give buckets even to the gradients whose order is not known, taking it to be the reverse."""
+        self._buckets_all = True
+        self.follow(self.parameters)
 
     def begin(self) -> None:
         self._arrivals: Counter[int] = Counter()
@@ -90,6 +96,11 @@ class BackwardHooks:
         """Put the gradients that have left back, with any that came later. Return the mask of the latter."""
         grown = []
         for bucket, gradients in self.left:
+            if not gradients:
+                grown += [
+                    index for index in bucket.indices if self.parameters.parameters[index].grad is not None
+                ]
+                continue
             for index, parameter, sent in zip(bucket.indices, bucket.parameters, gradients, strict=True):
                 if (later := parameter.grad) is not sent:
                     parameter.grad = sent
@@ -98,6 +109,15 @@ class BackwardHooks:
                         grown.append(index)
         self.left, self._away = [], {}
         return mask_of(grown)
+
+    def free(self, bucket: Bucket, gradients: list[Tensor]) -> None:
+        """Drop every reference to the gradients of a bucket that has arrived, and empty that list."""
+        for index, parameter, sent in zip(bucket.indices, bucket.parameters, gradients, strict=True):
+            self._away.pop(index, None)
+            self._earlier.pop(index, None)
+            if parameter.grad is sent:
+                parameter.grad = None
+        gradients.clear()
 
     def is_plain(self) -> bool:
         return len(self._backward_passes) <= 1 and len(self._streams) <= 1

@@ -19,9 +19,10 @@ from paceline.sync.gradients import buckets
 from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution
 from paceline.sync.gradients.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.gradients.hooks import BackwardHooks, KnownGraphs
-from paceline.sync.replica import Replica, has_sync_batch_norm, parameters_of
+from paceline.sync.replica import Replica, has_sync_batch_norm
 from paceline.sync.steady import ExchangeSignature
 from paceline.sync.transports.base import Transport
+from paceline.tensors import parameters_of
 
 
 class Exchange(NamedTuple):
@@ -39,6 +40,8 @@ class Exchange(NamedTuple):
     used: int = 0
     # Whether all ranks do the same, in an epoch that gives them equally many batches.
     is_even: bool = False
+    # How many more exchanges the step has for this optimizer, where each micro-batch has its own.
+    passes_left: int = 0
 
 
 class GradientReducer:
@@ -70,9 +73,9 @@ class GradientReducer:
             for optimizer in replica.optimizers
         ]
         # Where ranks use different parameters, its collectives and the buckets' would not match.
-        talks_in_backward = has_sync_batch_norm(replica.model)
+        self._talks_in_backward = has_sync_batch_norm(replica.model)
         self._may_overlap = (
-            transport.frees_processor and transport.device == group.device and not talks_in_backward
+            transport.frees_processor and transport.device == group.device and not self._talks_in_backward
         )
         # The optimizer whose last backward pass `noting_order` has seen.
         self.noted: int | None = None
@@ -142,6 +145,7 @@ class GradientReducer:
             self._all_reduce.scale_to_sum(bucket, gradients)
         for parameter in hooks.parameters.parameters if exchange.weight is None else ():
             parameter.grad = None
+        self._end(hooks.parameters, used)
         is_regular &= not has_grown
         self._graphs.end_step(is_harmless=is_regular and (self._is_dry_run or not self._holds_back))
         return is_regular
@@ -158,6 +162,13 @@ class GradientReducer:
         # The earliest checkpoints have no buckets.
         for each, own in zip(self._hooks, state.get("buckets", ()), strict=False):
             each.load_state_dict(own)
+
+    def _with_gradients(self, hooks: BackwardHooks) -> int:
+        """Return the mask of the parameters that have gradients in this exchange."""
+        return hooks.parameters.with_gradients()
+
+    def _end(self, parameters: ParameterList, used: int) -> None:
+        """Note the mask of the parameters that some rank has used in this exchange."""
 
     def _contribution_of(self, exchange: Exchange) -> Contribution:
         is_scaled, steps = exchange.signature.is_scaled, exchange.steps
@@ -190,7 +201,7 @@ class GradientReducer:
         group, parameters = self._group, hooks.parameters
         active = [rank for rank, weight in enumerate(exchange.rank_weights or ()) if weight is not None]
         missing, grown = self._finish_buckets(hooks)
-        gathered = group.all_gather(hooks.outcome(parameters.with_gradients() & ~missing, grown))
+        gathered = group.all_gather(hooks.outcome(self._with_gradients(hooks) & ~missing, grown))
         outcomes = [gathered[rank] for rank in active]
         used = functools.reduce(operator.or_, (outcome.used for outcome in outcomes))
         grown = functools.reduce(operator.or_, (outcome.grown for outcome in outcomes))

@@ -19,6 +19,7 @@ from paceline.sync.executor import transferring
 from paceline.sync.gradients.all_reduce import open_all_reduce
 from paceline.sync.gradients.buckets import ParameterList
 from paceline.sync.gradients.reducer import Exchange, GradientReducer
+from paceline.sync.gradients.scatter import ScatteringReducer
 from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.steady import ExchangeSignature, require_same_rates, require_same_signature
 from paceline.sync.strategies.base import SavedReplicas, Strategy
@@ -38,6 +39,8 @@ class GradientWeight(NamedTuple):
     examples: int
     # An overflow of scaled gradients is no fault: it spreads, and every rank skips the optimizer's step.
     is_scaled: bool
+    # Under memory.shard=gradients, how many of this rank's micro-batches are still to come in the step.
+    passes_left: int = 0
 
 
 class GradientStatus(NamedTuple):
@@ -49,6 +52,7 @@ class GradientStatus(NamedTuple):
     weight: float
     epoch_steps: int | None
     added: bytes | None  # A digest of the tensors that the model has just gained, if any.
+    passes_left: int
 
 
 class GradientStrategy(Strategy):
@@ -69,11 +73,14 @@ class GradientStrategy(Strategy):
         super().__init__(context)
         group, replica, transport = context.group, context.replica, context.transport
         all_reduce = open_all_reduce(transport, context.compressor, context.executor)
-        self.reducer = GradientReducer(
+        self._scatters = context.shard == "gradients"
+        self.reducer = (ScatteringReducer if self._scatters else GradientReducer)(
             group, replica, transport, all_reduce, context.gradient_check, self._rule.check_finite, sums
         )
         # How many batches the present epoch gives this rank, if that is known.
         self.epoch_steps: int | None = None
+        # The most micro-batches that any rank had left, at the latest exchange.
+        self.passes_left = 0
         self._coordinator, self._steady = context.coordinator, context.coordinator.steady
         self._optimizer_state = OptimizerStateSync(group, transport, replica.optimizers)
         self._schedulers, self._successor = schedulers, successor
@@ -212,7 +219,7 @@ class GradientStrategy(Strategy):
             own = 1.0 if reducer.sums else float(weight.examples)
         elif reducer.is_on_host:
             own = float(own)  # A transport on the host waits for the GPU anyway.
-        if self.epoch_steps is None:
+        if self.epoch_steps is None or self._scatters:
             loss = None  # Only steady steps need to know their graphs.
         in_buckets = overlaps or reducer.noted == which
         signature = ExchangeSignature(
@@ -233,7 +240,13 @@ class GradientStrategy(Strategy):
             added = digest((self._replica.digest, names)) if names else None
         # A weight that is on the GPU travels there.
         status = GradientStatus(
-            tuple(signature), rates, used, 1.0 if isinstance(own, Tensor) else own, self.epoch_steps, added
+            tuple(signature),
+            rates,
+            used,
+            1.0 if isinstance(own, Tensor) else own,
+            None if self._scatters else self.epoch_steps,
+            added,
+            weight.passes_left,
         )
         return self._exchange_of(self._coordinator.check_in(Op.GRADIENTS, tuple(status)), own, loss)
 
@@ -263,8 +276,17 @@ class GradientStrategy(Strategy):
         used = functools.reduce(operator.or_, (status.used for status in active.values()))
         kinds = {(status.signature, status.used, status.epoch_steps) for status in active.values()}
         is_even = len(active) == len(ranks) and len(kinds) == 1 and kinds.pop()[2] is not None
+        self.passes_left = left = max(status.passes_left for status in active.values())
         return Exchange(
-            signature, weight, loss, check_in.steps, self._clock.global_step, rank_weights, used, is_even
+            signature,
+            weight,
+            loss,
+            check_in.steps,
+            self._clock.global_step,
+            rank_weights,
+            used,
+            is_even,
+            left,
         )
 
     def _exchange_at_once(self, exchange: Exchange) -> None:

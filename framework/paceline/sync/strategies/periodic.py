@@ -186,7 +186,8 @@ class PeriodicStrategy(RuleStrategy):
             if is_old and self._group.rank == 0:
                 log.warning(
                     "An evaluation scores the centre of sync=%s, which has not moved since the last "
-                    "evaluation. Leave at least sync.every=%d steps between evaluations.",
+                    "evaluation, so early stopping sees no progress. Leave at least sync.every=%d steps "
+                    "between evaluations.",
                     self._rule.name,
                     self._context.period.steps,
                 )

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from paceline.sync.layout import Chunk, divide, largest_magnitudes, partition_by_dtype
+from paceline.sync.layout import Chunk, by_owner, divide, largest_magnitudes, partition_by_dtype
 from paceline.tensors import in_memory_order
 
 # Turns the mean of this rank's slice of a chunk into the goal that all ranks move towards.
@@ -122,6 +122,18 @@ def _element_bytes(partition: Chunk, is_staged_twice: bool) -> int:
     )
 
 
+@dataclass
+class GatherPlan:
+    """The views that each rank owns, and sends to all the others."""
+
+    views: list[list[Tensor]]
+    chunk_bytes: int
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return by_owner(self.views, self.chunk_bytes // len(self.views))
+
+
 class Transport(ABC):
     """Moves slices between the ranks of one group, through a staging buffer of a fixed size.
 
@@ -199,6 +211,11 @@ class Transport(ABC):
 
     def broadcast(self, plan: TransferPlan, source: int) -> None:
         self.reduce_update_gather(plan, self.only(source))
+
+    def all_gather_owned(self, plan: GatherPlan) -> None:
+        """Give every rank the values that the others have in their own views."""
+        for owner, views in enumerate(plan.views):
+            self.broadcast(self.plan(views), owner)
 
     def only(self, source: int) -> list[float]:
         """Return the weights of a mean in which only that rank counts."""

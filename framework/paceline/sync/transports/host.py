@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.sync.layout import Chunk
-from paceline.sync.transports.base import NotFinite, TransferPlan, Transport, Update, Wait
+from paceline.sync.transports.base import GatherPlan, NotFinite, TransferPlan, Transport, Update, Wait
 
 Rows = list[tuple[int, Tensor]]
 
@@ -18,14 +18,14 @@ class Slots:
 
     def __init__(self, lanes: list[list[Tensor]], owners: list[int]) -> None:
         self._lanes, self._owners = lanes, owners
-        self._views: dict[tuple[int, torch.dtype, int], list[Tensor]] = {}
+        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], list[Tensor]] = {}
 
     def of(self, index: int, chunk: Chunk) -> list[Tensor]:
         """Return the slots of a chunk's lane, cut to its slices.
 
         They are kept, since views are slow to make.
         """
-        key = (index % len(self._lanes), chunk.dtype, chunk.numel)
+        key = (index % len(self._lanes), chunk.dtype, chunk.slice_sizes)
         if key not in self._views:
             if len(self._views) > 256:
                 self._views.clear()
@@ -70,6 +70,18 @@ class HostTransport(Transport):
                 self._finish_gather(due - 1, chunks[due - 1], pull)
         if chunks:
             self._barrier()  # The next call starts at the first lane, which another rank may still read.
+
+    def all_gather_owned(self, plan: GatherPlan) -> None:
+        for index in range(len(chunks := plan.chunks) + 1):
+            if index < len(chunks):
+                own = chunks[index].slices[self.rank]
+                if not self._reduces_in_place or (result := own.in_place) is None:
+                    own.pack(result := self._buffers(index, chunks[index])[1])
+                self._start_gather(index, chunks[index], result, 1.0)
+                self.sent_bytes += result.nbytes * len(self.peers)
+            if index:
+                self._finish_gather(index - 1, chunks[index - 1], 1.0)
+            self._barrier()
 
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
         if (own := incoming[self.rank]).data_ptr() != outgoing[self.rank].data_ptr():

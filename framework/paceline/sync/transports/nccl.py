@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline._torch import as_one_launch
 from paceline.distributed.group import Group
 from paceline.settings import MiB
-from paceline.sync.transports.base import TransferPlan, Update, Wait
+from paceline.sync.transports.base import GatherPlan, TransferPlan, Update, Wait
 from paceline.sync.transports.staged import StagedTransport, weigh
 
 # A bound on what NCCL has to plan for one launch.
@@ -31,6 +32,9 @@ class NcclTransport(StagedTransport):
         self._nccl = group.nccl
         self._sum, self._mean = dist.AllreduceCoalescedOptions(), dist.AllreduceCoalescedOptions()
         self._mean.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
+        self._from = [dist.BroadcastOptions() for _ in range(group.size)]
+        for rank, options in enumerate(self._from):
+            options.rootRank = rank
         self._connect()
 
     def _connect(self) -> None:
@@ -93,6 +97,19 @@ class NcclTransport(StagedTransport):
             dist.broadcast(packed.view(torch.uint8), group_src=source, group=self._nccl)
             if self.rank != source:
                 chunk.unpack(packed)
+
+    def all_gather_owned(self, plan: GatherPlan) -> None:
+        """Broadcast dense views where they lie, many in one launch."""
+        dense = [
+            (owner, view) for owner, own in enumerate(plan.views) for view in own if view.is_contiguous()
+        ]
+        for start in range(0, len(dense), _TENSORS_PER_LAUNCH):
+            with as_one_launch(self._nccl, self.device):
+                for owner, view in dense[start : start + _TENSORS_PER_LAUNCH]:
+                    self._nccl.broadcast([view], self._from[owner])
+        self._count(sum(view.nbytes for _, view in dense))
+        with_gaps = [[view for view in own if not view.is_contiguous()] for own in plan.views]
+        super().all_gather_owned(GatherPlan(with_gaps, plan.chunk_bytes))
 
     def _average_in_place(self, tensors: list[Tensor], rank_weights: Sequence[float]) -> None:
         options = self._mean

@@ -19,7 +19,7 @@ def spirals(count: int) -> TensorDataset:
 
 
 @paceline.main(config_path=".", config_name="train")
-def train(run: paceline.Run, cfg: DictConfig) -> None:
+def train(run: paceline.Run, cfg: DictConfig) -> float:
     # Until run.attach, every rank draws the same random numbers, so all make the same split.
     train_set, valid_set = random_split(spirals(cfg.data.examples), [0.9, 0.1])
     model = nn.Sequential(
@@ -47,6 +47,8 @@ def train(run: paceline.Run, cfg: DictConfig) -> None:
         for batch in run.batches(train_set):
             run.log(loss=run.step(loss_fn, batch))
         run.log(**run.evaluate(score, valid_set))
+    # A sweep that optimises, such as Optuna's, minimises this.
+    return run.evaluate(score, valid_set)["valid_loss"]
 
 
 if __name__ == "__main__":

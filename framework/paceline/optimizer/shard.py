@@ -1,0 +1,164 @@
+"""One rank's shard of an optimizer: the rows that it owns, their state, and a step on those alone."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from paceline._torch import add_each, scale_each, scaled_copies
+from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, stand_in
+from paceline.optimizer.partition import Span, partition
+from paceline.optimizer.probe import Traits
+from paceline.tensors import parameters_of
+
+# A gradient scaler puts these on a fused optimizer for the length of a step.
+SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+# The optimizers whose state is a shard, or on the host. That outlasts the run that made it so.
+SHARDS: WeakKeyDictionary[Optimizer, "OptimizerShard"] = WeakKeyDictionary()
+
+
+class OptimizerShard:
+    """Knows which rank owns which rows of an optimizer's parameters, and steps it on this rank's.
+
+    The optimizer stays the script's own object. Only during a step do its groups hold this rank's pieces.
+    Between steps its `state` has the real parameters as keys, and the state of those pieces as values.
+    """
+
+    def __init__(self, rank: int, ranks: int, traits: Traits, offloads_from: torch.device | None) -> None:
+        self.rank, self.ranks, self.offloads = rank, ranks, offloads_from is not None
+        self.spans: dict[Tensor, list[Span]] = {}
+        self.own: dict[Tensor, Span] = {}
+        # Under memory.shard=gradients, the mean gradients of this rank's rows. The parameters have none.
+        self.gradients: dict[Tensor, Tensor] = {}
+        # The parameters of which some rank has kept one.
+        self.used: set[Tensor] = set()
+        self.is_attached = False
+        self._traits = traits
+        self._host = HostCopies(offloads_from) if offloads_from else None
+        # Frozen parameters are balanced apart, since they may never have state.
+        self._loads = {True: [0] * ranks, False: [0] * ranks}
+
+    def follow(self, optimizer: Optimizer) -> list[Tensor]:
+        """Return the optimizer's parameters, and give owners to those that are new."""
+        parameters = parameters_of(optimizer)
+        if new := [each for each in dict.fromkeys(parameters) if each not in self.spans]:
+            for is_trained, loads in self._loads.items():
+                alike = [each for each in new if each.requires_grad == is_trained]
+                self.spans |= partition(alike, loads, self._traits.separates_rows)
+            self.own |= {each: span for each in new for span in self.spans[each] if span.owner == self.rank}
+            self.trim_state(optimizer, new)
+        return parameters
+
+    def trim_state(self, optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+        """Keep only this rank's part of any state that the script has made or loaded, where it belongs."""
+        for parameter in parameters:
+            state, span = optimizer.state.pop(parameter, {}), self.own.get(parameter)
+            for key, value in state.items() if span else ():
+                if span and span.rows and isinstance(value, Tensor) and value.shape == parameter.shape:
+                    value = span.of(value).clone()
+                optimizer.state[parameter][key] = _on_host(value) if self.offloads else value
+
+    def keep_gradients(self, gradients: Mapping[Tensor, Tensor], share: float | Tensor) -> None:
+        """Add `share` times this rank's rows of these gradients to `gradients`."""
+        if owned := [each for each in gradients if each in self.own]:
+            copies = scaled_copies([self.own[each].of(gradients[each]) for each in owned], share)
+            kept = {each: copy for each, copy in zip(owned, copies, strict=True) if each in self.gradients}
+            if kept:
+                add_each([self.gradients[each] for each in kept], list(kept.values()), 1)
+            self.gradients |= {
+                each: copy for each, copy in zip(owned, copies, strict=True) if each not in kept
+            }
+
+    def scale_gradients(self, factor: float | Tensor) -> None:
+        scale_each(list(self.gradients.values()), factor)
+
+    def drop_gradients(self) -> None:
+        self.gradients, self.used = {}, set()
+
+    @contextlib.contextmanager
+    def stepping(self, optimizer: Optimizer, step: Callable[[], object]) -> Iterator[None]:
+        """Surround the optimizer's step. Under offload, `step()` first steps all parts but the last."""
+        pieces = self._pieces(optimizer)
+        if self._host is None:
+            with _holding(optimizer, pieces):
+                yield
+            return
+        with _settings_for_host(optimizer):
+            part_bytes = PART_BYTES if self._traits.is_repeatable else math.inf
+            for copies, is_last in self._host.in_parts(pieces, part_bytes):
+                with _holding(optimizer, copies):
+                    if is_last:
+                        yield
+                    else:
+                        step()
+
+    def _pieces(self, optimizer: Optimizer) -> Pieces:
+        pieces = {}
+        for parameter in parameters_of(optimizer):
+            if (span := self.own.get(parameter)) is None:
+                continue
+            if (gradient := self.gradients.get(parameter)) is not None:
+                pieces[parameter] = stand_in(parameter, span.of(parameter.detach()), gradient)
+            elif parameter.grad is not None and span.rows:
+                pieces[parameter] = stand_in(parameter, span.of(parameter.detach()), span.of(parameter.grad))
+            elif parameter.grad is not None:
+                pieces[parameter] = parameter
+        return pieces
+
+
+def stepped_on_device(optimizer: Optimizer, parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return the parts of these parameters for which the optimizer keeps state on this rank's device."""
+    if (shard := SHARDS.get(optimizer)) is None:
+        return list(parameters)
+    owned = [] if shard.offloads else [each for each in parameters if each in shard.own]
+    return [shard.own[each].of(each.detach()) for each in owned]
+
+
+@contextlib.contextmanager
+def _holding(optimizer: Optimizer, pieces: Pieces) -> Iterator[None]:
+    """Put pieces in their parameters' places, in the groups and as the state's keys, and leave out others."""
+    state, keys = optimizer.state, ("params", "param_names")
+    lists = [(group, {key: group[key] for key in keys if key in group}) for group in optimizer.param_groups]
+    moved = {parameter: piece for parameter, piece in pieces.items() if piece is not parameter}
+    for group, real in lists:
+        places = [place for place, each in enumerate(real["params"]) if each in pieces]
+        group.update({key: [values[place] for place in places] for key, values in real.items()})
+        group["params"] = [pieces[each] for each in group["params"]]
+    state.update({piece: state.pop(each) for each, piece in moved.items() if each in state})
+    try:
+        yield
+    finally:
+        for group, real in lists:
+            group.update(real)
+        state.update({each: state.pop(piece) for each, piece in moved.items() if piece in state})
+
+
+@contextlib.contextmanager
+def _settings_for_host(optimizer: Optimizer) -> Iterator[None]:
+    """Move a rate or a loss scale that is on the GPU to the host, and take Adam's quickest way there."""
+    with contextlib.ExitStack() as undo:
+        scalers = {name: value for name, value in vars(optimizer).items() if name in SCALER_ATTRIBUTES}
+        for table, values in [(vars(optimizer), scalers), *((each, each) for each in optimizer.param_groups)]:
+            changes: dict[str, Any] = {
+                k: v.cpu() for k, v in values.items() if isinstance(v, Tensor) and v.is_cuda
+            }
+            is_open = values.get("fused", False) is None and values.get("foreach", False) is None
+            if (
+                is_open
+                and type(optimizer) in (Adam, AdamW)
+                and not any(map(Tensor.is_complex, table["params"]))
+            ):
+                changes["fused"] = True
+            undo.callback(table.update, {key: table[key] for key in changes})
+            table.update(changes)
+        yield
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value

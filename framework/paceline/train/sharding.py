@@ -1,0 +1,274 @@
+"""`memory.shard` and `memory.offload_optimizer`: the hooks on the optimizers, and what is refused."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from paceline._torch import disable_dynamo, make_innermost, pre_hooks_of, step_without_hooks
+from paceline.distributed.group import Group
+from paceline.errors import ConfigError, PacelineError
+from paceline.memory.config import MemoryConfig
+from paceline.optimizer.probe import Traits, probe
+from paceline.optimizer.shard import SHARDS, OptimizerShard
+from paceline.sync.engine import SyncEngine
+from paceline.sync.rules import Gradient, SyncRule
+from paceline.sync.sharded_step import norm_of
+from paceline.tensors import address_of, parameters_of
+from paceline.train.gradient_sync import needs_closure
+from paceline.train.precision import Scaler
+
+_ONLY_IN_RUN_STEP = (
+    "Under memory.shard=gradients the parameters keep no gradients, so {} would clip or read none. Train "
+    "with run.step and set clip_norm, or set memory.shard=optimizer."
+)
+_STATE_IS_A_SHARD = (
+    "Under memory.shard, optimizer.state_dict() has only this rank's shard of the state, so a file that one "
+    "rank saves cannot restore the optimizer. Set checkpoint.every or call run.save(), which save all shards."
+)
+_LEFT_SHARDED = (
+    "This optimizer has only one rank's shard of its state, from a run under memory.shard on {} ranks. Make "
+    "a new optimizer, or attach it to a run with the same ranks and memory settings."
+)
+
+
+def check_sharding(memory: MemoryConfig, rule: SyncRule, ranks: int, has_trainer: bool) -> None:
+    """Refuse, at the start, the settings that `memory.shard` cannot work with."""
+    if memory.shard == "none":
+        return
+    if has_trainer:
+        problem = "a trainer's checkpoint has only rank 0's optimizer. Use memory.offload_optimizer=true"
+    elif ranks == 1:
+        return
+    elif not isinstance(rule, Gradient):
+        problem = (
+            f"under sync={rule.name} each rank has gradients of its own, and so needs all of the optimizer. "
+            "Set sync=gradient, or use memory.offload_optimizer=true"
+        )
+    elif memory.shard == "gradients" and memory.budget is not None:
+        problem = "memory.budget sends gradients only after backward. Set memory.shard=optimizer"
+    elif memory.shard == "gradients" and rule.reduce == "sum":
+        problem = "sync.reduce=sum has no weights for its micro-batches. Set memory.shard=optimizer"
+    else:
+        return
+    raise ConfigError(f"memory.shard={memory.shard} cannot work here, because {problem}.")
+
+
+class Sharding:
+    """Makes each optimizer's `step()` work on this rank's shard, on the device or on the host.
+
+    A trial has no peers. It stands for the rank with the largest shard among `ranks`, and leaves the other
+    rows as they are.
+    """
+
+    def __init__(
+        self,
+        config: MemoryConfig,
+        optimizers: Sequence[Optimizer],
+        group: Group,
+        ranks: int,
+        sync: SyncEngine,
+    ) -> None:
+        self._config, self._group, self._sync = config, group, sync
+        ranks = 1 if config.shard == "none" else ranks
+        self.splits_state, self._is_trial = ranks > 1, ranks > group.size
+        self.frees_gradients = ranks > 1 and config.shard == "gradients"
+        offloads = config.offload_optimizer and group.device.type == "cuda"
+        if config.offload_optimizer and not offloads:
+            message = (
+                "memory.offload_optimizer has no effect on the CPU, where the state is on the host anyway."
+            )
+            group.worker.findings.warn(
+                "unused_setting", message, "memory.offload_optimizer", on_all_ranks=True
+            )
+        for optimizer in optimizers:
+            _take_over(optimizer, ranks, offloads)
+        self._optimizers = list(dict.fromkeys(optimizers)) if ranks > 1 or offloads else []
+        for optimizer in self._optimizers:
+            if optimizer not in SHARDS:
+                SHARDS[optimizer] = self._shard_for(optimizer, ranks, offloads)
+                SHARDS[optimizer].follow(optimizer)
+                optimizer.register_step_pre_hook(_before_step_outside_runs)
+            SHARDS[optimizer].is_attached = True
+        self._hooks: list[tuple[Optimizer, Any, Any]] = []
+        self._open_steps: dict[Optimizer, contextlib.ExitStack] = {}
+        # In `update`: that it is running, and what the kept gradients have to be multiplied by.
+        self._is_updating = False
+        self._factor: Tensor | None = None
+
+    def watch(self) -> list[Any]:
+        """Register the hooks on the optimizers. Return handles, each of which has `remove()`."""
+        handles = []
+        for each in self._optimizers:
+            before = each.register_step_pre_hook(self._before_step)
+            after = each.register_step_post_hook(self._after_step)
+            self._hooks.append((each, before, after))
+            handles += [before, after, each.register_load_state_dict_post_hook(_after_loading)]
+            handles += [each.register_state_dict_pre_hook(self._warn_of_state_dict)] * self.splits_state
+        self.begin_step()
+        return handles
+
+    def begin_step(self) -> None:
+        """Keep these hooks next to the step, so that those which the script adds see the whole parameters."""
+        for hooks in self._hooks:
+            make_innermost(*hooks)
+
+    @contextlib.contextmanager
+    def around_backward(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """In a trial, free gradients as the exchange of a real run would."""
+        with contextlib.ExitStack() as hooks:
+            for optimizer in optimizers if self._is_trial and self.frees_gradients else ():
+                keep = partial(_keep_gradient, SHARDS[optimizer])
+                for each in SHARDS[optimizer].follow(optimizer):
+                    if each.requires_grad and len(optimizers) == 1:
+                        hooks.callback(each.register_post_accumulate_grad_hook(keep).remove)
+            yield
+
+    def update(self, optimizers: list[Optimizer], scaler: Scaler, clip_norm: float | None) -> None:
+        """Unscale, clip and step for `run.step`, where each rank has only its own rows' gradients."""
+        for optimizer in optimizers:
+            if any(not module.startswith("paceline.") for module in _modules_of_pre_hooks(optimizer)):
+                raise PacelineError(_ONLY_IN_RUN_STEP.format("the script's hook before the optimizer's step"))
+        if clip_norm is None and not scaler.is_enabled():
+            self._step(optimizers, None)
+        else:
+            peers = self._sync.sharded_step
+            norm = peers.gradient_norm(optimizers) if peers else norm_of(optimizers, self._group.device)
+            scaler.step(cast(Optimizer, _ScaledNorm(norm, clip_norm, partial(self._step, optimizers))))
+        for optimizer in optimizers:
+            SHARDS[optimizer].drop_gradients()
+
+    def require_run_step(self) -> None:
+        if self.frees_gradients and not self._is_updating:
+            raise PacelineError(_ONLY_IN_RUN_STEP.format("a loop's own code"))
+
+    def close(self) -> None:
+        """Give each optimizer its parameters back, if its step has raised."""
+        for step in self._open_steps.values():
+            with contextlib.suppress(PacelineError):
+                step.__exit__(PacelineError, PacelineError(), None)
+        for optimizer in self._optimizers:
+            SHARDS[optimizer].is_attached = False
+
+    def _step(self, optimizers: list[Optimizer], factor: Tensor | None) -> None:
+        self._is_updating, self._factor = True, factor
+        try:
+            for optimizer in optimizers:
+                optimizer.step()
+        finally:
+            self._is_updating, self._factor = False, None
+
+    @disable_dynamo
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if optimizer in self._open_steps:
+            return args, kwargs  # A subclass calls its parent's step.
+        self.require_run_step()
+        args, kwargs = _with_closure_called(args, kwargs)
+        shard, peers, stack = SHARDS[optimizer], self._sync.sharded_step, contextlib.ExitStack()
+        shard.follow(optimizer)
+        if peers:
+            moved = peers.begin(optimizer, self._factor)
+            stack.push(lambda kind, *_: None if kind else peers.end(optimizer, moved))
+        stack.enter_context(shard.stepping(optimizer, partial(step_without_hooks, *args, **kwargs)))
+        self._open_steps[optimizer] = stack
+        return args, kwargs
+
+    @disable_dynamo
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if step := self._open_steps.pop(optimizer, None):
+            step.close()
+
+    def _warn_of_state_dict(self, _: Optimizer) -> None:
+        self._group.worker.findings.warn("sharded_state", _STATE_IS_A_SHARD)
+
+    def _shard_for(self, optimizer: Optimizer, ranks: int, offloads: bool) -> OptimizerShard:
+        device = self._group.device
+        if needs_closure(optimizer):
+            traits = Traits(obstacle="it calls a closure between its changes to the weights")
+        elif offloads and any(group.get("capturable") for group in optimizer.param_groups):
+            traits = Traits(obstacle="capturable=True needs the GPU")
+        elif _have_common_memory(parameters_of(optimizer)):
+            traits = Traits(obstacle="two of its parameters share memory")
+        else:
+            traits = probe(optimizer, torch.device("cpu") if offloads else device)
+        if traits.obstacle or (ranks > 1 and not traits.separates_tensors):
+            keys = [f"memory.shard={self._config.shard}"] * (ranks > 1) + [
+                "memory.offload_optimizer"
+            ] * offloads
+            cause = traits.obstacle or "its step on one tensor depends on the others, or on chance"
+            raise ConfigError(
+                f"{type(optimizer).__name__} cannot work with {' and '.join(keys)}, because {cause}. Choose "
+                "another optimizer, or leave that setting out."
+            )
+        return OptimizerShard(
+            self._group.rank if ranks > 1 else 0, ranks, traits, device if offloads else None
+        )
+
+
+class _ScaledNorm:
+    """Looks to the gradient scaler like an optimizer whose only gradient is the norm of all, and a 1.
+
+    So all ranks see the same overflow, and the scaler leaves the true norm and the inverse of its scale.
+    """
+
+    def __init__(self, norm: Tensor, clip_norm: float | None, step: Any) -> None:
+        self._clip_norm, self._step = clip_norm, step
+        parameter = torch.zeros(2, device=norm.device, dtype=norm.dtype)
+        parameter.grad = self._values = torch.stack([norm, torch.ones_like(norm)])
+        self.param_groups = [{"params": [parameter]}]
+
+    def step(self) -> None:
+        norm, factor = self._values
+        # As clip_grad_norm_ has it.
+        self._step(
+            factor if self._clip_norm is None else factor * (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+        )
+
+
+def _take_over(optimizer: Optimizer, ranks: int, offloads: bool) -> None:
+    """Undo an earlier run's offload, unless this run has the same settings."""
+    if (shard := SHARDS.get(optimizer)) and (shard.ranks, shard.offloads) != (ranks, offloads):
+        if shard.ranks > 1:
+            raise PacelineError(_LEFT_SHARDED.format(shard.ranks))
+        del SHARDS[optimizer]
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _before_step_outside_runs(optimizer: Optimizer, *_: object) -> None:
+    if (shard := SHARDS.get(optimizer)) and not shard.is_attached:
+        _take_over(optimizer, 1, offloads=False)
+
+
+def _after_loading(optimizer: Optimizer) -> None:
+    SHARDS[optimizer].trim_state(optimizer, SHARDS[optimizer].follow(optimizer))
+
+
+def _keep_gradient(shard: OptimizerShard, parameter: Any) -> None:
+    shard.keep_gradients({parameter: parameter.grad}, 1.0)
+    parameter.grad = None
+
+
+def _with_closure_called(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Run a step's closure now, while the groups have the real parameters, and pass on only its result."""
+    is_positional = len(args) > 1 and callable(args[1])
+    if not callable(closure := args[1] if is_positional else kwargs.get("closure")):
+        return args, kwargs
+    with torch.enable_grad():
+        result = partial(lambda loss: loss, closure())
+    return ((args[0], result, *args[2:]), kwargs) if is_positional else (args, kwargs | {"closure": result})
+
+
+def _modules_of_pre_hooks(optimizer: Optimizer) -> Iterator[str]:
+    return (getattr(getattr(hook, "func", hook), "__module__", "") for hook in pre_hooks_of(optimizer))
+
+
+def _have_common_memory(parameters: list[Tensor]) -> bool:
+    dense = sorted(
+        (each for each in set(parameters) if each.is_contiguous() and each.numel()), key=address_of
+    )
+    return any(address_of(one) + one.nbytes > address_of(other) for one, other in itertools.pairwise(dense))
