@@ -22,6 +22,7 @@ from suites import (
     overheads,
     quality,
     reliability,
+    sharding,
     speed,
     trainers,
 )
@@ -47,6 +48,8 @@ SUITES = {
         overheads.monitoring,
         overheads.checks,
         memory.memory,
+        sharding.sharding,
+        sharding.largest_model,
         autotune.predictor,
         autotune.finder,
         autotune.plan,

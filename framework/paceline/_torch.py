@@ -275,6 +275,11 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def number_of(node: Any) -> int:
+    """Return a node's place among those that its thread has made."""
+    return int(node._sequence_nr())
+
+
 def nodes_made() -> int:
     """Return how many nodes this thread has added to autograd's graphs so far."""
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

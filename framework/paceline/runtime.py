@@ -178,7 +178,7 @@ class Runtime:
         config, device, memory = self.config, self.worker.device, self.memory
         schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock, self.worker.findings)
         replicas = self.topology.replicas
-        ranks = (self.trial and self.trial.ranks) or replicas.size
+        ranks = self.trial.shards if self.trial else replicas.size
         sharding = Sharding(config.memory, optimizers, replicas, ranks, self.sync)
         self._cleanup.callback(sharding.close)
         memory.attach(model, optimizers, self.sync.held_bytes, self.metrics.count_on_device)
@@ -296,6 +296,7 @@ class Runtime:
             memory=replace(
                 memory.record(),
                 recomputation=self.budget.plans.choices() if self.budget else [],
+                sharding_saves_bytes=self.training.stepper.sharding.saved_bytes() if self.training else None,
                 sync_parts={name: size for name, size in sync.held().items() if size},
             ),
             parameter_bytes=memory.parameter_bytes,

@@ -13,7 +13,7 @@ from paceline.autotune.in_trial import failure_of
 from paceline.distributed.launch import tell_job_script
 from paceline.errors import ConfigError, PacelineError, PeerError, Preempted
 from paceline.memory.oom import find_oom
-from paceline.memory.remedies import FailedStep
+from paceline.memory.remedies import FailedStep, Saving
 from paceline.recompute.review import estimate_optimizer_memory, is_estimable
 from paceline.records.folder import MODEL_FILE
 from paceline.records.summary import Baseline, Snapshot
@@ -21,7 +21,9 @@ from paceline.report.writer import status_after
 from paceline.runtime import Runtime
 from paceline.settings import AUTO
 from paceline.sync.coordinator import Op
-from paceline.sync.footprint import sync_bytes_of
+from paceline.sync.footprint import bucket_bytes, sync_bytes_of
+from paceline.sync.rules import Gradient
+from paceline.tensors import parameters_of
 
 log = logging.getLogger(__name__)
 
@@ -195,6 +197,13 @@ class Teardown:
         estimates = [estimate_optimizer_memory(each, has_gradients=False) for each in optimizers]
         temporary_bytes = max((each.temporary_bytes for each in estimates), default=0)
         sync_bytes = self._sync_bytes(runtime.config.sync.offload)
+        state_bytes = sum(each.state_bytes for each in estimates)
+        memory, ranks = runtime.config.memory, self._worker.size
+        trained = [p for each in optimizers for p in parameters_of(each) if p.requires_grad]
+        trained_bytes = sum(each.nbytes for each in trained)
+        others_bytes = max(
+            0, trained_bytes * (ranks - 1) // ranks - bucket_bytes("gradients", trained_bytes, ranks)
+        )
         return FailedStep(
             examples
             or runtime.step.examples_now
@@ -207,11 +216,41 @@ class Teardown:
             can_fuse=all(
                 "fused" in each.defaults and not each.defaults.get("foreach") for each in optimizers
             ),
-            optimizer_bytes=sum(each.state_bytes for each in estimates),
+            optimizer_bytes=state_bytes,
             sync_bytes=sync_bytes,
             offloadable_bytes=sync_bytes - self._sync_bytes(offload=True),
             trainers_fix=runtime.trainer.batch_fix if runtime.trainer else None,
+            shardings=tuple(self._shardings(state_bytes, temporary_bytes, others_bytes)) if trained else (),
+            sharded_gradient_bytes=others_bytes * (memory.shard == "gradients"),
+            is_sharded=memory.shard != "none",
         )
+
+    def _shardings(self, state_bytes: int, temporary_bytes: int, gradient_bytes: int) -> Iterator[Saving]:
+        """Yield the settings that would free more, cheapest first. `gradient_bytes` are other ranks' own."""
+        runtime, ranks = self._runtime, self._worker.size
+        memory, is_gradient = runtime.config.memory, isinstance(runtime.config.sync, Gradient)
+        may_shard = ranks > 1 and runtime.trainer is None
+        has_run_step = runtime.training is not None and runtime.training.stepper.has_run_a_step
+        may_scatter = may_shard and has_run_step and memory.budget is None and memory.shard != "gradients"
+        may_offload = self._worker.device.type == "cuda" and not memory.offload_optimizer
+        share = 1 - 1 / ranks if memory.shard == "none" else 0
+        state, temporary = int(share * state_bytes), int(share * temporary_bytes)
+        shard, offload = (
+            "set " + "sync=gradient " * (not is_gradient) + "memory.shard",
+            "memory.offload_optimizer=true",
+        )
+        sharded = [
+            (may_shard and memory.shard == "none", Saving(f"{shard}=optimizer", state, temporary)),
+            (may_scatter, Saving(f"{shard}=gradients", state + gradient_bytes, temporary)),
+        ]
+        offloaded = [(may_offload, Saving(f"set {offload}", state_bytes, temporary_bytes))]
+        both = Saving(f"{shard}=gradients {offload}", state_bytes + gradient_bytes, temporary_bytes)
+        # Another rule would train otherwise, which costs more than an offload does.
+        ranked = [
+            *(sharded + offloaded if is_gradient else offloaded + sharded),
+            (may_scatter and may_offload, both),
+        ]
+        return (saving for is_open, saving in ranked if is_open)
 
     def _sync_bytes(self, offload: bool) -> int:
         runtime, rule = self._runtime, copy.copy(self._runtime.config.sync)

@@ -79,7 +79,7 @@ def test_micro_batches_are_as_few_and_as_even_as_they_can_be(batch_size, expecte
 
 
 @pytest.mark.parametrize(
-    ("capacity", "advice"), [(600 * MiB, "more GPUs would not help"), (5 * GiB, "precision=bf16")]
+    ("capacity", "advice"), [(600 * MiB, "memory.shard=gradients"), (5 * GiB, "precision=bf16")]
 )
 def test_if_nothing_fits_the_smallest_case_and_the_remedies_are_named(capacity, advice):
     calibration = replace(ON_GPU, curves=[MemoryCurve(GiB, 5 * GiB, 0)])

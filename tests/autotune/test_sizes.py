@@ -40,6 +40,8 @@ def train(run, cfg):
 
 train()
 """
+# With AdamW, these take all of 2 GiB unless they are sharded.
+LAYERS = "    model[0].more = nn.Sequential(*(nn.Linear(2048, 2048, device=run.device) for _ in range(28)))\n"
 
 
 @pytest.fixture
@@ -66,6 +68,21 @@ def test_the_batch_trains_beside_the_rules_state_and_a_tenth_more_does_not(cuda,
     larger = math.ceil(1.1 * summary["batch_size"])
     ended = launch(cuda, *settings, f"data.batch_size={larger}", "run_dir=larger", ranks=2)
     assert "ran out of memory" in ended.stdout
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_model_that_fits_only_in_shards_gets_a_batch_that_trains(sim, launch, tmp_path, offloads):
+    (tmp_path / "train.py").write_text(
+        SCRIPT.replace("    run.attach", LAYERS + "    run.attach").replace(
+            "ballast.sum()", "model[0].more(ballast.new_ones(2048)).sum()"
+        )
+    )
+    settings = ["memory.limit=2GiB", "sync=gradient", "memory.shard=gradients", "stop.max_steps=6"]
+    ended = launch(sim, *settings, f"memory.offload_optimizer={offloads}", "data.batch_size=auto", ranks=2)
+    assert ended.returncode == 0, ended.stdout
+    peaks = [each["peak_allocated_bytes"] for each in toy.read(tmp_path, "memory.json")["ranks"]]
+    assert max(peaks) == pytest.approx(toy.read(tmp_path, "sizes.json")["predicted_peak_bytes"], rel=0.05)
+    assert max(peaks) > 1.25 * 2**30
 
 
 def test_a_large_cards_communicator_finds_room_under_a_low_limit(sim, launch, tmp_path):
@@ -139,7 +156,7 @@ def test_auto_micro_batches_keep_the_batch_and_the_steps(sim, launch, tmp_path):
     [
         ("+fault=size", ["not for lack of memory", 'train.py", line 8', "a fault of the script's own"]),
         ("+fault=loader", ["batch_size=run.batch_size"]),
-        ("+ballast_mib=600", ["Nothing fits", "optimizer state take 2.3 GiB", "more GPUs would not help"]),
+        ("+ballast_mib=600", ["Nothing fits", "optimizer state take 2.3 GiB", "memory.shard=gradients"]),
     ],
 )
 def test_a_search_that_cannot_succeed_says_why(sim, launch, override, phrases):

@@ -13,7 +13,7 @@ from paceline.autotune.calibration import Curve
 from paceline.cli import main
 from paceline.cli.plan import advice, measurement, prediction
 from paceline.cli.plan.grid import Grid, rule_of
-from paceline.cli.plan.hardware import Hardware
+from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import Measurement
 from paceline.cli.plan.prediction import forecast
 from paceline.errors import ConfigError
@@ -34,7 +34,12 @@ def changed(**changes):
 
 def predicted(overrides="", world="2", memory=None, link=None, measured=MEASURED):
     grid, hardware = Grid.parse(overrides.split()), Hardware.parse(world, memory, link)
-    made = forecast(grid, grid.variants()[0], measured, hardware)
+    made = forecast(
+        grid,
+        grid.variants()[0],
+        dict.fromkeys(hardware.world_sizes or DEFAULT_WORLD_SIZES, measured),
+        hardware,
+    )
     return made.predictions, advice.advise(made, hardware, grid, ["train.py"])
 
 

@@ -37,3 +37,22 @@ def test_a_plan_from_real_measurements(cpu, tmp_path):
     with open(tmp_path / "plans/train/plan.csv") as file:
         average, diloco = (int(row["predicted_peak_allocated_bytes"]) for row in csv.DictReader(file))
     assert diloco - average == 513 * 256 * 4
+
+
+def test_a_sharded_optimizer_is_measured_at_each_world_size(sim, tmp_path):
+    (tmp_path / "train.py").write_text(
+        SCRIPT.replace("width)", "width).to(run.device)").replace("lr=0.01", "momentum=0.9, fused=True")
+    )
+    grid = [
+        "+width=16384",
+        "memory.shard=optimizer",
+        "sync=gradient,average",
+        "sync.check_finite=false",
+        "--world-size=2,4",
+    ]
+    options = {"env": {"GPUSIM_DEVICES": 1}, "timeout_s": 180}
+    ended = sim.script("-m", "paceline", "plan", "train.py", *grid, **options)
+    assert ended.returncode == 0, ended.stdout
+    with open(tmp_path / "plans/train/plan.csv") as file:
+        two, four = (int(row["predicted_peak_allocated_bytes"]) for row in csv.DictReader(file))
+    assert two - four == pytest.approx(512 * 16384 * 4 / 4, rel=0.02)

@@ -66,9 +66,16 @@ def test_a_batch_that_is_too_large_on_one_rank_is_reported_by_that_rank(cuda, tm
         ({"layers": 40}, ["in set-up", "More GPUs would not help"]),
         (
             {"layers": 14},
-            ["in the backward pass", "need 3.5 GiB at any batch size", "More GPUs would not help"],
+            ["in the backward pass", "need 3.5 GiB at any batch size", "only under memory.shard"],
         ),
-        ({"layers": 8}, ["in the optimizer's step", "less state saves up to 1.0 GiB", "would not help"]),
+        (
+            {"layers": 8},
+            [
+                "in the optimizer's step",
+                "less state saves up to 1.0 GiB",
+                "Set memory.offload_optimizer=true",
+            ],
+        ),
         ({"layers": 6, "fused": None}, ["in the optimizer's step", "fused=True, which frees"]),
         ({"layers": 5, "sync": paceline.Diloco(check_finite=False)}, ["offload=true, which frees about 6"]),
     ],
@@ -78,6 +85,25 @@ def test_a_model_that_is_too_large_is_told_from_a_batch_that_is(sim, tmp_path, o
     assert all(phrase in message for phrase in phrases), message
     assert "fragments" not in message
     assert "memory.limit leaves 6.0 GiB" in message and "micro_batch_size" not in message
+
+
+@pytest.mark.parametrize(
+    ("layers", "fix"),
+    [
+        (7, {"shard": "optimizer"}),
+        (9, {"shard": "gradients"}),
+        (11, {"offload_optimizer": True}),
+        (14, {"shard": "gradients", "offload_optimizer": True}),
+    ],
+)
+def test_the_cheapest_sharding_that_fits_is_named_and_then_fits(sim, tmp_path, layers, fix):
+    settings = {"layers": layers, "sync": paceline.Gradient(check_finite=False)}
+    assert any(each.exit_code for each in sim.outcomes(exhaust, 2, values=False, **settings))
+    message = next(text for (kind, _), text in findings(tmp_path).items() if kind == "out_of_memory")
+    words = " ".join(f"memory.{key}={str(value).lower()}" for key, value in fix.items())
+    assert re.findall(r"- Set (memory\..*), which frees", message) == [words], message
+    sim(exhaust, 2, values=False, memory={"limit": "2GiB", **fix}, **settings)
+    assert "sharding and offload save each rank" in (tmp_path / "run/report.html").read_text()
 
 
 def _evaluate_a_huge_batch(run, model):

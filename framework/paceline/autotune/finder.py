@@ -143,7 +143,8 @@ class BatchSearch:
         known_bytes = used_bytes or (self._peak(1) if calibration.curves else None)
         need = format_bytes(known_bytes or max(model_bytes, room_bytes))
         helps = (
-            "Use a smaller model, bf16 weights or an optimizer with less state; more GPUs would not help."
+            "Set memory.shard=gradients on several GPUs, or memory.offload_optimizer=true, or use a smaller "
+            "model, bf16 weights or an optimizer with less state."
             if model_bytes > room_bytes
             else "Try precision=bf16, shorter examples or a fused optimizer."
         )

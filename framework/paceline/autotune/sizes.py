@@ -24,7 +24,7 @@ from paceline.records.folder import SIZES_FILE, TRIALS_LOG, write_json
 from paceline.records.schema import read_record
 from paceline.records.summary import Baseline
 from paceline.settings import AUTO, format_bytes
-from paceline.sync.footprint import communicator_bytes, sync_bytes
+from paceline.sync.footprint import bucket_bytes, communicator_bytes, sync_bytes
 from paceline.sync.rules import SyncRule
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,14 @@ class BatchSizer:
         """Calibrate, and then search for the batch size or, given one, for its micro-batch size."""
         world, kind = self._world, self._world.device.type
         device_bytes = total_bytes_of(world.device)
-        base = Trial("calibration", batch_size or LARGE, batch_size, str(world.device), ranks=world.size)
+        base = Trial(
+            "calibration",
+            batch_size or LARGE,
+            batch_size,
+            str(world.device),
+            ranks=world.size,
+            shards=world.size,
+        )
         if kind == "cpu" and capacity_bytes:
             most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * device_bytes))
             base = replace(base, limit_bytes=device_bytes, most_resident_bytes=most_bytes)
@@ -132,6 +139,7 @@ class BatchSizer:
             return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
         capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.worker.ranks_on_device
         added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
+        added_bytes += bucket_bytes(self._memory.shard, calibration.trained_bytes, world.size)
         if kind == "cpu" or world.worker.backend == "nccl":
             added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)
 

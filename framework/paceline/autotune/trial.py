@@ -60,6 +60,8 @@ class Trial:
     preallocate_bytes: int | None = None
     # A budget leaves room for what syncing would hold on this many ranks.
     ranks: int | None = None
+    # Under memory.shard, it holds the largest of this many shards.
+    shards: int = 1
     timed_sizes: list[int] | None = None
     # The parent ends a trial on CPU whose resident size passes this, before the machine has to.
     most_resident_bytes: int | None = None
@@ -107,9 +109,10 @@ def calibrate(
     timeout_s: float,
     timed_sizes: Sequence[int] = (),
     environment: Mapping[str, str] | None = None,
+    shards: int = 1,
 ) -> Calibration:
     """Run a calibration trial that also times steps. Raises TrialFailed if none was timed."""
-    trial = Trial("calibration", timed_sizes=list(timed_sizes))
+    trial = Trial("calibration", shards=shards, timed_sizes=list(timed_sizes))
     calibration, failure = run_trial(
         command, trial, Calibration, log_path, timeout_s, environment=environment
     )

@@ -6,7 +6,7 @@ bounded, or if it is `auto`, which measures.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,14 @@ _STEPS_IN_TRIALS = 5
 _WHOLE_MODEL = "More GPUs would not help, since each holds the whole model"
 _PHASE_NAMES = {"setup": "set-up", "forward": "the forward pass", "backward": "the backward pass"}
 _PHASE_NAMES |= {"optimizer": "the optimizer's step", "sync": "a sync", "evaluation": "evaluation"}
+
+
+class Saving(NamedTuple):
+    """A change that frees memory at any batch size: for the whole step, or in the optimizer's step only."""
+
+    change: str
+    held_bytes: int = 0
+    temporary_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,12 @@ class FailedStep:
     offloadable_bytes: int
     # How to get smaller batches, under another library's trainer.
     trainers_fix: str | None = None
+    # The settings of memory.shard and memory.offload_optimizer that are open to it, cheapest first.
+    shardings: tuple[Saving, ...] = ()
+    # The gradients that memory.shard=gradients already keeps off the device.
+    sharded_gradient_bytes: int = 0
+    # Whether more ranks would make each one's state smaller, as things are set.
+    is_sharded: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,14 +100,6 @@ class Demand:
     other_bytes: int = 0
 
 
-class _Saving(NamedTuple):
-    """A change that frees memory at any batch size: for the whole step, or in the optimizer's step only."""
-
-    change: str
-    held_bytes: int = 0
-    temporary_bytes: int = 0
-
-
 class Diagnosis:
     """Holds `causes`, which are sentences, and `fixes`, which are alternatives with the surest first."""
 
@@ -104,6 +110,7 @@ class Diagnosis:
         state = demand.state
         self._optimizer_bytes = max(state["optimizer"], step.optimizer_bytes)
         self._model_bytes = state["parameters"] + state["gradients"] + self._optimizer_bytes
+        self._model_bytes -= step.sharded_gradient_bytes
         self._sync_bytes = max(state["sync"], step.sync_bytes)
         self._room_bytes = headroom.capacity_bytes - headroom.outside_bytes
         self._spare_bytes = self._room_bytes - self._model_bytes - self._sync_bytes
@@ -153,44 +160,56 @@ class Diagnosis:
             self.causes.append(f"The optimizer's step takes {format_bytes(step.temporary_bytes)} more.")
         if step.offloadable_bytes:
             self.causes.append(f"Syncing holds {format_bytes(self._sync_bytes)}.")
-        if self._model_bytes >= self._room_bytes or not step.offloadable_bytes:
-            self.causes.append(f"{_WHOLE_MODEL}.")
         self.fixes += self._state_fixes()
+        if step.is_sharded:
+            self.fixes.append("Use more GPUs, which divide what is sharded among them.")
+        elif self._model_bytes >= self._room_bytes or not step.offloadable_bytes:
+            self.causes.append("More GPUs help only under memory.shard, since each holds the whole model.")
+        if step.temporary_bytes is None and step.shardings:
+            self.fixes.append(
+                f"Move the optimizer's state, whose size is not known: {step.shardings[0].change}."
+            )
         if self._optimizer_bytes:
             saved = format_bytes(self._optimizer_bytes)
             self.fixes.append(f"Change the optimizer: one with less state saves up to {saved}.")
         self.fixes.append("Freeze layers, keep the weights in bf16, or use a smaller model or a larger GPU.")
 
     def _state_fixes(self) -> Iterator[str]:
-        """Yield each smallest set of savings that makes room for the training state and for a batch."""
-        site, step = self._site, self._step
+        """Yield each smallest set of savings that makes room for the training state and for a batch.
+
+        The cheapest sharding that does so follows them.
+        """
+        step, savings = self._step, []
         if step.temporary_bytes is None:
             return
-        savings = []
         if step.can_fuse and step.temporary_bytes:
-            savings.append(_Saving("give the optimizer fused=True", temporary_bytes=step.temporary_bytes))
+            savings.append(Saving("give the optimizer fused=True", temporary_bytes=step.temporary_bytes))
+        fusing = savings[:]
         if step.offloadable_bytes:
-            savings.append(_Saving("set sync.offload=true", held_bytes=step.offloadable_bytes))
-        usable_bytes = self._spare_bytes - int((1 - _USABLE_SHARE) * self._room_bytes)
+            savings.append(Saving("set sync.offload=true", held_bytes=step.offloadable_bytes))
         for count in range(1, len(savings) + 1):
-            has_found = False
-            for chosen in itertools.combinations(savings, count):
-                freed_bytes = sum(each.held_bytes + each.temporary_bytes for each in chosen)
-                left_bytes = usable_bytes - step.temporary_bytes + freed_bytes
-                if left_bytes <= 0 or (site.phase == "sync" and not chosen[-1].held_bytes):
-                    continue
-                has_found = True
-                changes = " and ".join(each.change for each in chosen)
-                fix = f"{changes[0].upper()}{changes[1:]}, which frees about {format_bytes(freed_bytes)}"
-                pass_bytes = _GAPS_FACTOR * self._demand.finished_pass_bytes
-                if site.phase in ("optimizer", "sync") and 0 < pass_bytes <= left_bytes:
-                    yield f"{fix}."
-                elif site.in_epoch:
-                    yield f"{fix}, and also: {self._batch_fix(left_bytes)}"
-                else:
-                    yield f"{fix}, and leaves {format_bytes(left_bytes)} for activations."
-            if has_found:
-                return
+            if fixes := list(filter(None, map(self._fix_by, itertools.combinations(savings, count)))):
+                yield from fixes
+                break
+        choices = [chosen for each in step.shardings for chosen in ([each], [*fusing, each])]
+        yield from itertools.islice(filter(None, map(self._fix_by, choices)), 1)
+
+    def _fix_by(self, chosen: Sequence[Saving]) -> str | None:
+        """Word these savings as a fix, if they make enough room."""
+        site, temporary_bytes = self._site, self._step.temporary_bytes or 0
+        freed_bytes = sum(each.held_bytes for each in chosen) + max(each.temporary_bytes for each in chosen)
+        usable_bytes = self._spare_bytes - int((1 - _USABLE_SHARE) * self._room_bytes)
+        left_bytes = usable_bytes - temporary_bytes + freed_bytes
+        if left_bytes <= 0 or (site.phase == "sync" and not chosen[-1].held_bytes):
+            return None
+        changes = " and ".join(each.change for each in chosen)
+        fix = f"{changes[0].upper()}{changes[1:]}, which frees about {format_bytes(freed_bytes)}"
+        pass_bytes = _GAPS_FACTOR * self._demand.finished_pass_bytes
+        if site.phase in ("optimizer", "sync") and 0 < pass_bytes <= left_bytes:
+            return f"{fix}."
+        if site.in_epoch:
+            return f"{fix}, and also: {self._batch_fix(left_bytes)}"
+        return f"{fix}, and leaves {format_bytes(left_bytes)} for activations."
 
     def _add_batch_cause(self) -> None:
         demand, spare_bytes = self._demand, self._spare_bytes

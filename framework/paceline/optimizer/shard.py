@@ -14,7 +14,7 @@ from paceline._torch import add_each, scale_each, scaled_copies
 from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, stand_in
 from paceline.optimizer.partition import Span, partition
 from paceline.optimizer.probe import Traits
-from paceline.tensors import parameters_of
+from paceline.tensors import parameters_of, tensors_in
 
 # A gradient scaler puts these on a fused optimizer for the length of a step.
 SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
@@ -97,6 +97,14 @@ class OptimizerShard:
                         yield
                     else:
                         step()
+
+    def saved_bytes(self, optimizer: Optimizer, frees_gradients: bool) -> int:
+        """Estimate what is not on this rank's device, taking the others' state to be as dense as its own."""
+        trained = [each for each in self.spans if each.requires_grad]
+        whole = sum(each.nbytes for each in trained)
+        own = sum(self.own[each].of(each.detach()).nbytes for each in trained if each in self.own)
+        state = sum(each.nbytes for each in tensors_in(optimizer.state))
+        return state * whole // max(own, 1) - state * (not self.offloads) + (whole - own) * frees_gradients
 
     def _pieces(self, optimizer: Optimizer) -> Pieces:
         pieces = {}

@@ -100,6 +100,8 @@ class MemoryRecord:
     items: dict[str, int | None] = field(default_factory=lambda: dict.fromkeys(ITEMS))
     # What the `sync` item was last made of, such as staging, rule state and fragments in flight.
     sync_parts: dict[str, int] = field(default_factory=dict)
+    # The gradients and optimizer state that memory.shard and memory.offload_optimizer keep off the device.
+    sharding_saves_bytes: int | None = None
     # How `process_bytes` was measured: nvml, nvml_inferred, device_delta or resident.
     process_source: str | None = None
     # The settings as they took effect, each for the whole process.

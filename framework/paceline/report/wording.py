@@ -123,6 +123,8 @@ def memory_caption(run: RunRecord) -> str:
 def memory_notes(run: RunRecord) -> Iterator[str]:
     sources = {record.process_source for record in run.memory.ranks}
     yield from (note for source, note in _SOURCES.items() if source in sources)
+    if saved := min((record.sharding_saves_bytes or 0 for record in run.memory.ranks), default=0):
+        yield f"Against one device, sharding and offload save each rank {format_bytes(saved)} or more."
     if run.memory.baseline:
         yield "The baseline is the same script on one device. Overheads are above it."
     elif sources and not any(finding.kind == "baseline" for finding in run.memory.warnings):

@@ -5,6 +5,7 @@ from torch.nn.parameter import is_lazy
 
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
+from paceline.sync.gradients.buckets import capacity_for
 from paceline.sync.rules import Gradient, SyncRule, fragments_of
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
@@ -32,6 +33,11 @@ def sync_bytes_of(rule: SyncRule, model: nn.Module, ranks: int, device_type: str
     """Return `sync_bytes` for a model at hand. All that is held has the weights' dtype."""
     trained = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
     return sync_bytes(rule, sum(each.nbytes for each in trained), ranks, device_type)
+
+
+def bucket_bytes(shard: str, trained_bytes: int, ranks: int) -> int:
+    """Return what the other ranks' gradients take during backward, under memory.shard=gradients."""
+    return min(2 * capacity_for(trained_bytes), trained_bytes) if shard == "gradients" and ranks > 1 else 0
 
 
 def communicator_bytes(

@@ -14,6 +14,7 @@ from paceline._torch import disable_dynamo, make_innermost, pre_hooks_of, step_w
 from paceline.distributed.group import Group
 from paceline.errors import ConfigError, PacelineError
 from paceline.memory.config import MemoryConfig
+from paceline.optimizer.partition import partition
 from paceline.optimizer.probe import Traits, probe
 from paceline.optimizer.shard import SHARDS, OptimizerShard
 from paceline.sync.engine import SyncEngine
@@ -147,6 +148,15 @@ class Sharding:
         if self.frees_gradients and not self._is_updating:
             raise PacelineError(_ONLY_IN_RUN_STEP.format("a loop's own code"))
 
+    def saved_bytes(self) -> int | None:
+        """Return how much less of gradients and state this rank's device holds than a lone device would."""
+        saved = sum(
+            SHARDS[each].saved_bytes(each, self.frees_gradients)
+            for each in self._optimizers
+            if each in SHARDS
+        )
+        return saved if self._optimizers else None
+
     def close(self) -> None:
         """Give each optimizer its parameters back, if its step has raised."""
         for step in self._open_steps.values():
@@ -205,9 +215,12 @@ class Sharding:
                 f"{type(optimizer).__name__} cannot work with {' and '.join(keys)}, because {cause}. Choose "
                 "another optimizer, or leave that setting out."
             )
-        return OptimizerShard(
-            self._group.rank if ranks > 1 else 0, ranks, traits, device if offloads else None
-        )
+        rank = self._group.rank if ranks > 1 else 0
+        if self._is_trial:
+            trained = [each for each in parameters_of(optimizer) if each.requires_grad]
+            partition(trained, loads := [0] * ranks, traits.separates_rows)
+            rank = loads.index(max(loads))
+        return OptimizerShard(rank, ranks, traits, device if offloads else None)
 
 
 class _ScaledNorm:

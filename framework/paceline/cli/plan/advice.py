@@ -90,7 +90,7 @@ def _shortfall(forecast: Forecast) -> str:
     if largest := calibration.largest(least.usable_bytes - sync_bytes):
         fix = f"Try {BATCH}={largest}, or keep the batch with data.micro_batch_size=auto."
     else:
-        fix = "Not even one example fits, so try a smaller model or optimizer, or a larger device."
+        fix = "Not even one example fits, so try memory.shard, memory.offload_optimizer or a smaller model."
     if forecast.curve and forecast.curve.curve[-1].peak_bytes + sync_bytes < (
         room := int(0.95 * least.usable_bytes)
     ):

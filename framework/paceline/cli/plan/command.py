@@ -8,7 +8,7 @@ from paceline.autotune.calibration import Calibration
 from paceline.autotune.trial import TrialFailed
 from paceline.cli.plan.advice import Advice, advise, assumptions
 from paceline.cli.plan.grid import BATCH, PERIOD, RULE, Grid
-from paceline.cli.plan.hardware import Hardware
+from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import MeasurementCache
 from paceline.cli.plan.prediction import Forecast, Prediction, forecast
 from paceline.errors import ConfigError, PacelineError
@@ -51,15 +51,17 @@ def run_plan(
     for variant in grid.variants():
         name = " ".join([str(script), *flags, *variant.overrides])
         try:
-            measured = cache.get([*flags, *variant.overrides])
+            by_size = cache.by_world_size(
+                [*flags, *variant.overrides], hardware.world_sizes or DEFAULT_WORLD_SIZES
+            )
         except TrialFailed as failure:
             if not failure.ran_out:
                 raise PacelineError(f"The trial of {name} failed: {failure}") from None
             fix = "Plan on a larger device, or on a CPU with device=cpu and --device-memory."
             advice.append(Advice(f"{name} has no rows, since its trial ran out of memory. {fix}", ""))
         else:
-            _require_effect(measured.calibration, script, variant.overrides)
-            forecasts.append(forecast(grid, variant, measured, hardware))
+            _require_effect(by_size[max(by_size)].calibration, script, variant.overrides)
+            forecasts.append(forecast(grid, variant, by_size, hardware))
             advice.append(advise(forecasts[-1], hardware, grid, [str(script), *flags]))
     if not forecasts:
         raise PacelineError(advice[0].reason)

@@ -52,6 +52,10 @@ class Measurement:
     threads: str
 
     @property
+    def shard(self) -> str:
+        return self.calibration.settings.get("memory.shard", "none")
+
+    @property
     def device_type(self) -> str:
         return self.calibration.device.partition(":")[0]
 
@@ -64,34 +68,49 @@ class MeasurementCache:
         self._threads = os.environ.get("OMP_NUM_THREADS", "1")
         self._time_link = functools.cache(time_link)
 
-    def get(self, arguments: Sequence[str]) -> Measurement:
+    def by_world_size(self, arguments: Sequence[str], world_sizes: Sequence[int]) -> dict[int, Measurement]:
+        """Return a measurement for each world size that has room. Only under memory.shard do they differ."""
+        most, *fewer = sorted(set(world_sizes), reverse=True)
+        if (measured := self.get(arguments, most)).shard == "none":
+            return dict.fromkeys(world_sizes, measured)
+        found = {most: measured}
+        try:
+            for ranks in fewer:
+                found[ranks] = self.get(arguments, ranks)
+        except trial.TrialFailed as failure:
+            if not failure.ran_out:
+                raise
+        return dict(sorted(found.items()))
+
+    def get(self, arguments: Sequence[str], shards: int) -> Measurement:
         """Return the saved measurement, or make and save one. Raises TrialFailed if the script fails."""
         command = [str(self._script), *arguments]
         identity = self._script.read_bytes() + json.dumps([self._script.name, *arguments]).encode()
         path = self._folder / f"calibration-{hashlib.sha256(identity).hexdigest()[:12]}.json"
-        if path.exists() and not self._fresh:
-            _say(f"Reusing {path}. Pass --fresh to measure again.")
-            return _read(path)
+        sharded_path = path.with_stem(f"{path.stem}-of-{shards}")
+        for saved in () if self._fresh else filter(Path.exists, (path, sharded_path)):
+            _say(f"Reusing {saved}. Pass --fresh to measure again.")
+            return _read(saved)
         _say(f"Measuring the step of {' '.join(command)}")
-        calibration = self._calibrate(command, path.with_suffix(".log"))
+        calibration = self._calibrate(command, shards, path.with_suffix(".log"))
         device_type = calibration.device.partition(":")[0]
         on_cpu = device_type == "cpu"
-        busy = self._time_together(command, path) if on_cpu else []
+        busy = self._time_together(command, shards, path) if on_cpu else []
         _say("Measuring the link")
         link = self._time_link(device_type, calibration.trained_bytes, calibration.trained_tensors)
         local_ranks = (os.cpu_count() or 1) if on_cpu else torch.cuda.device_count()
         measured = Measurement(command, calibration, busy, link, local_ranks, self._threads)
-        write_json(path, asdict(measured))
+        write_json(path if measured.shard == "none" else sharded_path, asdict(measured))
         return measured
 
-    def _calibrate(self, command: list[str], log_path: Path) -> Calibration:
+    def _calibrate(self, command: list[str], shards: int, log_path: Path) -> Calibration:
         # torchrun gives each rank one thread, unless told otherwise.
         threads = {"OMP_NUM_THREADS": self._threads}
         return trial.calibrate(
-            [sys.executable, *command], log_path, _TRIAL_TIMEOUT_S, self._timed_sizes, threads
+            [sys.executable, *command], log_path, _TRIAL_TIMEOUT_S, self._timed_sizes, threads, shards
         )
 
-    def _time_together(self, command: list[str], path: Path) -> Timings:
+    def _time_together(self, command: list[str], shards: int, path: Path) -> Timings:
         """Time the step in two processes at once.
 
         CPU ranks share caches and memory bandwidth, and the slower one sets the speed.
@@ -100,7 +119,7 @@ class MeasurementCache:
         logs = [path.with_suffix(f".rank{rank}.log") for rank in range(2)]
         try:
             with ThreadPoolExecutor(len(logs)) as pool:
-                pair = pool.map(functools.partial(self._calibrate, command), logs)
+                pair = pool.map(functools.partial(self._calibrate, command, shards), logs)
                 first, second = (dict(calibration.step_seconds) for calibration in pair)
         except trial.TrialFailed as failure:
             if not failure.ran_out:

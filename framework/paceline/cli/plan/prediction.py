@@ -4,7 +4,7 @@ A step's time is its measured compute, plus a sync that was measured or that cro
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
@@ -24,13 +24,14 @@ from paceline.cli.plan.grid import (
     rule_name,
     rule_of,
 )
-from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
+from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.memory.config import MemoryConfig
 from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
 from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
+from paceline.train.sharding import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 
@@ -79,14 +80,20 @@ class Forecast:
     curve: Choice | None = None
 
 
-def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hardware) -> Forecast:
+def forecast(
+    grid: Grid, variant: Variant, by_world_size: Mapping[int, Measurement], hardware: Hardware
+) -> Forecast:
     """Predict each of a variant's points at each world size."""
+    measured = by_world_size[max(by_world_size)]
     points = variant.points if grid.has_sweep else _default_points(variant.points[0], measured)
     capacity = _capacity_bytes(measured, hardware.device_bytes)
     predictions, seen, tradeoffs = [], set(), Tradeoffs(measured.calibration)
-    for ranks in hardware.world_sizes or DEFAULT_WORLD_SIZES:
+    if measured.shard != "none":
+        points = _that_can_shard(points, measured, max(by_world_size))
+    for ranks, own in by_world_size.items():
+        own_tradeoffs = tradeoffs if own is measured else Tradeoffs(own.calibration)
         for point in points:
-            each = predict(measured, point, ranks, capacity, hardware, tradeoffs)
+            each = predict(own, point, ranks, capacity, hardware, own_tradeoffs)
             # One rank never syncs, and gradients have no period, so some points are the same.
             figures = (each.batch_size, each.period, each.peak_allocated_bytes, each.samples_per_second)
             if (key := (ranks, ranks > 1 and each.rule, *figures)) not in seen:
@@ -98,6 +105,17 @@ def forecast(grid: Grid, variant: Variant, measured: Measurement, hardware: Hard
             largest.batch_size, largest.micro_batch_size, _budget_bytes(measured, capacity)
         )
     return Forecast(variant.label, measured, capacity, predictions, curve)
+
+
+def _that_can_shard(points: list[GridPoint], measured: Measurement, ranks: int) -> list[GridPoint]:
+    """Leave out the rules that a run would refuse, and raise its error if that is all of them."""
+    settings = measured.calibration.settings
+    kept = [point for point in points if isinstance(rule_of(point, settings), Gradient)] or points
+    budget = None if settings.get(BUDGET, "None") == "None" else settings[BUDGET]
+    check_sharding(
+        MemoryConfig(shard=measured.shard, budget=budget), rule_of(kept[0], settings), ranks, False
+    )
+    return kept
 
 
 def predict(
@@ -113,6 +131,7 @@ def predict(
     rule = rule_of(point, settings)
     rule.pull(ranks)
     sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
+    sync_bytes += footprint.bucket_bytes(measured.shard, calibration.trained_bytes, ranks)
     communicator_bytes = footprint.communicator_bytes(
         rule, ranks, measured.device_type, capacity_bytes, hardware.device_bytes or capacity_bytes
     )
@@ -132,6 +151,8 @@ def predict(
     step_s = slowdown * compute_seconds(measured, batch_size, ranks)
     sync_s = sync_seconds(measured, rule, ranks, hardware.link_bytes_per_s, step_s)
     period = period_of(rule, sync_s, step_s)
+    if measured.shard == "gradients" and micro_batch_size:
+        sync_s *= (2 * math.ceil(batch_size / micro_batch_size) + 1) / 3  # Each micro-batch is an exchange.
     step_s = step_s * (1 + waiting_share(measured, rule, ranks, period)) + sync_s / period
     syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
     return Prediction(
@@ -263,11 +284,13 @@ def sync_seconds(
         # Slices are pipelined, so the host works while the wire does.
         sent_bytes = copies * (_SENT_SHARES[rule.compress] + moments) * calibration.trained_bytes
         seconds = max(seconds, sent_bytes / (wire * PAYLOAD_SHARE)) + 2 * math.ceil(math.log2(ranks)) * HOP_S
+    # A sharded optimizer's weights are all-gathered after its step, which is half of an all-reduce.
+    gather_s = 0.0 if measured.shard == "none" else seconds / 2
     # Where the processor itself moves the bytes, there is nothing to hide them behind.
     if not wire and measured.device_type == "cpu":
-        return seconds
+        return seconds + gather_s
     if is_gradient:
-        return max(seconds - _BACKWARD_SHARE * step_s, _NEVER_HIDDEN * seconds)
+        return max(seconds - _BACKWARD_SHARE * step_s, _NEVER_HIDDEN * seconds) + gather_s
     if rule.offload and measured.device_type == "cuda":
         return seconds
     hidden_s = min(seconds / (1 + moments), fragments_of(rule) * rule.overlap_steps * step_s)

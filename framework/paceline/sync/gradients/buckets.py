@@ -133,9 +133,7 @@ class ParameterList:
         """Divide the parameters, in that order, into buckets of about equal size."""
         order = [index for index in order if index < len(self.parameters)]
         sizes = [self.parameters[index].nbytes for index in order]
-        # Each bucket costs a launch, and a round trip between the ranks.
-        least_bytes = max(LEAST_BUCKET_BYTES, min(16 * LEAST_BUCKET_BYTES, sum(sizes) // 2))
-        capacity = max(least_bytes, min(_MOST_BUCKET_BYTES, sum(sizes) // _BUCKETS))
+        capacity = capacity_for(sum(sizes))
         buckets: list[list[int]] = []
         filled = capacity
         for index, size in zip(order, sizes, strict=True):
@@ -146,6 +144,12 @@ class ParameterList:
             buckets[-1].append(index)
             filled += size
         return list(map(self.bucket, buckets))
+
+
+def capacity_for(nbytes: int) -> int:
+    """Return the size of a bucket. Each costs a launch, and a round trip between the ranks."""
+    least_bytes = max(LEAST_BUCKET_BYTES, min(16 * LEAST_BUCKET_BYTES, nbytes // 2))
+    return max(least_bytes, min(_MOST_BUCKET_BYTES, nbytes // _BUCKETS))
 
 
 def has_gaps(gradients: list[Tensor]) -> bool:

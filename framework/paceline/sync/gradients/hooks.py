@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from paceline._torch import backward_pass_id, may_share_storage, nodes_made, shares_storage, version_of
+from paceline._torch import (
+    backward_pass_id,
+    may_share_storage,
+    nodes_made,
+    number_of,
+    shares_storage,
+    version_of,
+)
 from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.gradients.buckets import Bucket, Filled, ParameterList, gradient_of, has_gaps, mask_of
@@ -65,6 +72,14 @@ class BackwardHooks:
     def bucket_all(self) -> None:
         """Give buckets even to the gradients whose order is not known, taking it to be the reverse."""
         self._buckets_all = True
+        self.follow(self.parameters)
+
+    @property
+    def has_order(self) -> bool:
+        return bool(self._order)
+
+    def take_order(self, order: list[int]) -> None:
+        self._order = order
         self.follow(self.parameters)
 
     def begin(self) -> None:
@@ -247,6 +262,22 @@ class KnownGraphs:
             if len(self._sizes) < _MOST_SIZES:
                 self._sizes.add(self._latest[0])
         self._latest, self._nodes_before = None, nodes_made()
+
+
+def expected_order(loss: Tensor, parameters: list[Tensor]) -> list[int] | None:
+    """Return the order in which backward will finish these parameters' gradients, if the graph shows it.
+
+    Autograd runs the latest node first, so a gradient is done after the earliest node that uses it.
+    """
+    places = {id(each): index for index, each in enumerate(parameters)}
+    earliest: dict[int, int] = {}
+    for node in nodes_of(loss):
+        if node.name() == "CheckpointFunctionBackward":
+            return None  # It hides the parameters inside it.
+        for each, _ in node.next_functions:
+            if (index := places.get(id(getattr(each, "variable", None)))) is not None:
+                earliest[index] = min(number := number_of(node), earliest.get(index, number))
+    return sorted(earliest, key=earliest.__getitem__, reverse=True)
 
 
 def nodes_of(loss: Tensor) -> Iterator[Any]:

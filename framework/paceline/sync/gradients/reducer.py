@@ -91,6 +91,13 @@ class GradientReducer:
             hooks.follow(ParameterList(parameters, self._replica.name_of))
         return hooks.parameters
 
+    def propose_order(self, which: int, loss: Tensor | None) -> list[int] | None:
+        """Return an order for the buckets, where it cannot wait until a backward pass has been seen."""
+        return None
+
+    def take_order(self, which: int, order: list[int]) -> None:
+        self._hooks[which].take_order(order)
+
     def can_overlap(self, which: int) -> bool:
         return self._may_overlap and self._hooks[which].parameters.nbytes > buckets.LEAST_BUCKET_BYTES
 

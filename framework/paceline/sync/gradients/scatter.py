@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.optimizer.shard import SHARDS
 from paceline.sync.gradients.buckets import Bucket, Filled, ParameterList, mask_of
-from paceline.sync.gradients.hooks import BackwardHooks
+from paceline.sync.gradients.hooks import BackwardHooks, expected_order
 from paceline.sync.gradients.reducer import Exchange, GradientReducer
 
 
@@ -31,6 +31,10 @@ class ScatteringReducer(GradientReducer):
         self._weights: dict[int, Any] = {}
         for each in self._hooks:
             each.bucket_all()
+
+    def propose_order(self, which: int, loss: Tensor | None) -> list[int] | None:
+        hooks = self._hooks[which]
+        return None if loss is None or hooks.has_order else expected_order(loss, hooks.parameters.parameters)
 
     def can_overlap(self, which: int) -> bool:
         return not self._talks_in_backward

@@ -53,6 +53,7 @@ class GradientStatus(NamedTuple):
     epoch_steps: int | None
     added: bytes | None  # A digest of the tensors that the model has just gained, if any.
     passes_left: int
+    order: list[int] | None  # A proposal for the buckets' order.
 
 
 class GradientStrategy(Strategy):
@@ -219,6 +220,7 @@ class GradientStrategy(Strategy):
             own = 1.0 if reducer.sums else float(weight.examples)
         elif reducer.is_on_host:
             own = float(own)  # A transport on the host waits for the GPU anyway.
+        order = reducer.propose_order(which, loss)
         if self.epoch_steps is None or self._scatters:
             loss = None  # Only steady steps need to know their graphs.
         in_buckets = overlaps or reducer.noted == which
@@ -247,6 +249,7 @@ class GradientStrategy(Strategy):
             None if self._scatters else self.epoch_steps,
             added,
             weight.passes_left,
+            order,
         )
         return self._exchange_of(self._coordinator.check_in(Op.GRADIENTS, tuple(status)), own, loss)
 
@@ -272,6 +275,8 @@ class GradientStrategy(Strategy):
             if len(added) == 1 and None not in added:
                 self._weight_sync.broadcast(0, [*self._replica.added().values()])
                 self._replica.forget_added()
+        if order := next((status.order for status in active.values() if status.order), None):
+            self.reducer.take_order(signature.optimizer, order)
         rank_weights = [active[rank].weight if rank in active else None for rank in ranks]
         used = functools.reduce(operator.or_, (status.used for status in active.values()))
         kinds = {(status.signature, status.used, status.epoch_steps) for status in active.values()}
