@@ -15,7 +15,7 @@ MEDIUM = 24
 @functools.cache
 def _peak(name: str, layers: int, device_mib: int) -> dict[str, int] | None:
     """Return the fullest rank's figures on simulated GPUs, or None if one has run out of memory."""
-    under = ["env", f"GPUSIM_MIB={device_mib}", *SIMULATOR]
+    under = ["env", f"GPUSIM_MIB={device_mib}", f"GPUSIM_DEVICES={RANKS}", *SIMULATOR]
     ranks = launch("sharding.py", "memory", name, layers, WIDTH, ranks=RANKS, under=under)
     return None if None in ranks else max(ranks, key=lambda each: each["peak"])
 
