@@ -30,7 +30,9 @@ def with_ddp(model: nn.Module, batches: list, shards: bool = False) -> Iterator[
         )
     else:
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    return alone(DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer, batches)
+    # Where memory is measured, this keeps it from building its buckets again, and holding both sets at once.
+    options = {"gradient_as_bucket_view": True, "find_unused_parameters": batches[0].is_cuda}
+    return alone(DistributedDataParallel(model, **options), optimizer, batches)
 
 
 def with_paceline(
@@ -81,12 +83,15 @@ class Scored(Gpt):
         return super().forward(text).mean()
 
 
-def peak(name: str, layers: str, width: str) -> dict[str, int] | None:
+def peak(name: str, layers: str, width: str, vocabulary: str) -> dict[str, int] | None:
     """Return the parameters' bytes, and the peak above cuBLAS's workspaces, or None if memory ran out."""
     dist.init_process_group("nccl", device_id=(device := own_gpu()))
     try:
         with device:
-            model, batches = Scored(LENGTH, int(layers), int(width)), [torch.zeros(1, LENGTH).long()] * 4
+            model, batches = (
+                Scored(LENGTH, int(layers), int(width), int(vocabulary)),
+                [torch.zeros(1, LENGTH).long()] * 3,
+            )
             nn.Linear(8, 8)(torch.zeros(2, 8, requires_grad=True)).sum().backward()
         workspace_bytes = torch.cuda.memory_allocated() - models.size_bytes(model)
         for _ in VARIANTS[name](model, batches):

@@ -62,6 +62,36 @@ class Counting(torch.optim.SGD):
         super().step()
 
 
+class CountingInState(torch.optim.SGD):
+    def step(self):
+        self.state["k"] = self.state.get("k", 0) + 1
+        super().step()
+
+
+class OnMatrices(torch.optim.SGD):
+    """Scales only the matrices' steps: by their common norm, or by each one's clipped ratio, as LAMB does."""
+
+    def __init__(self, parameters, together):
+        super().__init__(parameters, lr=0.1)
+        self.together = together
+
+    @torch.no_grad()
+    def step(self):
+        matrices = [each for each in self.param_groups[0]["params"] if each.dim() == 2]
+        for each in matrices:
+            ratio = (each.norm() / each.grad.sign().norm()).clamp(max=1)
+            each.sub_(
+                each.grad.sign()
+                * (1 / sum(one.grad.norm() for one in matrices) if self.together else ratio / 100)
+            )
+
+
+class ByIdentity(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        self.decayed = {id(self.param_groups[0]["params"][0])}
+
+
 class Wrapping(torch.optim.SGD):
     def __init__(self, parameters):
         super().__init__(parameters, lr=0.1)
@@ -78,6 +108,9 @@ class Wrapping(torch.optim.SGD):
         (lambda parameters: Normalised(parameters, together=True), (False, False, False)),
         (Adapting, (False, False, False)),
         (Counting, (True, True, False)),
+        (CountingInState, (True, True, False)),
+        (lambda parameters: OnMatrices(parameters, together=False), (True, False, True)),
+        (lambda parameters: OnMatrices(parameters, together=True), (False, False, False)),
     ],
 )
 def test_the_probe_tells_rows_from_tensors_from_neither_and_changes_nothing(make, expected):
@@ -89,7 +122,8 @@ def test_the_probe_tells_rows_from_tensors_from_neither_and_changes_nothing(make
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"), [(Wrapping, "attribute inner"), (torch.optim.SparseAdam, "dense")]
+    ("make", "cause"),
+    [(Wrapping, "attribute inner"), (ByIdentity, "attribute decayed"), (torch.optim.SparseAdam, "dense")],
 )
 def test_the_probe_names_what_keeps_it_from_stepping_a_copy(make, cause):
     assert cause in probe(make(nn.Linear(3, 3).parameters()), CPU).obstacle

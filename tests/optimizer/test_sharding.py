@@ -311,6 +311,62 @@ def test_an_offloaded_shard_resumes_exactly_and_also_as_a_whole_on_the_gpu(cuda)
         toy.assert_near(plain, unbroken, 1e-3)
 
 
+class Unusual(torch.optim.SGD):
+    """Counts its steps in its state, calls its parent's step, and then assigns to each parameter's data."""
+
+    def step(self):
+        self.state["k"] = count = self.state.get("k", 0) + 1
+        super().step()
+        for each in self.param_groups[0]["params"]:
+            each.data = each.data * (1 - 0.1 / count * (each.grad is not None))
+
+
+def _unusual(shard, offload, run_dir):
+    """Rank 1 runs out of batches, and the script clamps the weights."""
+    shard_module.PART_BYTES = 2000
+    with new_run(shard, offload, run_dir=run_dir, checkpoint=every(2)) as run:
+        run.attach(model := Model().to(run.device), Unusual(model.parameters(), lr=0.5, momentum=0.9))
+        for tokens in run.batches(iter(batches(run.rank, 3 if run.rank else 6))):
+            run.step(partial(loss_of, model), tokens)
+            model.embedding.weight.data.clamp_(min=-0.1 * run.steps)
+    return toy.weights_of(model)
+
+
+def _unusual_cases():
+    torch.optim.SGD([torch.zeros(1)])  # From now on, its step calls the hooks too.
+    cases = [("none", False), ("optimizer", False), ("gradients", False), ("none", True), ("gradients", True)]
+    found = [_unusual(*case, f"unusual{number}") for number, case in enumerate(cases)]
+    if os.environ["RANK"] == "0":
+        copy_as_of("step-00000002", "unusual2", "resumed")
+    return [*found, _unusual("gradients", False, "resumed")]
+
+
+def test_an_unusual_optimizer_and_a_script_that_edits_the_weights_give_the_plain_result(cuda):
+    for plain, *others in cuda(_unusual_cases, 2):
+        toy.assert_near(others, [plain] * len(others))
+
+
+def _loading_into_channels_last(offload):
+    with new_run("none", offload, run_dir=f"offload-{offload}") as run:
+        torch.manual_seed(0)
+        model, inputs = nn.Conv2d(3, 4, 2).to(run.device), torch.randn(2, 3, 4, 4).to(run.device)
+        model(inputs).square().sum().backward()
+        (earlier := torch.optim.AdamW(model.parameters())).step()
+        model.to(memory_format=torch.channels_last)
+        run.attach(model, optimizer := torch.optim.AdamW(model.parameters()))
+        optimizer.load_state_dict(earlier.state_dict())
+        run.step(lambda inputs: model(inputs).abs().sum(), inputs)
+        optimizer.state_dict()
+    return toy.weights_of(model)
+
+
+def test_a_loaded_state_with_other_strides_is_offloaded_rightly(cuda, tmp_path):
+    toy.assert_near(
+        cuda(_loading_into_channels_last, 1, True), cuda(_loading_into_channels_last, 1, False), 1e-6
+    )
+    assert "sharded_state" not in (tmp_path / "offload-True/memory.json").read_text()
+
+
 def _error_of(function, *arguments, **options):
     with pytest.raises(paceline.PacelineError) as caught:
         function(*arguments, **options)

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from paceline._torch import is_zero_redundancy, state_dict_without_hooks
 from paceline.checkpoint.tree import StoredTensor
-from paceline.optimizer.shard import SHARDS
+from paceline.optimizer.offload import laid_out_as
+from paceline.optimizer.shard import SHARDS, device_for, moved
 from paceline.tensors import parameters_of
 
 # What `saved_state` has returned for one optimizer on one rank.
@@ -39,7 +40,9 @@ def needs_shards(optimizer: Optimizer, saved: Saved) -> bool:
 def restore_shard(optimizer: Optimizer, by_rank: Sequence[Saved], loaded: Callable[[Any], Any]) -> None:
     """Give the optimizer the state of the rows that this rank owns. `loaded` reads a value's tensors."""
     holder, shard = _holder_of(optimizer), SHARDS.get(optimizer)
-    settings = loaded({**by_rank[0]["state"], "state": {}})
+    # Some optimizers keep a count among the parameters' states.
+    shared = {key: value for key, value in by_rank[0]["state"]["state"].items() if not isinstance(key, int)}
+    settings = loaded({**by_rank[0]["state"], "state": shared})
     holder.state.clear()
     optimizer.load_state_dict(settings)
     is_on_host, held = shard is not None and shard.offloads, set(parameters_of(holder))
@@ -55,16 +58,18 @@ def restore_shard(optimizer: Optimizer, by_rank: Sequence[Saved], loaded: Callab
         if not parts or parameter not in (shard.own if shard else held):
             continue
         rows = shard.own[parameter].rows if shard else None
+        state = {}
         for key, value in parts[0][1].items():
-            # torch keeps a count of steps on the host, unless a kernel reads it.
-            is_count = key == "step" and not (group.get("fused") or group.get("capturable"))
-            device = torch.device("cpu") if is_on_host or is_count else parameter.device
+            device = device_for(key, parameter, group, is_on_host)
             if isinstance(value, StoredTensor) and value.shape and (rows or parts[0][0]):
                 stored = [(range(*span or value.shape[:1]), own[key]) for span, own in parts]
-                value = _read_rows(stored, rows or range(len(parameter)), device)
-            elif isinstance(value := loaded(value), Tensor):
-                value = value.to(device)
-            holder.state[parameter][key] = value
+                state[key] = _read_rows(stored, rows or range(len(parameter)), device)
+            else:
+                state[key] = moved(loaded(value), device)
+        holder.state[parameter] = {
+            key: laid_out_as(parameter, value) if isinstance(value, Tensor) else value
+            for key, value in state.items()
+        }
 
 
 def _holder_of(optimizer: Any) -> Optimizer:

@@ -36,6 +36,8 @@ class HostCopies:
             if number < len(parts):
                 coming = self._download(parts[number])
             arrival.synchronize()
+            for copy in copies.values():
+                copy.grad = laid_out_as(copy, copy.grad)
             yield copies, number == len(parts)
             with torch.cuda.stream(self._up):
                 for parameter, piece in part.items():
@@ -59,6 +61,14 @@ def stand_in(parameter: Tensor, weights: Tensor, gradient: Tensor | None) -> Ten
         piece.grad_dtype = gradient.dtype
     piece.grad = gradient
     return piece
+
+
+def laid_out_as(piece: Tensor, value: Any) -> Any:
+    """Return a dense tensor of the piece's shape with its strides too, since fused kernels assume those."""
+    if value.is_sparse or value.shape != piece.shape or (value.is_contiguous() and piece.is_contiguous()):
+        return value
+    alike = torch.empty_like(piece, dtype=value.dtype, device=value.device)
+    return value if alike.stride() == value.stride() else alike.copy_(value)
 
 
 def _to_host(tensor: Any) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,15 +48,8 @@ class _Outcome(NamedTuple):
 
 def probe(optimizer: Optimizer, device: torch.device) -> Traits:
     """Step copies on `device` with all the toy tensors, and with parts of them, and compare the results."""
-    attributes = _attributes_of(optimizer)
-    held = set(map(id, parameters_of(optimizer)))
-    for name, value in attributes.items():
-        inner = value.values() if isinstance(value, dict) else value if type(value) is list else [value]
-        keys = list(value) if isinstance(value, dict) else []
-        if any(isinstance(each, Optimizer | nn.Module) for each in inner) or any(
-            id(each) in held for each in tensors_in([value, keys])
-        ):
-            return Traits(obstacle=f"it reaches its parameters through its attribute {name}")
+    if name := _other_way_to_parameters(optimizer):
+        return Traits(obstacle=f"it also knows its parameters through {name}")
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),
@@ -83,7 +76,11 @@ def _compare(run: Callable[[_Choice], _Outcome]) -> Traits:
             for number, weights in part.weights.items()
         )
 
-    choices: list[_Choice] = [lambda number: slice(None) if number % 2 else None, lambda _: None]
+    choices: list[_Choice] = [
+        lambda number: slice(None) if number % 2 else None,
+        lambda number: None if number % 2 else slice(None),
+        lambda _: None,
+    ]
     separates = all(map(matches, choices))
     by_rows = separates and whole.is_elementwise and matches(lambda _: half)
     return Traits(separates, by_rows, separates and whole.before == whole.after)
@@ -102,7 +99,8 @@ def _step_copy(optimizer: Optimizer, device: torch.device, choice: _Choice, copi
         own["params"], own["param_names"] = [], []
         # A warm-up begins at a rate of 0.
         own |= {"lr": own["lr"] * 0 + 0.01} if isinstance(own.get("lr"), int | float | Tensor) else {}
-        for real in 2 * list({each.dim(): each for each in group["params"] if each.dim()}.values()):
+        kinds = {each.dim(): each for each in group["params"] if each.dim()}
+        for real in (each for each in kinds.values() for _ in range(2)):
             if (rows := choice(number := number + 1)) is not None:
                 weights, *gradients = _values_for(number, real.dim())[:, rows].to(device)
                 toy = stand_in(real, weights.clone(), None)
@@ -130,7 +128,8 @@ def _values_for(number: int, dimensions: int) -> Tensor:
     shape: Sequence[int] = [1 + _STEPS, _ROWS, _COLUMNS, *[1] * (dimensions - 2)][: 1 + dimensions]
     values = torch.randn(shape, generator=torch.Generator().manual_seed(number), device="cpu")
     scales = torch.logspace(1, -2, _ROWS, device="cpu").view(-1, *[1] * (dimensions - 1))
-    return (values * scales * (1 + number % 2 * 9)).float()
+    # A ratio of norms that is clipped, as in LAMB, shows only at one of the two sizes.
+    return (values * scales * (10 if number % 2 else 0.01)).float()
 
 
 def _attributes_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -142,16 +141,42 @@ def _attributes_of(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
+def _other_way_to_parameters(optimizer: Optimizer) -> str | None:
+    """Return the name of an attribute or a group's key that would not follow stand-ins for the parameters."""
+    held = set(map(id, parameters_of(optimizer)))
+    named = list(_attributes_of(optimizer).items())
+    for group in optimizer.param_groups:
+        for key in group.keys() - optimizer.defaults.keys() - {"params", "param_names"}:
+            if type(group[key]) is list and len(group[key]) == len(group["params"]):
+                return f"its groups' {key}"
+            named.append((key, group[key]))
+    for name, value in named:
+        for each in _leaves_of(value):
+            if isinstance(each, Optimizer | nn.Module) or (each if type(each) is int else id(each)) in held:
+                return f"its attribute {name}"
+    return None
+
+
 def _settings_of(optimizer: Optimizer) -> str:
-    tables = [_attributes_of(optimizer), *optimizer.param_groups]
-    return repr(
-        [
-            (key, value.tolist() if isinstance(value, Tensor) else value)
-            for table in tables
-            for key, value in table.items()
-            if isinstance(value, int | float | Tensor) and not isinstance(value, bool)
-        ]
-    )
+    """Describe the numbers that an optimizer keeps apart from each parameter's state."""
+    shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    groups = [
+        {key: each for key, each in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+    leaves = _leaves_of([_attributes_of(optimizer), shared, groups])
+    return repr([each.tolist() if isinstance(each, Tensor) else each for each in leaves if _is_number(each)])
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | Tensor) and not isinstance(value, bool)
+
+
+def _leaves_of(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for each in value.items() if isinstance(value, dict) else value:
+            yield from _leaves_of(each)
+    else:
+        yield value
 
 
 def _on(device: torch.device, value: Any) -> Any:

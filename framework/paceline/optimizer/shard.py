@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from paceline._torch import add_each, scale_each, scaled_copies
-from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, stand_in
+from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, laid_out_as, stand_in
 from paceline.optimizer.partition import Span, partition
 from paceline.optimizer.probe import Traits
 from paceline.tensors import parameters_of, tensors_in
@@ -52,17 +52,21 @@ class OptimizerShard:
                 alike = [each for each in new if each.requires_grad == is_trained]
                 self.spans |= partition(alike, loads, self._traits.separates_rows)
             self.own |= {each: span for each in new for span in self.spans[each] if span.owner == self.rank}
-            self.trim_state(optimizer, new)
+            self.adopt_state(optimizer, {each: optimizer.state.pop(each, {}) for each in new})
         return parameters
 
-    def trim_state(self, optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-        """Keep only this rank's part of any state that the script has made or loaded, where it belongs."""
-        for parameter in parameters:
-            state, span = optimizer.state.pop(parameter, {}), self.own.get(parameter)
-            for key, value in state.items() if span else ():
-                if span and span.rows and isinstance(value, Tensor) and value.shape == parameter.shape:
-                    value = span.of(value).clone()
-                optimizer.state[parameter][key] = _on_host(value) if self.offloads else value
+    def adopt_state(self, optimizer: Optimizer, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        """Give the optimizer this rank's part of these parameters' states, on the device that it needs."""
+        for group in optimizer.param_groups:
+            for parameter in (each for each in group["params"] if each in states and each in self.own):
+                span, piece = self.own[parameter], self.own[parameter].of(parameter.detach())
+                for key, value in states[parameter].items():
+                    is_whole = span.rows and isinstance(value, Tensor) and value.shape == parameter.shape
+                    device = device_for(key, parameter, group, self.offloads)
+                    value = span.of(value).to(device, copy=True) if is_whole else moved(value, device)
+                    optimizer.state[parameter][key] = (
+                        laid_out_as(piece, value) if isinstance(value, Tensor) else value
+                    )
 
     def keep_gradients(self, gradients: Mapping[Tensor, Tensor], share: float | Tensor) -> None:
         """Add `share` times this rank's rows of these gradients to `gradients`."""
@@ -133,18 +137,23 @@ def _holding(optimizer: Optimizer, pieces: Pieces) -> Iterator[None]:
     """Put pieces in their parameters' places, in the groups and as the state's keys, and leave out others."""
     state, keys = optimizer.state, ("params", "param_names")
     lists = [(group, {key: group[key] for key in keys if key in group}) for group in optimizer.param_groups]
-    moved = {parameter: piece for parameter, piece in pieces.items() if piece is not parameter}
+    others = {parameter: piece for parameter, piece in pieces.items() if piece is not parameter}
     for group, real in lists:
-        places = [place for place, each in enumerate(real["params"]) if each in pieces]
-        group.update({key: [values[place] for place in places] for key, values in real.items()})
+        kept = [index for index, each in enumerate(real["params"]) if each in pieces]
+        group.update({key: [values[index] for index in kept] for key, values in real.items()})
         group["params"] = [pieces[each] for each in group["params"]]
-    state.update({piece: state.pop(each) for each, piece in moved.items() if each in state})
+    state.update({piece: state.pop(each) for each, piece in others.items() if each in state})
+    places = [(piece, piece.detach()) for piece in others.values()]
     try:
         yield
+        # Some optimizers assign to `data`.
+        for piece, place in places:
+            if piece.untyped_storage() is not place.untyped_storage():
+                place.copy_(piece.detach())
     finally:
         for group, real in lists:
             group.update(real)
-        state.update({each: state.pop(piece) for each, piece in moved.items() if piece in state})
+        state.update({each: state.pop(piece) for each, piece in others.items() if piece in state})
 
 
 @contextlib.contextmanager
@@ -168,5 +177,16 @@ def _settings_for_host(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
-def _on_host(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else value
+def device_for(key: str, parameter: Tensor, group: Mapping[str, Any], offloads: bool) -> torch.device:
+    """Return where a state's entry belongs. torch keeps `step` on the host, unless a kernel reads it."""
+    is_count = key == "step" and not (group.get("fused") or group.get("capturable"))
+    return torch.device("cpu") if offloads or is_count else parameter.device
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Return the value with its tensors on that device, also those in lists and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)(moved(each, device) for each in value)
+    if type(value) is dict:
+        return {key: moved(each, device) for key, each in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value

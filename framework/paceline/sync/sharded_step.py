@@ -28,7 +28,7 @@ class ShardedStep:
     """Makes every rank step its shard, even one whose batches have run out.
 
     The ranks check in on the host before each step, so one that skips it gets an error and not a hang. An
-    idle rank takes the settings and the final gradients from one that trains, which may have clipped them.
+    idle rank takes the settings, weights and gradients from one that trains, whose script may change them.
     """
 
     def __init__(self, context: SyncContext) -> None:
@@ -86,8 +86,7 @@ class ShardedStep:
             parameters = [each for index, each in enumerate(parameters) if mask >> index & 1]
             if len(active) < self._group.size:
                 factor = self._share_settings(optimizer, factor, leader, self._group.rank not in active)
-                if not self._frees_gradients:
-                    self._share_gradients(shard, parameters, leader, set(active))
+                self._share_rows(shard, parameters, leader, set(active))
             if factor is not None:
                 shard.scale_gradients(factor)
         return optimizer, parameters
@@ -102,13 +101,15 @@ class ShardedStep:
                 group.update(settings)
         return factor
 
-    def _share_gradients(
+    def _share_rows(
         self, shard: OptimizerShard, parameters: list[Tensor], leader: int, active: set[int]
     ) -> None:
         needed = []
         for parameter in parameters:
             for span in shard.spans[parameter]:
                 if span.owner not in active:
+                    needed.append(span.of(parameter.detach()))
+                if span.owner not in active and not self._frees_gradients:
                     if parameter.grad is None:
                         parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
                     needed.append(span.of(parameter.grad))

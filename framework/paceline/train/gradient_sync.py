@@ -47,12 +47,15 @@ class GradientSync:
         self._synced: set[Optimizer] = set()
         self._synced_early: set[Optimizer] = set()
         self._samples_at_sync: dict[Optimizer, int] = {}
+        # A subclass that calls its parent's step may run the hooks twice.
+        self._has_checked_step = False
         # Under memory.shard=gradients, this rank's micro-batches after the one whose gradients come next.
         self.passes_left = 0
 
     def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         self._optimizers, self._samples_at_sync = optimizers, dict.fromkeys(optimizers, 0)
         return [
+            *(each.register_step_pre_hook(self._before_step) for each in optimizers),
             *(each.register_step_post_hook(self._require_synced) for each in optimizers),
             *(each.register_step_pre_hook(self._wrap_closure) for each in optimizers if needs_closure(each)),
         ]
@@ -65,6 +68,11 @@ class GradientSync:
     @property
     def is_needed(self) -> bool:
         return self._sync.gradients is not None
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether gradients pass through the host, which then waits for the GPU in any case."""
+        return (strategy := self._sync.gradients) is not None and strategy.reducer.is_on_host
 
     @property
     def others_have_passes_left(self) -> bool:
@@ -176,17 +184,21 @@ class GradientSync:
         mean *= len(active) if strategy.reducer.sums else 1
         return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
 
+    def _before_step(self, *_: object) -> None:
+        self._has_checked_step = False
+
     def _require_synced(self, optimizer: Optimizer, *_: object) -> None:
         """Raise if an optimizer has stepped unsynced.
 
         It runs after the step, since a closure syncs inside.
         """
-        if self.owes(optimizer):
+        if self.owes(optimizer) and not self._has_checked_step:
             raise PacelineError(
                 "optimizer.step() ran on gradients that were not synced, which sync=gradient and "
                 "sync.warmup_steps need. Call run.sync_gradients(optimizer) after backward, or use run.step."
             )
         self._synced.discard(optimizer)
+        self._has_checked_step = True
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

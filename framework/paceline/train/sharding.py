@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -23,6 +24,8 @@ from paceline.sync.sharded_step import norm_of
 from paceline.tensors import address_of, parameters_of
 from paceline.train.gradient_sync import needs_closure
 from paceline.train.precision import Scaler
+
+log = logging.getLogger(__name__)
 
 _ONLY_IN_RUN_STEP = (
     "Under memory.shard=gradients the parameters keep no gradients, so {} would clip or read none. Train "
@@ -95,9 +98,11 @@ class Sharding:
                 SHARDS[optimizer] = self._shard_for(optimizer, ranks, offloads)
                 SHARDS[optimizer].follow(optimizer)
                 optimizer.register_step_pre_hook(_before_step_outside_runs)
+                optimizer.register_state_dict_pre_hook(_before_state_dict_outside_runs)
             SHARDS[optimizer].is_attached = True
         self._hooks: list[tuple[Optimizer, Any, Any]] = []
         self._open_steps: dict[Optimizer, contextlib.ExitStack] = {}
+        self._inner_steps = 0
         # In `update`: that it is running, and what the kept gradients have to be multiplied by.
         self._is_updating = False
         self._factor: Tensor | None = None
@@ -109,13 +114,20 @@ class Sharding:
             before = each.register_step_pre_hook(self._before_step)
             after = each.register_step_post_hook(self._after_step)
             self._hooks.append((each, before, after))
-            handles += [before, after, each.register_load_state_dict_post_hook(_after_loading)]
-            handles += [each.register_state_dict_pre_hook(self._warn_of_state_dict)] * self.splits_state
+            loading = _Loading()
+            handles += [before, after, each.register_load_state_dict_pre_hook(loading.before)]
+            handles.append(each.register_load_state_dict_post_hook(loading.after, prepend=True))
+            if self.splits_state:
+                handles.append(each.register_state_dict_pre_hook(self._warn_of_state_dict))
         self.begin_step()
         return handles
 
     def begin_step(self) -> None:
         """Keep these hooks next to the step, so that those which the script adds see the whole parameters."""
+        if self._open_steps:
+            raise PacelineError(
+                "A sharded or offloaded optimizer's step has failed, so training cannot go on."
+            )
         for hooks in self._hooks:
             make_innermost(*hooks)
 
@@ -176,7 +188,8 @@ class Sharding:
     @disable_dynamo
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if optimizer in self._open_steps:
-            return args, kwargs  # A subclass calls its parent's step.
+            self._inner_steps += 1  # A subclass calls its parent's step.
+            return args, kwargs
         self.require_run_step()
         args, kwargs = _with_closure_called(args, kwargs)
         shard, peers, stack = SHARDS[optimizer], self._sync.sharded_step, contextlib.ExitStack()
@@ -190,8 +203,10 @@ class Sharding:
 
     @disable_dynamo
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if step := self._open_steps.pop(optimizer, None):
-            step.close()
+        if self._inner_steps:
+            self._inner_steps -= 1
+        else:
+            self._open_steps.pop(optimizer).close()
 
     def _warn_of_state_dict(self, _: Optimizer) -> None:
         self._group.worker.findings.warn("sharded_state", _STATE_IS_A_SHARD)
@@ -202,6 +217,8 @@ class Sharding:
             traits = Traits(obstacle="it calls a closure between its changes to the weights")
         elif offloads and any(group.get("capturable") for group in optimizer.param_groups):
             traits = Traits(obstacle="capturable=True needs the GPU")
+        elif ranks > 1 and hasattr(optimizer, "eval"):
+            traits = Traits(obstacle="its eval() would move only this rank's shard of the weights")
         elif _have_common_memory(parameters_of(optimizer)):
             traits = Traits(obstacle="two of its parameters share memory")
         else:
@@ -243,6 +260,29 @@ class _ScaledNorm:
         )
 
 
+class _Loading:
+    """Takes the parameters' states past `load_state_dict`, which would put all of them on the device."""
+
+    _states: dict[Tensor, dict[str, Any]]
+
+    def before(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        # torch itself refuses groups of other sizes.
+        parameters = dict(zip(indices, SHARDS[optimizer].follow(optimizer), strict=False))
+        self._states = {parameters[key]: own for key, own in saved["state"].items() if key in parameters}
+        return saved | {"state": {key: own for key, own in saved["state"].items() if key not in parameters}}
+
+    def after(self, optimizer: Optimizer) -> None:
+        states, self._states = self._states, {}
+        SHARDS[optimizer].adopt_state(optimizer, states)
+        for parameter in states.keys() & optimizer.state.keys():
+            own = optimizer.state[parameter]
+            # As torch has it.
+            for key, value in own.items() if parameter.is_floating_point() else ():
+                if isinstance(value, Tensor) and key != "step":
+                    own[key] = value.to(parameter.dtype)
+
+
 def _take_over(optimizer: Optimizer, ranks: int, offloads: bool) -> None:
     """Undo an earlier run's offload, unless this run has the same settings."""
     if (shard := SHARDS.get(optimizer)) and (shard.ranks, shard.offloads) != (ranks, offloads):
@@ -257,8 +297,9 @@ def _before_step_outside_runs(optimizer: Optimizer, *_: object) -> None:
         _take_over(optimizer, 1, offloads=False)
 
 
-def _after_loading(optimizer: Optimizer) -> None:
-    SHARDS[optimizer].trim_state(optimizer, SHARDS[optimizer].follow(optimizer))
+def _before_state_dict_outside_runs(optimizer: Optimizer) -> None:
+    if (shard := SHARDS.get(optimizer)) and shard.ranks > 1 and not shard.is_attached:
+        log.warning("%s", _STATE_IS_A_SHARD)
 
 
 def _keep_gradient(shard: OptimizerShard, parameter: Any) -> None:

@@ -409,6 +409,8 @@ class Stepper:
     ) -> None:
         """Run a backward pass whose gradients go to their owners, with `left` micro-batches to follow."""
         self.gradient_sync.passes_left = left
+        if isinstance(weight, Tensor) and self.gradient_sync.is_on_host:
+            weight = float(weight)  # A pass whose weight is 0 on all ranks must send no NaN.
         if self.syncs_during_backward(optimizers):
             self._backward_with_sync(optimizers[0], examples, loss, weight)
             return
