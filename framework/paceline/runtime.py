@@ -59,7 +59,8 @@ from paceline.train.resume import Resume, RunState
 from paceline.train.saver import PreemptionHandler, Saver
 from paceline.train.schedules import Schedulers, ScheduleScale
 from paceline.train.script_state import ScriptState
-from paceline.train.sharding import Sharding, check_sharding
+from paceline.train.shard_setup import check_sharding
+from paceline.train.sharding import Sharding
 from paceline.train.split_check import SplitCheck
 from paceline.train.step import Stepper, StepSettings
 from paceline.train.stopping import EarlyStopping, Stopper

@@ -1,10 +1,10 @@
 """The three ways in which a run ends: it finishes, is preempted, or fails."""
 
 import contextlib
-import copy
 import logging
 import os
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,18 +12,13 @@ from torch import nn
 from paceline.autotune.in_trial import failure_of
 from paceline.distributed.launch import tell_job_script
 from paceline.errors import ConfigError, PacelineError, PeerError, Preempted
+from paceline.failed_step import failed_step
 from paceline.memory.oom import find_oom
-from paceline.memory.remedies import FailedStep, Saving
-from paceline.recompute.review import estimate_optimizer_memory, is_estimable
 from paceline.records.folder import MODEL_FILE
 from paceline.records.summary import Baseline, Snapshot
 from paceline.report.writer import status_after
 from paceline.runtime import Runtime
-from paceline.settings import AUTO
 from paceline.sync.coordinator import Op
-from paceline.sync.footprint import bucket_bytes, sync_bytes_of
-from paceline.sync.rules import Gradient
-from paceline.tensors import parameters_of
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +164,7 @@ class Teardown:
         if runtime.has_started:
             # The device may be broken too, and nothing here may hide the first error.
             with contextlib.suppress(Exception):
-                if diagnosis := runtime.memory.explain_if_oom(error, self._failed_step):
+                if diagnosis := runtime.memory.explain_if_oom(error, partial(failed_step, runtime)):
                     error.add_note(diagnosis)
                 runtime.metrics.flush(wait=self._worker.size == 1)
             runtime.writer.publish(runtime.snapshot)
@@ -187,85 +182,6 @@ class Teardown:
                 runtime.writer.write_log()
         elif self._worker.may_have_failed_first():
             runtime.writer.write_failure(error, aloud=diagnosis is not None)
-
-    def _failed_step(self) -> FailedStep:
-        runtime = self._runtime
-        stepper = runtime.training.stepper if runtime.training else None
-        examples = stepper.examples_in_failed_step if stepper else None
-        retried_size = stepper.retry.last_size if stepper and stepper.retry else None
-        optimizers = list(dict.fromkeys(stepper.optimizers)) if stepper else []
-        estimates = [estimate_optimizer_memory(each, has_gradients=False) for each in optimizers]
-        temporary_bytes = max((each.temporary_bytes for each in estimates), default=0)
-        sync_bytes = self._sync_bytes(runtime.config.sync.offload)
-        state_bytes = sum(each.state_bytes for each in estimates)
-        memory, ranks = runtime.config.memory, self._worker.size
-        trained = [p for each in optimizers for p in parameters_of(each) if p.requires_grad]
-        trained_bytes = sum(each.nbytes for each in trained)
-        others_bytes = max(
-            0, trained_bytes * (ranks - 1) // ranks - bucket_bytes("gradients", trained_bytes, ranks)
-        )
-        return FailedStep(
-            examples
-            or runtime.step.examples_now
-            or (runtime.sources.batch_size if runtime.clock.epochs else 0),
-            retried_size or runtime.sizes.micro_batch_size,
-            splits_batches=stepper is not None and stepper.has_run_a_step,
-            makes_batches=runtime.sources.makes_batches,
-            searchable_keys=self._searchable_keys(),
-            temporary_bytes=temporary_bytes if all(map(is_estimable, optimizers)) else None,
-            can_fuse=all(
-                "fused" in each.defaults and not each.defaults.get("foreach") for each in optimizers
-            ),
-            optimizer_bytes=state_bytes,
-            sync_bytes=sync_bytes,
-            offloadable_bytes=sync_bytes - self._sync_bytes(offload=True),
-            trainers_fix=runtime.trainer.batch_fix if runtime.trainer else None,
-            shardings=tuple(self._shardings(state_bytes, temporary_bytes, others_bytes)) if trained else (),
-            sharded_gradient_bytes=others_bytes * (memory.shard == "gradients"),
-            is_sharded=memory.shard != "none",
-        )
-
-    def _shardings(self, state_bytes: int, temporary_bytes: int, gradient_bytes: int) -> Iterator[Saving]:
-        """Yield the settings that would free more, cheapest first. `gradient_bytes` are other ranks' own."""
-        runtime, ranks = self._runtime, self._worker.size
-        memory, is_gradient = runtime.config.memory, isinstance(runtime.config.sync, Gradient)
-        may_shard = ranks > 1 and runtime.trainer is None
-        has_run_step = runtime.training is not None and runtime.training.stepper.has_run_a_step
-        may_scatter = may_shard and has_run_step and memory.budget is None and memory.shard != "gradients"
-        may_offload = self._worker.device.type == "cuda" and not memory.offload_optimizer
-        share = 1 - 1 / ranks if memory.shard == "none" else 0
-        state, temporary = int(share * state_bytes), int(share * temporary_bytes)
-        shard, offload = (
-            "set " + "sync=gradient " * (not is_gradient) + "memory.shard",
-            "memory.offload_optimizer=true",
-        )
-        sharded = [
-            (may_shard and memory.shard == "none", Saving(f"{shard}=optimizer", state, temporary)),
-            (may_scatter, Saving(f"{shard}=gradients", state + gradient_bytes, temporary)),
-        ]
-        offloaded = [(may_offload, Saving(f"set {offload}", state_bytes, temporary_bytes))]
-        both = Saving(f"{shard}=gradients {offload}", state_bytes + gradient_bytes, temporary_bytes)
-        # Another rule would train otherwise, which costs more than an offload does.
-        ranked = [
-            *(sharded + offloaded if is_gradient else offloaded + sharded),
-            (may_scatter and may_offload, both),
-        ]
-        return (saving for is_open, saving in ranked if is_open)
-
-    def _sync_bytes(self, offload: bool) -> int:
-        runtime, rule = self._runtime, copy.copy(self._runtime.config.sync)
-        rule.offload = offload
-        if runtime.training is None:
-            return 0
-        return sync_bytes_of(rule, runtime.training.model, self._worker.size, self._worker.device.type)
-
-    def _searchable_keys(self) -> tuple[str, ...]:
-        data, memory = self._runtime.config.data, self._runtime.config.memory
-        has_bound = self._worker.device.type != "cpu" or memory.limit or memory.budget
-        if not (self._runtime.can_run_trials and has_bound) or data.micro_batch_size == AUTO:
-            return ()
-        is_open = data.batch_size != AUTO and data.micro_batch_size is None
-        return ("data.micro_batch_size", "data.batch_size") if is_open else ("data.micro_batch_size",)
 
 
 @contextlib.contextmanager

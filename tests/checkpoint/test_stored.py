@@ -98,3 +98,15 @@ def test_a_stored_checkpoint_of_a_loop_with_end_step_resumes_to_the_stored_resul
     folder = shutil.copytree(STORED / "drivers/lone_steps", tmp_path / "lone_steps")
     assert_near(cpu(resume_lone_steps, 2), [load_file(folder / "finished.safetensors")] * 2, 1e-5)
     assert "Resuming from" in (folder / "preempted/rank0.log").read_text()
+
+
+def resume_shards(shard):
+    return runpy.run_path(str(STORED / "sharded/train.py"))["train"]("saved", shard, steps=5)
+
+
+@pytest.mark.parametrize(("world", "shard"), [(1, "none"), (2, "optimizer")])
+def test_a_stored_sharded_optimizer_resumes_to_the_stored_result(cpu, tmp_path, world, shard):
+    shutil.copytree(STORED / "sharded/saved", tmp_path / "saved")
+    finished = load_file(STORED / "sharded/finished.safetensors")
+    assert_near(cpu(resume_shards, world, shard)[0], (finished["bias"], finished["sums"]), 1e-5)
+    assert "Resuming from" in (tmp_path / "saved/rank0.log").read_text()

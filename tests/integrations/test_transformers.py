@@ -232,6 +232,7 @@ def refusals():
         with pytest.raises(paceline.PacelineError) as caught:
             make()
         found.append(str(caught.value))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # enable_jit_checkpoint has set a handler.
     return found
 
 

@@ -398,9 +398,7 @@ def _refusals():
     return {
         "Make a new optimizer": _error_of(optimizer.step),
         "calls a closure": _error_of(train, "optimizer", kind="LBFGS"),
-        "SparseAdam cannot work with memory.shard=optimizer": _error_of(
-            train, "optimizer", kind="SparseAdam"
-        ),
+        "SparseAdam cannot work with memory.shard": _error_of(train, "optimizer", kind="SparseAdam"),
         "Set sync=gradient": _error_of(train, "optimizer", sync="diloco"),
         "memory.budget sends": _error_of(train, "gradients", memory={"budget": "1GiB"}),
         "a loop's own code would clip": _error_of(train, "gradients", loop="own"),

@@ -1,8 +1,6 @@
-"""`memory.shard` and `memory.offload_optimizer`: the hooks on the optimizers, and what is refused."""
+"""`memory.shard` and `memory.offload_optimizer`: the hooks round each optimizer's step."""
 
 import contextlib
-import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -13,54 +11,19 @@ from torch.optim import Optimizer
 
 from paceline._torch import disable_dynamo, make_innermost, pre_hooks_of, step_without_hooks
 from paceline.distributed.group import Group
-from paceline.errors import ConfigError, PacelineError
+from paceline.errors import PacelineError
 from paceline.memory.config import MemoryConfig
-from paceline.optimizer.partition import partition
-from paceline.optimizer.probe import Traits, probe
 from paceline.optimizer.shard import SHARDS, OptimizerShard
 from paceline.sync.engine import SyncEngine
-from paceline.sync.rules import Gradient, SyncRule
 from paceline.sync.sharded_step import norm_of
-from paceline.tensors import address_of, parameters_of
-from paceline.train.gradient_sync import needs_closure
 from paceline.train.precision import Scaler
+from paceline.train.shard_setup import STATE_IS_A_SHARD, StateLoading, prepare
 
-log = logging.getLogger(__name__)
-
+_NO_OFFLOAD = "memory.offload_optimizer has no effect on the CPU, where the state is on the host anyway."
 _ONLY_IN_RUN_STEP = (
     "Under memory.shard=gradients the parameters keep no gradients, so {} would clip or read none. Train "
     "with run.step and set clip_norm, or set memory.shard=optimizer."
 )
-_STATE_IS_A_SHARD = (
-    "Under memory.shard, optimizer.state_dict() has only this rank's shard of the state, so a file that one "
-    "rank saves cannot restore the optimizer. Set checkpoint.every or call run.save(), which save all shards."
-)
-_LEFT_SHARDED = (
-    "This optimizer has only one rank's shard of its state, from a run under memory.shard on {} ranks. Make "
-    "a new optimizer, or attach it to a run with the same ranks and memory settings."
-)
-
-
-def check_sharding(memory: MemoryConfig, rule: SyncRule, ranks: int, has_trainer: bool) -> None:
-    """Refuse, at the start, the settings that `memory.shard` cannot work with."""
-    if memory.shard == "none":
-        return
-    if has_trainer:
-        problem = "a trainer's checkpoint has only rank 0's optimizer. Use memory.offload_optimizer=true"
-    elif ranks == 1:
-        return
-    elif not isinstance(rule, Gradient):
-        problem = (
-            f"under sync={rule.name} each rank has gradients of its own, and so needs all of the optimizer. "
-            "Set sync=gradient, or use memory.offload_optimizer=true"
-        )
-    elif memory.shard == "gradients" and memory.budget is not None:
-        problem = "memory.budget sends gradients only after backward. Set memory.shard=optimizer"
-    elif memory.shard == "gradients" and rule.reduce == "sum":
-        problem = "sync.reduce=sum has no weights for its micro-batches. Set memory.shard=optimizer"
-    else:
-        return
-    raise ConfigError(f"memory.shard={memory.shard} cannot work here, because {problem}.")
 
 
 class Sharding:
@@ -78,28 +41,16 @@ class Sharding:
         ranks: int,
         sync: SyncEngine,
     ) -> None:
-        self._config, self._group, self._sync = config, group, sync
+        self._group, self._sync = group, sync
         ranks = 1 if config.shard == "none" else ranks
-        self.splits_state, self._is_trial = ranks > 1, ranks > group.size
+        self._splits_state, self._is_trial = ranks > 1, ranks > group.size
         self.frees_gradients = ranks > 1 and config.shard == "gradients"
         offloads = config.offload_optimizer and group.device.type == "cuda"
         if config.offload_optimizer and not offloads:
-            message = (
-                "memory.offload_optimizer has no effect on the CPU, where the state is on the host anyway."
-            )
-            group.worker.findings.warn(
-                "unused_setting", message, "memory.offload_optimizer", on_all_ranks=True
-            )
+            group.worker.findings.warn("unused_setting", _NO_OFFLOAD, "offload", on_all_ranks=True)
         for optimizer in optimizers:
-            _take_over(optimizer, ranks, offloads)
+            prepare(optimizer, None if self._is_trial else group.rank % ranks, ranks, group.device, offloads)
         self._optimizers = list(dict.fromkeys(optimizers)) if ranks > 1 or offloads else []
-        for optimizer in self._optimizers:
-            if optimizer not in SHARDS:
-                SHARDS[optimizer] = self._shard_for(optimizer, ranks, offloads)
-                SHARDS[optimizer].follow(optimizer)
-                optimizer.register_step_pre_hook(_before_step_outside_runs)
-                optimizer.register_state_dict_pre_hook(_before_state_dict_outside_runs)
-            SHARDS[optimizer].is_attached = True
         self._hooks: list[tuple[Optimizer, Any, Any]] = []
         self._open_steps: dict[Optimizer, contextlib.ExitStack] = {}
         self._inner_steps = 0
@@ -114,10 +65,10 @@ class Sharding:
             before = each.register_step_pre_hook(self._before_step)
             after = each.register_step_post_hook(self._after_step)
             self._hooks.append((each, before, after))
-            loading = _Loading()
+            loading = StateLoading()
             handles += [before, after, each.register_load_state_dict_pre_hook(loading.before)]
             handles.append(each.register_load_state_dict_post_hook(loading.after, prepend=True))
-            if self.splits_state:
+            if self._splits_state:
                 handles.append(each.register_state_dict_pre_hook(self._warn_of_state_dict))
         self.begin_step()
         return handles
@@ -125,9 +76,7 @@ class Sharding:
     def begin_step(self) -> None:
         """Keep these hooks next to the step, so that those which the script adds see the whole parameters."""
         if self._open_steps:
-            raise PacelineError(
-                "A sharded or offloaded optimizer's step has failed, so training cannot go on."
-            )
+            raise PacelineError("A sharded or offloaded optimizer has failed in its step, and cannot go on.")
         for hooks in self._hooks:
             make_innermost(*hooks)
 
@@ -209,35 +158,7 @@ class Sharding:
             self._open_steps.pop(optimizer).close()
 
     def _warn_of_state_dict(self, _: Optimizer) -> None:
-        self._group.worker.findings.warn("sharded_state", _STATE_IS_A_SHARD)
-
-    def _shard_for(self, optimizer: Optimizer, ranks: int, offloads: bool) -> OptimizerShard:
-        device = self._group.device
-        if needs_closure(optimizer):
-            traits = Traits(obstacle="it calls a closure between its changes to the weights")
-        elif offloads and any(group.get("capturable") for group in optimizer.param_groups):
-            traits = Traits(obstacle="capturable=True needs the GPU")
-        elif ranks > 1 and hasattr(optimizer, "eval"):
-            traits = Traits(obstacle="its eval() would move only this rank's shard of the weights")
-        elif _have_common_memory(parameters_of(optimizer)):
-            traits = Traits(obstacle="two of its parameters share memory")
-        else:
-            traits = probe(optimizer, torch.device("cpu") if offloads else device)
-        if traits.obstacle or (ranks > 1 and not traits.separates_tensors):
-            keys = [f"memory.shard={self._config.shard}"] * (ranks > 1) + [
-                "memory.offload_optimizer"
-            ] * offloads
-            cause = traits.obstacle or "its step on one tensor depends on the others, or on chance"
-            raise ConfigError(
-                f"{type(optimizer).__name__} cannot work with {' and '.join(keys)}, because {cause}. Choose "
-                "another optimizer, or leave that setting out."
-            )
-        rank = self._group.rank if ranks > 1 else 0
-        if self._is_trial:
-            trained = [each for each in parameters_of(optimizer) if each.requires_grad]
-            partition(trained, loads := [0] * ranks, traits.separates_rows)
-            rank = loads.index(max(loads))
-        return OptimizerShard(rank, ranks, traits, device if offloads else None)
+        self._group.worker.findings.warn("sharded_state", STATE_IS_A_SHARD)
 
 
 class _ScaledNorm:
@@ -260,48 +181,6 @@ class _ScaledNorm:
         )
 
 
-class _Loading:
-    """Takes the parameters' states past `load_state_dict`, which would put all of them on the device."""
-
-    _states: dict[Tensor, dict[str, Any]]
-
-    def before(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        # torch itself refuses groups of other sizes.
-        parameters = dict(zip(indices, SHARDS[optimizer].follow(optimizer), strict=False))
-        self._states = {parameters[key]: own for key, own in saved["state"].items() if key in parameters}
-        return saved | {"state": {key: own for key, own in saved["state"].items() if key not in parameters}}
-
-    def after(self, optimizer: Optimizer) -> None:
-        states, self._states = self._states, {}
-        SHARDS[optimizer].adopt_state(optimizer, states)
-        for parameter in states.keys() & optimizer.state.keys():
-            own = optimizer.state[parameter]
-            # As torch has it.
-            for key, value in own.items() if parameter.is_floating_point() else ():
-                if isinstance(value, Tensor) and key != "step":
-                    own[key] = value.to(parameter.dtype)
-
-
-def _take_over(optimizer: Optimizer, ranks: int, offloads: bool) -> None:
-    """Undo an earlier run's offload, unless this run has the same settings."""
-    if (shard := SHARDS.get(optimizer)) and (shard.ranks, shard.offloads) != (ranks, offloads):
-        if shard.ranks > 1:
-            raise PacelineError(_LEFT_SHARDED.format(shard.ranks))
-        del SHARDS[optimizer]
-        optimizer.load_state_dict(optimizer.state_dict())
-
-
-def _before_step_outside_runs(optimizer: Optimizer, *_: object) -> None:
-    if (shard := SHARDS.get(optimizer)) and not shard.is_attached:
-        _take_over(optimizer, 1, offloads=False)
-
-
-def _before_state_dict_outside_runs(optimizer: Optimizer) -> None:
-    if (shard := SHARDS.get(optimizer)) and shard.ranks > 1 and not shard.is_attached:
-        log.warning("%s", _STATE_IS_A_SHARD)
-
-
 def _keep_gradient(shard: OptimizerShard, parameter: Any) -> None:
     shard.keep_gradients({parameter: parameter.grad}, 1.0)
     parameter.grad = None
@@ -319,10 +198,3 @@ def _with_closure_called(args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 def _modules_of_pre_hooks(optimizer: Optimizer) -> Iterator[str]:
     return (getattr(getattr(hook, "func", hook), "__module__", "") for hook in pre_hooks_of(optimizer))
-
-
-def _have_common_memory(parameters: list[Tensor]) -> bool:
-    dense = sorted(
-        (each for each in set(parameters) if each.is_contiguous() and each.numel()), key=address_of
-    )
-    return any(address_of(one) + one.nbytes > address_of(other) for one, other in itertools.pairwise(dense))

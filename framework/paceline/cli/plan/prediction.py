@@ -31,7 +31,7 @@ from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
 from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
-from paceline.train.sharding import check_sharding
+from paceline.train.shard_setup import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 
