@@ -1,6 +1,7 @@
 """Streams of `datasets` and loaders of torchdata lose no example in a resume."""
 
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -48,6 +49,8 @@ SOURCES_WITH_WORKERS = {
 
 
 def resume_each(has_workers, habit, period):
+    # From Python 3.14 on, each of the many workers would import these itself.
+    multiprocessing.set_forkserver_preload(["datasets", "torchdata.stateful_dataloader", "paceline"])
     outcomes = {}
     for name, make in (SOURCES_WITH_WORKERS if has_workers else SOURCES).items():
 
