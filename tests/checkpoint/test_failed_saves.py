@@ -190,7 +190,9 @@ def children_obey_terminate():
         in_child = queue.get()
         subprocess.run(["kill", str(child.pid)], check=True)
         child.join(10)
-        stuck = iter(DataLoader([30], num_workers=1, collate_fn=lambda seconds: time.sleep(*seconds)))
+        stuck = iter(
+            DataLoader([30], None, num_workers=1, collate_fn=time.sleep, multiprocessing_context=forks)
+        )
         (worker,) = stuck._workers
         worker.terminate()
         worker.join(10)

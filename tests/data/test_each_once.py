@@ -120,7 +120,9 @@ REPEATED = {
     "whole stream": lambda rank: Stream(lambda: ALL),
     "augmented stream": lambda rank: Stream(lambda: ((n, random.random()) for n in ALL)),
     "cut after a shuffle": lambda rank: Stream(lambda: files_of(rank, 12, 4)),
-    "copied by workers": lambda rank: loader(Stream(lambda: ALL[rank::2]), num_workers=2),
+    "copied by workers": lambda rank: loader(
+        Stream(lambda: ALL[rank::2]), num_workers=2, multiprocessing_context="fork"
+    ),
     "samplers' seeds": lambda rank: loader(sampler=DistributedSampler(ALL, seed=rank)),
     "indices": lambda rank: loader(sampler=SubsetRandomSampler(shuffled(ALL)[:36])),
 }

@@ -52,6 +52,7 @@ def train(run, cfg):
 train()
 """
 DEEP = ["+mlp=[512,16]", "data.batch_size=64"]
+OFFLOAD = "memory.offload_optimizer=true"
 WIDE = ["+mlp=[2048,9]", "+length=1", "data.batch_size=8"]
 
 
@@ -82,13 +83,13 @@ def settings_in(text):
         (["data.batch_size=16"], "forward pass (module head)", [["data.micro_batch_size=auto"]]),
         (["data.batch_size=16", "+length=80"], "backward pass", [["data.micro_batch_size=auto"]]),
         ([*DEEP, "+own=plain"], "forward pass", [["data.batch_size=auto"]]),
-        (WIDE, "optimizer's step", [["fused=True"]]),
-        ([*WIDE, "+fused=true", "sync=diloco"], "", [["sync.offload=true"]]),
+        (WIDE, "optimizer's step", [["fused=True"], [OFFLOAD]]),
+        ([*WIDE, "+fused=true", "sync=diloco"], "", [["sync.offload=true"], [OFFLOAD]]),
         # The first pass fits, but not the second, which has the optimizer's state beside it.
         (
             [*WIDE, "+length=32", "data.batch_size=64"],
             "optimizer's step",
-            [["fused=True", "data.micro_batch_size=auto"]],
+            [["fused=True", "data.micro_batch_size=auto"], [OFFLOAD, "data.micro_batch_size=auto"]],
         ),
     ],
     ids=["language model", "backward", "own loop", "optimizer", "sync state", "optimizer and batch"],

@@ -198,7 +198,7 @@ def _run_the_flat_example():
         assert source.count(old) == 1
         source = source.replace(old, new)
     exec(source, names := {"run": SimpleNamespace(rank=int(os.environ["RANK"]), device="cpu")})
-    return [toy.weights_of(names["model"]), *found], len(lines) - len(source.split("\n"))
+    return [toy.weights_of(names["model"]), *found], sum(line.endswith("  # Paceline") for line in lines)
 
 
 def test_the_flat_example_has_six_lines_of_paceline_equals_ddp_and_resumes_exactly(cpu):

@@ -56,9 +56,7 @@ def check_overrides(overrides: object) -> list[str]:
             '"sync.every=20"].'
         )
     if flag := next((each for each in listed if each.startswith("-")), None):
-        raise ConfigError(
-            f"{flag} is a flag that the script does not know. An override is written key=value."
-        )
+        raise ConfigError(f"{flag} is not an override, which is written KEY=VALUE. Is it a mistyped flag?")
     return listed
 
 
