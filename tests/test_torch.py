@@ -3,6 +3,7 @@
 import ast
 import math
 import multiprocessing
+import os
 import re
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+import gpusim
 from paceline import _torch
 
 aten = torch.ops.aten
@@ -442,8 +444,65 @@ def _adapted_worker():
     )
     multiprocessing.get_context("fork").Process(target=int).start()
     _torch.adapt_loader_worker(lambda: calls.append("handlers"), lambda: not calls.append("owner"))
-    return next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: calls[:4])))
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": lambda _: calls[:4]}
+    return next(iter(torch.utils.data.DataLoader([0], **options)))
 
 
 def test_a_loaders_worker_is_recognised_and_adapted(cpu):
     assert cpu(_adapted_worker) == [[False, True, "handlers", "owner"]]
+
+
+def test_lists_are_scaled_into_copies_and_their_norms_are_taken():
+    assert as_lists(_torch.scaled_copies(given := tensors(), 0.5)) == [[1, -2], [4]]
+    assert as_lists(given) == as_lists(tensors())
+    norms = _torch.norm_each([torch.tensor([3.0, 4.0], dtype=torch.bfloat16)])
+    assert [(each.item(), each.dtype) for each in norms] == [(5, torch.float32)]
+
+
+def test_a_later_node_has_a_higher_number():
+    first = torch.ones((), requires_grad=True).exp()
+    assert _torch.number_of(first.exp().grad_fn) == _torch.number_of(first.grad_fn) + 1
+
+
+def test_an_optimizers_hooks_can_be_listed_ordered_and_left_out():
+    calls, optimizer = [], torch.optim.SGD([weight := torch.zeros(())], lr=1)
+    weight.grad = torch.ones(())
+    before = optimizer.register_step_pre_hook(first := lambda *_: calls.append("inner before"))
+    optimizer.register_step_pre_hook(second := lambda *_: calls.append("outer before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("outer after"))
+    after = optimizer.register_step_post_hook(lambda *_: calls.append("inner after"))
+    optimizer.register_state_dict_pre_hook(calls.append)
+    assert _torch.pre_hooks_of(optimizer) == [first, second]
+    assert sum(len(getattr(optimizer, name)) for name in _torch.hook_tables_of(optimizer)) == 5
+    _torch.step_without_hooks(optimizer)
+    assert _torch.state_dict_without_hooks(optimizer, torch.optim.SGD)["param_groups"][0]["lr"] == 1
+    assert (weight.item(), calls) == (-1, [])
+    _torch.make_innermost(optimizer, before, after)
+    optimizer.step()
+    assert calls == ["outer before", "inner before", "inner after", "outer after"]
+
+
+def _is_zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.distributed.init_process_group("gloo")
+    optimizer = ZeroRedundancyOptimizer(nn.Linear(1, 1).parameters(), torch.optim.SGD)
+    return _torch.is_zero_redundancy(optimizer), _torch.is_zero_redundancy(optimizer.optim)
+
+
+def test_zero_redundancy_optimizer_is_told_from_the_one_inside_it(cpu):
+    assert cpu(_is_zero_redundancy, 2) == [(True, False)] * 2
+
+
+def _broadcast_from_each():
+    torch.cuda.set_device(device := torch.device("cuda", rank := int(os.environ["RANK"])))
+    torch.distributed.init_process_group("nccl", device_id=device)
+    values, before = [torch.full((2,), float(rank), device=device) for _ in range(2)], gpusim.counters()
+    with _torch.as_one_launch(torch.distributed.group.WORLD, device):
+        for source, value in enumerate(values):
+            torch.distributed.broadcast(value, source, async_op=True)
+    return (gpusim.counters() - before).nccl_launches, as_lists(values)
+
+
+def test_broadcasts_from_several_ranks_take_one_launch(sim):
+    assert sim(_broadcast_from_each, 2) == [(1, [[0, 0], [1, 1]])] * 2
