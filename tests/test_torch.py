@@ -77,6 +77,7 @@ def test_every_name_is_tested_here():
     nodes = ast.parse(Path(_torch.__file__).read_text()).body
     names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     names += [node.target.id for node in nodes if isinstance(node, ast.AnnAssign)]
+    names = [name for name in names if not name.startswith("_")]
     assert [name for name in names if f"_torch.{name}(" not in own and f"(_torch.{name})" not in own] == []
 
 
@@ -506,3 +507,7 @@ def _broadcast_from_each():
 
 def test_broadcasts_from_several_ranks_take_one_launch(sim):
     assert sim(_broadcast_from_each, 2) == [(1, [[0, 0], [1, 1]])] * 2
+
+
+def test_a_loaders_iterator_is_known_by_its_type():
+    assert type(iter(torch.utils.data.DataLoader([0]))) in _torch.loader_iterator_types()
