@@ -107,7 +107,7 @@ class Seeder:
         seeded differently on each rank.
         """
         shown = _shown_seeds()
-        own = torch.initial_seed(), digest(np.random.get_state()[1].tobytes()), digest(random.getstate())  # type: ignore[index]
+        own = torch.initial_seed(), digest(np.random.get_state()[1].tobytes()), digest(random.getstate())  # type: ignore[index, unused-ignore]
         has_torch, has_numpy, has_python = (
             self._keeps_scripts and len(set(each)) == world.size
             for each in zip(*world.all_gather(own), strict=True)
