@@ -73,6 +73,11 @@ def shard_of(tensor: Any) -> tuple[Tensor, list[int]] | None:
     return tensor.detach().to_local(), list(chunk.offsets)
 
 
+def local_part_of(tensor: Tensor) -> Tensor:
+    """Return a DTensor's own local tensor, with no op, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def stream_of(device: torch.device) -> int:
     """Return the handle of a GPU's current stream, without making a Stream object. Other devices give 0."""
     return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
@@ -112,6 +117,14 @@ def registered_backends() -> dict[tuple[str, str], Any]:
     groups: Any = torch.distributed.distributed_c10d._world.pg_names.copy()
     backends = [(name, each._get_backend(d)) for each, name in groups.items() for d in each._device_types]
     return {(name, each.name()): each for name, each in backends if each.name() in ("gloo", "nccl")}
+
+
+def init_fake_process_group(ranks: int) -> None:
+    """Make this process rank 0 of a default group whose collectives allocate as usual, but send nothing."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    torch.distributed.init_process_group(
+        "fake", store=torch.distributed.HashStore(), rank=0, world_size=ranks
+    )
 
 
 def collectives_begun(backend: Any) -> int:

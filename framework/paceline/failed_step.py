@@ -9,7 +9,7 @@ from paceline.runtime import Runtime
 from paceline.settings import AUTO
 from paceline.sync.footprint import bucket_bytes, sync_bytes_of
 from paceline.sync.rules import Gradient
-from paceline.tensors import parameters_of
+from paceline.tensors import local_tensor, parameters_of
 
 
 def failed_step(runtime: Runtime) -> FailedStep:
@@ -21,11 +21,15 @@ def failed_step(runtime: Runtime) -> FailedStep:
     temporary_bytes = max((each.temporary_bytes for each in estimates), default=0)
     sync_bytes = _sync_bytes(runtime, runtime.config.sync.offload)
     state_bytes = sum(each.state_bytes for each in estimates)
-    memory, ranks = runtime.config.memory, runtime.worker.size
+    memory, ranks = runtime.config.memory, runtime.topology.sharers.size
     trained = [p for each in optimizers for p in parameters_of(each) if p.requires_grad]
-    trained_bytes = sum(each.nbytes for each in trained)
+    trained_bytes = sum(local_tensor(each).nbytes for each in trained)
     others_bytes = max(
         0, trained_bytes * (ranks - 1) // ranks - bucket_bytes("gradients", trained_bytes, ranks)
+    )
+    has_fsdp = runtime.sync.fsdp is not None
+    shardings = (
+        _shardings(runtime, state_bytes, temporary_bytes, others_bytes) if trained and not has_fsdp else ()
     )
     return FailedStep(
         examples or runtime.step.examples_now or (runtime.sources.batch_size if runtime.clock.epochs else 0),
@@ -39,9 +43,10 @@ def failed_step(runtime: Runtime) -> FailedStep:
         sync_bytes=sync_bytes,
         offloadable_bytes=sync_bytes - _sync_bytes(runtime, offload=True),
         trainers_fix=runtime.trainer.batch_fix if runtime.trainer else None,
-        shardings=tuple(_shardings(runtime, state_bytes, temporary_bytes, others_bytes)) if trained else (),
+        shardings=tuple(shardings),
         sharded_gradient_bytes=others_bytes * (memory.shard == "gradients"),
-        is_sharded=memory.shard != "none",
+        is_sharded=memory.shard != "none" or has_fsdp,
+        may_budget=not has_fsdp,
     )
 
 
@@ -49,8 +54,8 @@ def _shardings(
     runtime: Runtime, state_bytes: int, temporary_bytes: int, gradient_bytes: int
 ) -> Iterator[Saving]:
     """Yield the settings that would free more, cheapest first. `gradient_bytes` are other ranks' own."""
-    ranks = runtime.worker.size
-    memory, is_gradient = runtime.config.memory, isinstance(runtime.config.sync, Gradient)
+    ranks, memory = runtime.topology.sharers.size, runtime.config.memory
+    is_gradient = isinstance(runtime.config.sync, Gradient) or runtime.topology.island.size > 1
     may_shard = ranks > 1 and runtime.trainer is None
     has_run_step = runtime.training is not None and runtime.training.stepper.has_run_a_step
     may_scatter = may_shard and has_run_step and memory.budget is None and memory.shard != "gradients"
@@ -74,7 +79,7 @@ def _shardings(
 
 
 def _sync_bytes(runtime: Runtime, offload: bool) -> int:
-    rule = copy.copy(runtime.config.sync)
+    rule = copy.copy(runtime.rule)
     rule.offload = offload
     if runtime.training is None:
         return 0

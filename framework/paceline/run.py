@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from paceline.config import Config
@@ -90,6 +91,11 @@ class Run:
     @property
     def device(self) -> torch.device:
         return self._runtime.worker.device
+
+    @property
+    def island_mesh(self) -> DeviceMesh:
+        """The ranks of this rank's island, as the mesh for `fully_shard`. It is there before `attach`."""
+        return self._runtime.island_mesh()
 
     @property
     def dir(self) -> Path:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from paceline.autotune.baseline import measure_baseline
@@ -39,15 +40,17 @@ from paceline.settings import AUTO, flatten
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.clock import Clock
 from paceline.sync.collectives import Collectives
+from paceline.sync.compatibility import fit_islands_to, fsdp_ranks
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import sync_bytes_of
-from paceline.sync.rules import Gradient
+from paceline.sync.rules import Gradient, island_size_of
 from paceline.trackers import Target, Trackers
 from paceline.train.accumulation import OomRetry
 from paceline.train.checkpointing import Checkpointer
 from paceline.train.engine import Engine
 from paceline.train.evaluation import Evaluator
+from paceline.train.fsdp_passes import FsdpPasses
 from paceline.train.gradient_sync import GradientSync
 from paceline.train.hooks import TrialHook
 from paceline.train.lone_steps import LoneSteps
@@ -59,7 +62,7 @@ from paceline.train.resume import Resume, RunState
 from paceline.train.saver import PreemptionHandler, Saver
 from paceline.train.schedules import Schedulers, ScheduleScale
 from paceline.train.script_state import ScriptState
-from paceline.train.shard_setup import check_sharding
+from paceline.train.shard_setup import check_fsdp, check_sharding
 from paceline.train.sharding import Sharding
 from paceline.train.split_check import SplitCheck
 from paceline.train.step import Stepper, StepSettings
@@ -155,8 +158,6 @@ class Runtime:
         if not (self.trial or self.trainer):
             signals.listen()
             self._cleanup.callback(signals.close)
-        if not self.trial:
-            check_sharding(self.config.memory, self.config.sync, self.world.size, self.trainer is not None)
         settings = self._open_folder()
         self._seeder.agree(self.world, self._saved.seed if self._saved else None, self._saved is not None)
         self._measure(settings)
@@ -178,13 +179,19 @@ class Runtime:
         """Build the engine and what hangs on it for this model, and resume if the folder has a checkpoint."""
         config, device, memory = self.config, self.worker.device, self.memory
         schedulers = Schedulers(optimizers, objects, self.schedule_scale, self.clock, self.worker.findings)
-        replicas = self.topology.replicas
-        ranks = self.trial.shards if self.trial else replicas.size
-        sharding = Sharding(config.memory, optimizers, replicas, ranks, self.sync)
+        if fsdp_over := fsdp_ranks(model):
+            check_fsdp(self._asked.memory)
+            fit_islands_to(fsdp_over, config.sync, self.topology)
+        replicas, sharers = self.topology.replicas, self.topology.sharers
+        ranks = sharers.size
+        if self.trial:
+            ranks = self.trial.shards if self.rule.island_size == 1 else int(self.rule.island_size)
+        sharding = Sharding(config.memory, optimizers, sharers, ranks, self.sync)
         self._cleanup.callback(sharding.close)
         memory.attach(model, optimizers, self.sync.held_bytes, self.metrics.count_on_device)
         self.budget = self._budget_for(model, optimizers)
-        stepper = self._stepper_for(model, optimizers, schedulers, sharding)
+        fsdp = FsdpPasses(self.sync) if fsdp_over else None
+        stepper = self._stepper_for(model, optimizers, schedulers, sharding, fsdp)
         lender = StagingLender(device, stepper.spent_parameters, memory.budget_bytes)
         is_like_ddp = self.trainer is not None and isinstance(config.sync, Gradient)
         self.sync.attach(
@@ -216,6 +223,7 @@ class Runtime:
             step=self.step,
             checks=checks,
             sharding=sharding,
+            fsdp=fsdp,
             checkpoints=checkpoints,
             memory=memory,
             budget=self.budget,
@@ -250,6 +258,11 @@ class Runtime:
             self.training.engine.checks.pausing(),
         ):
             yield
+
+    def island_mesh(self) -> DeviceMesh:
+        if self.topology.mesh_needs_all_ranks:
+            self.coordinator.check_in(Op.ISLAND_MESH)
+        return self.topology.island_mesh(int(self.rule.island_size) if self.trial else 1)
 
     def log_to(self, target: Target) -> None:
         self.trackers.add(target, self._mapping, is_resumed=self._saved is not None)
@@ -333,6 +346,14 @@ class Runtime:
             world.all_gather(settings), "configs", "Start every rank with the same files and overrides."
         )
         self.topology.choose_device(config.device, config.backend)
+        self.topology.form_islands(config.sync.island_size)
+        island_size = self.topology.island.size
+        if trial := self.trial:
+            island_size = trial.island_size or island_size_of(self._asked.sync, trial.shards)
+        # The rule that the script has asked for, with a number for its islands' size.
+        self.rule = replace(self._asked.sync, island_size=island_size)
+        if not trial:
+            check_sharding(config.memory, self.rule, world.size, self.trainer is not None)
         self._settings = {key: str(value) for key, value in settings.items()}
         self._mapping = mapping
         run_dir = self.trainer.default_dir if self.trainer and not config.run_dir else config.run_dir
@@ -365,7 +386,7 @@ class Runtime:
         if self.trial:
             self.sizes = sizes_in(self.trial, config.data)
         else:
-            sizer = BatchSizer(self.world, command, run_dir, config.memory, config.sync)
+            sizer = BatchSizer(self.world, command, run_dir, config.memory, self.rule)
             self.sizes = sizer.settle(batch_size, micro_size, settings)
         if config.memory.baseline and saved and saved.baseline:
             self._baseline = saved.baseline
@@ -387,9 +408,9 @@ class Runtime:
         self.metrics = Metrics(self.writer.metrics.write, self.trackers.write)
         self.metrics.is_muted = self._saved is not None
         self.clock = Clock(config.stop.max_steps)
-        self.coordinator = Coordinator(self.world, self.clock)
+        self.coordinator = Coordinator(self.world, self.topology.island, self.clock)
         self.sync = SyncEngine(
-            config.sync, self.topology.replicas, self.clock, self.coordinator, memory, self.metrics.log
+            config.sync, self.topology, self.clock, self.coordinator, memory, self.metrics.log
         )
         self._cleanup.callback(self.sync.close)
         memory.connected()
@@ -405,7 +426,7 @@ class Runtime:
         throughput = ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics)
         self.step = StepState(clock, throughput, splits_batches=self.sizes.micro_batch_size is not None)
         is_scaled = self.trainer.scales_loss if self.trainer else is_fp16
-        self._gradient_sync = GradientSync(self.sync, coordinator, self.step, worker.findings, is_scaled)
+        self._gradient_sync = GradientSync(self.sync, self.step, worker.findings, is_scaled)
         self.autocast = autocast_for(config.precision, worker.device)
         self.scaler = Scaler(worker.device, is_fp16, self._gradient_sync)
         self.stopper = Stopper(worker.heartbeat, clock, coordinator, config.stop.max_steps, is_asynchronous)
@@ -428,8 +449,8 @@ class Runtime:
         device, memory, held_bytes = self.worker.device, self.memory, self.sync.held_bytes
         if not (memory.budget_bytes or self.is_calibration):
             return None
-        ranks = self.trial.ranks if self.trial else self.topology.replicas.size
-        expected_bytes = sync_bytes_of(self._asked.sync, model, ranks, device.type) if ranks else 0
+        ranks = self.trial.ranks if self.trial else self.world.size
+        expected_bytes = sync_bytes_of(self.rule, model, ranks, device.type) if ranks else 0
 
         def uncounted_sync_bytes() -> int:
             return max(expected_bytes, held_bytes()) - (held_bytes() if device.type == "cuda" else 0)
@@ -441,11 +462,16 @@ class Runtime:
         return Budget(setting, size_bytes, device, training, memory, plans, is_idle=self.is_calibration)
 
     def _stepper_for(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Schedulers, sharding: Sharding
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        schedulers: Schedulers,
+        sharding: Sharding,
+        fsdp: FsdpPasses | None,
     ) -> Stepper:
         config, may_retry = self.config, self.config.data.micro_batch_size == AUTO
         # Gradients that have gone to their owners cannot be taken back.
-        retries = self.trial is None and not sharding.frees_gradients
+        retries = self.trial is None and not (sharding.frees_gradients or fsdp)
         split_check = SplitCheck(
             model, self.autocast, self.worker.device, self.metrics, self.worker.findings, self.coordinator
         )
@@ -460,6 +486,7 @@ class Runtime:
             scaler=self.scaler,
             gradient_sync=self._gradient_sync,
             sharding=sharding,
+            fsdp=fsdp,
             retry=OomRetry(model, self.worker.device, retries) if may_retry else None,
             split_check=None if self.is_calibration else split_check,
             budget=self.budget,

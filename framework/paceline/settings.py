@@ -16,7 +16,7 @@ from typing import Any
 
 from paceline.errors import ConfigError
 
-AUTO = "auto"
+AUTO, NODE = "auto", "node"
 KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
 COMMA_ADVICE = "Write a number with a point and no comma, as in 0.9 or 1000."
 

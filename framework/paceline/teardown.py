@@ -115,7 +115,8 @@ class Teardown:
         if runtime.has_started:
             runtime.trackers.close(status_after(error))
         has_trained = training and training.engine.is_finished and not training.loops.was_ended_by(error)
-        if has_trained and not self._was_preempted:
+        # FSDP's shards could be gathered only with the other ranks.
+        if has_trained and not self._was_preempted and not (runtime.sync.fsdp and worker.size > 1):
             with contextlib.suppress(Exception):
                 runtime.sync.require_finite_weights()
                 self._save_model()
@@ -138,8 +139,10 @@ class Teardown:
                 folder.ask_for_batches()
 
     def _save_model(self) -> None:
-        if (training := self._runtime.training) and self._worker.rank == 0 and self._runtime.writes_model:
-            training.checkpoints.saver.store.save_model(training.model, MODEL_FILE)
+        if (training := self._runtime.training) and self._runtime.writes_model:
+            training.checkpoints.saver.store.save_model(
+                training.model, MODEL_FILE, self._runtime.sync.shard_holders
+            )
 
     def _last_snapshots(self) -> list[Snapshot]:
         runtime, self._is_ending = self._runtime, True

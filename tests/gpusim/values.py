@@ -49,8 +49,15 @@ class RealValues(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__module__.startswith("torch.distributed") for kind in types):
+            return NotImplemented  # A DTensor comes back here with its local tensor.
         kwargs = kwargs or {}
         traits = _traits_of(op)
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)  # A DTensor works out its result's shape on fake tensors.
+        if op.namespace == "fsdp" and _cuda_device((*args, *kwargs.values())):
+            with self:  # These are written in Python, as calls of other ops.
+                return op._op_dk(torch.DispatchKey.CUDA, *args, **kwargs)
         if traits.is_right_already or (device := _cuda_device((*args, *kwargs.values()))) is None:
             return op(*args, **kwargs)
         if traits.is_composite:

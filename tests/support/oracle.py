@@ -10,14 +10,14 @@ import toy
 class Oracle:
     """Plain averaging. Subclasses replace `update`, which gets each rank's copy of one parameter."""
 
-    centred = False
+    centred, make_model, loss_of = False, staticmethod(toy.make_model), staticmethod(toy.loss_of)
 
     def __init__(self, ranks, every, warmup_steps=0, optimizer_state="local", reduce="mean", **settings):
-        self.models = [toy.make_model() for _ in range(ranks)]
+        vars(self).update(settings)
+        self.models = [self.make_model() for _ in range(ranks)]
         self.optimizers = [toy.make_optimizer(model) for model in self.models]
         self.every, self.warmup_steps, self.reduce = every, warmup_steps, reduce
         self.averages_momentum = optimizer_state == "average"
-        vars(self).update(settings)
         self.work = [0] * ranks
         self.clock = self.syncs = 0
         self.anchor()
@@ -42,7 +42,7 @@ class Oracle:
 
     def backward(self, rank, batch):
         self.optimizers[rank].zero_grad()
-        toy.loss_of(self.models[rank], batch).backward()
+        self.loss_of(self.models[rank], batch).backward()
         self.work[rank] += 1
 
     def step(self, ranks):

@@ -66,7 +66,13 @@ def outcome_of(script, run_dir="run", **settings):
         "steps": run.steps,
         "summary": {key: summary[key] for key in ("status", "steps", "samples", "syncs")},
         "metrics": sorted(
-            str([item for item in row.items() if item[0] not in ("time_s", "sync_seconds")])
+            str(
+                [
+                    item
+                    for item in row.items()
+                    if item[0] not in ("time_s", "sync_seconds", "sync_island_seconds")
+                ]
+            )
             for row in rows
             if row["rank"] == run.rank
         ),

@@ -123,7 +123,7 @@ def _count_waits_and_gathers():
         while run.steps < 12:
             own_step(run, model, optimizer, batch)
             run.end_step()
-            counts.append((gpusim.counters().syncs, run._runtime.worker.heartbeat.gathers))
+            counts.append((gpusim.counters().syncs, run._runtime.worker.heartbeat.gathers.total()))
     return counts
 
 

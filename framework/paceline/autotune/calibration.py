@@ -83,6 +83,13 @@ class Calibration:
     requests: list[AllocationRequest] = field(default_factory=list)
     # Under a budget, and for a plan: each pass of a step at two batch sizes, where its ops were the same.
     passes: list[tuple[PassTrace, PassTrace]] = field(default_factory=list)
+    # Under FSDP, the ranks that share the model. The sizes above are then those of one shard.
+    fsdp_ranks: int | None = None
+
+    @property
+    def synced_bytes(self) -> int:
+        """The size of the whole model's trained parameters."""
+        return self.trained_bytes * (self.fsdp_ranks or 1)
 
     def peak_bytes(self, batch_size: int, micro_batch_size: int | None = None) -> int:
         """Predict the peak of allocated bytes."""

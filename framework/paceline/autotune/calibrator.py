@@ -55,6 +55,9 @@ class Handles:
     tracing: Callable[[], AbstractContextManager[list[PassTrace]]]
     settings: dict[str, str]
     takes_overrides: bool
+    trained_tensors: Callable[[], int]
+    # The ranks over which FSDP shards the model, if it does.
+    fsdp_ranks: int | None
 
 
 class Calibrator:
@@ -100,10 +103,12 @@ class Calibrator:
             recorder.stop()
             if self._trial.timed_sizes is not None:
                 result = self._report((yield from self._timed(result, source, micro)))
-            result = self._report(replace(result, passes=(yield from self._passes())))
+            if not self._loop.fsdp_ranks:
+                result = self._report(replace(result, passes=(yield from self._passes())))
             recorder.include(self._memory.existing_tensors())
             recorder.start()
-        if is_regular:
+        # FSDP's own buffers would not survive steps on fake tensors.
+        if is_regular and not self._loop.fsdp_ranks:
             yield from self._refine(result, traces)
         raise SystemExit(0)
 
@@ -164,13 +169,14 @@ class Calibrator:
             capacity_bytes=headroom.capacity_bytes,
             parameter_bytes=sizes["parameters"],
             trained_bytes=sizes["gradients"],
-            trained_tensors=sum(tensor.requires_grad for tensor in self._memory.existing_tensors()),
+            trained_tensors=self._loop.trained_tensors(),
             optimizer_bytes=sizes["optimizer"],
             example_bytes=two - one,
             examples=examples,
             first_batch=self._examples,
             settings=self._loop.settings,
             takes_overrides=self._loop.takes_overrides,
+            fsdp_ranks=self._loop.fsdp_ranks,
         )
 
     def _batch_of(self, size: int) -> Any:

@@ -20,6 +20,7 @@ from paceline.memory.oom import find_oom
 from paceline.recompute.budget import Budget
 from paceline.recompute.review import BudgetError
 from paceline.settings import AUTO
+from paceline.sync.compatibility import fsdp_ranks
 from paceline.train.step import Stepper
 from paceline.train.throughput import StepState
 
@@ -84,6 +85,8 @@ class CalibrationTrial:
             tracing=budget.tracing,
             settings={key: str(value) for key, value in config.items()},
             takes_overrides=takes_overrides,
+            trained_tensors=lambda: sum(each.requires_grad for each in stepper.model.parameters()),
+            fsdp_ranks=len(fsdp_ranks(stepper.model) or ()) or None,
         )
         self._calibrator = Calibrator(trial, device, stepper.memory, handles)
 

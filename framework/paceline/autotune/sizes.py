@@ -124,6 +124,7 @@ class BatchSizer:
             str(world.device),
             ranks=world.size,
             shards=world.size,
+            island_size=int(self._rule.island_size),
         )
         if kind == "cpu" and capacity_bytes:
             most_bytes = int(min(_OVERSHOOT * capacity_bytes, 0.9 * device_bytes))
@@ -138,7 +139,7 @@ class BatchSizer:
         if batch_size is not None and calibration.curves and not calibration.split_curves:
             return Sizes(batch_size, batch_size, self._trials)  # An own loop is not split, and is told so.
         capacity_bytes = capacity_bytes or calibration.capacity_bytes // world.worker.ranks_on_device
-        added_bytes = state_bytes = sync_bytes(self._rule, calibration.trained_bytes, world.size, kind)
+        added_bytes = state_bytes = sync_bytes(self._rule, calibration.synced_bytes, world.size, kind)
         added_bytes += bucket_bytes(self._memory.shard, calibration.trained_bytes, world.size)
         if kind == "cpu" or world.worker.backend == "nccl":
             added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)

@@ -60,8 +60,10 @@ class Trial:
     preallocate_bytes: int | None = None
     # A budget leaves room for what syncing would hold on this many ranks.
     ranks: int | None = None
-    # Under memory.shard, it holds the largest of this many shards.
+    # Under memory.shard or FSDP, it holds the largest shard that a rank would among this many.
     shards: int = 1
+    # The ranks of an island, where the parent knows what `sync.island_size=node` comes to.
+    island_size: int | None = None
     timed_sizes: list[int] | None = None
     # The parent ends a trial on CPU whose resident size passes this, before the machine has to.
     most_resident_bytes: int | None = None

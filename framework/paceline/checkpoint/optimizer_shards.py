@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline._torch import is_zero_redundancy, state_dict_without_hooks
-from paceline.checkpoint.tree import StoredTensor
+from paceline._torch import is_zero_redundancy, shard_of, state_dict_without_hooks
+from paceline.checkpoint.tree import StoredShard, StoredTensor
 from paceline.optimizer.offload import laid_out_as
 from paceline.optimizer.shard import SHARDS, device_for, moved
-from paceline.tensors import parameters_of
+from paceline.tensors import is_sharded, parameters_of
 
 # What `saved_state` has returned for one optimizer on one rank.
 Saved = Mapping[str, Any]
@@ -34,7 +34,14 @@ def saved_state(optimizer: Optimizer) -> dict[str, Any]:
 
 def needs_shards(optimizer: Optimizer, saved: Saved) -> bool:
     """Say whether the optimizer's own `load_state_dict` would get too little, or take too much memory."""
-    return "rows" in saved or optimizer in SHARDS or is_zero_redundancy(optimizer)
+    has_fsdp = any(map(is_sharded, parameters_of(optimizer)))
+    return is_a_shard(saved) or has_fsdp or optimizer in SHARDS or is_zero_redundancy(optimizer)
+
+
+def is_a_shard(saved: Saved) -> bool:
+    """Say whether other ranks have saved other parts of the state."""
+    states = (each for each in saved["state"].get("state", {}).values() if isinstance(each, dict))
+    return "rows" in saved or any(isinstance(value, StoredShard) for own in states for value in own.values())
 
 
 def restore_shard(optimizer: Optimizer, by_rank: Sequence[Saved], loaded: Callable[[Any], Any]) -> None:
@@ -57,13 +64,15 @@ def restore_shard(optimizer: Optimizer, by_rank: Sequence[Saved], loaded: Callab
         ]
         if not parts or parameter not in (shard.own if shard else held):
             continue
-        rows = shard.own[parameter].rows if shard else None
+        rows = shard.own[parameter].rows if shard else _local_rows(parameter)
         state = {}
         for key, value in parts[0][1].items():
             device = device_for(key, parameter, group, is_on_host)
-            if isinstance(value, StoredTensor) and value.shape and (rows or parts[0][0]):
-                stored = [(range(*span or value.shape[:1]), own[key]) for span, own in parts]
-                state[key] = _read_rows(stored, rows or range(len(parameter)), device)
+            is_cut = rows is not None or parts[0][0] or isinstance(value, StoredShard)
+            if is_cut and isinstance(value, StoredTensor | StoredShard) and value.shape:
+                stored = dict(_with_rows(span, own[key]) for span, own in parts)
+                state[key] = _read_rows(stored, range(len(parameter)) if rows is None else rows, device)
+                state[key] = _sharded_as(parameter, state[key])
             else:
                 state[key] = moved(loaded(value), device)
         holder.state[parameter] = {
@@ -78,10 +87,31 @@ def _holder_of(optimizer: Any) -> Optimizer:
     return holder
 
 
-def _read_rows(stored: Sequence[tuple[range, StoredTensor]], rows: range, device: torch.device) -> Tensor:
-    _, first = stored[0]
+def _local_rows(parameter: Tensor) -> range | None:
+    shard = shard_of(parameter)
+    return shard and range(shard[1][0], shard[1][0] + len(shard[0]))
+
+
+def _with_rows(span: Any, stored: StoredTensor | StoredShard) -> tuple[range, StoredTensor]:
+    """Return the rows that a saved entry of the state has, and its tensor."""
+    if isinstance(stored, StoredShard):
+        return range(stored.offset[0], stored.offset[0] + stored.local.shape[0]), stored.local
+    return range(*span or stored.shape[:1]), stored
+
+
+def _sharded_as(parameter: Any, rows: Tensor) -> Tensor:
+    if not is_sharded(parameter):
+        return rows
+    sharded: Tensor = type(parameter).from_local(
+        rows, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    return sharded
+
+
+def _read_rows(stored: Mapping[range, StoredTensor], rows: range, device: torch.device) -> Tensor:
+    first = next(iter(stored.values()))
     tensor = torch.empty(len(rows), *first.shape[1:], dtype=first.dtype, device=device)
-    for theirs, saved in stored:
+    for theirs, saved in stored.items():
         if (start := max(rows.start, theirs.start)) < (stop := min(rows.stop, theirs.stop)):
             target = tensor[start - rows.start : stop - rows.start]
             if saved.order == sorted(saved.order):

@@ -41,6 +41,7 @@ _FREE = (
     "sync.offload",
     "sync.check_finite",
     "sync.local_buffers",
+    "sync.island_size",
 )
 _FIXED = ("seed", "precision", "clip_norm", "sync.", "data.batch_size", "data.shuffle", "data.drop_last")
 _BEFORE_THEY_EXISTED = {"sync.compress": "none", "sync.overlap_steps": "0"}

@@ -62,9 +62,9 @@ class Checkpoint:
         """Return what that rank saved. Its tensors are read when they are asked for."""
         return self._reader_of(rank).state
 
-    def shards_of(self, name: str) -> list[StoredShard]:
-        """Return every rank's shard of a distributed tensor."""
-        readers = map(self._reader_of, range(self.manifest.world_size))
+    def shards_of(self, ranks: Iterable[int], name: str) -> list[StoredShard]:
+        """Return those ranks' shards of a distributed tensor."""
+        readers = map(self._reader_of, ranks)
         return [reader.shards[name] for reader in readers if name in reader.shards]
 
     def _reader_of(self, rank: int) -> TreeReader:

@@ -13,9 +13,9 @@ from pathlib import Path
 from torch import nn
 
 from paceline.checkpoint.layout import Contents, FrozenFile, frozen_files_in, link_frozen, plan_files
+from paceline.checkpoint.model_file import save_sharded_weights, save_weights
 from paceline.checkpoint.saved import Checkpoint, Manifest, is_sound
 from paceline.checkpoint.tensor_file import checksum_of
-from paceline.checkpoint.torch_state import save_weights
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.records.folder import BEST_FILE, CHECKPOINTS_FOLDER, checkpoints_in, link_or_copy
@@ -93,13 +93,21 @@ class CheckpointStore:
                 )
         return result
 
-    def save_model(self, model: nn.Module, name: str) -> None:
-        """Write the weights to a file in the run's folder. On a full disk, older checkpoints make way."""
+    def save_model(self, model: nn.Module, name: str, holders: Group | None) -> None:
+        """Write rank 0's weights to a file in the run's folder. On a full disk, older checkpoints make way.
+
+        Every rank may call it. Under FSDP, the `holders` of the shards must.
+        """
+        path = self._run_dir / name
+        if 0 not in (holders.global_ranks if holders else [self._world.rank]):
+            return
         while True:
             try:
-                return save_weights(model, self._run_dir / name)
+                save_sharded_weights(model, path, holders) if holders else save_weights(model, path)
+                return
             except PacelineError as error:
-                if not self._make_room(str(error)):
+                has_room = self._world.rank == 0 and self._make_room(str(error))
+                if not (holders.broadcast(has_room) if holders else has_room):
                     raise
 
     def close(self) -> None:

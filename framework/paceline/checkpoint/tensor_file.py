@@ -36,22 +36,30 @@ CODES = {
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], state: Any, alive: Callable[[], None]) -> str:
     """Write the file, and return its checksum. `state` goes in its metadata, and odd dtypes as bytes."""
-    header: dict[str, Any] = {"__metadata__": {"state": json.dumps(state, separators=(",", ":"))}}
-    end = 0
-    for name, tensor in tensors.items():
-        start, end, code = end, end + tensor.nbytes, CODES.get(tensor.dtype)
-        shape = tensor.shape if code else [tensor.nbytes]
-        header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
-    text += b" " * (-len(text) % 8)
-    checksum = xxhash.xxh3_128(start_of_file := _LENGTH.pack(len(text)) + text)
+    header = header_of(tensors, {"state": json.dumps(state, separators=(",", ":"))})
+    checksum = xxhash.xxh3_128(header)
     with open(path, "wb", buffering=_HOST_PIECE_BYTES // 2) as file:
-        file.write(start_of_file)
+        file.write(header)
         for tensor in tensors.values():
             for piece in _pieces_of(tensor, alive):
                 checksum.update(piece)
                 file.write(piece)
     return checksum.hexdigest()
+
+
+def header_of(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], codes: Mapping[torch.dtype, str] = CODES
+) -> bytes:
+    """Return the start of a file in which these tensors follow in their order."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end, code = end, end + tensor.nbytes, codes.get(tensor.dtype)
+        shape = tensor.shape if code else [tensor.nbytes]
+        header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
+    text += b" " * (-len(text) % 8)
+    return _LENGTH.pack(len(text)) + text
 
 
 def digest_of(name: str, tensor: Tensor, alive: Callable[[], None]) -> bytes:

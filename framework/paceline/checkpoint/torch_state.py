@@ -3,18 +3,15 @@
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline._torch import shard_of
-from paceline.checkpoint.optimizer_shards import needs_shards, restore_shard, saved_state
+from paceline.checkpoint.optimizer_shards import is_a_shard, needs_shards, restore_shard, saved_state
 from paceline.checkpoint.tree import (
     LeftOut,
     StoredObject,
@@ -23,9 +20,10 @@ from paceline.checkpoint.tree import (
     StoredTensor,
     is_storable,
 )
-from paceline.errors import ConfigError, PacelineError
+from paceline.errors import ConfigError
+from paceline.fsdp import fsdp_modules_in, reshard
 from paceline.settings import KiB
-from paceline.tensors import address_of, view_identity_of
+from paceline.tensors import address_of, is_sharded
 
 # A smaller tensor in an object's state may be a constant that other code shares, so it gets a new one.
 _LEAST_REUSED_BYTES = 64 * KiB
@@ -38,6 +36,7 @@ def model_state(model: nn.Module, optimizers: Sequence[Optimizer], spent: Sequen
 
     Those of the `spent` parameters have been used, and are left out.
     """
+    reshard(fsdp_modules_in(model))
     parameters, weights = _plain(model.named_parameters()), _plain(model.state_dict().items())
     modules = modules_of(model)
     names, used = {id(p): name for name, p in parameters.items()}, set(map(id, spent))
@@ -103,7 +102,8 @@ class StateLoader:
         saved: Mapping[str, Any],
         by_rank: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """Restore from one rank's `model_state`. A sharded optimizer reads every rank's, in `by_rank`."""
+        """Restore from one rank's `model_state`. A sharded optimizer reads its sharers' too, in `by_rank`."""
+        reshard(fsdp_modules_in(model))
         parameters = _plain(model.named_parameters())
         self._restore_weights(model, saved["weights"])
         for name, buffer in _plain(model.named_buffers()).items():
@@ -112,7 +112,10 @@ class StateLoader:
         frozen, in_eval_mode = set(saved["frozen"]), set(saved["in_eval_mode"])
         for name, parameter in parameters.items():
             parameter.requires_grad_(name not in frozen)
-            gradient = self.loaded(saved["gradients"].get(name), parameter.grad)
+            stored, gradient = saved["gradients"].get(name), parameter.grad
+            if stored and gradient is None and (is_sharded(parameter) or isinstance(stored, StoredShard)):
+                gradient = torch.empty_like(parameter)
+            gradient = self.loaded(stored, gradient)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         for name, module in modules_of(model).items():
             module.training = name not in in_eval_mode
@@ -121,11 +124,8 @@ class StateLoader:
         for index, optimizer in enumerate(optimizers):
             self._match_groups(f"optimizer {index}", optimizer, own := saved["optimizers"][index], parameters)
             if needs_shards(optimizer, own):
-                others = (
-                    [each["optimizers"][index] for each in by_rank if each is not saved]
-                    if "rows" in own
-                    else []
-                )
+                sharers = by_rank if is_a_shard(own) else ()
+                others = [each["optimizers"][index] for each in sharers if each is not saved]
                 restore_shard(optimizer, [own, *others], self.loaded)
             else:
                 self._restore_optimizer(optimizer, own)
@@ -149,6 +149,8 @@ class StateLoader:
 
     def loaded(self, saved: Any, present: Any = None, least_bytes: int = _LEAST_REUSED_BYTES) -> Any:
         """Return `saved` with its tensors read. `present` is the same state as the object has it now."""
+        if isinstance(saved, StoredTensor) and shard_of(present):
+            saved = StoredShard(saved, list(saved.shape), [0] * len(saved.shape))
         if isinstance(saved, StoredTensor):
             fits = saved.fits(present) and present.nbytes >= least_bytes and present.numel()
             if fits and self._filled.setdefault(address_of(present), saved.name) == saved.name:
@@ -179,10 +181,10 @@ class StateLoader:
         return saved
 
     def _restore_shard(self, saved: StoredShard, present: Any) -> None:
-        """Fill a DTensor's local part from the saved shards that it overlaps, on any number of ranks."""
-        shard = shard_of(present)
-        if shard is None or list(present.shape) != saved.shape:
-            raise self._conflict(saved.local.name, f"a DTensor of shape {saved.shape}", _described(present))
+        """Fill a tensor, or a DTensor's local part, from the saved shards that it overlaps."""
+        if not isinstance(present, Tensor) or list(present.shape) != saved.shape:
+            raise self._conflict(saved.local.name, f"of shape {tuple(saved.shape)}", _described(present))
+        shard = shard_of(present) or (present, [0] * present.dim())
         if saved.read_overlap_into(*shard) < shard[0].numel():
             for other in {tuple(each.offset): each for each in self._shards_of(saved.local.name)}.values():
                 other.read_overlap_into(*shard)
@@ -274,35 +276,3 @@ def _described(tensor: Any) -> str:
 def _replace_contents(container: Any, contents: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)
-
-
-def save_weights(model: nn.Module, path: Path) -> None:
-    """Write a file that `safetensors.torch.load_model` reads, atomically and with no device memory.
-
-    A tied tensor is stored once, under its first name, and the metadata leads its other names there.
-    """
-    tensors: dict[str, Tensor] = {}
-    metadata = {"format": "pt"}
-    first_names: dict[object, str] = {}
-    storages: set[int] = set()
-    for key, tensor in model.state_dict().items():
-        if not isinstance(tensor, Tensor):
-            continue
-        name = plain_name(key)
-        first = first_names.setdefault(view_identity_of(tensor), name)
-        if first != name and tensor.numel():
-            metadata[name] = first
-            continue
-        # safetensors refuses different views of one storage.
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.to("cpu", copy=storage in storages).contiguous()
-        storages.add(storage)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        save_file(tensors, partial, metadata)
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        partial.unlink(missing_ok=True)
-        raise PacelineError(
-            f"Cannot write {path}: {error}. Free some space, or choose another run_dir."
-        ) from error

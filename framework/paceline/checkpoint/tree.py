@@ -118,6 +118,28 @@ class StoredShard:
 
 
 @dataclass(frozen=True)
+class StoredRows:
+    """A whole tensor, as the shards of rows in which FSDP's ranks have saved it."""
+
+    shards: list[StoredShard]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shards[0].local.dtype
+
+    @property
+    def order(self) -> list[int]:
+        return self.shards[0].local.order
+
+    def read_part_into(self, target: Tensor, first: int) -> None:
+        for shard in self.shards:
+            own = shard.offset[0] * math.prod(shard.shape[1:])
+            start, stop = max(first, own), min(first + len(target), own + math.prod(shard.local.shape))
+            if start < stop:
+                shard.local.read_part_into(target[start - first : stop - first], start - own)
+
+
+@dataclass(frozen=True)
 class StoredObject:
     """The state of an object inside another's, such as a scheduler that takes over after a warm-up."""
 
@@ -176,7 +198,8 @@ class TreePacker:
         return {"object": self.pack(state, path)}
 
     def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
-        if (node := self._nodes.get(identity := view_identity_of(tensor))) is None:
+        # Empty shards of different tensors all look alike.
+        if (node := self._nodes.get(identity := view_identity_of(tensor))) is None or not tensor.numel():
             name = path[1:] if path[1:] not in self.tensors else f"{path[1:]}#{len(self.tensors)}"
             self._nodes[identity] = node = {"tensor": name, "gpu": tensor.is_cuda}
             if tensor.dtype not in CODES:

@@ -192,7 +192,8 @@ class Sources:
     def state_of(self, batches: EpochIterator, repeats_last: bool) -> dict[str, Any]:
         """Return the place in an epoch, for `RemainingBatches`."""
         parts = {"set_epoch": self.epochs.state_dict(), "attributes": self.attributes.at_start()}
-        return batches.state_dict(repeats_last) | parts
+        # A rank that stands in for another under FSDP has no batch of its own to repeat.
+        return batches.state_dict(repeats_last and not batches.has_run_out) | parts
 
     def warn_of_inexact_resumes(self) -> None:
         """Warn if the present source cannot go on exactly from a checkpoint."""

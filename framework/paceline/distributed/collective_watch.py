@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paceline._torch import collectives_begun, groups_with_pending_collectives, registered_backends
-from paceline.distributed.heartbeat import Heartbeat
+from paceline.distributed.group import Group
 from paceline.distributed.host_group import close_connections
 
 _PAUSE_S = 0.4
@@ -19,8 +19,11 @@ class CollectiveWatch:
     each waits for the other. A rank that is only slow is never ahead.
     """
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat, self._thread_id = heartbeat, threading.get_ident()
+    def __init__(self, group: Group) -> None:
+        """`group` is that of the check-ins."""
+        self._group, self._heartbeat, self._thread_id = group, group.worker.heartbeat, threading.get_ident()
+        self._flag = f"checked in with {group.name}"
+        self._heartbeat.add_flag(self._flag)
         # The check-in for which this rank last waited, and when it is next to say so.
         self._waits_in, self._next_post_s = -1, 0.0
         self._last_notice: Any = None
@@ -31,20 +34,20 @@ class CollectiveWatch:
     def announce_wait(self, status: Sequence[Any]) -> None:
         """Post this rank's counts and `status` now and then, while it waits in a check-in."""
         heartbeat, now_s = self._heartbeat, time.monotonic()
-        if self._waits_in != heartbeat.gathers:
-            self._waits_in, self._next_post_s = heartbeat.gathers, now_s + _PAUSE_S
+        if self._waits_in != self._group.gathers:
+            self._waits_in, self._next_post_s = self._group.gathers, now_s + _PAUSE_S
         elif now_s >= self._next_post_s:
             self._next_post_s = now_s + _PAUSE_S
             counts = [(*key, collectives_begun(backend)) for key, backend in registered_backends().items()]
             # The time makes each notice differ from the last, which shows that it is still true.
-            heartbeat.post("checked in", (heartbeat.gathers, heartbeat.rank, status, counts, now_s))
+            heartbeat.post(self._flag, (self._waits_in, heartbeat.rank, status, counts, now_s))
 
     def find_absent(self) -> tuple[int, list[Any]] | None:
         """Return a rank that will never join this one's collective, and its status. Call it at each beat."""
         heartbeat, now_s = self._heartbeat, time.monotonic()
-        notice, last = heartbeat.flags.get("checked in"), self._last_notice
+        notice, last = heartbeat.flags.get(self._flag), self._last_notice
         self._last_notice = notice
-        if notice is None or notice == last or notice[0] <= heartbeat.gathers:
+        if notice is None or notice == last or notice[0] <= self._group.gathers:
             return None
         _, rank, status, counts, _ = notice
         backends = registered_backends()

@@ -27,7 +27,7 @@ class Group:
     nccl: Any
 
     def __init__(self, worker: Worker, name: str, global_ranks: Sequence[int]) -> None:
-        self.worker, self.global_ranks, self._name = worker, global_ranks, name
+        self.worker, self.global_ranks, self.name = worker, global_ranks, name
         self.rank, self.size = global_ranks.index(worker.rank), len(global_ranks)
         self._host_groups = 0
         if self.size > 1:
@@ -37,14 +37,24 @@ class Group:
     def device(self) -> torch.device:
         return self.worker.device
 
+    @property
+    def gathers(self) -> int:
+        """The all-gathers that this rank has entered in this group."""
+        return self.worker.heartbeat.gathers[self.name]
+
+    @property
+    def is_on_one_node(self) -> bool:
+        return len({self.worker.nodes[rank] for rank in self.global_ranks}) == 1
+
     def store(self, name: str) -> dist.Store:
         """Return a part of the rendezvous store that only this group uses."""
-        return dist.PrefixStore(f"{self._name}/{name}", self.worker.heartbeat.store)
+        return dist.PrefixStore(f"{self.name}/{name}", self.worker.heartbeat.store)
 
     def new_host_group(self) -> HostGroup:
         """Connect the ranks once more, for traffic that must not queue behind `host`'s."""
         self._host_groups += 1
-        return HostGroup(self.store(f"host{self._host_groups}"), self.rank, self.size, self.worker.heartbeat)
+        store = self.store(f"host{self._host_groups}")
+        return HostGroup(store, self.name, self.rank, self.size, self.worker.heartbeat)
 
     def all_gather(self, value: T, while_waiting: WhileWaiting = None) -> list[T]:
         """Return every rank's value, in the order of the ranks."""

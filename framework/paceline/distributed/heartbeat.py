@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
@@ -24,7 +25,7 @@ _POLL_S = 0.5
 _PERIOD_S = 0.1
 _SILENCE_S = 1.0
 _BEATS_TO_ABORT = 30
-_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting", "checked in", "tracked")
+_FLAGS = ("failure", "stop", "break", "save", "preempt", "waiting", "tracked")
 _PREEMPTED = f"{Preempted.__name__}: "
 _STORE_IS_GONE = "The store is gone, so torchrun or rank 0 has ended. Look at its log."
 
@@ -94,10 +95,10 @@ class PeerMonitor:
 
 
 class Beat(NamedTuple):
-    """What a rank posts ten times a second. All three counts only grow."""
+    """What a rank posts ten times a second. All counts only grow."""
 
     pulse: int
-    gathers: int
+    gathers: dict[str, int]
     progress: int
 
 
@@ -127,10 +128,14 @@ class Heartbeat:
     def __init__(self, rank: int, size: int, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
         self.is_running = False
-        # The latest value of each of `_FLAGS` that any rank has posted.
+        self._flag_names = list(_FLAGS)
+        # The latest value of each of those that any rank has posted.
         self.flags: dict[str, Any] = {}
-        # The host all-gathers that this rank has entered, and a count that grows while it is not stuck.
-        self.gathers = self.progress = 0
+        # The host all-gathers that this rank has entered, by the group's name.
+        self.gathers: Counter[str] = Counter()
+        # A count that grows while this rank is not stuck.
+        self.progress = 0
+        self.island_size = 1
         # The groups to abort after a failure. The first connection spans all ranks.
         self.connections: list[Connection] = []
         self.nccl_groups: list[Any] = []
@@ -151,6 +156,12 @@ class Heartbeat:
         self._beat()
         self._thread = threading.Thread(target=self._keep_beating, name="paceline-heartbeat", daemon=True)
         self._thread.start()
+
+    def add_flag(self, name: str) -> None:
+        """Read one more flag at each beat."""
+        if self.is_running:
+            self.store.compare_set(name, "", "null")
+            self._flag_names = [*self._flag_names, name]
 
     def subscribe(self, listener: BeatListener) -> None:
         self._listeners.append(listener)
@@ -189,9 +200,9 @@ class Heartbeat:
         if self.is_running:
             self.store.set(key, json.dumps(value))
 
-    def read_all(self, key: str) -> list[Any]:
-        """Return what each rank has posted under `key/RANK`."""
-        keys = [f"{key}/{rank}" for rank in range(self.size)]
+    def read_all(self, key: str, ranks: Collection[int] | None = None) -> list[Any]:
+        """Return what each rank, or each of these, has posted under `key/RANK`."""
+        keys = [f"{key}/{rank}" for rank in ranks or range(self.size)]
         return [json.loads(text) for text in self.store.multi_get(keys)]
 
     def post_failure(self, cause: str) -> bool:
@@ -207,7 +218,8 @@ class Heartbeat:
         self.store.compare_set("failure", "null", json.dumps([None, cause]))
 
     def read_flags(self) -> None:
-        flags = zip(_FLAGS, self.store.multi_get(list(_FLAGS)), strict=True)
+        names = self._flag_names
+        flags = zip(names, self.store.multi_get(names), strict=True)
         self.flags = {name: json.loads(text) for name, text in flags if text != b"null"}
 
     def another_failed_first(self) -> bool:
@@ -241,7 +253,10 @@ class Heartbeat:
             return True
 
     def beats(self) -> list[Beat]:
-        return self._beats_of(range(self.size))
+        """Return every rank's beat. Its progress is its island's, since it may be waiting for the others."""
+        beats, size = self._beats_of(range(self.size)), self.island_size
+        sums = [sum(each.progress for each in beats[at : at + size]) for at in range(0, self.size, size)]
+        return [beat._replace(progress=sums[rank // size]) for rank, beat in enumerate(beats)]
 
     def explain(self, error: Exception) -> PeerError:
         """Find out whose fault a broken connection is, and return an error that names that rank."""
@@ -288,7 +303,7 @@ class Heartbeat:
 
     def _beat(self, is_last: bool = False) -> None:
         self._pulse = FAREWELL if is_last else self._pulse + 1
-        self.store.set(f"beat/{self.rank}", json.dumps([self._pulse, self.gathers, self.progress]))
+        self.store.set(f"beat/{self.rank}", json.dumps([self._pulse, dict(self.gathers), self.progress]))
         # After the last farewell, the rank that holds the store may exit.
         if not is_last:
             self.read_flags()
@@ -334,10 +349,10 @@ class Watchdog:
         self._next_poll_s = min(1.0, self._timeout_s / 4)
         self._last_seen: dict[int, tuple[int, float]] = {}
 
-    def check(self, late: list[int] | None = None) -> None:
+    def check(self, group: str, late: list[int] | None = None) -> None:
         """Raise if the wait is in vain.
 
-        By default, the late ranks are those that have gathered less often.
+        By default, the late ranks are those that have gathered less often in the group of that name.
         """
         heartbeat = self._heartbeat
         heartbeat.check()
@@ -351,7 +366,8 @@ class Watchdog:
             beats = heartbeat.beats()
         except RuntimeError as error:
             raise heartbeat.explain(error) from None
-        late = late or [rank for rank, beat in enumerate(beats) if beat.gathers < heartbeat.gathers]
+        own = heartbeat.gathers[group]
+        late = late or [rank for rank, beat in enumerate(beats) if beat.gathers.get(group, own) < own]
         # With no rank late, the collective itself is stuck, and any rank may be the cause.
         for rank in late or range(len(beats)):
             if rank not in self._last_seen or self._last_seen[rank][0] != beats[rank].progress:

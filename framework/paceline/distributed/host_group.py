@@ -44,8 +44,9 @@ class HostGroup:
     It is outside torch.distributed's registry, so a user's own collectives never interleave with it.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, heartbeat: Heartbeat) -> None:
-        self._rank, self._size, self._heartbeat = rank, size, heartbeat
+    def __init__(self, store: dist.Store, name: str, rank: int, size: int, heartbeat: Heartbeat) -> None:
+        self._name, self._rank, self._size, self._heartbeat = name, rank, size, heartbeat
+        heartbeat.gathers.setdefault(name, 0)
         self._timeout = timedelta(seconds=heartbeat.timeout_s)
         self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, max(self._timeout, timedelta(seconds=60)))
         # Paceline times its waits itself, to name the rank that is late.
@@ -69,7 +70,7 @@ class HostGroup:
         slot_bytes = SLOT_BYTES if self._shortcut else self._slot_bytes
         room = slot_bytes - _LENGTH.size
         message = _LENGTH.pack(len(payload)) + (payload if len(payload) <= room else b"")
-        self._heartbeat.gathers += 1
+        self._heartbeat.gathers[self._name] += 1
         slots = self._exchange(message, while_waiting)
         lengths = [_LENGTH.unpack_from(slot)[0] for slot in slots]
         late = self._exchange_large(payload, [length * (length > room) for length in lengths])
@@ -131,7 +132,7 @@ class HostGroup:
         try:
             while not _finishes_soon(collective):
                 watchdog = watchdog or Watchdog(self._heartbeat, while_waiting)
-                watchdog.check()
+                watchdog.check(self._name)
         except PacelineError:
             raise
         except RuntimeError as error:

@@ -32,6 +32,8 @@ class Worker:
         self.heartbeat = Heartbeat(self.rank, self.size, timeout_s)
         # `Topology.choose_device` sets these three.
         self.device, self.backend, self.ranks_on_device = torch.device("cpu"), "gloo", 1
+        # For each rank, a value that is equal under one torchrun agent. `Topology.connect` sets it.
+        self.nodes: Sequence[object] = [None] * self.size
         # This differs from the name of any other attempt that may write to the same folder.
         self.attempt = secrets.token_hex(6)
         self.error: BaseException | None = None
@@ -131,6 +133,8 @@ class Worker:
                 heartbeat.check()
             except (PeerError, Preempted) as cause:
                 return cause
+            if "by peer" in str(error):
+                return heartbeat.explain(RuntimeError(error))
         return error
 
     def fail(self, error: BaseException) -> None:

@@ -98,9 +98,9 @@ class TrainerDriver:
         return self._runtime.clock.in_step and self._engine.step.has_optimized
 
     @property
-    def syncs_gradients(self) -> bool:
+    def is_in_lockstep(self) -> bool:
         """Whether the ranks meet in this step anyway, and so hold equal weights."""
-        return self._runtime.sync.gradients is not None
+        return self._runtime.sync.is_in_lockstep
 
     def restore(self, read: Callable[[int], Packed | None], step: int, scaled: Sequence[Any]) -> None:
         """Take each rank's state, once the trainer has loaded its checkpoint of that step."""
@@ -224,7 +224,7 @@ class TrainerDriver:
             return self._state.pack(scaled)
 
     def _count_collectives(self) -> int:
-        is_apart = self.run.world_size > 1 and not self.syncs_gradients
+        is_apart = self._runtime.topology.replicas.size > 1 and not self.is_in_lockstep
         return collectives_begun(dist.group.WORLD) if is_apart else 0
 
     def _check_collectives(self) -> None:

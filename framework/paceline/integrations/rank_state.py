@@ -17,7 +17,7 @@ from paceline.checkpoint.tree import TreePacker, TreeReader
 from paceline.errors import NewerFormat, PacelineError
 from paceline.records.findings import INEXACT
 from paceline.sync.rules import SyncRule
-from paceline.sync.strategies.base import SavedReplicas
+from paceline.sync.saved_replicas import Layout, SavedReplicas
 from paceline.train.resume import ByRank, RunState
 
 Packed = dict[str, Any]
@@ -39,7 +39,7 @@ class RankState:
 
     def pack(self, scaled: Sequence[Any]) -> Packed:
         """Return a copy on the host. `scaled` has what an fp16 overflow moves on one rank alone."""
-        run, is_own = self._run, self._run.sync.gradients is None
+        run, is_own = self._run, not self._run.sync.is_in_lockstep
         state = {
             "sync": run.sync.state_dict(),
             "weights": self._tensors(with_parameters=is_own),
@@ -61,7 +61,7 @@ class RankState:
             raise NewerFormat("A later release of Paceline has written this checkpoint. Upgrade Paceline.")
         if problem := next(filter(None, world.all_gather(self._problem_with(first))), None):
             run.clock.load_state_dict(run.clock.state_dict() | {"steps": step, "position": step})
-            if run.sync.gradients is None and (world.size > 1 or self._rule.state):
+            if not run.sync.is_in_lockstep and (world.size > 1 or self._rule.state):
                 world.worker.findings.warn(
                     INEXACT, _AFRESH.format(problem, self._rule.name), on_all_ranks=True
                 )
@@ -78,16 +78,15 @@ class RankState:
                 )
             return unpack(packed)
 
-        self._load(own := state_of(world.rank if ranks == world.size else 0), scaled)
-        states = ByRank(lambda rank: state_of(rank)["sync"], ranks)
-        run.sync.load_state_dict(own["sync"] | {"ranks": states})
-        if ranks != world.size:
-
-            def copies_of(name: str) -> list[Any]:
-                found = [state_of(rank)["weights"].get(plain_name(name)) for rank in range(ranks)]
-                return found if all(found) else []
-
-            run.sync.reshard(SavedReplicas(states, copies_of))
+        is_same_layout = Layout.saved_in(unpack(first)["sync"], ranks) == run.sync.layout
+        self._load(state_of(source := world.rank if is_same_layout else 0), scaled)
+        run.sync.load_state_dict(states := ByRank(lambda rank: state_of(rank)["sync"], ranks), source)
+        if not is_same_layout:
+            run.sync.reshard(
+                SavedReplicas(
+                    states, lambda name, island: state_of(island[0])["weights"].get(plain_name(name))
+                )
+            )
 
     def _problem_with(self, packed: Packed | None) -> str | None:
         if packed is None:

@@ -130,7 +130,7 @@ class PacelineTrainerMixin:
 
     def save_model(self, *arguments: Any, **options: Any) -> None:
         # With equal weights, rank 0 may save alone, as it may under DistributedDataParallel.
-        is_alike = self._attached is not None and self._attached.syncs_gradients
+        is_alike = self._attached is not None and self._attached.is_in_lockstep
         with contextlib.nullcontext() if is_alike else self._consensus():
             self._trainer.save_model(*arguments, **options)
 
@@ -179,7 +179,7 @@ class PacelineTrainerMixin:
     @contextlib.contextmanager
     def _training_alone(self) -> Iterator[None]:
         """Take the trainer's collectives out of a step that has no sync: its token count, and its metrics."""
-        is_alone = self._attached is not None and not self._attached.syncs_gradients
+        is_alone = self._attached is not None and not self._attached.is_in_lockstep
         gather = partial(_as_if_gathered, self.accelerator.gather_for_metrics, self.args.world_size)
         with (
             _setting(self.args, "average_tokens_across_devices", False, is_alone),

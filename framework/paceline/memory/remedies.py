@@ -63,6 +63,7 @@ class FailedStep:
     sharded_gradient_bytes: int = 0
     # Whether more ranks would make each one's state smaller, as things are set.
     is_sharded: bool = False
+    may_budget: bool = True
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Diagnosis:
         if not self._demand.state["parameters"]:
             self.causes.append(f"{_WHOLE_MODEL}.")
             self.fixes.append("Build a smaller model, or one in bf16, or use a larger GPU.")
+            self.fixes.append("Or shard it with FSDP: build it on the meta device, and call fully_shard.")
         elif headroom.leaked_bytes >= _LEAKED_SHARE * headroom.capacity_bytes:
             self.causes.append(
                 f"{format_bytes(headroom.leaked_bytes)} has piled up between iterations since the first one, "
@@ -162,9 +164,11 @@ class Diagnosis:
             self.causes.append(f"Syncing holds {format_bytes(self._sync_bytes)}.")
         self.fixes += self._state_fixes()
         if step.is_sharded:
-            self.fixes.append("Use more GPUs, which divide what is sharded among them.")
+            self.fixes.append("Use more GPUs, or larger islands, which divide what is sharded among them.")
         elif self._model_bytes >= self._room_bytes or not step.offloadable_bytes:
-            self.causes.append("More GPUs help only under memory.shard, since each holds the whole model.")
+            self.causes.append(
+                "More GPUs help only under memory.shard or FSDP, since each holds the whole model."
+            )
         if step.temporary_bytes is None and step.shardings:
             self.fixes.append(
                 f"Move the optimizer's state, whose size is not known: {step.shardings[0].change}."
@@ -223,7 +227,9 @@ class Diagnosis:
             self.causes.append("That one tensor is too large for recomputing to help.")
         if demand.budget_bytes is None:
             self.fixes.append(self._batch_fix(spare_bytes))
-            if may_recompute and self._step.trainers_fix:
+            if may_recompute and not self._step.may_budget:
+                self.fixes.append("Recompute activations with torch.utils.checkpoint.")
+            elif may_recompute and self._step.trainers_fix:
                 self.fixes.append("Recompute activations: set memory.budget, which says if it is too low.")
             elif may_recompute:
                 where = "" if self._splits else " It acts on a forward pass in run.forward()."

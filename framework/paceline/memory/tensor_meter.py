@@ -11,6 +11,7 @@ from paceline.tensors import tensors_in
 
 # Takes the op, its args, its kwargs and its result.
 OpCallback = Callable[[object, object, dict[str, Any], object], None]
+_FSDP_COPY_OUT = "fsdp.split_with_sizes_copy.default"
 
 
 def allocator_changes(profile: torch.profiler.profile) -> list[int]:
@@ -55,6 +56,8 @@ class TensorMeter:
         self.error: Exception | None = None
         self._device_type = device.type
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        # The ids of the storages that FSDP has gathered parameters into. It empties them with no op.
+        self._gathered: set[int] = set()
         self._ops = OpWatcher()
 
     @property
@@ -80,6 +83,8 @@ class TensorMeter:
 
     def _count(self, op: object, args: object, kwargs: dict[str, Any], result: object) -> None:
         try:
+            if self._gathered or "out" in kwargs:
+                self._follow_gathered(op, kwargs)
             older: set[int] | None = None
             for storage in self._storages_of(result):
                 if id(storage) not in self._storages:
@@ -89,6 +94,17 @@ class TensorMeter:
                 self._follow(storage)
         except Exception as error:
             self.error = error
+
+    def _follow_gathered(self, op: object, kwargs: dict[str, Any]) -> None:
+        for key in list(self._gathered):
+            storage = self._storages[key][0]() if key in self._storages else None
+            if storage is None or not storage.nbytes():
+                self._gathered.remove(key)
+                if storage is not None:
+                    self._forget(key)
+        for storage in self._storages_of(kwargs["out"]) if str(op) == _FSDP_COPY_OUT else ():
+            self._follow(storage)
+            self._gathered.add(id(storage))
 
     def _older_storages(self, op: object, args: object, kwargs: dict[str, Any]) -> set[int]:
         """Return the ids of the storages that an op was given, and so has not made."""

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
+from paceline._torch import local_part_of
 from paceline.memory.meter import ErrorTrap, Meter
 from paceline.optimizer.shard import SHARDS, stepped_on_device
 from paceline.records.memory import ModuleMemory
@@ -21,7 +22,7 @@ _MAX_MODULES = 10
 
 def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Return the size of `tensors`. Those that are tied count once."""
-    sizes = {(tensor.device, tensor.data_ptr(), tensor.nbytes) for tensor in tensors}
+    sizes = {(tensor.device, tensor.data_ptr(), tensor.nbytes) for tensor in map(local_part_of, tensors)}
     return sum(size for _, _, size in sizes)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from paceline._torch import add_each, scale_each, scaled_copies
+from paceline._torch import add_each, local_part_of, scale_each, scaled_copies
 from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, laid_out_as, stand_in
 from paceline.optimizer.partition import Span, partition
 from paceline.optimizer.probe import Traits
@@ -127,7 +127,7 @@ class OptimizerShard:
 def stepped_on_device(optimizer: Optimizer, parameters: Iterable[Tensor]) -> list[Tensor]:
     """Return the parts of these parameters for which the optimizer keeps state on this rank's device."""
     if (shard := SHARDS.get(optimizer)) is None:
-        return list(parameters)
+        return list(map(local_part_of, parameters))
     owned = [] if shard.offloads else [each for each in parameters if each in shard.own]
     return [shard.own[each].of(each.detach()) for each in owned]
 

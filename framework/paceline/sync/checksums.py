@@ -26,7 +26,9 @@ def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tupl
     for view in map(in_memory_order, tensors):
         bits = view.view(INTEGERS[view.element_size()])
         total = bits.sum(dtype=bits.dtype)
-        if is_portable or not view.is_floating_point() or view.element_size() == 1:
+        if not view.numel():
+            rows.append((total,))
+        elif is_portable or not view.is_floating_point() or view.element_size() == 1:
             rows.append((total, *bits.aminmax()))
         else:
             rows.append((total, torch.linalg.vector_norm(view).view(bits.dtype)))

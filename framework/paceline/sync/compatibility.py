@@ -1,37 +1,40 @@
-"""Refusing, or warning of, torch's own distributed wrappers where they do not go with a sync rule."""
+"""Refusing, or warning of, torch's own distributed wrappers where they do not go with a run's settings."""
 
-import sys
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from paceline._torch import is_zero_redundancy
-from paceline.distributed.group import Group
-from paceline.errors import PacelineError
+from paceline.distributed.topology import Topology
+from paceline.errors import ConfigError, PacelineError
+from paceline.fsdp import fsdp_modules_in, reshard
 from paceline.sync.rules import Gradient, NoSync, SyncRule
+from paceline.tensors import is_sharded
+
+_USE_THE_MESH = (
+    "Call fully_shard(module, mesh=run.island_mesh), and set sync.island_size to the ranks of a mesh."
+)
 
 
-def check_compatible(model: nn.Module, optimizers: Sequence[Optimizer], rule: SyncRule, group: Group) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if _is_instance(tensor, "torch.distributed.tensor", "DTensor"):
-            raise PacelineError(
-                f"{name} is a DTensor, but Paceline syncs whole copies of a model, and cannot train a "
-                "sharded one. Leave out fully_shard or parallelize_module. To save memory, set "
-                "memory.shard, memory.offload_optimizer or memory.budget."
-            )
+def check_compatible(
+    model: nn.Module, optimizers: Sequence[Optimizer], rule: SyncRule, topology: Topology
+) -> None:
+    """Check the wrappers that keep whole copies of a model."""
+    world = topology.world
     if isinstance(rule, NoSync):
         return
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        group.worker.findings.warn(
+        world.worker.findings.warn(
             "ddp_wrapper",
             "The model is still wrapped in DistributedDataParallel, which all-reduces the gradients at every "
             f"step on top of sync={rule.name}, and holds a second copy of them. Remove the wrapper, and give "
             "run.attach the model itself. sync=gradient does what the wrapper did.",
             on_all_ranks=True,
         )
-    elif group.size > 1 and not isinstance(rule, Gradient) and any(map(is_zero_redundancy, optimizers)):
+    elif world.size > 1 and not isinstance(rule, Gradient) and any(map(is_zero_redundancy, optimizers)):
         raise PacelineError(
             f"ZeroRedundancyOptimizer needs the same gradients on all ranks, but under sync={rule.name} each "
             "has its own, so every weight would learn from one rank's data. Set sync=gradient, or use a "
@@ -39,6 +42,49 @@ def check_compatible(model: nn.Module, optimizers: Sequence[Optimizer], rule: Sy
         )
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Test for a class without importing its module, which is slow."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def fsdp_ranks(model: nn.Module) -> list[int] | None:
+    """Return the ranks over which FSDP has sharded the model, if it has. Raise for any other sharding."""
+    reshard(modules := fsdp_modules_in(model))
+    meshes: dict[tuple[int, ...], str] = {}
+    tensor: Any
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not is_sharded(tensor):
+            if modules and tensor.requires_grad:
+                raise PacelineError(
+                    f"{name} is trained but not sharded, so FSDP would leave each rank its own gradient. "
+                    "Call fully_shard on the whole model too, after its layers, and with no ignored_params."
+                )
+        elif not modules or [str(each) for each in tensor.placements] != ["S(0)"]:
+            raise PacelineError(
+                f"{name} is a DTensor with the placements {tensor.placements}, but Paceline trains only "
+                f"those that FSDP has sharded by rows over a mesh of one dimension. {_USE_THE_MESH}"
+            )
+        elif tensor.to_local().device.type != tensor.device_mesh.device_type:
+            raise PacelineError(
+                f"{name} is on {tensor.to_local().device}, but its mesh is not. Leave out CPUOffloadPolicy, "
+                "and call model.to_empty for a model on the meta device."
+            )
+        else:
+            meshes.setdefault(tuple(tensor.device_mesh.mesh.tolist()), name)
+    if len(meshes) > 1:
+        raise PacelineError(
+            f"{' and '.join(meshes.values())} are sharded over different ranks. {_USE_THE_MESH}"
+        )
+    return list(next(iter(meshes))) if meshes else None
+
+
+def fit_islands_to(ranks: list[int], rule: SyncRule, topology: Topology) -> None:
+    """Check that FSDP's ranks are an island. In a run with no islands, all ranks may be, and become one."""
+    world, island = topology.world, topology.island
+    if rule.asynchronous or (isinstance(rule, Gradient) and rule.reduce == "sum"):
+        setting = f"sync={rule.name}" if rule.asynchronous else "sync.reduce=sum"
+        raise ConfigError(
+            f"{setting} cannot work with FSDP, whose ranks take a mean together. Set sync=gradient."
+        )
+    if island.size == 1 < world.size and ranks == list(world.global_ranks):
+        topology.form_one_island()
+    elif world.size > 1 and ranks != list(island.global_ranks):
+        raise ConfigError(
+            f"FSDP has sharded the model over ranks {ranks}, but with sync.island_size={rule.island_size} "
+            f"this rank's island is {list(island.global_ranks)}. {_USE_THE_MESH}"
+        )

@@ -1,5 +1,6 @@
 """The parts and counters that all sync strategies of a run share."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,8 +16,11 @@ from paceline.sync.coordinator import IN_STEP, CheckIn, Coordinator, Joiner, Op
 from paceline.sync.executor import CommExecutor
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import SyncMetrics
+from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Changes, Replica
+from paceline.sync.replica_shard import ReplicaShard
 from paceline.sync.rules import SyncRule
+from paceline.sync.steady import SteadyState
 from paceline.sync.transports.base import Transport
 from paceline.sync.weights import WeightSync
 
@@ -66,7 +70,10 @@ class ReplicaStatus(NamedTuple):
 
 @dataclass(kw_only=True)
 class SyncContext:
-    """Gives a strategy the replica, the group in which it is synced, and the means to do that."""
+    """Gives a strategy the replica, the group in which it is synced, and the means to do that.
+
+    With islands there are three: for all ranks, for those inside an island, and for those between islands.
+    """
 
     rule: SyncRule
     group: Group
@@ -74,8 +81,12 @@ class SyncContext:
     coordinator: Coordinator
     period: Period
     counters: SyncCounters
+    steady: SteadyState
     replica: Replica
+    # What this rank brings of the trained weights.
+    replica_shard: ReplicaShard
     weight_sync: WeightSync
+    optimizer_state: OptimizerStateSync
     transport: Transport
     compressor: Compressor | None
     executor: CommExecutor
@@ -87,6 +98,27 @@ class SyncContext:
     memory: SyncPhase
     # The value of memory.shard that has taken effect.
     shard: str
+    # The context of all ranks, if this is not it, and whether this is an island's own.
+    parent: "SyncContext | None" = None
+    is_inside: bool = False
+    # Ranks whose numbers differ by a multiple of this hold the same elements.
+    stride: int = 1
+
+    @property
+    def world(self) -> "SyncContext":
+        return self.parent or self
+
+    def check_in_for_step(self, op: str, value: Any) -> CheckIn:
+        """Check in with this group alone, for something that its ranks do together inside a step."""
+        return self.coordinator.check_in(op, value, is_for_island=self.is_inside)
+
+    def differ(self, fingerprints: Sequence[object]) -> bool:
+        """Say whether ranks that hold the same elements have different fingerprints."""
+        return any(own != fingerprints[rank % self.stride] for rank, own in enumerate(fingerprints))
+
+    def holds_everywhere(self, is_true: bool) -> bool:
+        """Say whether what this group has found of its slices is true of the whole model."""
+        return all(self.parent.group.all_gather(is_true)) if self.parent else is_true
 
     def check_in(
         self, op: str, left_early: bool = False, is_thorough: bool = False, joiner: Joiner | None = None
@@ -128,7 +160,7 @@ class SyncContext:
     def require_finite(self) -> None:
         """Wait for the checks that are queued on the GPU, and raise the first fault. All ranks call it."""
         self.gradient_check.flush()
-        self.finite_check.require()
+        self.finite_check.require(self.group)
 
 
 def work_of(check_in: CheckIn) -> list[float]:

@@ -2,8 +2,11 @@
 
 So a mismatch ends in an error that names the ranks, and never in a collective that hangs. Only a steady
 exchange of gradients has no check-in. So a rank that waits in a check-in polls for such exchanges.
+
+With islands, a rank first checks in with its own. The check-in ends there if it is for the island's own step.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -12,6 +15,7 @@ import torch
 from paceline._torch import collectives_begun, registered_backends
 from paceline.distributed.collective_watch import CollectiveWatch
 from paceline.distributed.group import Group
+from paceline.distributed.host_group import WhileWaiting
 from paceline.distributed.timing import WaitTimer
 from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
@@ -32,6 +36,10 @@ class Op:
     CLOSURE = "sharing the loss of an optimizer's closure"
     GRADIENT_NORM = "clipping sharded gradients"
     SHARDED_STEP = "stepping a sharded optimizer"
+    NEXT_BATCH = "taking a batch for a model under FSDP"
+    FSDP_BACKWARD = "beginning a backward pass under FSDP"
+    MERGE = "merging a fragment"
+    ISLAND_MESH = "in run.island_mesh"
     EVALUATE = "in run.evaluate"
     ALL_REDUCE = "in run.all_reduce"
     GATHER = "in run.gather"
@@ -46,14 +54,23 @@ class Op:
 
 
 # What ranks do together inside a step.
-IN_STEP = (Op.GRADIENTS, Op.CLOSURE, Op.GRADIENT_NORM, Op.SHARDED_STEP)
+IN_STEP = (Op.GRADIENTS, Op.CLOSURE, Op.GRADIENT_NORM, Op.SHARDED_STEP, Op.NEXT_BATCH, Op.MERGE)
 # A rank whose batches have run out takes part in these without the user's code.
 _OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, *IN_STEP)
 # A rank that waits in these can be saved as it is.
 _OPEN_TO_SAVING = (Op.SAVE, Op.IDLE, Op.PERIODIC_SYNC)
 _BETWEEN_EPOCHS = (Op.NEXT_EPOCH, Op.BEGIN_EPOCH, Op.IDLE, Op.FINISH)
 # The calls that a script may make on some ranks only, by mistake.
-_CALLS = (Op.EVALUATE, Op.ALL_REDUCE, Op.GATHER, Op.MAIN_FIRST, Op.ASKED_SYNC, Op.ATTACH, Op.OWN_COLLECTIVE)
+_CALLS = (
+    Op.EVALUATE,
+    Op.ALL_REDUCE,
+    Op.GATHER,
+    Op.MAIN_FIRST,
+    Op.ASKED_SYNC,
+    Op.ATTACH,
+    Op.ISLAND_MESH,
+    Op.OWN_COLLECTIVE,
+)
 
 
 class RankStatus(NamedTuple):
@@ -70,8 +87,9 @@ class RankStatus(NamedTuple):
     counts: tuple[Any, ...]
     in_step: bool
     in_lone_steps: bool
-    # How many collectives it has begun in the NCCL communicator that Paceline shares with the script.
+    # How many collectives it has begun in the group's NCCL communicator, which the script shares.
     nccl_calls: int
+    is_for_island: bool
 
 
 class CheckIn(NamedTuple):
@@ -79,6 +97,16 @@ class CheckIn(NamedTuple):
 
     op: str
     statuses: list[RankStatus]
+    # If each status stands for an island, those of all ranks.
+    members: list[RankStatus] | None = None
+
+    @property
+    def of_world(self) -> "CheckIn":
+        return CheckIn(self.op, self.members) if self.members else self
+
+    @property
+    def is_for_island(self) -> bool:
+        return any(status.is_for_island for status in self.statuses)
 
     @property
     def values(self) -> list[Any]:
@@ -102,18 +130,25 @@ class Joiner(Protocol):
 class Coordinator:
     """Makes the check-ins, and keeps what the ranks have learnt of each other at them."""
 
-    def __init__(self, group: Group, clock: Clock) -> None:
-        self._group, self._clock, self._heartbeat = group, clock, group.worker.heartbeat
-        self.steady = SteadyState(self._heartbeat)
-        self.wait_timer = WaitTimer(group.device)
+    def __init__(self, world: Group, island: Group, clock: Clock) -> None:
+        self._world, self._clock, self._heartbeat = world, clock, world.worker.heartbeat
+        # The ranks that check in first, and that can have steady steps.
+        self._nearest = island if island.size > 1 else world
+        self.steady = SteadyState(self._nearest)
+        self.steady.start()
+        self.wait_timer = WaitTimer(world.device)
         self.wants_stop = self.stop_is_agreed = False
         # Why this rank can work with no other again, though the script may have caught the cause.
         self.stranded_by: str | None = None
         # The epoch and the global step at which a rank last left `run.batches` early.
         self._break: tuple[int, int] | None = None
-        self._watch = CollectiveWatch(self._heartbeat)
-        has_nccl = group.size > 1 and group.worker.backend == "nccl"
-        self._nccl = registered_backends().get((group.nccl.group_name, "nccl")) if has_nccl else None
+        self._watches = {group: CollectiveWatch(group) for group in dict.fromkeys((self._nearest, world))}
+        has_nccl = world.size > 1 and world.worker.backend == "nccl"
+        self._nccl = {
+            group: registered_backends().get((group.nccl.group_name, "nccl"))
+            for group in (world, self._nearest)
+            if has_nccl
+        }
         self._heartbeat.subscribe(self)
 
     def all_gather(self, op: str, value: Any = None) -> list[Any]:
@@ -121,46 +156,57 @@ class Coordinator:
         return self.check_in(op, value).values
 
     def check_in(
-        self, op: str, value: Any = None, left_early: bool = False, joiner: Joiner | None = None
+        self,
+        op: str,
+        value: Any = None,
+        left_early: bool = False,
+        joiner: Joiner | None = None,
+        is_for_island: bool = False,
     ) -> CheckIn:
-        """Wait for all ranks, and raise unless they have come for the same op or are idle.
+        """Wait for all ranks, or the island's, and raise unless they have come for one op or are idle.
 
         If one has come to save and all can be saved as they are, the result's op is `Op.SAVE`. The caller
         then saves, and checks in again. That can happen only for `Op.IDLE` and `Op.PERIODIC_SYNC`.
         """
         if op == Op.ATTACH:
-            self._group.worker.warn_of_unjoined_group()
-        statuses = self._gather(op, value, left_early, joiner)
-        while any(status.op == Op.SAVE for status in statuses):
-            if all(map(_can_be_saved, statuses)):
-                return CheckIn(Op.SAVE, statuses)
-            statuses = self._gather(op, value, left_early, joiner)
-        op = _require_one_op(dict(enumerate(statuses)))
+            self._world.worker.warn_of_unjoined_group()
+        gather = partial(self._gather, op, value, left_early, joiner, is_for_island)
+        by_rank = gather()
+        while any(status.op == Op.SAVE for status in by_rank.values()):
+            if all(map(_can_be_saved, by_rank.values())):
+                return CheckIn(Op.SAVE, [*by_rank.values()])
+            by_rank = gather()
+        op = _require_one_op(by_rank)
+        nearest = (by_rank[rank] for rank in self._nearest.global_ranks)
         # Only check-ins that every run has may change how the next steps go, and so not saves or evaluations.
         if op == Op.PERIODIC_SYNC and (
-            self.steady.joined or any(ExchangeCounts(*each.counts).is_irregular for each in statuses)
+            self.steady.joined or any(ExchangeCounts(*each.counts).is_irregular for each in nearest)
         ):
             self.steady.forget()
-        for status in statuses:
+        for status in by_rank.values():
             if status.left_early:
                 self._break = (self._clock.epochs, status.global_step)
             if status.wants_stop and op in _BETWEEN_EPOCHS:
                 self.stop_is_agreed = True
-        return CheckIn(op, statuses)
+        return CheckIn(op, [*by_rank.values()])
+
+    def check_in_alone(self, op: str, value: Any) -> CheckIn:
+        """Return the check-in of an island that has only this rank."""
+        return CheckIn(op, [self._status(op, value)])
 
     def agree_to_save(self) -> bool:
         """Ask all ranks to save now. They decline if one waits for something that needs this one to go on."""
-        return all(map(_can_be_saved, self._gather(Op.SAVE, None, False, None)))
+        return all(map(_can_be_saved, self._gather(Op.SAVE, None, False, None, False).values()))
 
     def check(self) -> None:
         """Raise if this rank cannot work with the others any more."""
-        self._group.worker.check()
+        self._world.worker.check()
         if self.stranded_by:
             raise PacelineError(self.stranded_by)
 
     def is_awaited(self) -> bool:
         """Say whether a preempted rank, which could be saved as it is, waits for this one to check in."""
-        return self._heartbeat.flags.get("waiting") == self._heartbeat.gathers + 1
+        return self._heartbeat.flags.get("waiting") == self._world.gathers + 1
 
     def announce_break(self) -> None:
         self._heartbeat.post("break", (self._clock.epochs, self._clock.global_step))
@@ -178,12 +224,14 @@ class Coordinator:
     def on_beat(self) -> None:
         """End the run if this rank is blocked in a collective that a rank in a check-in has not begun."""
         if "failure" in self._heartbeat.flags:
-            self._watch.release()
-        elif absent := self._watch.find_absent():
-            own = (self._group.rank, self._status(Op.OWN_COLLECTIVE))
+            self._watches[self._world].release()
+        elif absent := next(filter(None, map(CollectiveWatch.find_absent, self._watches.values())), None):
+            own = (self._world.rank, self._status(Op.OWN_COLLECTIVE))
             self._heartbeat.post_common_failure(_out_of_step((absent[0], RankStatus(*absent[1])), own))
 
-    def _status(self, op: str, value: Any = None, left_early: bool = False) -> RankStatus:
+    def _status(
+        self, op: str, value: Any = None, left_early: bool = False, is_for_island: bool = False
+    ) -> RankStatus:
         clock = self._clock
         return RankStatus(
             op,
@@ -195,45 +243,67 @@ class Coordinator:
             tuple(self.steady.counts()),
             clock.in_step,
             clock.in_lone_steps,
-            collectives_begun(self._nccl) if self._nccl else 0,
+            self._nccl_calls(self._nearest),
+            is_for_island,
         )
 
-    def _gather(self, op: str, value: Any, left_early: bool, joiner: Joiner | None) -> list[RankStatus]:
+    def _nccl_calls(self, group: Group) -> int:
+        return collectives_begun(backend) if (backend := self._nccl.get(group)) else 0
+
+    def _gather(
+        self, op: str, value: Any, left_early: bool, joiner: Joiner | None, is_for_island: bool
+    ) -> dict[int, RankStatus]:
+        """Return the statuses by rank: the island's if one of those is for the island, and otherwise all."""
         self.check()
-        own = self._status(op, value, left_early)
-        with self.wait_timer.waiting():
-            gathered = self._group.all_gather(tuple(own), partial(self._while_waiting, own, joiner))
-        statuses = list(map(RankStatus._make, gathered))
+        own = self._status(op, value, left_early, is_for_island)
+        by_rank = self._gather_in(self._nearest, own, partial(self._while_waiting, own, joiner))
         # The hosts of ranks on GPUs come here without having waited for their exchanges.
-        all_counts = [ExchangeCounts(*status.counts) for status in statuses]
-        exchanges, _, leader = max((c.exchanges, not c.has_idled, rank) for rank, c in enumerate(all_counts))
-        busiest = max(range(len(statuses)), key=lambda rank: statuses[rank].nccl_calls)
-        for rank, (status, each) in enumerate(zip(statuses, all_counts, strict=True)):
-            if each.exchanges < exchanges and status.op != Op.IDLE:
+        all_counts = {rank: ExchangeCounts(*status.counts) for rank, status in by_rank.items()}
+        exchanges, _, leader = max((c.exchanges, not c.has_idled, rank) for rank, c in all_counts.items())
+        for rank, status in by_rank.items():
+            if all_counts[rank].exchanges < exchanges and status.op != Op.IDLE:
                 self._refuse(rank, status, leader)
-            # Nor have they waited for the script's collectives. Paceline's next would be paired with those.
-            is_level = status.op == Op.IDLE and each.exchanges == exchanges
-            if is_level and status.nccl_calls < statuses[busiest].nccl_calls:
-                caller = statuses[busiest]._replace(op=Op.OWN_COLLECTIVE)
-                self.stranded_by = _out_of_step((rank, status), (busiest, caller))
-                raise PacelineError(self.stranded_by)
+        self._require_level(by_rank, [rank for rank, c in all_counts.items() if c.exchanges == exchanges])
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
-        self.steady.compare(all_counts)
-        return statuses
+        self.steady.compare([*all_counts.values()])
+        if self._nearest is not self._world and not any(each.is_for_island for each in by_rank.values()):
+            own = own._replace(nccl_calls=self._nccl_calls(self._world))
+            announce = partial(self._watches[self._world].announce_wait, own._replace(value=None))
+            self._require_level(by_rank := self._gather_in(self._world, own, announce), by_rank)
+        return by_rank
+
+    def _gather_in(self, group: Group, own: RankStatus, while_waiting: WhileWaiting) -> dict[int, RankStatus]:
+        with self.wait_timer.waiting():
+            gathered = group.all_gather(tuple(own), while_waiting)
+        return dict(zip(group.global_ranks, map(RankStatus._make, gathered), strict=True))
+
+    def _require_level(self, by_rank: dict[int, RankStatus], ranks: Iterable[int]) -> None:
+        """Raise if one of these is idle, though another has queued a collective of the script's on a GPU.
+
+        Paceline's next collective would be paired with that.
+        """
+        busiest = max(by_rank, key=lambda rank: by_rank[rank].nccl_calls)
+        for rank in ranks:
+            if (status := by_rank[rank]).op == Op.IDLE and status.nccl_calls < by_rank[busiest].nccl_calls:
+                caller = by_rank[busiest]._replace(op=Op.OWN_COLLECTIVE)
+                self.stranded_by = _out_of_step((rank, status), (busiest, caller))
+                raise PacelineError(self.stranded_by)
 
     def _while_waiting(self, own: RankStatus, joiner: Joiner | None) -> None:
         """Serve the ranks that wait for this one in a steady exchange, and hurry the others if preempted."""
+        world = self._world
         exchanges, leader = self.steady.furthest(self._clock.epochs if own.left_early else None)
         if exchanges > self.steady.exchanges and own.op != Op.IDLE:
-            self._refuse(self._group.rank, own, leader)
+            self._refuse(world.rank, own, leader)
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
-        self._watch.announce_wait(own._replace(value=None))
+        self._watches[self._nearest].announce_wait(own._replace(value=None))
+        # An island cannot be hurried, since its ranks would hear of that at different steps.
+        is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own) and self._nearest is world
         # A collective that is still queued on the GPU needs the ranks that lag.
-        is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own)
-        if is_preempted and (self._group.device.type != "cuda" or torch.cuda.current_stream().query()):
-            self._heartbeat.post("waiting", self._heartbeat.gathers)
+        if is_preempted and (world.device.type != "cuda" or torch.cuda.current_stream().query()):
+            self._heartbeat.post("waiting", world.gathers)
 
     def _refuse(self, rank: int, status: RankStatus, leader: int) -> NoReturn:
         """Raise the error for a rank that checked in while `leader` exchanged gradients."""
@@ -300,6 +370,8 @@ def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
         return "Save the checkpoint on every rank."
     if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS} or Op.SHARDED_STEP in ops:
         return "A rank may have skipped a step, which all must do or none."
+    if ops & {Op.NEXT_BATCH, Op.FSDP_BACKWARD} and not calls:
+        return "Under FSDP, an island's ranks must make the same passes. To end training, call run.stop()."
     if has_ended and calls:
         if status.in_lone_steps:
             return as_many_steps

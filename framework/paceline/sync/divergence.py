@@ -9,7 +9,6 @@ from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.checksums import Fingerprint, checksums
 from paceline.sync.context import SyncContext
-from paceline.sync.optimizer_state import OptimizerStateSync
 
 _DIVERGED = (
     "By step {step}, {name} differed between ranks {ranks}, though synced gradients should keep them equal. "
@@ -29,12 +28,10 @@ class DivergenceCheck:
     All ranks call each method together. Those that have missed steps are left out, and catch up later.
     """
 
-    def __init__(
-        self, context: SyncContext, optimizer_state: OptimizerStateSync, scaler: Sequence[Any]
-    ) -> None:
+    def __init__(self, context: SyncContext, scaler: Sequence[Any]) -> None:
         self._context, self._group, self._replica = context, context.group, context.replica
-        self._optimizer_state, self._scaler = optimizer_state, scaler
-        self._steady = context.coordinator.steady
+        self._optimizer_state, self._scaler = context.optimizer_state, scaler
+        self._steady = context.steady
         # A GPU's fingerprint from the last period, or the digest of it that a checkpoint held.
         self._pending: Fingerprint | bytes | None = None
 
@@ -128,6 +125,10 @@ class DivergenceCheck:
             ("unattached_optimizer", _UNATTACHED, unattached),
         ):
             if names:
-                pair = f"{ranks[0]} and {differing[names[0]]}"
+                pair = " and ".join(
+                    str(self._group.global_ranks[at]) for at in (ranks[0], differing[names[0]])
+                )
                 message = text.format(step=max(steps), name=names[0], ranks=pair)
-                self._group.worker.findings.warn(kind, message, on_all_ranks=True)
+                self._group.worker.findings.warn(
+                    kind, message, on_all_ranks=self._group.size == self._group.worker.size
+                )

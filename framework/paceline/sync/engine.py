@@ -13,26 +13,32 @@ from torch.optim import Optimizer
 
 from paceline.distributed.agreement import require_same
 from paceline.distributed.group import Group
+from paceline.distributed.topology import Topology
 from paceline.errors import PacelineError
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.clock import Clock, Period
 from paceline.sync.compatibility import check_compatible
-from paceline.sync.compression.compressor import open_compressor
 from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
-from paceline.sync.executor import open_executor, transferring
+from paceline.sync.executor import transferring
 from paceline.sync.finite import FiniteCheck, GradientCheck
+from paceline.sync.gradients.fsdp import FsdpGradients
+from paceline.sync.levels import levels_of
+from paceline.sync.links import Links
 from paceline.sync.metrics import LogFn, SyncMetrics
+from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Replica, describe
+from paceline.sync.replica_shard import ReplicaShard
 from paceline.sync.resharding import load_mean
 from paceline.sync.rules import NoSync, SyncRule, check_shares
+from paceline.sync.saved_replicas import Layout, SavedReplicas
 from paceline.sync.sharded_step import ShardedStep
 from paceline.sync.strategies import Strategies, choose_strategies
-from paceline.sync.strategies.base import SavedReplicas, Strategy
+from paceline.sync.strategies.base import Strategy
 from paceline.sync.strategies.gradient import GradientStrategy
-from paceline.sync.transports import open_transport
+from paceline.sync.transports.staged import LocalTransport
 from paceline.sync.weights import WeightSync
 
 log = logging.getLogger(__name__)
@@ -53,25 +59,27 @@ class SyncEngine:
     def __init__(
         self,
         rule: SyncRule,
-        group: Group,
+        topology: Topology,
         clock: Clock,
         coordinator: Coordinator,
         memory: SyncPhase,
         log_values: LogFn,
     ) -> None:
-        check_shares(rule, group.size)
-        self._rule, self._group, self._clock, self._coordinator = rule, group, clock, coordinator
+        check_shares(rule, topology.replicas.size)
+        self._rule, self._topology, self._clock, self._coordinator = rule, topology, clock, coordinator
+        self._group = group = topology.world
         self._memory = memory
         self._has_peers = group.size > 1 and not isinstance(rule, NoSync)
         self.period, self.counters = Period(rule, group), SyncCounters()
         self.metrics = SyncMetrics(group.device, log_values)
-        self.transport = open_transport(rule.transport, group)
-        compresses = rule.compress != "none" and not self.transport.is_local
-        self._compressor = open_compressor(rule.compress, self.transport) if compresses else None
-        self._executor = open_executor(group.worker, self.transport.device)
+        self._links = links = Links(rule, topology)
+        # The transport between the replicas.
+        self.transport = links.between
         self._strategies = Strategies(None, None, 0)
         self.sharded_step: ShardedStep | None = None
-        log.info("sync=%s, transport: %s", rule.name, self.transport.name)
+        self.fsdp: FsdpGradients | None = None
+        inside = "" if links.inside.is_local else f", and inside islands {links.inside.name}"
+        log.info("sync=%s, transport: %s%s", rule.name, self.transport.name, inside)
 
     def attach(
         self,
@@ -87,8 +95,8 @@ class SyncEngine:
         `schedulers` are the gradient scaler and the learning-rate schedulers. With `copies_buffers`, later
         syncs too give all ranks rank 0's buffers, as DistributedDataParallel does.
         """
-        group, rule = self._group, self._rule
-        check_compatible(model, optimizers, rule, group)
+        group, rule, topology, links = self._group, self._rule, self._topology, self._links
+        check_compatible(model, optimizers, rule, topology)
         findings = group.worker.findings
         self.replica = replica = Replica(model, optimizers, group.device, rule.local_buffers, findings)
         trainable = {f"{name}.requires_grad": p.requires_grad for name, p in replica.parameters.items()}
@@ -101,22 +109,28 @@ class SyncEngine:
             Op.ATTACH, replica.describe() | caches | trainable | counts
         )
         require_same(descriptions, "models", "Build the same model on every rank.")
-        finite_check = FiniteCheck(group)
-        weight_sync = WeightSync(
-            group, replica, self.transport, lender, finite_check, rule.check_finite, copies_buffers
-        )
-        self._context = SyncContext(
+        if links.inside.ranks != topology.island.size:
+            links.form_one_island()
+            check_shares(rule, 1)
+        finite_check, whole = FiniteCheck(group.rank), ReplicaShard(replica, LocalTransport(group.device))
+        replicas, self.transport = topology.replicas, links.between
+        flat = SyncContext(
             rule=rule,
-            group=group,
+            group=replicas,
             clock=self._clock,
             coordinator=self._coordinator,
             period=self.period,
             counters=self.counters,
+            steady=self._coordinator.steady,
             replica=replica,
-            weight_sync=weight_sync,
+            replica_shard=whole,
+            weight_sync=WeightSync(
+                replicas, whole, self.transport, lender, finite_check, rule.check_finite, copies_buffers
+            ),
+            optimizer_state=OptimizerStateSync(replicas, self.transport, optimizers),
             transport=self.transport,
-            compressor=self._compressor,
-            executor=self._executor,
+            compressor=links.compressor,
+            executor=links.new_executor(is_inside=False),
             lender=lender,
             finite_check=finite_check,
             gradient_check=GradientCheck(finite_check, group.rank, group.device),
@@ -125,11 +139,15 @@ class SyncEngine:
             memory=self._memory,
             shard=shard if group.size > 1 else "none",
         )
-        if self._context.shard != "none":
-            self.sharded_step = ShardedStep(self._context)
+        self._context, inside, _ = levels = levels_of(flat, topology, links)
+        weight_sync = self._context.weight_sync
+        if flat.shard != "none":
+            self.sharded_step = ShardedStep(inside or flat)
         dense_caches = {name: t for name, t in replica.caches.items() if t.layout is torch.strided}
         with transferring(group.worker):
-            self._strategies = choose_strategies(self._context, schedulers)
+            self._strategies = choose_strategies(levels, schedulers)
+            if replica.is_sharded:
+                self.fsdp = FsdpGradients(levels, self._strategies.handover)
             weight_sync.broadcast(
                 0, [*(replica.parameters | replica.averaged | replica.copied | dense_caches).values()]
             )
@@ -142,7 +160,21 @@ class SyncEngine:
     @property
     def gradients(self) -> GradientStrategy | None:
         """The strategy that has to average this step's gradients, if any does."""
-        return self._strategies.gradient if self._clock.global_step < self._strategies.handover else None
+        return self._strategies.early_gradients if self.is_in_lockstep else self._strategies.late_gradients
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether all ranks share this step's gradients, and so hold one model."""
+        return self._clock.global_step < self._strategies.handover
+
+    @property
+    def shard_holders(self) -> Group | None:
+        """The ranks that hold this rank's model between them, under FSDP."""
+        return self._topology.island if self.replica.is_sharded else None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self._group.size, self._topology.island.size, self.replica.is_sharded)
 
     def begin_epoch(self) -> None:
         self.replica.refresh()
@@ -159,13 +191,15 @@ class SyncEngine:
 
     def expect_steps(self, steps: int | None) -> None:
         """Note how many batches this epoch gives this rank, if that is known."""
-        if self._strategies.gradient:
-            self._strategies.gradient.epoch_steps = steps
+        if strategy := self._strategies.steady_gradients:
+            strategy.epoch_steps = steps
 
     def end_step(self, finished: bool, trained: bool) -> None:
         self.counters.work += finished
         for strategy in self._strategies.each():
             strategy.end_step()
+        if self.fsdp:
+            self.fsdp.end_step(self._clock.steps - finished)
         if finished:
             self._context.lender.end_step(trained)
             self._context.buffer_check.end_step()
@@ -176,17 +210,21 @@ class SyncEngine:
 
     def check_in(self, op: str, left_early: bool = False, is_thorough: bool = False) -> CheckIn:
         """Check in for a periodic sync, or as an idle rank. See `SyncContext.check_in`."""
-        return self._context.check_in(op, left_early, is_thorough, self._strategies.gradient)
+        return self._context.check_in(op, left_early, is_thorough, self._strategies.steady_gradients)
 
     def sync(self, check_in: CheckIn) -> None:
         """Take part in the sync or the exchange of gradients for which the ranks have checked in."""
-        if check_in.op == Op.GRADIENTS and self._strategies.gradient:
-            self._strategies.gradient.join(check_in)
+        strategies = self._strategies
+        is_late = check_in.is_for_island and strategies.late_gradients
+        if check_in.op == Op.GRADIENTS:
+            gradients = strategies.late_gradients if is_late else strategies.early_gradients
+            assert gradients is not None
+            gradients.join(check_in)
         elif check_in.op in (Op.GRADIENT_NORM, Op.SHARDED_STEP) and self.sharded_step:
             self.sharded_step.join(check_in)
-        elif check_in.op != Op.CLOSURE:
+        elif check_in.op not in (Op.CLOSURE, Op.NEXT_BATCH):
             # A periodic sync belongs to the step that it follows.
-            self._strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
+            strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
             self._context.buffer_check.before_step()
 
     def sync_now(self) -> None:
@@ -211,7 +249,7 @@ class SyncEngine:
         context, steps = self._context, self._group.all_gather(self._clock.steps)
         rank_weights = list(map(float, has_replaced))
         with self._transferring():
-            if self._has_peers and len(set(self._group.all_gather(self.replica.fingerprint(True)))) > 1:
+            if self._has_peers and context.differ(self._group.all_gather(self.replica.fingerprint(True))):
                 context.weight_sync.average(rank_weights, steps)
                 context.weight_sync.average_buffers(rank_weights, steps)
             self.counters.work, self.counters.holds_consensus = 0, True
@@ -239,7 +277,7 @@ class SyncEngine:
         is_changed = own not in (None, self._shared_fingerprint)
         check_in = self._coordinator.check_in(op, (own, replica.digest, is_changed))
         fingerprints, digests, changes = zip(*check_in.values, strict=True)
-        if have_parted := all(changes) and len(set(digests)) == 1 and len(set(fingerprints)) > 1:
+        if have_parted := all(changes) and len(set(digests)) == 1 and context.differ(fingerprints):
             with self._transferring():
                 context.weight_sync.average([1.0] * size, check_in.steps)
                 context.weight_sync.average_buffers([1.0] * size, check_in.steps)
@@ -269,16 +307,15 @@ class SyncEngine:
 
     def close(self) -> None:
         """End the executor and remove all hooks, however the run has ended."""
-        self._executor.close()
+        self._links.close()
+        if self.fsdp:
+            self.fsdp.close()
         for strategy in self._strategies.each():
             strategy.close()
 
     def held(self) -> dict[str, int]:
         """Return the bytes that syncing holds on this rank's device, by purpose."""
-        device, compressor = self._group.device, self._compressor
-        held = Counter(
-            staging=self.transport.bytes_on(device) + (compressor.bytes_on(device) if compressor else 0)
-        )
+        held = Counter(staging=self._links.staging_bytes())
         for strategy in self._strategies.each():
             held.update(strategy.held())
         return dict(held)
@@ -291,7 +328,7 @@ class SyncEngine:
 
         NaN ends the run here, so that it never displaces a good checkpoint.
         """
-        steady = self._coordinator.steady
+        steady, compressor, island = self._coordinator.steady, self._links.compressor, self._topology.island
         self.metrics.flush(wait=True)
         with self._transferring():
             self.replica.refresh()
@@ -301,34 +338,53 @@ class SyncEngine:
                 "clock": self._clock.state_dict(),
                 "replica": self.replica.state_dict(),
                 "period": self.period.state_dict(),
-                "turns": self._compressor.turns if self._compressor else 0,
+                "turns": compressor.turns if compressor else 0,
                 "sync_seconds": self.metrics.seconds,
-                "behind": steady.joined,
+                "behind": self._context.steady.joined,
                 "steady": steady.state_dict(),
                 "lender": self._context.lender.state_dict(),
                 **self.counters.state_dict(),
                 **_UNUSED_STATE,
             }
+            if steady is not self._context.steady:
+                state["islands"], state["behind_inside"] = self.layout[1:], steady.joined
+                state["behind"] = self._context.steady.joined | {
+                    island.global_ranks[rank] for rank in steady.joined
+                }
             for strategy in self._strategies.each():
                 state |= strategy.state_dict()
         return state
 
-    def load_state_dict(self, state: State) -> None:
-        """Restore one rank's state, after the model's. `state["ranks"]` has every saved rank's."""
-        steady = self._coordinator.steady
+    def load_state_dict(self, by_rank: Sequence[State], rank: int) -> None:
+        """Restore one saved rank's state, after the model's. Its slices may lie in any rank's."""
+        steady, island, own = self._coordinator.steady, self._topology.island, by_rank[rank]
+        layout = Layout.saved_in(own, len(by_rank))
+        mates = [by_rank[each] for each in layout.island_of(rank)]
+        state = {
+            **own,
+            "ranks": by_rank,
+            "rank": rank,
+            "mates": mates,
+            "is_same_layout": layout == self.layout,
+        }
         self._wait()
         self._clock.load_state_dict(state["clock"])
         self.replica.load_state_dict(state["replica"])
         self.counters.load_state_dict(state)
-        self.metrics.seconds, steady.joined = state["sync_seconds"], set(state["behind"])
+        self.metrics.seconds = state["sync_seconds"]
         steady.forget()
-        # The first release saved neither of these, and its earliest checkpoints have no period.
-        if "steady" in state and len(state["ranks"]) == self._group.size:
-            steady.load_state_dict(state["steady"])
-            self._context.lender.load_state_dict(state["lender"])
+        if state["is_same_layout"]:
+            steady.joined = set(state.get("behind_inside", ()))
+            self._context.steady.joined = set(state["behind"]) - {
+                island.global_ranks[r] for r in steady.joined
+            }
+            # The first release saved neither of these, and its earliest checkpoints have no period.
+            if "steady" in state:
+                steady.load_state_dict(state["steady"])
+                self._context.lender.load_state_dict(state["lender"])
         self.period.load_state_dict(state.get("period", self.period.state_dict()))
-        if self._compressor:
-            self._compressor.turns = state["turns"]
+        if compressor := self._links.compressor:
+            compressor.turns = state["turns"]
         with self._transferring():
             for strategy in self._strategies.each():
                 strategy.load_state_dict(state)
@@ -349,6 +405,7 @@ class SyncEngine:
         self._context.buffer_check.before_step()
         self.counters.work = 0
         self._coordinator.steady.joined.clear()
+        self._context.steady.joined.clear()
 
     @property
     def _active(self) -> Strategy:
@@ -365,7 +422,7 @@ class SyncEngine:
         """Start the tensors that were added between epochs from rank 0's values, as `attach` does."""
         replica = self.replica
         added = replica.added()
-        if not (self.gradients or any(tensor.requires_grad for tensor in added.values())):
+        if not (self.is_in_lockstep or any(tensor.requires_grad for tensor in added.values())):
             added = {}  # A frozen module may be a copy of this rank's own weights, whose mean is wanted.
         gathered = self._coordinator.all_gather(Op.BEGIN_EPOCH, (replica.digest, [*added]))
         if any(digest != replica.digest for digest, _ in gathered):

@@ -55,9 +55,9 @@ class FiniteCheck:
     and all then call `require` to name the first. They also call it before any weights are saved.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, rank: int) -> None:
         self.check_ins = 0
-        self._group = group
+        self._rank = rank
         self._pending: deque[tuple[Download, FindFault]] = deque()
         self._fault: Fault | None = None
 
@@ -65,7 +65,7 @@ class FiniteCheck:
         self, views: list[Tensor], name_of: Callable[[int], str], step: int, allowed: Sequence[int] = ()
     ) -> None:
         """Queue a check of tensors on one device. Each may reach its `non_finite_level` in `allowed`."""
-        time, rank = (self.check_ins, 0), self._group.rank
+        time, rank = (self.check_ins, 0), self._rank
 
         def find_fault(magnitudes: list[float]) -> Fault | None:
             for index, magnitude in enumerate(magnitudes):
@@ -87,10 +87,10 @@ class FiniteCheck:
                 self._fault = min(fault, self._fault or fault)
         return self._fault is not None
 
-    def require(self) -> None:
-        """Wait for every verdict, and raise the first fault of any rank. All ranks call it together."""
+    def require(self, group: Group) -> None:
+        """Wait for every verdict, and raise the first fault of any rank. The group calls it together."""
         self.has_fault(wait=True)
-        if faults := [fault for fault in self._group.all_gather(self._fault) if fault]:
+        if faults := [fault for fault in group.all_gather(self._fault) if fault]:
             raise PacelineError(min(faults, key=lambda fault: fault.time).message)
 
 
@@ -150,9 +150,11 @@ def name_holding(tensors: Mapping[str, Tensor], view: Tensor) -> str:
     return max(below, key=lambda name: address_of(tensors[name]))
 
 
-def named_error(tensors: Mapping[str, Tensor], steps: Sequence[int], fault: NotFinite) -> PacelineError:
+def named_error(
+    tensors: Mapping[str, Tensor], group: Group, steps: Sequence[int], fault: NotFinite
+) -> PacelineError:
     """Turn a transport's complaint into an error that names the tensor, the rank and the step."""
-    return not_finite(name_holding(tensors, fault.view), fault.rank, steps[fault.rank])
+    return not_finite(name_holding(tensors, fault.view), group.global_ranks[fault.rank], steps[fault.rank])
 
 
 def not_finite(name: str, rank: int, step: int) -> PacelineError:

@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.sync.gradients.buckets import capacity_for
-from paceline.sync.rules import Gradient, SyncRule, fragments_of
+from paceline.sync.rules import Gradient, SyncRule, fragments_of, island_size_of
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
@@ -20,12 +20,13 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     """Return the bytes of staging, a share of the rule's state, a compression base and a pending fragment."""
     on_host = rule.offload or (device_type == "cuda" and rule.asynchronous)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
-    if rule.compress != "none" and ranks > 1:
+    slice_bytes = -(-trained_bytes // (island_size := island_size_of(rule, ranks)))
+    if rule.compress != "none" and ranks > island_size:
         held_bytes += _COMPRESSOR_BYTES[device_type] + (
-            0 if on_host or isinstance(rule, Gradient) else trained_bytes
+            0 if on_host or isinstance(rule, Gradient) else slice_bytes
         )
     if rule.overlap_steps:
-        held_bytes += -(-trained_bytes // fragments_of(rule))
+        held_bytes += -(-slice_bytes // fragments_of(rule))
     return held_bytes + (_STAGING_BYTES[device_type] if ranks > 1 or rule.state or rule.overlap_steps else 0)
 
 
@@ -49,4 +50,7 @@ def communicator_bytes(
     if device_type != "cuda":
         return _GLOO_BYTES
     ring_bytes = int(max(_LEAST_NCCL_BYTES, _SHARE_OF_ROOM * capacity_bytes, _SHARE_OF_DEVICE * device_bytes))
-    return ring_bytes + (all_to_all_bytes(ranks) if rule.compress != "none" else 0)
+    # An island and its replicas each have a communicator beside the world's.
+    islands = ranks // island_size_of(rule, ranks)
+    count = 3 if 1 < islands < ranks else 1
+    return count * ring_bytes + (all_to_all_bytes(islands) if rule.compress != "none" else 0)

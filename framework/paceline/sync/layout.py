@@ -3,6 +3,7 @@
 Everything here is a view. No tensor is moved or re-pointed.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from paceline._torch import add_each, copy_each, lerp_each, max_norm_each
 from paceline.tensors import bytes_of
+
+_LEAST_CUT_NUMEL = 2**14
 
 
 def summing_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
@@ -213,17 +216,35 @@ def cut(views: Iterable[Tensor], chunk_bytes: int, ranks: int, exact: bool) -> l
     ]
 
 
-def divide(views: list[Tensor], count: int) -> list[list[Tensor]]:
-    """Return views of `count` consecutive spans of about equally many elements."""
-    total, start = sum(view.numel() for view in views), 0
+def divide(views: list[Tensor], count: int, bounds: list[int] | None = None) -> list[list[Tensor]]:
+    """Return views of `count` consecutive spans of about equally many elements.
+
+    With `bounds`, they are spans of a whole that ends at the last bound. Each view begins at its own.
+    """
+    *starts, total = bounds or [0, *itertools.accumulate(view.numel() for view in views)]
     parts: list[list[Tensor]] = [[] for _ in range(count)]
-    for view in views:
+    for view, start in zip(views, starts, strict=True):
         for number, part in enumerate(parts):
             first, stop = (total * edge // count - start for edge in (number, number + 1))
             if (first := max(first, 0)) < (stop := min(stop, view.numel())):
                 part.extend(_elements(view, first, stop))
-        start += view.numel()
     return parts
+
+
+def span_of(view: Tensor, key: int, owner: int, ranks: int) -> range:
+    """Return the elements of a view that one of an island's ranks carries to the other islands.
+
+    A view that is small or has gaps is not worth cutting, so `key` chooses its one owner.
+    """
+    numel = view.numel()
+    if numel < _LEAST_CUT_NUMEL or view.dim() > 1:
+        return range(numel if key % ranks == owner else 0)
+    return range(numel * owner // ranks, numel * (owner + 1) // ranks)
+
+
+def slice_of(view: Tensor, span: range) -> Tensor:
+    """Return the elements that `span_of` has chosen."""
+    return view if len(span) == view.numel() else view[span.start : span.stop]
 
 
 def windows(views: list[Tensor], count: int, width: int) -> list[Tensor]:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from paceline.distributed.timing import Stamp, has_passed, seconds_between, stamp
 from paceline.sync.layout import Chunk, windows
-from paceline.sync.replica import Replica
-from paceline.tensors import in_memory_order
+from paceline.sync.replica_shard import ReplicaShard
 
 # Logs values at a step.
 LogFn = Callable[[int, dict[str, Any]], None]
@@ -28,7 +27,7 @@ class SyncMetrics:
         self.carried_bytes = 0
         self._device, self._log = device, log
         self._spans: list[tuple[Stamp, Stamp]] = []
-        self._pending: deque[tuple[int, dict[str, Any], list[tuple[Stamp, Stamp]]]] = deque()
+        self._pending: deque[tuple[int, str, dict[str, Any], list[tuple[Stamp, Stamp]]]] = deque()
         self._sampled: tuple[int, Chunk] | None = None
 
     @contextlib.contextmanager
@@ -40,18 +39,18 @@ class SyncMetrics:
 
     def write(self, step: int, sent_bytes: int, drift: Tensor | float | None = None) -> None:
         values = {"sync_bytes": sent_bytes + self.carried_bytes, "sync_drift": drift}
-        self._pending.append((step, values, self._spans))
+        self._pending.append((step, "sync_seconds", values, self._spans))
         self._spans, self.carried_bytes = [], 0
         self.flush()
 
     def flush(self, wait: bool = False) -> None:
         while self._pending:
-            step, values, spans = self._pending[0]
+            step, name, values, spans = self._pending[0]
             if not (wait or all(has_passed(end) for _, end in spans)):
                 return
             seconds = sum(seconds_between(*span) for span in spans)
             self.seconds += seconds
-            self._log(step, {"sync_seconds": seconds, **values})
+            self._log(step, {name: seconds, **values})
             self._pending.popleft()
 
     def flush_until(self, step: int) -> int:
@@ -59,18 +58,32 @@ class SyncMetrics:
         self.flush()
         return self._pending[0][0] if self._pending else step
 
-    def sample(self, replica: Replica) -> Tensor:
-        """Return up to 4,096 of the weights, from the same places on every rank."""
-        if self._sampled is None or self._sampled[0] != replica.version:
-            views = [in_memory_order(tensor) for tensor in replica.trained.values()]
-            pieces = windows(views, _WINDOWS, _WINDOW_NUMEL)
+    def sample(self, shard: ReplicaShard) -> Tensor:
+        """Return this rank's share of up to 4,096 of the weights, from the same places in every replica."""
+        if self._sampled is None or self._sampled[0] != shard.replica.version:
+            pieces = windows([*shard.views.values()], -(-_WINDOWS // shard.parts), _WINDOW_NUMEL)
             numel = sum(piece.numel() for piece in pieces)
             chunk = Chunk(torch.float32, torch.float32, 1, pieces, numel, numel)
-            self._sampled = (replica.version, chunk)
+            self._sampled = (shard.replica.version, chunk)
         chunk = self._sampled[1]
         sample = torch.empty(chunk.numel, dtype=torch.float32, device=self._device)
         chunk.pack_once(sample)
         return sample
+
+
+class IslandMetrics(SyncMetrics):
+    """Logs what goes on inside an island as `sync_island_seconds` and `sync_island_bytes`, through `main`."""
+
+    def __init__(self, main: SyncMetrics) -> None:
+        super().__init__(main._device, main._log)
+        self._main = main
+
+    def write(self, step: int, sent_bytes: int, drift: Tensor | float | None = None) -> None:
+        self._main._pending.append(
+            (step, "sync_island_seconds", {"sync_island_bytes": sent_bytes}, self._spans)
+        )
+        self._spans = []
+        self._main.flush()
 
 
 def drift(sample: Tensor, reference: Tensor) -> Tensor:

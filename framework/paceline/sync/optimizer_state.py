@@ -1,6 +1,5 @@
 """Optimizer state across ranks: averaging it, and copying it to ranks that have missed steps."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from paceline.distributed.agreement import digest
 from paceline.distributed.group import Group
 from paceline.optimizer.shard import SHARDS
 from paceline.sync.transports.base import Transport
+from paceline.sync.transports.islands import island_totals
 from paceline.tensors import parameters_of
 
 # The indices of an optimizer and of its parameter, and the name of one entry of that parameter's state.
@@ -28,24 +28,28 @@ class _Shape(NamedTuple):
 class OptimizerStateSync:
     """Averages or copies the optimizers' moments.
 
-    Optimizers make their state on first use, so a rank may lack some. It gets zeros for that. State that is
-    sharded exists once, and is left alone.
+    Optimizers make their state on first use, so a rank may lack some. It gets zeros for that. Sharded state
+    exists once in an island. It goes to the same place in the others, through `between`.
     """
 
-    def __init__(self, group: Group, transport: Transport, optimizers: Sequence[Optimizer]) -> None:
-        self._group, self._transport, self._optimizers = group, transport, optimizers
+    def __init__(
+        self,
+        group: Group,
+        transport: Transport,
+        optimizers: Sequence[Optimizer],
+        between: tuple[Group, Transport] | None = None,
+    ) -> None:
+        whole = [each for each in optimizers if not _is_sharded(each)]
+        self._whole = _Moments(group, transport, whole)
+        self._group, self._optimizers = group, optimizers
+        sharded = list(filter(_is_sharded, optimizers))
+        self._shards = _Moments(*between, sharded) if between and sharded else None
 
     def average(self, rank_weights: Sequence[float]) -> None:
         """Average the moments. Counters, such as Adam's step, stay each rank's own."""
-        summary = self._summary()
-        if len(set(self._group.all_gather(digest(sorted(summary))))) > 1:
-            for other in self._group.all_gather_tensors(summary):
-                self._set({key: value for key, value in other.items() if key not in summary})
-                summary = other | summary
-        # NCCL sums in place what is not exact, which it cannot do on the host.
-        is_offloaded = any(each in SHARDS for each in self._optimizers)
-        plan = self._transport.plan(self._tensors(summary), exact=is_offloaded)
-        self._transport.reduce_update_gather(plan, rank_weights)
+        self._whole.average(rank_weights)
+        if shards := self._shards:
+            shards.average(island_totals(rank_weights, self._group.size // shards.group.size))
 
     def copy_from(self, source: int, schedulers: Sequence[Any]) -> None:
         """Give every rank the optimizers' state and settings of `source`, and its schedulers' state."""
@@ -54,22 +58,47 @@ class OptimizerStateSync:
         sent = None
         if self._group.rank == source:
             settings = [{name: v for name, v in group.items() if name != "params"} for group in groups]
-            sent = (self._summary(), settings, [scheduler.state_dict() for scheduler in schedulers])
-        summary, settings, states = self._group.all_gather_tensors(sent)[source] or ({}, [], [])
+            sent = (settings, [scheduler.state_dict() for scheduler in schedulers])
+        settings, states = self._group.all_gather_tensors(sent)[source] or ([], [])
         if self._group.rank != source:
-            for optimizer in itertools.filterfalse(_is_sharded, self._optimizers):
-                optimizer.state.clear()
-            self._set(summary)
             for group, values in zip(groups, settings, strict=True):
                 group.update(values)
             for scheduler, state in zip(schedulers, states, strict=True):
                 scheduler.load_state_dict(state)
+        self._whole.copy_from(source)
+        if shards := self._shards:
+            shards.copy_from(source * shards.group.size // self._group.size)
+
+
+class _Moments:
+    """Averages or copies the state of optimizers that hold the same elements on all ranks of a group."""
+
+    def __init__(self, group: Group, transport: Transport, optimizers: Sequence[Optimizer]) -> None:
+        self.group, self._transport, self._optimizers = group, transport, optimizers
+
+    def average(self, rank_weights: Sequence[float]) -> None:
+        summary = self._summary()
+        if len(set(self.group.all_gather(digest(sorted(summary))))) > 1:
+            for other in self.group.all_gather_tensors(summary):
+                self._set({key: value for key, value in other.items() if key not in summary})
+                summary = other | summary
+        # NCCL sums in place what is not exact, which it cannot do on the host.
+        plan = self._transport.plan(self._tensors(summary), exact=any(map(_is_offloaded, self._optimizers)))
+        self._transport.reduce_update_gather(plan, rank_weights)
+
+    def copy_from(self, source: int) -> None:
+        is_source = self.group.rank == source
+        summary = self.group.all_gather_tensors(self._summary() if is_source else {})[source]
+        if not is_source:
+            for optimizer in self._optimizers:
+                optimizer.state.clear()
+            self._set(summary)
         self._transport.broadcast(self._transport.plan(self._tensors(summary)), source)
 
     def _summary(self) -> dict[Key, Any]:
         summary: dict[Key, Any] = {}
         for which, optimizer in enumerate(self._optimizers):
-            for index, parameter in enumerate(() if _is_sharded(optimizer) else parameters_of(optimizer)):
+            for index, parameter in enumerate(parameters_of(optimizer)):
                 for name, value in optimizer.state.get(parameter, {}).items():
                     is_moment = _is_moment(name, value, parameter)
                     summary[which, index, name] = (
@@ -81,7 +110,7 @@ class OptimizerStateSync:
         parameters = [parameters_of(optimizer) for optimizer in self._optimizers]
         for (which, index, name), value in summary.items():
             parameter = parameters[which][index]
-            device = "cpu" if self._optimizers[which] in SHARDS else parameter.device
+            device = "cpu" if _is_offloaded(self._optimizers[which]) else parameter.device
             if isinstance(value, _Shape) and value.shape == parameter.shape:
                 value = torch.zeros_like(parameter, dtype=value.dtype, device=device)
             elif isinstance(value, _Shape):
@@ -96,6 +125,10 @@ class OptimizerStateSync:
 
 def _is_sharded(optimizer: Optimizer) -> bool:
     return optimizer in SHARDS and SHARDS[optimizer].ranks > 1
+
+
+def _is_offloaded(optimizer: Optimizer) -> bool:
+    return optimizer in SHARDS and SHARDS[optimizer].offloads
 
 
 def _is_moment(name: str, value: object, parameter: Tensor) -> bool:

@@ -1,10 +1,11 @@
 """The rule's state, such as DiLoCo's centre and momentum, sharded over the ranks."""
 
+import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,8 @@ from paceline.settings import format_bytes
 from paceline.state import State
 from paceline.sync.checksums import checksums
 from paceline.sync.layout import Chunk
-from paceline.sync.replica import Replica, describe
+from paceline.sync.replica import describe
+from paceline.sync.replica_shard import ReplicaShard, real_numel
 from paceline.sync.resharding import ranges_of, read_ranges
 from paceline.sync.rules import SyncRule
 from paceline.sync.transports.base import TransferPlan, Update
@@ -89,7 +91,7 @@ class OuterState:
     def __init__(
         self,
         rule: SyncRule,
-        replica: Replica,
+        shard: ReplicaShard,
         plan: Callable[[list[Tensor]], TransferPlan],
         rank: int,
         placement: Placement,
@@ -101,8 +103,8 @@ class OuterState:
         self._parts: dict[int, list[FragmentPart]] = {}
         self.parameter_sets: list[ParameterSet] = []
         self.placement = placement
-        self._rule, self._replica, self._plan, self._rank = rule, replica, plan, rank
-        self._version = replica.version
+        self._rule, self._shard, self._make_plan, self._rank = rule, shard, plan, rank
+        self._replica, self._version = shard.replica, shard.replica.version
 
     def bytes_on(self, device: torch.device) -> int:
         lists = [tensors for params in self.parameter_sets for tensors in params.state.values()]
@@ -131,6 +133,20 @@ class OuterState:
         fragments = len(self.parameter_sets[0].plan.by_fragment) if self.parameter_sets else 0
         return [part for fragment in range(fragments) for part in self.parts(fragment)]
 
+    def names_in(self, fragment: int) -> list[str]:
+        """Return the parameters that reach into a fragment, on any rank of the island."""
+        names = []
+        for params in self.parameter_sets:
+            ends = [
+                0,
+                *itertools.accumulate(real_numel(self._replica.trained[name]) for name in params.layout),
+            ]
+            first, stop = (ends[-1] * edge // params.plan.fragments for edge in (fragment, fragment + 1))
+            names += [
+                name for at, name in enumerate(params.layout) if ends[at] < stop and ends[at + 1] > first
+            ]
+        return names
+
     def holds_centre(self) -> bool:
         """Say whether the weights that this rank owns are the centre, going by their checksums."""
         for params in self.parameter_sets:
@@ -142,15 +158,15 @@ class OuterState:
                     return False
         return True
 
-    def follow(self, may_restart: bool = False) -> list[Tensor]:
-        """Keep up with changes to the model, and return the trained tensors that have no state yet."""
+    def follow(self, may_restart: bool = False) -> list[str]:
+        """Keep up with changes to the model, and name the trained tensors that have no state yet."""
         trained = self._replica.trained
         if self._version != self._replica.version:
             self._parts = {}
             for params in list(self.parameter_sets):
                 now = {name: describe(trained[name]) if name in trained else "gone" for name in params.layout}
                 if now == params.layout:
-                    params.plan = self._plan([trained[name] for name in now])
+                    params.plan = self._plan(now)
                 elif may_restart:
                     self.parameter_sets = [other for other in self.parameter_sets if other is not params]
                 else:
@@ -160,7 +176,7 @@ class OuterState:
                         f"{self._rule.name} keeps state for it. Make that change before the training loop."
                     )
             self._version = self._replica.version
-        return list(self._stateless().values())
+        return list(self._stateless())
 
     def add_state(self) -> None:
         """Give state to the parameters that have none, once the ranks agree on their values."""
@@ -221,7 +237,7 @@ class OuterState:
         shards = [
             {
                 "layout": params.layout,
-                "runs": ranges_of(self.owned(params.plan), self._replica),
+                "runs": ranges_of(self.owned(params.plan), self._shard),
                 "state": params.state | ({_BASE: _bases_of(params, self._rank)} if params.bases else {}),
             }
             for params in self.parameter_sets
@@ -242,22 +258,27 @@ class OuterState:
                 )
         self.start_over(layouts)
         # A rank's own file comes first, and is usually the only one that has to be opened.
-        ranks = sorted(range(len(saved_ranks)), key=lambda rank: rank != self._rank)
+        ranks = sorted(range(len(saved_ranks)), key=lambda rank: rank != state["rank"])
         for which, params in enumerate(self.parameter_sets):
             sources = [partial(_saved_shard, saved_ranks, rank, which) for rank in ranks]
-            read_ranges(params.state, ranges_of(self.owned(params.plan), self._replica), sources)
+            read_ranges(params.state, ranges_of(self.owned(params.plan), self._shard), sources)
             # On another number of ranks the bases start afresh.
-            if params.bases and len(ranks) == params.plan.ranks:
-                slices = [partition.slices[rank] for rank in ranks for partition in params.plan.partitions]
-                bases = [base for rank in ranks for base in _bases_of(params, rank)]
-                read_ranges({_BASE: bases}, ranges_of(slices, self._replica), sources)
+            if params.bases and state["is_same_layout"]:
+                owners = range(params.plan.ranks)
+                slices = [partition.slices[rank] for rank in owners for partition in params.plan.partitions]
+                bases = [base for rank in owners for base in _bases_of(params, rank)]
+                read_ranges({_BASE: bases}, ranges_of(slices, self._shard), sources)
 
     def _stateless(self) -> dict[str, Tensor]:
         known = {name for params in self.parameter_sets for name in params.layout}
         return {name: tensor for name, tensor in self._replica.trained.items() if name not in known}
 
+    def _plan(self, names: Iterable[str]) -> TransferPlan:
+        views, bounds = self._shard.lay_out(names)
+        return replace(self._make_plan(views), bounds=bounds)
+
     def _add_set(self, tensors: dict[str, Tensor]) -> None:
-        plan = self._plan(list(tensors.values()))
+        plan = self._plan(tensors)
         state = {name: self.placement.zeros(self.owned(plan)) for name in self._rule.state}
         bases = self.placement.zeros(plan.partitions) if self.has_bases else []
         self.parameter_sets.append(

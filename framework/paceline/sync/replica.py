@@ -14,11 +14,12 @@ from torch.optim.swa_utils import AveragedModel
 from paceline._torch import tables_of
 from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
+from paceline.fsdp import fsdp_modules_in, reshard
 from paceline.records.findings import Findings
 from paceline.settings import suggest
 from paceline.state import State
 from paceline.sync.checksums import FrozenChecksums, checksums
-from paceline.tensors import address_of, addresses_of, identity_of, parameters_of
+from paceline.tensors import address_of, addresses_of, identity_of, is_sharded, parameters_of
 
 Bindings = list[tuple[dict[str, Any], dict[str, Any]]]
 # The names of parameters that have been unfrozen, and of frozen ones that have changed.
@@ -47,6 +48,8 @@ class Replica:
         self.model, self.optimizers, self.device = model, optimizers, device
         self._local_patterns, self._findings = local_patterns, findings
         self.version = 0
+        self.fsdp_modules = fsdp_modules_in(model)
+        self.is_sharded = bool(self.fsdp_modules)
         self._parameter_names: dict[int, str] = {}
         # The ids of parameters that have left the model but not their optimizer.
         self._removed: set[int] = set()
@@ -65,8 +68,11 @@ class Replica:
     def refresh(self) -> None:
         """Read the model again if the script has replaced, moved or added a tensor."""
         if self._addresses() != self._known_addresses:
-            self._read()
-            self._sort()
+            # After a forward pass with no backward, FSDP keeps a gathered copy in the shards' place.
+            reshard(self.fsdp_modules)
+            if not self.is_sharded or self._addresses() != self._known_addresses:
+                self._read()
+                self._sort()
 
     def added(self) -> dict[str, Tensor]:
         """Return the parameters that are new since `forget_added`, and the buffers of new modules.
@@ -257,6 +263,8 @@ class Replica:
                 f"{name} is on {tensor.device}, but this rank trains on {self.device}. "
                 "Call model.to(run.device) before making the optimizer, and keep it there."
             )
+        if is_sharded(tensor) and not self.is_sharded:
+            raise PacelineError(f"{name} has become a DTensor. Call fully_shard before run.attach.")
         if tensor.layout is not torch.strided or tensor.is_quantized:
             raise PacelineError(
                 f"{name} is sparse or quantized, and cannot be synced. Store it as a dense tensor."
@@ -319,7 +327,8 @@ def _contained(parameters: dict[str, Tensor]) -> dict[str, str]:
     """Map the name of each parameter that lies inside another, and so is synced with it, to the other's."""
     contained: dict[str, str] = {}
     whole, whole_end = None, 0
-    for name, tensor in sorted(parameters.items(), key=lambda item: (address_of(item[1]), -item[1].numel())):
+    plain = [item for item in parameters.items() if not is_sharded(item[1])]
+    for name, tensor in sorted(plain, key=lambda item: (address_of(item[1]), -item[1].numel())):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         end = address_of(tensor) + (last + 1) * tensor.element_size()
         if whole is None or address_of(tensor) >= whole_end:

@@ -11,8 +11,8 @@ from torch import Tensor
 from paceline.errors import ConfigError
 from paceline.state import SavedTensor
 from paceline.sync.layout import Chunk
-from paceline.sync.replica import Replica
-from paceline.tensors import address_of, in_memory_order, local_tensor
+from paceline.sync.replica_shard import ReplicaShard, Slice
+from paceline.tensors import address_of, local_start, local_tensor
 
 _MEAN_NUMEL = 2**17
 
@@ -61,11 +61,12 @@ def read_ranges(
 def load_mean(
     target: Tensor, replicas: Sequence[SavedTensor], rank_weights: Sequence[float], span: range | None = None
 ) -> None:
-    """Set `target`, or that span of it, to the replicas' weighted mean. Where they agree, it is exact."""
+    """Set this rank's part of `target`, or a span, to the replicas' mean. Where they agree, it is exact."""
     (base, _), *others = sorted(zip(replicas, rank_weights, strict=True), key=lambda pair: -pair[1])
     in_order = local_tensor(target).permute(base.order)
     flat = in_order.contiguous().view(-1)
-    span = span or range(len(flat))
+    offset = local_start(target)
+    span = span or range(offset, offset + len(flat))
     wide = torch.promote_types(base.dtype, torch.float32) if others else base.dtype
     for first in span[::_MEAN_NUMEL]:
         count = min(_MEAN_NUMEL, span.stop - first)
@@ -75,7 +76,7 @@ def load_mean(
             if weight:
                 part = _read_part(replica, first, count).to(wide)
                 mean += torch.where(part == start, 0, part - start) * (weight / sum(rank_weights))
-        flat[first : first + count] = mean.to(base.dtype)
+        flat[first - offset : first - offset + count] = mean.to(base.dtype)
     if not in_order.is_contiguous():
         in_order.copy_(flat.view(in_order.shape))
 
@@ -85,24 +86,24 @@ def _read_part(saved: SavedTensor, first: int, count: int) -> Tensor:
     return part
 
 
-def ranges_of(slices: Sequence[Chunk], replica: Replica) -> list[ElementRanges]:
+def ranges_of(slices: Sequence[Chunk], shard: ReplicaShard) -> list[ElementRanges]:
     """Return, for each slice, which elements of which parameters it holds."""
-    views = sorted(((in_memory_order(t), name) for name, t in replica.trained.items()), key=_address)
+    views = sorted(shard.slices.items(), key=_address)
     addresses = list(map(_address, views))
 
     def range_of(piece: Tensor) -> list[Any]:
-        view, name = views[bisect.bisect(addresses, address_of(piece)) - 1]
+        name, (view, start) = views[bisect.bisect(addresses, address_of(piece)) - 1]
         offset, first = (address_of(piece) - address_of(view)) // view.element_size(), 0
         for size, stride in zip(view.shape, view.stride(), strict=True):
             index, offset = divmod(offset, stride) if size > 1 else (0, offset)
             first = first * size + index
-        return [name, first, piece.numel()]
+        return [name, start + first, piece.numel()]
 
     return [[range_of(piece) for piece in own.pieces] for own in slices]
 
 
-def _address(named: tuple[Tensor, str]) -> int:
-    return address_of(named[0])
+def _address(named: tuple[str, Slice]) -> int:
+    return address_of(named[1].view)
 
 
 def _with_offsets(ranges: Sequence[Sequence[Any]]) -> Iterator[tuple[ElementRange, int]]:

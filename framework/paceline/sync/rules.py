@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from paceline.errors import ConfigError
-from paceline.settings import check_choice, check_flag, check_integer, check_integer_or_auto, check_number
+from paceline.settings import (
+    NODE,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_integer_or_auto,
+    check_number,
+)
 
 # Ranks check in before each fragment leaves, so many small ones would make them wait for each other often.
 _MOST_FRAGMENTS, _FRAGMENTS_UNDER_AUTO = 16, 4
@@ -48,6 +55,7 @@ class SyncRule:
     compress: str = "none"
     overlap_steps: int = 0
     local_buffers: Sequence[str] = field(default_factory=list)
+    island_size: int | str = 1
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -71,6 +79,7 @@ class SyncRule:
         self.compress = check_choice("sync.compress", self.compress, _COMPRESSIONS, _SPELLINGS)
         self.overlap_steps = check_integer("sync.overlap_steps", self.overlap_steps, least=0)
         self.local_buffers = _check_patterns(self.local_buffers)
+        self.island_size = _check_island_size(self.island_size)
         if isinstance(self.every, int) and self.overlap_steps >= self.every:
             raise ConfigError(
                 f"sync.overlap_steps={self.overlap_steps} must be below sync.every={self.every}, since a "
@@ -78,6 +87,7 @@ class SyncRule:
             )
         if self.asynchronous:
             self._refuse_lockstep("its ranks never wait for each other")
+            self._refuse(("island_size",), "its ranks never wait for each other", "choose a synchronous rule")
             if "centre" not in self.state:
                 raise ConfigError(f'sync={self.name} is asynchronous, so its state must include "centre".')
 
@@ -149,6 +159,11 @@ def check_shares(rule: SyncRule, ranks: int) -> None:
         )
 
 
+def island_size_of(rule: SyncRule, ranks: int) -> int:
+    """Return the size of an island among so many ranks. For `node`, they are taken to be on one."""
+    return ranks if rule.island_size == NODE or ranks == 1 else int(rule.island_size)
+
+
 def fragments_of(rule: SyncRule) -> int:
     """Return how many fragments fit in a period one after another. The rule's state is laid out by them."""
     if not rule.overlap_steps:
@@ -163,6 +178,17 @@ def _as_fraction(value: object) -> object:
         with contextlib.suppress(ValueError):
             return float(value.strip()[:-1]) / 100
     return value
+
+
+def _check_island_size(value: object) -> int | str:
+    if str(value).strip().lower() == NODE:
+        return NODE
+    try:
+        return check_integer("sync.island_size", value, least=1)
+    except ConfigError:
+        raise ConfigError(
+            f"sync.island_size={value} is not allowed. Give a number of ranks, or node."
+        ) from None
 
 
 def _check_patterns(value: object) -> list[str]:
@@ -204,6 +230,8 @@ class Gradient(SyncRule):
         self.reduce = _check_reduce(self.reduce)
         reason = "it syncs at every step, beside backward"
         self._refuse(("overlap_steps", "every"), reason, "choose sync=average or sync=diloco")
+        if self.reduce == "sum":
+            self._refuse(("island_size",), "an island takes its ranks' mean", "set sync.reduce=mean")
 
 
 class CompressedGradient(Gradient):

@@ -42,7 +42,7 @@ class ShardedStep:
         parameters = shard.follow(optimizer)
         has_gradient = [each.grad is not None or each in shard.used for each in parameters]
         own = (self._optimizers.index(optimizer), len(parameters), mask_of(_places_of(has_gradient)))
-        return self._agree(self._context.coordinator.check_in(Op.SHARDED_STEP, own), factor)[1]
+        return self._agree(self._context.check_in_for_step(Op.SHARDED_STEP, own), factor)[1]
 
     def end(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """Give every rank the rows of those parameters that the others have stepped."""
@@ -53,12 +53,15 @@ class ShardedStep:
             self._plans[optimizer] = key, self._plan(shard, parameters)
         with transferring(self._group.worker), metrics.timing():
             transport.all_gather_owned(self._plans[optimizer][1])
-        metrics.carried_bytes += transport.sent_bytes - sent_before
+        if self._context.is_inside:
+            metrics.write(self._context.clock.steps, transport.sent_bytes - sent_before)
+        else:
+            metrics.carried_bytes += transport.sent_bytes - sent_before
 
     def gradient_norm(self, optimizers: Sequence[Optimizer]) -> Tensor:
         """Return the norm of the gradients that all ranks have kept for these optimizers."""
         numbers = [self._optimizers.index(each) for each in optimizers]
-        return self._norm(self._context.coordinator.check_in(Op.GRADIENT_NORM, numbers))
+        return self._norm(self._context.check_in_for_step(Op.GRADIENT_NORM, numbers))
 
     def join(self, check_in: CheckIn) -> None:
         """Do this rank's part of what the others have checked in for, since it has no batch left."""
@@ -82,7 +85,8 @@ class ShardedStep:
         others = [rank for rank, value in active.items() if value != active[leader]]
         with transferring(self._group.worker):
             if others or count != len(parameters):
-                raise PacelineError(_OTHER_PARAMETERS.format(leader, (others or [self._group.rank])[0]))
+                ranks, other = self._group.global_ranks, (others or [self._group.rank])[0]
+                raise PacelineError(_OTHER_PARAMETERS.format(ranks[leader], ranks[other]))
             parameters = [each for index, each in enumerate(parameters) if mask >> index & 1]
             if len(active) < self._group.size:
                 factor = self._share_settings(optimizer, factor, leader, self._group.rank not in active)

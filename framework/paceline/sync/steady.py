@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.distributed.heartbeat import AwakeClock, Heartbeat, stuck_error
+from paceline.distributed.group import Group
+from paceline.distributed.heartbeat import AwakeClock, stuck_error
 from paceline.errors import PacelineError
 from paceline.state import State
 
@@ -35,13 +36,13 @@ class SteadyState:
     heartbeat posts.
     """
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    def __init__(self, group: Group) -> None:
         self.exchanges = 0
         # Whether this rank has had a step for which it is better to check in.
         self.is_irregular = False
         # The ranks that have run out of batches and so missed optimizer steps, as under DDP's Join.
         self.joined: set[int] = set()
-        self._heartbeat = heartbeat
+        self._group, self._heartbeat = group, group.worker.heartbeat
         self._agreed: dict[int, ExchangeSignature] = {}
         # Which optimizer followed each one the last time, and the latest.
         self._successors: dict[int, int] = {}
@@ -52,8 +53,11 @@ class SteadyState:
         self._clock = AwakeClock()
         self._changed_s = self._next_poll_s = 0.0
         self._progress: dict[int, tuple[int, float]] = {}
+
+    def start(self) -> None:
+        """Begin to post the count. Only one of a rank's groups can have steady steps."""
         self._post()
-        heartbeat.subscribe(self)
+        self._heartbeat.subscribe(self)
 
     @property
     def expected(self) -> ExchangeSignature | None:
@@ -79,7 +83,7 @@ class SteadyState:
         self._rates = hash((self._rates, rates or 0))
         self._has_idled |= rates is None
         self.exchanges += 1
-        self._count = (self.exchanges, self._heartbeat.gathers)
+        self._count = (self.exchanges, self._group.gathers)
 
     def counts(self) -> ExchangeCounts:
         return ExchangeCounts(self.exchanges, self._rates, self._has_idled, self.is_irregular)
@@ -88,7 +92,8 @@ class SteadyState:
         """Compare the ranks' learning rates at a check-in, and note the ranks that have missed steps."""
         self._rates, self._has_idled = 0, False
         idle = {rank for rank, each in enumerate(counts) if each.has_idled or each.exchanges < self.exchanges}
-        require_same_rates({rank: each.rates for rank, each in enumerate(counts) if rank not in idle})
+        ranks = self._group.global_ranks
+        require_same_rates({ranks[rank]: each.rates for rank, each in enumerate(counts) if rank not in idle})
         self.joined |= idle
 
     def furthest(self, needs_break: int | None) -> tuple[int, int]:
@@ -97,11 +102,10 @@ class SteadyState:
         With `needs_break`, none counts until all have heard of a break in that epoch. So they all end their
         loops after the first exchange that this rank joins, and not at some later one.
         """
-        heartbeat = self._heartbeat
-        counts = [(self.exchanges, heartbeat.rank)]
-        posts = heartbeat.read_all("exchanges") if self._agreed else []
-        if all(needs_break in (None, heard) for _, _, heard in posts):
-            counts += [(post[0], rank) for rank, post in enumerate(posts) if post[1] < heartbeat.gathers]
+        counts = [(self.exchanges, self._heartbeat.rank)]
+        posts = self._posts() if self._agreed else {}
+        if all(needs_break in (None, heard) for _, _, heard in posts.values()):
+            counts += [(post[0], rank) for rank, post in posts.items() if post[1] < self._group.gathers]
         return max(counts)
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,8 +131,9 @@ class SteadyState:
         if not self._agreed or now < max(self._changed_s + pause_s, self._next_poll_s):
             return
         self._next_poll_s, stuck = now + pause_s / 4, []
-        posts = heartbeat.read_all("exchanges")
-        for rank, (post, beat) in enumerate(zip(posts, heartbeat.beats(), strict=True)):
+        posts, beats = self._posts(), heartbeat.beats()
+        for rank, post in posts.items():
+            beat = beats[rank]
             progress, since_s = self._progress.setdefault(rank, (beat.progress, self._changed_s))
             if progress != beat.progress:
                 self._progress[rank] = (beat.progress, now)
@@ -136,6 +141,10 @@ class SteadyState:
                 stuck.append(rank)
         if stuck:
             heartbeat.post_failure(f"PeerError: {stuck_error(stuck, heartbeat.timeout_s)}")
+
+    def _posts(self) -> dict[int, Any]:
+        ranks = self._group.global_ranks
+        return dict(zip(ranks, self._heartbeat.read_all("exchanges", ranks), strict=True))
 
     def _post(self) -> bool:
         flag = self._heartbeat.flags.get("break")

@@ -14,9 +14,9 @@ from paceline.settings import MiB
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.finite import FiniteCheck, name_holding, named_error, non_finite_level, not_finite
 from paceline.sync.layout import cut, largest_magnitudes, partition_by_dtype
-from paceline.sync.replica import Replica
+from paceline.sync.replica_shard import ReplicaShard
 from paceline.sync.transports.base import NotFinite, TransferPlan, Transport
-from paceline.tensors import bytes_of, in_memory_order
+from paceline.tensors import bytes_of, in_memory_order, local_views
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class WeightSync:
     def __init__(
         self,
         group: Group,
-        replica: Replica,
+        shard: ReplicaShard,
         transport: Transport,
         lender: StagingLender,
         check: FiniteCheck,
@@ -38,13 +38,18 @@ class WeightSync:
         copies_buffers: bool = False,
     ) -> None:
         self._copies_buffers = copies_buffers
-        self._group, self._replica, self._transport = group, replica, transport
+        self._group, self._shard, self._replica, self._transport = group, shard, shard.replica, transport
         self._lender, self._check, self._check_finite = lender, check, check_finite
         # A transport on the host checks values as it sums them. On a GPU, `enqueue_check` comes first.
         self.checks_in_transfer = check_finite and transport.device.type == "cpu"
         self._plans: dict[str, TransferPlan] = {}
         self._planned_version = -1
         self._levels_at_attach: dict[str, int] = {}
+
+    def on(self, group: Group, shard: ReplicaShard, transport: Transport) -> "WeightSync":
+        """Return one with the same settings for another group."""
+        settings = self._lender, self._check, self._check_finite, self._copies_buffers
+        return WeightSync(group, shard, transport, *settings)
 
     @property
     def trained_plan(self) -> TransferPlan:
@@ -62,6 +67,7 @@ class WeightSync:
         staged_bytes = 0 if self._transport.is_local else plan.dense_and_rest[1].staged_bytes
         with self.naming_faults(steps), self.borrowing(staged_bytes, 0.0, may_drop_gradients):
             self._transport.reduce_update_gather(plan, rank_weights, check_finite=self.checks_in_transfer)
+        self._shard.all_gather()
 
     def average_buffers(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the buffers.
@@ -84,7 +90,7 @@ class WeightSync:
         own = (0 if buffer is None else len(buffer), self._check.has_fault())
         sizes, faults = zip(*self._group.all_gather(own), strict=True)
         if any(faults):
-            self._check.require()
+            self._check.require(self._group)
         with self._transport.staging_in(buffer[: min(sizes)] if buffer is not None and min(sizes) else None):
             yield
 
@@ -112,7 +118,7 @@ class WeightSync:
         if not self.checks_in_transfer:
             self._check.enqueue(copies, lambda index: name_holding(trained, pieces[index]), steps[rank])
         elif not all(are_finite := largest_magnitudes(copies).isfinite().tolist()):
-            raise named_error(trained, steps, NotFinite(rank, pieces[are_finite.index(False)]))
+            raise named_error(trained, self._group, steps, NotFinite(rank, pieces[are_finite.index(False)]))
 
     def enqueue_check(self, views: list[Tensor], steps: Sequence[int]) -> None:
         """Queue the check of these parts of the weights, unless the transport checks them as it sums."""
@@ -126,7 +132,7 @@ class WeightSync:
         try:
             yield
         except NotFinite as fault:
-            raise named_error(self._replica.trained, steps, fault) from None
+            raise named_error(self._replica.trained, self._group, steps, fault) from None
 
     def _check_buffers(self, views: dict[str, Tensor], step: int) -> None:
         names, tensors = list(views), list(views.values())
@@ -136,14 +142,16 @@ class WeightSync:
             return
         for name, magnitude, most in zip(names, largest_magnitudes(tensors).tolist(), allowed, strict=True):
             if non_finite_level(magnitude) > most:
-                raise not_finite(name, self._group.rank, step)
+                raise not_finite(name, self._group.worker.rank, step)
 
     def _plan(self, kind: str) -> TransferPlan:
         if self._planned_version != self._replica.version:
             self._plans, self._planned_version = {}, self._replica.version
         if kind not in self._plans:
-            tensors = list(getattr(self._replica, kind).values())
-            self._plans[kind] = self._transport.plan(tensors, exact=kind == "averaged")
+            # A transport among all ranks has to see which parameters are sharded.
+            is_sliced = kind == "trained" and self._shard.parts > 1
+            tensors = self._shard.views if is_sliced else getattr(self._replica, kind)
+            self._plans[kind] = self._transport.plan([*tensors.values()], exact=kind == "averaged")
         return self._plans[kind]
 
 
@@ -151,7 +159,8 @@ def _by_device(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """Sort flat views by their device. Buffers may stay on the host when the model is on a GPU."""
     views: dict[object, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        views.setdefault(tensor.device, {})[name] = in_memory_order(tensor)
+        if (view := in_memory_order(tensor)).numel():
+            views.setdefault(tensor.device, {})[name] = view
     return list(views.values())
 
 
@@ -162,7 +171,7 @@ def backed_up(tensors: list[Tensor], device: torch.device) -> Iterator[None]:
     Up to 1 MiB waits on its device, and more of a GPU's in host memory. For a CPU rank that would be a
     second model, so they wait in a nameless file, which the system keeps in its cache while there is room.
     """
-    views = [in_memory_order(tensor) for tensor in tensors]
+    views = local_views(tensors)
     with contextlib.ExitStack() as restore:
         if sum(view.nbytes for view in views) <= MiB:
             _back_up_beside(views, restore)

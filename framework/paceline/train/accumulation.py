@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from paceline._torch import copy_each, scale_each
+from paceline._torch import copy_each, local_part_of, scale_each
 from paceline.data.randomness import random_state, set_random_state
 from paceline.errors import PacelineError
 from paceline.memory.oom import find_oom
@@ -89,6 +89,40 @@ def as_weight(weight: Any) -> Weight:
     raise PacelineError(f"The loss's weight {found}. Give one number of at least 0, such as a token count.")
 
 
+class MeanLoss:
+    """Keeps the weighted mean of the losses of a batch's micro-batches."""
+
+    def __init__(self) -> None:
+        self.total: Any = 0.0
+        self._sum: Any = 0.0
+        self._are_weighted: set[bool] = set()
+
+    def add(self, loss: Tensor, given: Weight, examples: int) -> float | Tensor:
+        """Take in a micro-batch's loss, and return its weight: what `loss_fn` has given, or its examples."""
+        self._are_weighted.add(given is not None)
+        if len(self._are_weighted) > 1:
+            raise PacelineError("loss_fn returned a weight for only some micro-batches. Always return it.")
+        self._latest, weight = loss.detach(), examples if given is None else given
+        value = self._latest.to(torch.promote_types(loss.dtype, torch.float32))
+        if isinstance(weight, Tensor):
+            # The mean of no tokens is NaN.
+            self._sum = self._sum + torch.where(weight > 0, value * weight, 0.0)
+        elif weight:
+            self._sum = self._sum + value * weight
+        self.total = self.total + weight
+        return weight
+
+    @property
+    def is_weightless(self) -> bool:
+        """Whether every weight so far is known to be 0."""
+        return not isinstance(self._sum, Tensor)
+
+    def result(self) -> tuple[Tensor, Weight]:
+        """Return the whole batch's loss, and its weight if `loss_fn` gives any."""
+        loss = self._latest if self.is_weightless else self._sum / self.total
+        return loss, self.total if True in self._are_weighted else None
+
+
 def accumulate(
     parts: Sequence[tuple[Any, int]],
     forward: Callable[[Any], tuple[Tensor, Weight]],
@@ -101,38 +135,27 @@ def accumulate(
     The total weight is known only with the last part. So the others' shares are taken of a guess, and are
     corrected before `last_backward`.
     """
-    examples = sum(count for _, count in parts)
-    weighted_sum: Any = 0.0
-    total: Any = 0.0
+    examples, mean = sum(count for _, count in parts), MeanLoss()
     guess: Any = 0.0
-    kinds: set[bool] = set()
     for number, (part, count) in enumerate(parts, start=1):
         loss, given = forward(part)
-        _require_one_kind(kinds, given)
-        value = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
-        weight = count if given is None else given
-        total = total + weight
+        weight, total = mean.add(loss, given, count), mean.total
         if is_last := number == len(parts):
-            _correct(parameters, guess, total)
+            correct(parameters, guess, total)
             guess = total
         send_back = partial(last_backward, weight=None if given is None else total) if is_last else backward
         if isinstance(weight, Tensor):
             if not is_last:
                 guess = guess + torch.where(total == weight, weight * (examples / count), 0.0)
-            # The mean of no tokens is NaN, and its gradient may be.
-            weighted_sum = weighted_sum + torch.where(weight > 0, value * weight, 0.0)
+            # The gradient of a mean over no tokens may be NaN.
             with _gradients_only_if(weight > 0, parameters):
                 send_back(loss * (weight / guess))
         elif weight:
             guess = guess or weight * examples / count
-            weighted_sum = weighted_sum + value * weight
             send_back(loss * (weight / guess))
-    if not isinstance(weighted_sum, Tensor):
-        last_backward(loss, weight=0.0)
-        return loss, 0.0
-    if not (isinstance(weight, Tensor) or weight):
-        last_backward(None, weight=total)
-    return weighted_sum / total, None if given is None else total
+    if is_zero(weight):
+        last_backward(loss if mean.is_weightless else None, weight=total)
+    return mean.result()
 
 
 def accumulate_apart(
@@ -144,32 +167,17 @@ def accumulate_apart(
 
     `send_back` gets a part's examples, the number of parts after it, its loss and its weight.
     """
-    weighted_sum: Any = 0.0
-    total: Any = 0.0
-    kinds: set[bool] = set()
+    mean = MeanLoss()
     for number, (part, count) in enumerate(parts, start=1):
         loss, given = forward(part)
-        _require_one_kind(kinds, given)
+        mean.add(loss, given, count)
         send_back(count, len(parts) - number, loss, given)
-        value, weight = loss.detach().float(), count if given is None else given
-        if isinstance(weight, Tensor):
-            weighted_sum = weighted_sum + torch.where(weight > 0, value * weight, 0.0)
-        elif weight:
-            weighted_sum = weighted_sum + value * weight
-        total = total + weight
-    return weighted_sum / total if isinstance(
-        weighted_sum, Tensor
-    ) else loss, None if given is None else total
+    return mean.result()
 
 
-def _require_one_kind(kinds: set[bool], weight: Weight) -> None:
-    kinds.add(weight is None)
-    if len(kinds) > 1:
-        raise PacelineError("loss_fn returned a weight for only some micro-batches. Always return it.")
-
-
-def _correct(parameters: list[Tensor], guess: Any, total: Any) -> None:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+def correct(parameters: list[Tensor], guess: Any, total: Any) -> None:
+    """Turn gradients that are shares of a guessed weight into shares of the `total`."""
+    gradients = [local_part_of(parameter.grad) for parameter in parameters if parameter.grad is not None]
     if isinstance(total, Tensor):
         scale_each(gradients, torch.where(total > 0, guess / total, 1.0))
     elif guess != total:

@@ -194,12 +194,11 @@ class Checkpointer:
         if not self.is_replaying:
             self.cursor.note_restart()
 
-    def before_batch(self) -> None:
+    def before_batch(self, goes_on: bool) -> None:
         """Save if that is due. A checkpoint that falls due after an epoch's last batch waits for the next."""
-        assert self._batches is not None
         if self.is_replaying:
             self._rng.repeat_batch()
-        elif not self._batches.is_over() and self._trigger.is_due() and self._coordinator.agree_to_save():
+        elif goes_on and self._trigger.is_due() and self._coordinator.agree_to_save():
             self._save(STEP)
         self._rng.before_batch(may_evaluate=self._clock.may_be_due() or self.is_replaying)
 

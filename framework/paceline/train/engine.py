@@ -32,6 +32,7 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
+from paceline.train.fsdp_passes import FsdpPasses
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.loop_wrappers import LoopWrappers
@@ -76,6 +77,7 @@ class Engine:
     step: StepState
     checks: LoopChecks
     sharding: Sharding
+    fsdp: FsdpPasses | None
     checkpoints: CheckpointHook
     memory: MemoryHook
     budget: BudgetHook | None
@@ -124,13 +126,16 @@ class Engine:
         self.world.worker.check()
         if self.stopper.is_reached() or self.coordinator.is_past_a_break():
             return None
-        self.checkpoints.before_batch()
-        epoch.has_run_out = (counted := epoch.batches.take()) is None
+        self.checkpoints.before_batch(
+            goes_on=not epoch.batches.is_over() or bool(self.fsdp and self.fsdp.go_on)
+        )
+        counted = self.fsdp.take(epoch.batches) if self.fsdp else epoch.batches.take()
+        epoch.has_run_out = counted is None and epoch.batches.has_run_out
         return counted
 
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
-        if self.step.splits_batches or self.sync.gradients:
+        if self.step.splits_batches or self.sync.gradients or self.fsdp:
             is_certain = not isinstance(examples, Guessed)
             self.step.is_counted_otherwise = is_certain and examples != count_examples(batch)
         self.clock.begin_step(self.stopper.closes_queue())
@@ -320,10 +325,10 @@ class Engine:
 
     def _sync_if_due(self) -> bool:
         """Return whether a rule has moved the weights, as an asynchronous one does without a check-in."""
-        syncs, syncs_gradients = self.sync.counters.syncs, self.sync.gradients is not None
+        syncs, was_in_lockstep = self.sync.counters.syncs, self.sync.is_in_lockstep
         if is_due := self.sync.advance():
             self.sync.sync(self._check_in(Op.PERIODIC_SYNC))
-        return not syncs_gradients and (is_due or self.sync.counters.syncs > syncs)
+        return not was_in_lockstep and (is_due or self.sync.counters.syncs > syncs)
 
     def _join_the_others(self, left_early: bool) -> int:
         """Take part in syncs until no rank has a step left, and return the furthest rank's global step."""

@@ -28,6 +28,7 @@ from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.replica import bindings_kept
 from paceline.train.checkpointing import Checkpointer
+from paceline.train.fsdp_passes import in_lockstep
 from paceline.train.hooks import ProgressHook
 from paceline.train.precision import Autocast
 from paceline.train.stopping import EarlyStopping
@@ -99,8 +100,8 @@ class Evaluator:
             is_best = not self.checkpoints.is_replaying and self.early_stopping.consider(
                 scores, self.clock.steps
             )
-            if is_best and self.world.rank == 0:
-                self.checkpoints.saver.store.save_model(model, BEST_FILE)
+            if is_best:
+                self.checkpoints.saver.store.save_model(model, BEST_FILE, self.sync.shard_holders)
         return scores
 
     def _add_up(
@@ -111,22 +112,26 @@ class Evaluator:
         The GPU is waited for once, at the end.
         """
         worker, sums, guesses = self.world.worker, ScoreSums(), []
-        for batch, examples in itertools.islice(batches, self.most_batches):
-            worker.check()
-            if self.checkpoints.cuts_evaluation_short():
-                self._is_cut_short = True
-                break
+        own = itertools.takewhile(self._goes_on, itertools.islice(batches, self.most_batches))
+        island = self.sync.shard_holders
+        for batch, examples in in_lockstep(own, island) if island else own:
             guess = guess_for(batch, examples) if isinstance(examples, Guessed) else None
             moved = copier.move(batch)
             with self.autocast():
                 scores = fn(moved)
-            sums.add(scores, examples)
+            if examples is not None:
+                sums.add(scores, examples)
             if guess and not all(map(_is_weighted, scores.values())):
                 guesses.append(guess)
             worker.show_progress()
         # Even with no score on the GPU, the wait shows that the weights are sound, should they be the best.
         totals = sums.totals(worker.device, worker.synchronize)
         return totals if sums.batches else None, guesses
+
+    def _goes_on(self, _: Counted) -> bool:
+        self.world.worker.check()
+        self._is_cut_short |= (is_cut := self.checkpoints.cuts_evaluation_short())
+        return not is_cut
 
 
 @contextlib.contextmanager

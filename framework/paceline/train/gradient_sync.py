@@ -18,7 +18,7 @@ from paceline.data.counting import warn_of_gradient_weights
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.state import State
-from paceline.sync.coordinator import Coordinator, Op
+from paceline.sync.coordinator import Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.gradients.hooks import nodes_of
 from paceline.sync.strategies.gradient import GradientWeight
@@ -34,11 +34,8 @@ class GradientSync:
     An own loop may sync by `run.backward`, by `run.sync_gradients`, or unknowingly by `scaler.unscale_`.
     """
 
-    def __init__(
-        self, sync: SyncEngine, coordinator: Coordinator, step: StepState, findings: Findings, is_scaled: bool
-    ) -> None:
+    def __init__(self, sync: SyncEngine, step: StepState, findings: Findings, is_scaled: bool) -> None:
         self._sync, self._step, self._findings, self._is_scaled = sync, step, findings, is_scaled
-        self._coordinator = coordinator
         # This rank's weight in each optimizer's latest exchange.
         self._weights: dict[Optimizer, GradientWeight] = {}
         self._optimizers: Sequence[Optimizer] = ()
@@ -70,9 +67,9 @@ class GradientSync:
         return self._sync.gradients is not None
 
     @property
-    def is_on_host(self) -> bool:
-        """Whether gradients pass through the host, which then waits for the GPU in any case."""
-        return (strategy := self._sync.gradients) is not None and strategy.reducer.is_on_host
+    def reads_weights(self) -> bool:
+        """Whether the host needs a loss's weight, and so waits for the GPU in any case."""
+        return (strategy := self._sync.gradients) is not None and strategy.reducer.reads_weights
 
     @property
     def others_have_passes_left(self) -> bool:
@@ -175,7 +172,7 @@ class GradientSync:
         given, examples, *_ = self._weights[optimizer]
         weight = float(given if given is not None else 1 if strategy.reducer.sums else examples)
         own = float(loss.detach() if isinstance(loss, Tensor) else loss), weight
-        statuses = self._coordinator.check_in(Op.CLOSURE, own).statuses
+        statuses = strategy.check_in(Op.CLOSURE, own).statuses
         active = [status.value for status in statuses if status.op == Op.CLOSURE]
         total = sum(weight for _, weight in active)
         if not total or all(value == own[0] for value, _ in active):
@@ -194,7 +191,7 @@ class GradientSync:
         """
         if self.owes(optimizer) and not self._has_checked_step:
             raise PacelineError(
-                "optimizer.step() ran on gradients that were not synced, which sync=gradient and "
+                "optimizer.step() ran on gradients that were not synced, which sync=gradient, islands and "
                 "sync.warmup_steps need. Call run.sync_gradients(optimizer) after backward, or use run.step."
             )
         self._synced.discard(optimizer)

@@ -46,8 +46,8 @@ class CheckpointHook(Protocol):
     def note_restart(self) -> None:
         """Note that the script has begun this loop by catching the last one's StopIteration."""
 
-    def before_batch(self) -> None:
-        """Save, if a checkpoint is due between two steps."""
+    def before_batch(self, goes_on: bool) -> None:
+        """Save, if a checkpoint is due between two steps and the epoch may have another."""
 
     def begin_step(self) -> None: ...
 

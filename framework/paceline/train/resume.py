@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from paceline.checkpoint.layout import Contents
 from paceline.checkpoint.saved import Checkpoint
 from paceline.checkpoint.torch_state import StateLoader, access_to, model_state, plain_name, state_of
-from paceline.checkpoint.tree import StoredTensor, TreePacker
+from paceline.checkpoint.tree import StoredRows, StoredShard, StoredTensor, TreePacker
 from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
 from paceline.data.resuming import RemainingBatches
 from paceline.data.sources import Sources
@@ -21,11 +22,11 @@ from paceline.distributed.group import Group
 from paceline.distributed.topology import DataShard
 from paceline.errors import PacelineError
 from paceline.records.findings import INEXACT
-from paceline.state import State, Stateful
+from paceline.state import SavedTensor, State, Stateful
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator
 from paceline.sync.engine import SyncEngine
-from paceline.sync.strategies.base import SavedReplicas
+from paceline.sync.saved_replicas import Layout, SavedReplicas, progress_of
 from paceline.tensors import address_of, addresses_of, parameters_of
 from paceline.train.cursor import LONE_STEP, after_step
 from paceline.train.loop_checks import LoopChecks
@@ -138,7 +139,7 @@ class RunState:
     def _frozen_in(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         """Map the name of each tensor that the next checkpoint may have too to what it belongs to."""
         held = (each for optimizer in self.optimizers for each in parameters_of(optimizer))
-        trained = set(addresses_of(each for each in held if each.requires_grad))
+        trained = set(addresses_of([each for each in held if each.requires_grad]))
         return {
             name: "/".join(name.split("/")[:2])
             for name, tensor in tensors.items()
@@ -149,9 +150,9 @@ class RunState:
 class Resume:
     """Restores a run from one checkpoint.
 
-    At the same world size and under a synchronous rule, each rank takes back what it saved. Otherwise the
-    run is resharded: all ranks take the consensus model, and the epoch's remaining batches are sharded anew.
-    On another number of ranks, everything else comes from the rank that had come furthest.
+    On the same ranks and islands, and under a synchronous rule, each rank takes back what it saved.
+    Otherwise the run is resharded: all ranks take the consensus model, and the epoch's remaining batches are
+    sharded anew. On other ranks or islands, everything else comes from the rank that had come furthest.
     """
 
     def __init__(
@@ -159,10 +160,13 @@ class Resume:
     ) -> None:
         self.checkpoint, self._run, self._world, self._seed = checkpoint, run, run.world, seed
         self._ranks = ranks = checkpoint.manifest.world_size
-        self._reshards = is_asynchronous or ranks != run.world.size
+        layout = Layout.saved_in(checkpoint.state_of(0)["sync"], ranks)
+        self._reshards = is_asynchronous or layout != run.sync.layout
         self._states: dict[int, Any] = {}
-        source = run.world.rank if ranks == run.world.size else max(range(ranks), key=self._progress_of)
-        self._own = self._saved_by(source)
+        self._source = (
+            run.world.rank if layout == run.sync.layout else max(range(ranks), key=self._progress_of)
+        )
+        self._own, self._sharers = self._saved_by(self._source), layout.sharers_of(self._source)
         self.position: State = self._own["progress"]["position"]
         self.stop_was_called = bool(self._own["progress"]["stop_was_called"])
         self.remaining_batches = RemainingBatches(self._batches_of, ranks, self._reshards, shard)
@@ -228,13 +232,13 @@ class Resume:
 
     def _restore(self, loader: StateLoader) -> None:
         run, own = self._run, self._own
-        models = ByRank(lambda rank: self._saved_by(rank)["model"], self._ranks)
+        models = ByRank(lambda at: self._saved_by(self._sharers[at])["model"], len(self._sharers))
         loader.restore_model(run.model, run.optimizers, own["model"], models)
         self._restore_objects(loader, run.objects, {})
         sync_states = ByRank(lambda rank: self._saved_by(rank)["sync"], self._ranks)
-        run.sync.load_state_dict(own["sync"] | {"ranks": sync_states})
+        run.sync.load_state_dict(sync_states, self._source)
         if self._reshards:
-            run.sync.reshard(SavedReplicas(sync_states, self._copies_of))
+            run.sync.reshard(SavedReplicas(sync_states, self._copy_of))
         inherited = range(self._world.rank, self._ranks, self._world.size)
         samples = sum(self._saved_by(rank)["progress"]["loop"]["samples"] for rank in inherited)
         progress = own["progress"] | {"loop": own["progress"]["loop"] | {"samples": samples}}
@@ -276,15 +280,14 @@ class Resume:
             state = "attached, but not in the checkpoint" if name in attached else "not attached any more"
             self._world.worker.findings.warn(INEXACT, f"{name} is {state}, so it is not restored.", name)
 
-    def _loader(self) -> StateLoader:
-        return StateLoader(
-            self._world.device, f"the checkpoint {self.checkpoint.path}", self.checkpoint.shards_of
-        )
+    def _loader(self, sharers: Sequence[int] | None = None) -> StateLoader:
+        shards_of = partial(self.checkpoint.shards_of, self._sharers if sharers is None else sharers)
+        return StateLoader(self._world.device, f"the checkpoint {self.checkpoint.path}", shards_of)
 
     def _saved_by(self, rank: int) -> Any:
         if rank not in self._states:
             self._states[rank] = state = self.checkpoint.state_of(rank)
-            state["progress"] = self._loader().loaded(state["progress"])
+            state["progress"] = self._loader(sharers=()).loaded(state["progress"])
             if self._reshards:
                 _end_step_in(state)
         return self._states[rank]
@@ -293,15 +296,13 @@ class Resume:
         return self._saved_by(rank)["progress"]["position"]["feed"]
 
     def _progress_of(self, rank: int) -> tuple[int, bool]:
-        sync = self._saved_by(rank)["sync"]
-        return sync["clock"]["position"], rank not in sync["behind"]
+        return progress_of(self._saved_by(rank)["sync"], rank)
 
-    def _copies_of(self, name: str) -> list[StoredTensor]:
-        found = [
-            self._saved_by(rank)["model"]["weights"].get(plain_name(name)) for rank in range(self._ranks)
-        ]
-        are_alike = all(isinstance(each, StoredTensor) and each.order == found[0].order for each in found)
-        return found if are_alike else []
+    def _copy_of(self, name: str, island: Sequence[int]) -> SavedTensor | None:
+        found = [self._saved_by(rank)["model"]["weights"].get(plain_name(name)) for rank in island]
+        if isinstance(found[0], StoredShard):
+            return StoredRows(found)
+        return found[0] if isinstance(found[0], StoredTensor) else None
 
 
 class ByRank(Sequence[State]):

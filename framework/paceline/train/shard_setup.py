@@ -37,18 +37,34 @@ def check_sharding(memory: MemoryConfig, rule: SyncRule, ranks: int, has_trainer
         problem = "a trainer's checkpoint has only rank 0's optimizer. Use memory.offload_optimizer=true"
     elif ranks == 1:
         return
-    elif not isinstance(rule, Gradient):
+    elif not isinstance(rule, Gradient) and rule.island_size == 1:
         problem = (
             f"under sync={rule.name} each rank has gradients of its own, and so needs all of the optimizer. "
-            "Set sync=gradient, or use memory.offload_optimizer=true"
+            "Set sync=gradient or sync.island_size, or use memory.offload_optimizer=true"
         )
     elif memory.shard == "gradients" and memory.budget is not None:
         problem = "memory.budget sends gradients only after backward. Set memory.shard=optimizer"
-    elif memory.shard == "gradients" and rule.reduce == "sum":
+    elif memory.shard == "gradients" and isinstance(rule, Gradient) and rule.reduce == "sum":
         problem = "sync.reduce=sum has no weights for its micro-batches. Set memory.shard=optimizer"
     else:
         return
     raise ConfigError(f"memory.shard={memory.shard} cannot work here, because {problem}.")
+
+
+def check_fsdp(memory: MemoryConfig) -> None:
+    """Refuse the settings that cannot work with a model under FSDP."""
+    if memory.shard != "none":
+        setting, fix = f"memory.shard={memory.shard}", "It shards the gradients and the optimizer itself."
+    elif memory.offload_optimizer:
+        setting, fix = (
+            "memory.offload_optimizer=true",
+            "Use larger islands, which divide the state among them.",
+        )
+    elif memory.budget is not None:
+        setting, fix = f"memory.budget={memory.budget}", "Recompute with torch.utils.checkpoint."
+    else:
+        return
+    raise ConfigError(f"{setting} cannot work with a model under FSDP, so leave it out. {fix}")
 
 
 def prepare(optimizer: Optimizer, rank: int | None, ranks: int, device: torch.device, offloads: bool) -> None:

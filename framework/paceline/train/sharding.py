@@ -16,6 +16,7 @@ from paceline.memory.config import MemoryConfig
 from paceline.optimizer.shard import SHARDS, OptimizerShard
 from paceline.sync.engine import SyncEngine
 from paceline.sync.sharded_step import norm_of
+from paceline.tensors import local_tensor
 from paceline.train.precision import Scaler
 from paceline.train.shard_setup import STATE_IS_A_SHARD, StateLoading, prepare
 
@@ -110,7 +111,16 @@ class Sharding:
             raise PacelineError(_ONLY_IN_RUN_STEP.format("a loop's own code"))
 
     def saved_bytes(self) -> int | None:
-        """Return how much less of gradients and state this rank's device holds than a lone device would."""
+        """Return how much less of the training state this rank's device holds than a lone device would."""
+        if self._sync.fsdp:
+            replica = self._sync.replica
+            tensors = [*replica.parameters.values(), *replica.trained.values()]
+            tensors += [
+                each for one in replica.optimizers for own in one.state.values() for each in own.values()
+            ]
+            return sum(
+                each.nbytes - local_tensor(each).nbytes for each in tensors if isinstance(each, Tensor)
+            )
         saved = sum(
             SHARDS[each].saved_bytes(each, self.frees_gradients)
             for each in self._optimizers

@@ -24,6 +24,7 @@ from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
 from paceline.distributed.timing import Stamp, has_passed, stamp
 from paceline.errors import PacelineError
+from paceline.fsdp import fsdp_modules_in
 from paceline.heap import collections_paused
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
@@ -83,9 +84,8 @@ _WARNINGS = {
     ),
     _Verdict.UNKNOWN: (
         "data.micro_batch_size cuts this batch along its first dimension, which may not be its examples. "
-        "That could not be checked, because loss_fn is random, makes a collective, or gives no finite loss "
-        "on a few examples. "
-        f"To say how it is cut, call {OWN_SPLIT}."
+        "That could not be checked, because loss_fn is random, makes a collective as FSDP does, or gives no "
+        f"finite loss on a few examples. To say how it is cut, call {OWN_SPLIT}."
     ),
 }
 
@@ -186,6 +186,8 @@ class SplitCheck:
 
         A batch that `is_by_example` is cut unless the check shows that to be wrong.
         """
+        if fsdp_modules_in(self._model):
+            return _Verdict.CUT if is_by_example else _Verdict.UNKNOWN  # Each pass needs the other ranks.
         examples, (first_part, size) = sum(count for _, count in parts), parts[0]
         few = min(examples, _EXAMPLES, 2 * size)
         spans = [(0, few), (0, few // 2), (few // 2, few), (0, few)]

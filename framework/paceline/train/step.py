@@ -46,6 +46,7 @@ from paceline.train.accumulation import (
     start_kept,
     with_weight,
 )
+from paceline.train.fsdp_passes import FsdpPasses
 from paceline.train.gradient_sync import GradientSync
 from paceline.train.optimizers import Choice, IdleOptimizers, SpentGradients, as_one, choose
 from paceline.train.precision import Autocast, Scaler
@@ -99,6 +100,7 @@ class Stepper:
     scaler: Scaler
     gradient_sync: GradientSync
     sharding: Sharding
+    fsdp: FsdpPasses | None
     retry: OomRetry | None
     # None in a calibration, whose tensors have no values.
     split_check: SplitCheck | None
@@ -129,7 +131,7 @@ class Stepper:
         examples = None
         if split and size:
             examples = sum(count for _, count in split_with(split, batch, size))
-        elif size or self.gradient_sync.is_needed:
+        elif size or self.gradient_sync.is_needed or self.fsdp:
             examples = examples_in(batch, self.step_state.examples_now)
         try:
             return self._step(_Task(loss_fn, batch, examples, split, optimizers))
@@ -150,7 +152,10 @@ class Stepper:
         optimizers, (loss, weight) = choose(optimizer, self.optimizers, "backward"), with_weight(loss, weight)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PacelineError("run.backward needs the loss as a scalar tensor. Take its mean first.")
-        if self.syncs_during_backward(optimizers):
+        if self.fsdp:
+            self.fsdp.backward(loss, weight, self._backward)
+            self.sync_gradients(optimizers, None)
+        elif self.syncs_during_backward(optimizers):
             self.schedulers.note_own_loop(optimizers[0])
             self._backward_with_sync(
                 optimizers[0], self.gradient_sync.take_examples(optimizers[0]), loss, weight
@@ -162,6 +167,11 @@ class Stepper:
     def sync_gradients(self, optimizer: Choice, weight: Any) -> None:
         """Serve `run.sync_gradients`."""
         self.sharding.require_run_step()
+        if self.fsdp and weight is not None:
+            raise PacelineError(
+                "FSDP has averaged the gradients during backward, so run.sync_gradients is too late for a "
+                "weight. Call run.backward(loss, weight=...), or return (loss, weight) to run.step."
+            )
         for each in choose(optimizer, self.optimizers, "sync_gradients"):
             self.schedulers.note_own_loop(each)
             self.gradient_sync.on_request(each, as_weight(weight))
@@ -273,30 +283,35 @@ class Stepper:
         self, task: _Task, last_backward: LastBackward, size: int | None
     ) -> tuple[Tensor, Weight]:
         """Run forward and backward on the batch, in micro-batches of `size` if it is larger."""
-        forward, parts = partial(self._forward, task), self._cut(task, size) if size else None
+        parts = self._cut(task, size) if size else None
         if parts and not self._may_cut(task, parts) and (whole := self._try_whole(task)):
             last_backward(None, whole[1])
             return whole
         with self.budget.step() if self.budget else nullcontext():
-            if parts is None or len(parts) == 1:
-                loss, weight = forward(parts[0][0] if parts else task.batch)
-                last_backward(loss, weight)
-            else:
+            if parts and len(parts) > 1:
                 with explaining_batch_norm([count for _, count in parts]):
-                    parameters = parameters_of(as_one(task.optimizers))
-                    if self.sharding.frees_gradients:
-                        loss, weight = accumulate_apart(
-                            parts, forward, partial(self._scatter, task.optimizers)
-                        )
-                    else:
-                        loss, weight = accumulate(
-                            parts, forward, partial(self._accumulate, parameters), last_backward, parameters
-                        )
+                    loss, weight = self._add_up(task, parts, last_backward)
                 if weight is None and self.split_check:
                     self.split_check.note_unweighted(parts)
+            elif self.fsdp:
+                uncut = [(task.batch, self._time_first_count(task) or task.examples or 1)]
+                loss, weight = self._add_up(task, parts or uncut, last_backward)
+            else:
+                loss, weight = self._forward(task, parts[0][0] if parts else task.batch)
+                last_backward(loss, weight)
             # A loss whose backward was skipped still holds its graph, which would keep a budget's pass open.
             loss = loss.detach()
         return loss, weight
+
+    def _add_up(
+        self, task: _Task, parts: list[tuple[Any, int]], last_backward: LastBackward
+    ) -> tuple[Tensor, Weight]:
+        forward, parameters = partial(self._forward, task), parameters_of(as_one(task.optimizers))
+        if self.fsdp:
+            return self.fsdp.accumulate(parts, forward, self._backward, parameters)
+        if self.sharding.frees_gradients:
+            return accumulate_apart(parts, forward, partial(self._scatter, task.optimizers))
+        return accumulate(parts, forward, partial(self._accumulate, parameters), last_backward, parameters)
 
     def _cut(self, task: _Task, size: int) -> list[tuple[Any, int]] | None:
         """Return the micro-batches, each with its examples, or None if the batch is small enough."""
@@ -409,7 +424,7 @@ class Stepper:
     ) -> None:
         """Run a backward pass whose gradients go to their owners, with `left` micro-batches to follow."""
         self.gradient_sync.passes_left = left
-        if isinstance(weight, Tensor) and self.gradient_sync.is_on_host:
+        if isinstance(weight, Tensor) and self.gradient_sync.reads_weights:
             weight = float(weight)  # A pass whose weight is 0 on all ranks must send no NaN.
         if self.syncs_during_backward(optimizers):
             self._backward_with_sync(optimizers[0], examples, loss, weight)

@@ -147,7 +147,7 @@ def _needs_trial(key: str, value: str) -> bool:
     if key == RULE:
         # Only the script can tell a rule of its own from a typo.
         return value not in rules_by_name()
-    return key != BATCH and not key.startswith("sync.")
+    return key == "sync.island_size" or (key != BATCH and not key.startswith("sync."))
 
 
 def _axis(text: str) -> GridAxis:

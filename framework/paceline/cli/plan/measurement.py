@@ -56,6 +56,11 @@ class Measurement:
         return self.calibration.settings.get("memory.shard", "none")
 
     @property
+    def may_be_sharded(self) -> bool:
+        """Whether what a rank holds may depend on the number of ranks, as it does under FSDP in a node."""
+        return self.shard != "none" or self.calibration.settings.get("sync.island_size", "1") != "1"
+
+    @property
     def device_type(self) -> str:
         return self.calibration.device.partition(":")[0]
 
@@ -69,9 +74,9 @@ class MeasurementCache:
         self._time_link = functools.cache(time_link)
 
     def by_world_size(self, arguments: Sequence[str], world_sizes: Sequence[int]) -> dict[int, Measurement]:
-        """Return a measurement for each world size that has room. Only under memory.shard do they differ."""
+        """Return a measurement for each world size that has room. Only with sharding do they differ."""
         most, *fewer = sorted(set(world_sizes), reverse=True)
-        if (measured := self.get(arguments, most)).shard == "none":
+        if not (measured := self.get(arguments, most)).may_be_sharded:
             return dict.fromkeys(world_sizes, measured)
         found = {most: measured}
         try:
@@ -97,10 +102,10 @@ class MeasurementCache:
         on_cpu = device_type == "cpu"
         busy = self._time_together(command, shards, path) if on_cpu else []
         _say("Measuring the link")
-        link = self._time_link(device_type, calibration.trained_bytes, calibration.trained_tensors)
+        link = self._time_link(device_type, calibration.synced_bytes, calibration.trained_tensors)
         local_ranks = (os.cpu_count() or 1) if on_cpu else torch.cuda.device_count()
         measured = Measurement(command, calibration, busy, link, local_ranks, self._threads)
-        write_json(path if measured.shard == "none" else sharded_path, asdict(measured))
+        write_json(sharded_path if measured.may_be_sharded else path, asdict(measured))
         return measured
 
     def _calibrate(self, command: list[str], shards: int, log_path: Path) -> Calibration:

@@ -26,11 +26,12 @@ from paceline.cli.plan.grid import (
 )
 from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import Measurement, Timings
+from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
-from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of
+from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of, island_size_of
 from paceline.train.shard_setup import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
@@ -93,12 +94,18 @@ def forecast(
     for ranks, own in by_world_size.items():
         own_tradeoffs = tradeoffs if own is measured else Tradeoffs(own.calibration)
         for point in points:
+            if ranks % island_size_of(rule_of(point, own.calibration.settings), ranks):
+                continue
             each = predict(own, point, ranks, capacity, hardware, own_tradeoffs)
             # One rank never syncs, and gradients have no period, so some points are the same.
             figures = (each.batch_size, each.period, each.peak_allocated_bytes, each.samples_per_second)
             if (key := (ranks, ranks > 1 and each.rule, *figures)) not in seen:
                 seen.add(key)
                 predictions.append(each)
+    if not predictions:
+        raise ConfigError(
+            f"sync.island_size divides none of the numbers of ranks {[*by_world_size]}. Plan for others."
+        )
     largest, curve = max(predictions, key=lambda each: each.micro_batch_size or each.batch_size), None
     if measured.calibration.passes:
         curve = tradeoffs.choice(
@@ -110,12 +117,16 @@ def forecast(
 def _that_can_shard(points: list[GridPoint], measured: Measurement, ranks: int) -> list[GridPoint]:
     """Leave out the rules that a run would refuse, and raise its error if that is all of them."""
     settings = measured.calibration.settings
-    kept = [point for point in points if isinstance(rule_of(point, settings), Gradient)] or points
+    kept = [point for point in points if _shares_gradients(rule_of(point, settings))] or points
     budget = None if settings.get(BUDGET, "None") == "None" else settings[BUDGET]
     check_sharding(
         MemoryConfig(shard=measured.shard, budget=budget), rule_of(kept[0], settings), ranks, False
     )
     return kept
+
+
+def _shares_gradients(rule: SyncRule) -> bool:
+    return isinstance(rule, Gradient) or rule.island_size != 1
 
 
 def predict(
@@ -129,8 +140,9 @@ def predict(
     """Predict one point at one world size."""
     calibration, settings = measured.calibration, measured.calibration.settings
     rule = rule_of(point, settings)
-    rule.pull(ranks)
-    sync_bytes = footprint.sync_bytes(rule, calibration.trained_bytes, ranks, measured.device_type)
+    island_size = island_size_of(rule, ranks)
+    rule.pull(ranks // island_size)
+    sync_bytes = footprint.sync_bytes(rule, calibration.synced_bytes, ranks, measured.device_type)
     sync_bytes += footprint.bucket_bytes(measured.shard, calibration.trained_bytes, ranks)
     communicator_bytes = footprint.communicator_bytes(
         rule, ranks, measured.device_type, capacity_bytes, hardware.device_bytes or capacity_bytes
@@ -149,10 +161,15 @@ def predict(
         slowdown += tradeoffs.extra_time(batch_size, micro_batch_size, budget_bytes)
     allocated_bytes = peak_bytes + sync_bytes
     step_s = slowdown * compute_seconds(measured, batch_size, ranks)
-    sync_s = sync_seconds(measured, rule, ranks, hardware.link_bytes_per_s, step_s)
+    sync_s = sync_seconds(measured, rule, ranks // island_size, hardware.link_bytes_per_s, step_s)
     period = period_of(rule, sync_s, step_s)
-    if measured.shard == "gradients" and micro_batch_size:
-        sync_s *= (2 * math.ceil(batch_size / micro_batch_size) + 1) / 3  # Each micro-batch is an exchange.
+    # Under memory.shard=gradients, each micro-batch is an exchange.
+    passes = math.ceil(batch_size / (micro_batch_size or batch_size)) if measured.shard == "gradients" else 1
+    factor = (2 * passes + 1) / 3
+    if island_size > 1:
+        step_s += factor * sync_seconds(measured, Gradient(), island_size, None, step_s)
+    else:
+        sync_s *= factor
     step_s = step_s * (1 + waiting_share(measured, rule, ranks, period)) + sync_s / period
     syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
     return Prediction(
@@ -282,10 +299,11 @@ def sync_seconds(
         seconds = copies * (1 + moments) * (timed["gradient"] if is_gradient else timed["average"] + state_s)
     if wire:
         # Slices are pipelined, so the host works while the wire does.
-        sent_bytes = copies * (_SENT_SHARES[rule.compress] + moments) * calibration.trained_bytes
+        sent_bytes = copies * (_SENT_SHARES[rule.compress] + moments) * calibration.synced_bytes
         seconds = max(seconds, sent_bytes / (wire * PAYLOAD_SHARE)) + 2 * math.ceil(math.log2(ranks)) * HOP_S
     # A sharded optimizer's weights are all-gathered after its step, which is half of an all-reduce.
-    gather_s = 0.0 if measured.shard == "none" else seconds / 2
+    is_sharded = measured.shard != "none" or calibration.fsdp_ranks
+    gather_s = seconds / 2 if is_sharded and rule.island_size == 1 else 0.0
     # Where the processor itself moves the bytes, there is nothing to hide them behind.
     if not wire and measured.device_type == "cpu":
         return seconds + gather_s

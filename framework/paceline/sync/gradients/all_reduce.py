@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline._torch import divide_each, scale_and_check, scale_each
+from paceline.distributed.group import Group
 from paceline.sync.checksums import INTEGERS
 from paceline.sync.compression.compressor import Compressor
 from paceline.sync.executor import CommExecutor, Transfer
@@ -19,6 +20,7 @@ from paceline.sync.finite import named_error
 from paceline.sync.gradients.buckets import Bucket, Filled, ReusablePlan
 from paceline.sync.layout import largest_magnitudes
 from paceline.sync.transports.base import NotFinite, TransferPlan, Transport, Wait
+from paceline.sync.transports.islands import IslandTransport
 from paceline.sync.transports.nccl import NcclTransport
 from paceline.tensors import bytes_of, in_memory_order
 
@@ -31,6 +33,7 @@ class Contribution:
     weight: float | Tensor | None
     # Every rank's, if they have checked in and know them.
     rank_weights: Sequence[float | None] | None
+    group: Group
     steps: Sequence[int]
     # Whether to raise at a gradient that is not finite; or else a zero that such a gradient makes nonzero.
     checks_now: bool
@@ -186,7 +189,20 @@ class HostAllReduce(BucketAllReduce):
                 for bucket, gradients in filled
                 for name, gradient in zip(bucket.names, gradients, strict=True)
             }
-            raise named_error(named, step.steps, fault) from None
+            raise named_error(named, step.group, step.steps, fault) from None
+
+
+class IslandAllReduce(HostAllReduce):
+    """Passes each bucket through the islands, with weights that the host knows, even over NCCL."""
+
+    def __init__(
+        self, transport: IslandTransport, compressor: Compressor | None, executor: CommExecutor
+    ) -> None:
+        super().__init__(IslandTransport(transport.inside, transport.between, compressor), None, executor)
+
+    @contextlib.contextmanager
+    def _planned(self, bucket: Bucket, tensors: list[Tensor]) -> Iterator[TransferPlan]:
+        yield self._transport.plan(tensors, divide_first=True)
 
 
 class NcclAllReduce(BucketAllReduce):
@@ -296,6 +312,8 @@ def open_all_reduce(
 ) -> BucketAllReduce:
     if isinstance(transport, NcclTransport):
         return NcclAllReduce(transport, compressor, executor)
+    if isinstance(transport, IslandTransport):
+        return IslandAllReduce(transport, compressor, executor)
     return HostAllReduce(transport, compressor, executor)
 
 

@@ -16,7 +16,7 @@ from paceline.errors import PacelineError
 from paceline.state import State
 from paceline.sync.finite import GradientCheck
 from paceline.sync.gradients import buckets
-from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution
+from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution, HostAllReduce
 from paceline.sync.gradients.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.gradients.hooks import BackwardHooks, KnownGraphs
 from paceline.sync.replica import Replica, has_sync_batch_norm
@@ -67,7 +67,8 @@ class GradientReducer:
         self._group, self._replica, self._all_reduce, self._check = group, replica, all_reduce, check
         self.is_local = transport.is_local
         self.sums = sums
-        self._check_finite, self.is_on_host = check_finite, transport.device.type == "cpu"
+        self._check_finite, self._is_on_host = check_finite, transport.device.type == "cpu"
+        self.reads_weights = isinstance(all_reduce, HostAllReduce)
         self._hooks = [
             BackwardHooks(ParameterList(parameters_of(optimizer), replica.name_of), group.device)
             for optimizer in replica.optimizers
@@ -179,10 +180,10 @@ class GradientReducer:
 
     def _contribution_of(self, exchange: Exchange) -> Contribution:
         is_scaled, steps = exchange.signature.is_scaled, exchange.steps
-        checks_now, flag = self._check_finite and self.is_on_host and not is_scaled, None
+        checks_now, flag = self._check_finite and self._is_on_host and not is_scaled, None
         if self._check_finite and not checks_now and exchange.weight is not None:
             flag = self._check.flag_for(steps[self._group.rank], exchange.global_step, is_scaled)
-        return Contribution(exchange.weight, exchange.rank_weights, steps, checks_now, flag)
+        return Contribution(exchange.weight, exchange.rank_weights, self._group, steps, checks_now, flag)
 
     def _exchange_at_once(self, parameters: ParameterList, exchange: Exchange) -> tuple[int, bool]:
         """Send all gradients as one bucket, after backward."""
@@ -235,7 +236,7 @@ class GradientReducer:
                     parameter.grad = gradients[place] = torch.zeros_like(parameter)
                     missing.append(bucket.indices[place])
             bucket.conform(gradients)
-        if self.sums or not self.is_on_host:
+        if self.sums or not self._is_on_host:
             separate(filled)  # Scaling shared memory twice would be wrong, where a second mean does no harm.
         self._all_reduce.send_the_rest(filled)
         return mask_of(missing)

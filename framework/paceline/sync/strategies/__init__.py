@@ -2,42 +2,65 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from paceline.sync.context import SyncContext
+from paceline.sync.levels import Levels
 from paceline.sync.rules import Gradient, NoSync
 from paceline.sync.strategies.base import NoSyncStrategy, Strategy
+from paceline.sync.strategies.fsdp import FsdpStrategy
 from paceline.sync.strategies.gradient import GradientStrategy
+from paceline.sync.strategies.islands import IslandStrategy
 from paceline.sync.strategies.parameter_server import ParameterServerStrategy
 from paceline.sync.strategies.periodic import PeriodicStrategy
 from paceline.sync.strategies.streaming import StreamingStrategy
 
 
 class Strategies(NamedTuple):
-    """`gradient` is in charge before the global step `handover`, and `outer` from then on."""
+    """`lockstep` is in charge before the global step `handover`, and `outer` from then on."""
 
-    gradient: GradientStrategy | None
+    lockstep: Strategy | None
     outer: Strategy | None
     handover: float
+    # Which of them averages gradients before the handover, after it, and in steady steps.
+    early_gradients: GradientStrategy | None = None
+    late_gradients: GradientStrategy | None = None
+    steady_gradients: GradientStrategy | None = None
 
     def at(self, global_step: int) -> Strategy:
-        strategy = self.gradient if self.gradient and global_step < self.handover else self.outer
+        strategy = self.lockstep if self.lockstep and global_step < self.handover else self.outer
         assert strategy is not None
         return strategy
 
     def each(self) -> list[Strategy]:
-        return [strategy for strategy in (self.gradient, self.outer) if strategy]
+        return [strategy for strategy in (self.lockstep, self.outer) if strategy]
 
 
-def choose_strategies(context: SyncContext, schedulers: Sequence[Any]) -> Strategies:
-    """Make the strategies that the context's rule asks for. No other code chooses a strategy."""
+def choose_strategies(levels: Levels, schedulers: Sequence[Any]) -> Strategies:
+    """Make the strategies that the rule asks for. No other code chooses a strategy."""
+    world, inside, between = levels
+    rule, has_fsdp = world.rule, world.replica.is_sharded
+    outer, late = None if isinstance(rule, Gradient) else _strategy_of_rule(between), None
+    if outer and inside:
+        late = None if has_fsdp else GradientStrategy(inside, schedulers)
+        outer = IslandStrategy(inside, late, outer)
+    handover = rule.warmup_steps if outer else math.inf
+    if not handover:
+        return Strategies(None, outer, 0, None, late, late)
+    if has_fsdp:
+        return Strategies(FsdpStrategy(world, outer), outer, handover)
+    if inside and not outer and between.group.size == 1:
+        world = replace(inside, counters=world.counters, metrics=world.metrics)
+    early = GradientStrategy(world, schedulers, isinstance(rule, Gradient) and rule.reduce == "sum", outer)
+    steady = early if world.steady is world.coordinator.steady else late
+    return Strategies(early, outer, handover, early, late, steady)
+
+
+def _strategy_of_rule(context: SyncContext) -> Strategy:
     rule = context.rule
-    if isinstance(rule, Gradient):
-        return Strategies(GradientStrategy(context, schedulers, sums=rule.reduce == "sum"), None, math.inf)
     if isinstance(rule, NoSync):
-        return Strategies(None, NoSyncStrategy(context), 0)
+        return NoSyncStrategy(context)
     if rule.asynchronous:
-        return Strategies(None, ParameterServerStrategy(context), 0)
-    outer = StreamingStrategy(context) if rule.overlap_steps else PeriodicStrategy(context)
-    warm_up = GradientStrategy(context, schedulers, successor=outer) if rule.warmup_steps else None
-    return Strategies(warm_up, outer, rule.warmup_steps)
+        return ParameterServerStrategy(context)
+    return StreamingStrategy(context) if rule.overlap_steps else PeriodicStrategy(context)

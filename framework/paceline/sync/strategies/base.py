@@ -2,33 +2,22 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 
-from paceline.state import SavedTensor, State
+from paceline.fsdp import reshard
+from paceline.state import State
 from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
 from paceline.sync.resharding import load_mean
+from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.swaps import SwapWatch
 from paceline.sync.weights import backed_up
 from paceline.tensors import tensors_in
-
-
-class SavedReplicas(NamedTuple):
-    """What all ranks of an earlier attempt have saved."""
-
-    # Each rank's `SyncEngine.state_dict`.
-    states: Sequence[State]
-    # From a tensor's name to each rank's copy of it, or to none if they cannot be averaged.
-    copies_of: Callable[[str], Sequence[SavedTensor]]
-
-    @property
-    def work(self) -> list[int]:
-        return [state["work"] for state in self.states]
 
 
 class Strategy:
@@ -42,6 +31,7 @@ class Strategy:
         self._context, self._rule, self._group = context, context.rule, context.group
         self._clock, self._counters = context.clock, context.counters
         self._replica, self._weight_sync = context.replica, context.weight_sync
+        self._shard, self._world = context.replica_shard, context.world
 
     def start(self) -> None:
         """Start from the present weights, on which the ranks agree."""
@@ -67,12 +57,19 @@ class Strategy:
         """
         return self._context.period.phase(self._clock.global_step) == 0
 
+    def owes_merge(self) -> bool:
+        """Say whether `advance` is about to merge a transfer's result into the weights."""
+        return False
+
+    def merge(self) -> None:
+        """Merge the result of the transfer that is on its way, if there is one."""
+
     def sync(self, check_in: CheckIn) -> None:
         """Sync the replicas, whose ranks have checked in for that."""
 
     def sync_now(self) -> None:
         """Serve `run.sync`."""
-        self.sync(self._context.check_in(Op.ASKED_SYNC))
+        self.sync(self._world.check_in(Op.ASKED_SYNC))
 
     def end_epoch(self) -> None:
         """Finish a `run.batches` loop, once every rank's batches have run out."""
@@ -85,19 +82,22 @@ class Strategy:
             if self._counters.owes_buffers:
                 self._average_buffers(check_in)
             self._adopt_consensus()
-            self._context.require_finite()
+            self._world.require_finite()
 
     @contextlib.contextmanager
     def consensus(self, check_in: CheckIn) -> Iterator[None]:
         """Put the consensus model in place of this rank's, for an evaluation."""
         with self.transferring():
-            is_in_place = self._holds_consensus()
+            is_in_place = self._context.holds_everywhere(self._holds_consensus())
         local = [each for each in tensors_in(self._replica.local) if each.numel()]
         with backed_up(self._replaced_by_consensus(is_in_place) + local, self._group.device):
             with self.transferring():
                 self._load_consensus(check_in, is_in_place)
-                self._context.require_finite()  # The best model may be saved next.
-            yield
+                self._world.require_finite()  # The best model may be saved next.
+            try:
+                yield
+            finally:
+                reshard(self._replica.fsdp_modules)
 
     def require_finite_weights(self) -> None:
         """Raise if this rank's weights hold NaN or infinity, before they are written to a file."""
@@ -144,8 +144,12 @@ class Strategy:
             self._context.period.end(check_in.global_step)
 
     def _average_buffers(self, check_in: CheckIn) -> None:
-        self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
+        self._load_mean_buffers(check_in)
         self._counters.owes_buffers = False
+
+    def _load_mean_buffers(self, check_in: CheckIn) -> None:
+        """Average the buffers over all ranks, since even those of one island differ."""
+        self._world.weight_sync.average_buffers(rank_weights_of(check_in.of_world), check_in.of_world.steps)
 
     def _needs_closing_sync(self, check_in: CheckIn) -> bool:
         # With no optimizer attached, nothing shows whether a step that was cut short changed weights.
@@ -160,23 +164,23 @@ class Strategy:
         return self._group.size == 1 or self._have_equal_weights()
 
     def _have_equal_weights(self, is_portable: bool = False) -> bool:
-        return len(set(self._group.all_gather(self._replica.fingerprint(is_portable)))) == 1
+        return not self._context.differ(self._group.all_gather(self._shard.fingerprint(is_portable)))
 
     def _replaced_by_consensus(self, is_in_place: bool) -> list[Tensor]:
         buffers = self._replica.averaged | self._replica.copied
         return list((buffers if is_in_place else self._replica.trained | buffers).values())
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
-        if self._group.size > 1:
+        if self._world.group.size > 1:
             if is_in_place:
                 self._weight_sync.check_weights(check_in.steps)
             else:
                 self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
-            self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
+            self._load_mean_buffers(check_in)
 
     def _load_saved_mean(self, saved: SavedReplicas, weighs_work: bool) -> list[float]:
         """Set the model to the mean of the saved replicas, and return their weights in it."""
-        joined, is_weighted = self._context.coordinator.steady.joined, weighs_work and any(saved.work)
+        joined, is_weighted = saved.behind, weighs_work and any(saved.work)
         rank_weights = [float(own) if is_weighted else 1.0 for own in saved.work]
         rank_weights = [0.0 if rank in joined else weight for rank, weight in enumerate(rank_weights)]
         rank_weights = rank_weights if any(rank_weights) else [1.0] * len(rank_weights)
@@ -202,7 +206,7 @@ class NoSyncStrategy(Strategy):
         """Check nothing, as a plain loop would."""
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
-        self._weight_sync.broadcast(0, self._replaced_by_consensus(is_in_place))
+        self._world.weight_sync.broadcast(0, self._replaced_by_consensus(is_in_place))
 
 
 class RuleStrategy(Strategy, ABC):
@@ -226,9 +230,9 @@ class RuleStrategy(Strategy, ABC):
     def begin_epoch(self) -> None:
         if self._counters.holds_consensus and self._outer_state.is_needed:
             # Weights that the script has loaded since attach become the centre, if every rank has them.
-            self._context.check_in(Op.BEGIN_EPOCH)
+            self._world.check_in(Op.BEGIN_EPOCH)
             with self.transferring():
-                if self._have_equal_weights(is_portable=True):
+                if self._context.holds_everywhere(self._have_equal_weights(is_portable=True)):
                     self.start()
         self._note_weights()
 
@@ -239,7 +243,9 @@ class RuleStrategy(Strategy, ABC):
     @contextlib.contextmanager
     def consensus(self, check_in: CheckIn) -> Iterator[None]:
         if self._swaps:
-            self._scores_swapped = any(self._group.all_gather(self._swaps.has_swapped(self._clock.in_step)))
+            self._scores_swapped = any(
+                self._world.group.all_gather(self._swaps.has_swapped(self._clock.in_step))
+            )
         try:
             with super().consensus(check_in):
                 yield
@@ -295,9 +301,10 @@ class RuleStrategy(Strategy, ABC):
         else:
             self._average_stateless(check_in)
             self._adopt_centre()
-        self._weight_sync.average_buffers(rank_weights_of(check_in), check_in.steps)
+        self._load_mean_buffers(check_in)
 
     def _average_stateless(self, check_in: CheckIn) -> None:
         """Average the parameters that were unfrozen since the last sync, and so have no centre yet."""
         transport = self._context.transport
-        transport.reduce_update_gather(transport.plan(self._outer_state.follow()), rank_weights_of(check_in))
+        views, _ = self._shard.lay_out(self._outer_state.follow())
+        transport.reduce_update_gather(transport.plan(views), rank_weights_of(check_in))

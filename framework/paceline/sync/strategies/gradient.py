@@ -20,10 +20,9 @@ from paceline.sync.gradients.all_reduce import open_all_reduce
 from paceline.sync.gradients.buckets import ParameterList
 from paceline.sync.gradients.reducer import Exchange, GradientReducer
 from paceline.sync.gradients.scatter import ScatteringReducer
-from paceline.sync.optimizer_state import OptimizerStateSync
+from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.steady import ExchangeSignature, require_same_rates, require_same_signature
-from paceline.sync.strategies.base import SavedReplicas, Strategy
-from paceline.sync.strategies.periodic import PeriodicStrategy
+from paceline.sync.strategies.base import Strategy
 
 _CUT_SHORT = (
     "A backward pass failed while its gradients were being synced, so training cannot go on from it. To "
@@ -68,7 +67,7 @@ class GradientStrategy(Strategy):
         context: SyncContext,
         schedulers: Sequence[Any],
         sums: bool = False,
-        successor: PeriodicStrategy | None = None,
+        successor: Strategy | None = None,
     ) -> None:
         """`schedulers` are whatever steps with the optimizers: the gradient scaler, and then the others."""
         super().__init__(context)
@@ -82,10 +81,9 @@ class GradientStrategy(Strategy):
         self.epoch_steps: int | None = None
         # The most micro-batches that any rank had left, at the latest exchange.
         self.passes_left = 0
-        self._coordinator, self._steady = context.coordinator, context.coordinator.steady
-        self._optimizer_state = OptimizerStateSync(group, transport, replica.optimizers)
+        self._coordinator, self._steady = context.coordinator, context.steady
         self._schedulers, self._successor = schedulers, successor
-        self._divergence = DivergenceCheck(context, self._optimizer_state, schedulers[:1])
+        self._divergence = DivergenceCheck(context, schedulers[:1])
         # Each optimizer's parameters at its last check-in.
         self._known: dict[int, ParameterList] = {}
         self._has_exchanged = False
@@ -106,6 +104,17 @@ class GradientStrategy(Strategy):
         """Average the gradients that backward has left."""
         parameters = self.reducer.follow(which := self._replica.optimizers.index(optimizer))
         self._exchange_after_backward(which, parameters, weight)
+
+    def check_in(self, op: str, value: Any) -> CheckIn:
+        """Check in with the ranks that share their gradients."""
+        return self._context.check_in_for_step(op, value)
+
+    def align(self, steps: Sequence[int] | None = None, is_routine: bool = False) -> None:
+        """Give an island's ranks equal weights. With their `steps`, also look for any that have diverged."""
+        with self.transferring():
+            if steps is not None:
+                (self._divergence.at_period if is_routine else self._divergence.now)(steps)
+            self._catch_up()
 
     def join(self, check_in: CheckIn) -> None:
         """Send zeros in an exchange for which others have checked in, since this rank has no batch left."""
@@ -188,14 +197,17 @@ class GradientStrategy(Strategy):
             self._successor.take_over([self._clock.steps] * self._group.size)
 
     def _is_in_charge(self) -> bool:
-        return self._successor is None or self._clock.global_step < self._rule.warmup_steps
+        """Say whether any warm-up goes on. All ranks call it, since a resumed idle rank's clock lags."""
+        if self._successor is None:
+            return True
+        return max(self._group.all_gather(self._clock.global_step)) < self._rule.warmup_steps
 
     def _catch_up(self) -> None:
         """Give the ranks that have missed steps the weights and optimizer state of one that has not."""
         if joined := self._steady.joined:
             leader = min(set(range(self._group.size)) - joined)
             self._weight_sync.broadcast(leader, list(self._replica.trained.values()))
-            self._optimizer_state.copy_from(leader, self._schedulers)
+            self._context.optimizer_state.copy_from(leader, self._schedulers)
             joined.clear()
 
     def _exchange_after_backward(self, which: int, parameters: ParameterList, weight: GradientWeight) -> None:
@@ -218,8 +230,8 @@ class GradientStrategy(Strategy):
         reducer, self._has_exchanged = self.reducer, True
         if (own := weight.given) is None:
             own = 1.0 if reducer.sums else float(weight.examples)
-        elif reducer.is_on_host:
-            own = float(own)  # A transport on the host waits for the GPU anyway.
+        elif reducer.reads_weights:
+            own = float(own)
         order = reducer.propose_order(which, loss)
         if self.epoch_steps is None or self._scatters:
             loss = None  # Only steady steps need to know their graphs.
@@ -251,7 +263,7 @@ class GradientStrategy(Strategy):
             weight.passes_left,
             order,
         )
-        return self._exchange_of(self._coordinator.check_in(Op.GRADIENTS, tuple(status)), own, loss)
+        return self._exchange_of(self.check_in(Op.GRADIENTS, tuple(status)), own, loss)
 
     def _steady_exchange(
         self, signature: ExchangeSignature, weight: float | Tensor | None, loss: Tensor | None
@@ -267,10 +279,9 @@ class GradientStrategy(Strategy):
         }
         self._steady.joined.update(rank for rank in ranks if rank not in active)
         with transferring(self._group.worker):
-            signature = require_same_signature(
-                {r: ExchangeSignature(*s.signature) for r, s in active.items()}
-            )
-            require_same_rates({rank: status.rates for rank, status in active.items()})
+            named = {self._group.global_ranks[rank]: status for rank, status in active.items()}
+            signature = require_same_signature({r: ExchangeSignature(*s.signature) for r, s in named.items()})
+            require_same_rates({rank: status.rates for rank, status in named.items()})
             added = {active[rank].added if rank in active else None for rank in ranks}
             if len(added) == 1 and None not in added:
                 self._weight_sync.broadcast(0, [*self._replica.added().values()])

@@ -20,7 +20,8 @@ from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
 from paceline.sync.outer_state import OuterState, Placement
 from paceline.sync.rules import Downpour, SyncRule
-from paceline.sync.strategies.base import RuleStrategy, SavedReplicas
+from paceline.sync.saved_replicas import SavedReplicas
+from paceline.sync.strategies.base import RuleStrategy
 from paceline.sync.transports.base import TransferPlan
 from paceline.tensors import in_memory_order
 
@@ -43,7 +44,7 @@ class ParameterServerStrategy(RuleStrategy):
         rule, group = context.rule, context.group
         placement = Placement(torch.device("cpu"), in_file=rule.offload and group.device.type == "cpu")
         plan = partial(plan_for_centre, group.size)
-        super().__init__(context, OuterState(rule, context.replica, plan, group.rank, placement))
+        super().__init__(context, OuterState(rule, context.replica_shard, plan, group.rank, placement))
         self._server = ParameterServer(group, rule, self._outer_state, context.lender)
         self._steps_at_exchange = 0
         self._has_warned = False
@@ -128,10 +129,10 @@ class ParameterServerStrategy(RuleStrategy):
                     self._rule.name,
                 )
             self.require_finite_weights()
-            before, sent_before = metrics.sample(replica), server.sent_bytes
+            before, sent_before = metrics.sample(self._shard), server.sent_bytes
             with metrics.timing():
                 server.exchange(may_drop_gradients)
-            goal = before.lerp(metrics.sample(replica), 1 / self._rule.pull(self._group.size))
+            goal = before.lerp(metrics.sample(self._shard), 1 / self._rule.pull(self._group.size))
             metrics.write(self._clock.steps, server.sent_bytes - sent_before, drift(before, goal))
         self._note_weights()
         self._steps_at_exchange, self._counters.holds_consensus = self._clock.steps, False

@@ -11,10 +11,10 @@ from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
-from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.outer_state import FragmentPart, OuterState, Placement, apply
 from paceline.sync.rules import SyncRule, fragments_of
-from paceline.sync.strategies.base import RuleStrategy, SavedReplicas
+from paceline.sync.saved_replicas import SavedReplicas
+from paceline.sync.strategies.base import RuleStrategy
 from paceline.sync.transports.base import TransferPlan
 
 log = logging.getLogger(__name__)
@@ -39,14 +39,13 @@ class PeriodicStrategy(RuleStrategy):
         home = torch.device("cpu") if rule.offload else self._transport.device
         outer_state = OuterState(
             rule,
-            context.replica,
+            context.replica_shard,
             partial(self._transport.plan, fragments=self._fragments, has_state=True),
             context.group.rank,
             Placement(home, in_file=rule.offload and context.group.device.type == "cpu"),
             has_bases=context.compressor is not None,
         )
         super().__init__(context, outer_state)
-        self._optimizer_state = OptimizerStateSync(context.group, self._transport, context.replica.optimizers)
         self._only_averages = type(rule).update is SyncRule.update
         # The count of syncs and the global step at the latest evaluation.
         self._evaluated_at = (-1, -1)
@@ -78,6 +77,7 @@ class PeriodicStrategy(RuleStrategy):
         if owed:
             size = self._group.size
             self._apply_rule([1.0] * size, owed, [self._clock.steps] * size, ranks=len(saved.states))
+        self._shard.all_gather()
         self._adopt_consensus()
 
     def _apply_rule(
@@ -101,15 +101,23 @@ class PeriodicStrategy(RuleStrategy):
             if not outer_state.is_needed:
                 update = None if self._only_averages else partial(self._update_without_state, ranks)
                 self._transport.reduce_update_gather(whole, self._counted(rank_weights), update, pull, check)
-                return
-            outer_state.follow()
-            for fragment, own in enumerate(by_fragment):
-                for part in outer_state.parts(fragment, ranks):
-                    if own is not None:
-                        self._sync_part(part, own, pull, check)
-                    elif "centre" not in rule.state:
-                        self._transport.reduce_update_gather(part.plan, rank_weights, check_finite=check)
-        self._give_state_to_unfrozen(rank_weights, steps)
+            else:
+                self._sync_fragments(rank_weights, by_fragment, pull, ranks)
+        self._shard.all_gather()
+        if outer_state.is_needed:
+            self._give_state_to_unfrozen(rank_weights, steps)
+
+    def _sync_fragments(
+        self, rank_weights: Sequence[float], by_fragment: FragmentWeights, pull: float, ranks: int | None
+    ) -> None:
+        check = self._weight_sync.checks_in_transfer
+        self._outer_state.follow()
+        for fragment, own in enumerate(by_fragment):
+            for part in self._outer_state.parts(fragment, ranks):
+                if own is not None:
+                    self._sync_part(part, own, pull, check)
+                elif "centre" not in self._rule.state:
+                    self._transport.reduce_update_gather(part.plan, rank_weights, check_finite=check)
 
     def _sync_part(
         self, part: FragmentPart, rank_weights: Sequence[float], pull: float = 1.0, check_finite: bool = False
@@ -133,22 +141,24 @@ class PeriodicStrategy(RuleStrategy):
     def _give_state_to_unfrozen(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the parameters that were unfrozen since the last sync, and start their state from that."""
         if stateless := self._outer_state.follow():
-            self._weight_sync.enqueue_check((plan := self._transport.plan(stateless)).views, steps)
+            plan = self._transport.plan(self._shard.lay_out(stateless)[0])
+            self._weight_sync.enqueue_check(plan.views, steps)
             with self._weight_sync.naming_faults(steps):
                 self._transport.reduce_update_gather(
                     plan, rank_weights, check_finite=self._weight_sync.checks_in_transfer
                 )
+            self._shard.all_gather(stateless)
             self._outer_state.add_state()
 
     def _sync_buffers_and_moments(self, check_in: CheckIn) -> None:
         self._average_buffers(check_in)
         if self._rule.optimizer_state == "average":
-            self._optimizer_state.average(rank_weights_of(check_in))
+            self._world.optimizer_state.average(rank_weights_of(check_in.of_world))
 
     def _measure_drift(self, rank_weights: list[float]) -> Tensor:
         """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
         transport = self._transport
-        sample, sent_bytes = self._context.metrics.sample(self._replica), transport.sent_bytes
+        sample, sent_bytes = self._context.metrics.sample(self._shard), transport.sent_bytes
         transport.reduce_update_gather(transport.plan([mean := sample.clone()]), rank_weights)
         transport.sent_bytes = sent_bytes
         return drift(sample, mean)
@@ -168,7 +178,7 @@ class PeriodicStrategy(RuleStrategy):
 
     def _holds_centre(self) -> bool:
         is_own_centre = not self._outer_state.follow() and self._outer_state.holds_centre()
-        own = self._replica.fingerprint(is_portable=False) if is_own_centre else None
+        own = self._shard.fingerprint(is_portable=False) if is_own_centre else None
         return len(found := set(self._group.all_gather(own))) == 1 and None not in found
 
     def _adopt_centre(self) -> None:
@@ -178,12 +188,13 @@ class PeriodicStrategy(RuleStrategy):
             for part in self._outer_state.all_parts():
                 look_up = partial(_slice_of_centre, part.centre)
                 self._transport.reduce_update_gather(part.plan, self._transport.only(0), look_up)
+        self._shard.all_gather()
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
         if self._centre_is_consensus():
             then, self._evaluated_at = self._evaluated_at, (self._counters.syncs, check_in.global_step)
             is_old = then[0] == self._counters.syncs and then != self._evaluated_at and any(work_of(check_in))
-            if is_old and self._group.rank == 0:
+            if is_old and self._world.group.rank == 0:
                 log.warning(
                     "An evaluation scores the centre of sync=%s, which has not moved since the last "
                     "evaluation, so early stopping sees no progress. Leave at least sync.every=%d steps "

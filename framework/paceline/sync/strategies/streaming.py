@@ -16,7 +16,7 @@ from paceline.sync.executor import CommExecutor, transferring
 from paceline.sync.layout import Chunk
 from paceline.sync.outer_state import FragmentPart, Placement
 from paceline.sync.resharding import load_mean, ranges_of, read_ranges
-from paceline.sync.strategies.base import SavedReplicas
+from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.strategies.periodic import FragmentWeights, PeriodicStrategy
 
 log = logging.getLogger(__name__)
@@ -163,6 +163,7 @@ class StreamingStrategy(PeriodicStrategy):
 
     _in_flight: _InFlight | None
     _drift: Tensor | float | None
+    _sent: int
 
     def __init__(self, context: SyncContext) -> None:
         super().__init__(context)
@@ -170,7 +171,7 @@ class StreamingStrategy(PeriodicStrategy):
         self._pending = PendingFragment(device, group.rank, context.executor, rule.merge_share())
         self._restart([0] * group.size)
         self._is_transferring, self._sent_before = False, 0
-        if rule.offload and device.type == "cuda" and group.rank == 0:
+        if rule.offload and device.type == "cuda" and group.worker.rank == 0:
             log.warning(
                 "sync.offload=true makes the host wait for each transfer, which undoes sync.overlap_steps."
             )
@@ -184,11 +185,34 @@ class StreamingStrategy(PeriodicStrategy):
         self._restart(steps)
 
     def advance(self) -> bool:
-        self._merge_if_due()
+        if self.owes_merge():
+            self.merge()
         return self._fragment_at(self._clock.global_step) is not None
 
+    def owes_merge(self) -> bool:
+        return self._in_flight is not None and self._clock.global_step >= self._in_flight.merge_step
+
+    def merge(self) -> None:
+        if self._in_flight is None:
+            return
+        fragment = self._in_flight.fragment
+        with self._blocking():
+            self._replica.refresh()
+            self._outer_state.follow()
+            self._pending.merge(
+                fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
+            )
+            if self._shard.parts > 1:
+                self._shard.all_gather(self._outer_state.names_in(fragment))
+        self._note_weights()
+        self._in_flight = None
+        if fragment == self._fragments - 1:
+            self._context.metrics.write(self._clock.steps, self._sent, self._drift)
+            self._sent, self._drift = 0, None
+            self._counters.syncs += 1
+
     def sync(self, check_in: CheckIn) -> None:
-        self._merge()
+        self.merge()
         if check_in.op == Op.PERIODIC_SYNC:
             self._launch(check_in)
         else:
@@ -198,7 +222,8 @@ class StreamingStrategy(PeriodicStrategy):
 
     def end_epoch(self) -> None:
         self.wait()
-        self._merge_if_due()
+        if self.owes_merge():
+            self.merge()
 
     def wait(self) -> None:
         if self._is_transferring:
@@ -214,7 +239,7 @@ class StreamingStrategy(PeriodicStrategy):
         state, contents = super().state_dict(), None
         if self._in_flight:
             chunks, flats = self._contents(self._in_flight.fragment)
-            contents = {"runs": ranges_of(chunks, self._replica), "state": {"flight": flats}}
+            contents = {"runs": ranges_of(chunks, self._shard), "state": {"flight": flats}}
         state["overlap"] = {
             "away": self._in_flight and tuple(self._in_flight),
             "contents": contents,
@@ -233,7 +258,7 @@ class StreamingStrategy(PeriodicStrategy):
         self._sent, self._drift = own["sent"], own["drift"]
         self._reserve()
         if self._in_flight:
-            self._read_contents(self._in_flight.fragment, own["contents"])
+            self._read_contents(self._in_flight.fragment, state["mates"])
 
     def _restart(self, steps: list[int]) -> None:
         # For each fragment, the ranks' steps when its sync last began.
@@ -283,27 +308,6 @@ class StreamingStrategy(PeriodicStrategy):
         if is_last:
             self._end_period(check_in)
 
-    def _merge_if_due(self) -> None:
-        if self._in_flight and self._clock.global_step >= self._in_flight.merge_step:
-            self._merge()
-
-    def _merge(self) -> None:
-        if self._in_flight is None:
-            return
-        fragment = self._in_flight.fragment
-        with self._blocking():
-            self._replica.refresh()
-            self._outer_state.follow()
-            self._pending.merge(
-                fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
-            )
-        self._note_weights()
-        self._in_flight = None
-        if fragment == self._fragments - 1:
-            self._context.metrics.write(self._clock.steps, self._sent, self._drift)
-            self._sent, self._drift = 0, None
-            self._counters.syncs += 1
-
     def _needs_closing_sync(self, check_in: CheckIn) -> bool:
         return self._has_diverged or super()._needs_closing_sync(check_in)
 
@@ -322,16 +326,18 @@ class StreamingStrategy(PeriodicStrategy):
     def _contents(self, fragment: int) -> tuple[list[Chunk], list[Tensor]]:
         return self._pending.contents(fragment, self._outer_state.parts(fragment))
 
-    def _read_contents(self, fragment: int, saved: State) -> None:
+    def _read_contents(self, fragment: int, island: Sequence[State]) -> None:
+        """Fill the buffer from the states of a saved island's ranks."""
         chunks, flats = self._contents(fragment)
-        read_ranges({"flight": flats}, ranges_of(chunks, self._replica), [lambda: saved])
+        sources = [partial(_contents_in, island, place) for place in range(len(island))]
+        read_ranges({"flight": flats}, ranges_of(chunks, self._shard), sources)
 
     def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:
         """Load each fragment's own mean, since each has had other work since its last sync."""
         rank_weights = self._load_saved_mean(saved, self._rule.weighs_work())
         size, owed = self._group.size, []
         for fragment in range(self._fragments):
-            work = self._work_on(fragment, [state["clock"]["steps"] for state in saved.states])
+            work = self._work_on(fragment, saved.steps)
             owed.append([1.0] * size if any(work) else None)
             # Until a fragment has been synced alone, the mean of the whole model holds for each.
             if self._has_diverged:
@@ -353,14 +359,18 @@ class StreamingStrategy(PeriodicStrategy):
             own * (pending.kept_share(pull) if rank in waiting else 1)
             for rank, own in enumerate(rank_weights)
         ]
-        for ranges in ranges_of(self._contents(fragment)[0], self._replica) if any(kept) else ():
+        for ranges in ranges_of(self._contents(fragment)[0], self._shard) if any(kept) else ():
             for name, first, count in ranges:
                 if copies := saved.copies_of(name):
                     load_mean(self._replica.trained[name], copies, kept, range(first, first + count))
         # Each rank has a change of its own to merge, but all hold the same goal.
         for ranks in [[rank] for rank in waiting] if self._rule.merge_share() is None else [waiting]:
             if ranks:
-                self._read_contents(fragment, states[ranks[0]]["contents"])
+                self._read_contents(fragment, saved.members(ranks[0]))
                 pending.merge(
                     fragment, parts, pull * sum(rank_weights[rank] for rank in ranks) / sum(rank_weights)
                 )
+
+
+def _contents_in(states: Sequence[State], place: int) -> Any:
+    return states[place]["overlap"]["contents"]

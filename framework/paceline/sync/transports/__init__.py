@@ -13,21 +13,24 @@ from paceline.sync.transports.staged import LocalTransport
 log = logging.getLogger(__name__)
 
 
-def open_transport(choice: str, group: Group) -> Transport:
-    """Return the transport for `sync.transport=choice` among the ranks of `group`."""
+def open_transport(choice: str, group: Group, one_of: int = 1) -> Transport:
+    """Return the transport for `sync.transport=choice` among the ranks of `group`.
+
+    Where a rank has several, each is `one_of` so many, and they share the memory that one would stage in.
+    """
     if group.size == 1:
         return LocalTransport(group.device)
     if choice in ("auto", "shared"):
         try:
             if group.device.type != "cpu":
                 raise Unavailable("the ranks train on GPUs")
-            if not all(group.all_gather(group.worker.launch.has_one_agent)):
+            if not group.is_on_one_node:
                 raise Unavailable("the ranks are under different torchrun agents")
-            return SharedMemoryTransport(group)
+            return SharedMemoryTransport(group, one_of)
         except Unavailable as reason:
             if choice == "shared":
                 raise ConfigError(
                     f"sync.transport=shared cannot work here: {reason}. Set sync.transport=auto."
                 ) from None
             log.info("Shared memory gives way to %s: %s.", group.worker.backend, reason)
-    return NcclTransport(group) if group.worker.backend == "nccl" else GlooTransport(group)
+    return (NcclTransport if group.worker.backend == "nccl" else GlooTransport)(group, one_of)

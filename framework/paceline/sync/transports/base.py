@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.sync.layout import Chunk, by_owner, divide, largest_magnitudes, partition_by_dtype
-from paceline.tensors import in_memory_order
+from paceline.tensors import local_views
 
 # Turns the mean of this rank's slice of a chunk into the goal that all ranks move towards.
 Update = Callable[[Chunk, Tensor], Tensor]
@@ -47,6 +47,8 @@ class TransferPlan:
     has_state: bool = False
     # Whether one buffer holds a chunk both as it is summed and, where that differs, in its own dtype.
     is_staged_twice: bool = False
+    # For slices of a model, whose fragments are the whole model's: where each begins in it, and its end.
+    bounds: list[int] | None = None
     _large_chunks: tuple[tuple[int, bool], list[Chunk]] | None = field(default=None, init=False)
 
     @cached_property
@@ -97,7 +99,8 @@ class TransferPlan:
 
     @cached_property
     def _fragments(self) -> list["TransferPlan"]:
-        return [replace(self, views=views, fragments=1) for views in divide(self.views, self.fragments)]
+        parts = divide(self.views, self.fragments, self.bounds)
+        return [replace(self, views=views, fragments=1) for views in parts]
 
     def with_chunks(self, chunks: list[Chunk]) -> "TransferPlan":
         plan = replace(self, views=[piece for chunk in chunks for piece in chunk.pieces], fragments=1)
@@ -166,7 +169,7 @@ class Transport(ABC):
         has_state: bool = False,
     ) -> TransferPlan:
         """Cut tensors into chunks. `TransferPlan` explains the options."""
-        views = [in_memory_order(tensor) for tensor in tensors if tensor.numel()]
+        views = local_views(tensors)
         return TransferPlan(
             views, self.chunk_bytes, self.ranks, exact, divide_first, fragments, has_state, self._stages_twice
         )

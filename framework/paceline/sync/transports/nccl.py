@@ -15,6 +15,9 @@ from paceline.sync.transports.staged import StagedTransport, weigh
 
 # A bound on what NCCL has to plan for one launch.
 _TENSORS_PER_LAUNCH = 1024
+# torch 2.13 renamed these two, and later versions warn about the old names.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class NcclTransport(StagedTransport):
@@ -27,8 +30,9 @@ class NcclTransport(StagedTransport):
     chunk_bytes = 4 * MiB
     frees_processor = True
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, one_of: int = 1) -> None:
         super().__init__(group.rank, group.size, group.device)
+        self.chunk_bytes //= one_of
         self._nccl = group.nccl
         self._sum, self._mean = dist.AllreduceCoalescedOptions(), dist.AllreduceCoalescedOptions()
         self._mean.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
@@ -100,16 +104,14 @@ class NcclTransport(StagedTransport):
 
     def all_gather_owned(self, plan: GatherPlan) -> None:
         """Broadcast dense views where they lie, many in one launch."""
-        dense = [
-            (owner, view) for owner, own in enumerate(plan.views) for view in own if view.is_contiguous()
-        ]
+        dense = [(owner, view) for owner, own in enumerate(plan.views) for view in own if _is_dense(view)]
         for start in range(0, len(dense), _TENSORS_PER_LAUNCH):
             with as_one_launch(self._nccl, self.device):
                 for owner, view in dense[start : start + _TENSORS_PER_LAUNCH]:
                     self._nccl.broadcast([view], self._from[owner])
         self._count(sum(view.nbytes for _, view in dense))
-        with_gaps = [[view for view in own if not view.is_contiguous()] for own in plan.views]
-        super().all_gather_owned(GatherPlan(with_gaps, plan.chunk_bytes))
+        others = [[view for view in own if not _is_dense(view)] for own in plan.views]
+        super().all_gather_owned(GatherPlan(others, plan.chunk_bytes))
 
     def _average_in_place(self, tensors: list[Tensor], rank_weights: Sequence[float]) -> None:
         options = self._mean
@@ -126,11 +128,12 @@ class NcclTransport(StagedTransport):
             for start in range(0, len(tensors), _TENSORS_PER_LAUNCH)
         ]
 
-    # torch 2.13 renamed these two, and later versions warn about the old names.
     def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None:
-        call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        call(own, whole, group=self._nccl)
+        reduce_scatter(own, whole, group=self._nccl)
 
     def _all_gather(self, whole: Tensor, own: Tensor) -> None:
-        call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        call(whole, own, group=self._nccl)
+        _all_gather(whole, own, group=self._nccl)
+
+
+def _is_dense(view: Tensor) -> bool:
+    return view.is_cuda and view.is_contiguous()

@@ -40,13 +40,14 @@ class SharedMemoryTransport(HostTransport):
 
     name = "shared memory"
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, one_of: int = 1) -> None:
         super().__init__(group.rank, group.size)
         others = self.ranks - 1
         # A result is read until the next barrier. Of two ranks, its one reader is also its next writer.
         lanes = 2 if self.ranks == 2 else 3
         touched_slots = lanes * (3 * others - 1) + 1
-        slot_bytes = min(MiB, max(_MOST_TOUCHED_BYTES // touched_slots // _PAGE_BYTES, 1) * _PAGE_BYTES)
+        pages = max(_MOST_TOUCHED_BYTES // one_of // touched_slots // _PAGE_BYTES, 1)
+        slot_bytes = min(MiB, pages * _PAGE_BYTES)
         self.chunk_bytes, self._touched_bytes = slot_bytes * self.ranks, slot_bytes * touched_slots
         self._segment = SharedSegment(group, lanes * others * self.chunk_bytes)
         group.host.route_through(self._segment)
@@ -138,7 +139,7 @@ class Barrier:
         self._others = [ctypes.byref(ctypes.c_char.from_buffer(memory, at)) for at in offsets]
         self._own = self._others.pop(group.rank)
         # With more ranks than cores, a rank that spins keeps the one that it waits for from running.
-        self._spins = _SPINS if group.size <= (os.cpu_count() or 1) else 1
+        self._spins = _SPINS if group.worker.launch.local_size <= (os.cpu_count() or 1) else 1
         working = self._libc.sem_init(self._own, 1, 0) == 0
         if not all(group.all_gather(working)):
             raise Unavailable("this system has no semaphores between processes")
@@ -172,7 +173,7 @@ class Barrier:
             late = [rank for rank, count in arrivals if count.value < self.crossings]
             if any(map(worker.heartbeat.is_dead, late)):
                 raise worker.heartbeat.explain(PeerError("a rank's process has ended"))
-            watchdog.check(late)
+            watchdog.check(self._group.name, late)
 
 
 def _map_on_all_ranks(group: Group, nbytes: int) -> mmap.mmap:

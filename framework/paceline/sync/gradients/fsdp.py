@@ -1,0 +1,116 @@
+"""The gradients of a model under FSDP: torch reduce-scatters them, and this weighs and passes them on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.sync.context import SyncContext
+from paceline.sync.coordinator import CheckIn, Op
+from paceline.sync.executor import transferring
+from paceline.sync.levels import Levels
+from paceline.sync.transports.islands import island_totals
+from paceline.sync.transports.nccl import reduce_scatter
+from paceline.sync.transports.staged import weigh
+
+
+class FsdpGradients:
+    """Turns FSDP's plain mean into one by the ranks' weights, and until `handover` one over all islands.
+
+    It uses two of FSDP's own hooks, each only once it is needed: the reduce-scatter, for a rank's share in
+    its island, and the hook that follows it, for the island's share among the others.
+    """
+
+    def __init__(self, levels: Levels, handover: float) -> None:
+        assert levels.inside is not None
+        self._world, self._inside, self._between = levels.world, levels.inside, levels.between
+        self._handover = handover if self._between.group.size > 1 else 0
+        self._modules = self._world.replica.fsdp_modules
+        self._reduce_scatter, self._island_factor = _WeightedReduceScatter(), 1.0
+        self._has_reduce_scatter = self._has_hook = False
+        self._sent_bytes = 0
+        # Whether this rank has run out of batches, and only goes through another rank's to serve its shards.
+        self.is_standing_in = False
+        if self._handover:
+            self._hook()
+
+    @property
+    def context(self) -> SyncContext:
+        """The level whose ranks share this step's gradients."""
+        return self._world if self._crosses else self._inside
+
+    def check_in(self, op: str, value: Any) -> CheckIn:
+        """Check in with the ranks that share this step's gradients."""
+        context = self.context
+        if context.group.size == 1:
+            return context.coordinator.check_in_alone(op, value)
+        return context.check_in_for_step(op, value)
+
+    def agree_on_pass(self, weight: float, passes_left: int) -> tuple[float, int]:
+        """Weigh the next backward pass. Return its total weight, and the most passes that a rank has left."""
+        own = (0.0 if self.is_standing_in else weight, passes_left)
+        weights, left = zip(*self.check_in(Op.FSDP_BACKWARD, own).values, strict=True)
+        self.weigh_by(weights)
+        return sum(weights), max(left)
+
+    def weigh_by(self, weights: Sequence[float]) -> None:
+        """Give the ranks of `context` these weights in the backward passes that follow."""
+        size, rank = self._inside.group.size, self.context.group.rank
+        totals = island_totals(weights, size)
+        own, island = weights[rank], totals[rank // size]
+        self._reduce_scatter.factor = own and own * size / island
+        self._island_factor = island and island * len(totals) / sum(totals)
+        if self._reduce_scatter.factor != 1 and not self._has_reduce_scatter:
+            self._has_reduce_scatter = True
+            for module in self._modules:
+                module.set_custom_reduce_scatter(self._reduce_scatter)
+        if self._island_factor != 1 and not self._has_hook:
+            self._hook()
+
+    def end_step(self, step: int) -> None:
+        self._reduce_scatter.factor = self._island_factor = 1.0
+        self.is_standing_in = False
+        if self._sent_bytes:
+            self._world.metrics.write(step, self._sent_bytes)
+            self._sent_bytes = 0
+
+    def close(self) -> None:
+        """Leave FSDP to work as it did. It has no call that removes a hook."""
+        self._reduce_scatter.factor = self._island_factor = 1.0
+        self._handover = 0
+
+    @property
+    def _crosses(self) -> bool:
+        return self._world.clock.global_step < self._handover
+
+    def _hook(self) -> None:
+        self._has_hook = True
+        for module in self._modules:
+            module.set_all_reduce_hook(self._after_reduce_scatter)
+
+    def _after_reduce_scatter(self, shard: Tensor) -> None:
+        weigh([shard], self._island_factor)
+        if self._crosses:
+            context = self._between
+            transport, sent_before = context.transport, context.transport.sent_bytes
+            with transferring(context.group.worker), context.metrics.timing():
+                plan = transport.plan([shard], divide_first=True)
+                (context.compressor or transport).reduce_update_gather(plan, [1.0] * transport.ranks)
+            self._sent_bytes += transport.sent_bytes - sent_before
+
+
+class _WeightedReduceScatter:
+    """FSDP's reduce-scatter, after this rank's gradients have been multiplied by `factor`."""
+
+    def __init__(self) -> None:
+        self.factor = 1.0
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> Any:
+        weigh([input_tensor], self.factor)
+        return reduce_scatter(output_tensor, input_tensor, op=op, group=group, async_op=async_op)
