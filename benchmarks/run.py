@@ -51,6 +51,7 @@ SUITES = {
         sharding.sharded_step,
         sharding.sharded_memory,
         sharding.largest_model,
+        sharding.island_link,
         autotune.predictor,
         autotune.finder,
         autotune.plan,

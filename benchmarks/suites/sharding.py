@@ -1,9 +1,9 @@
-"""Sharded and offloaded optimizers, beside DistributedDataParallel with ZeroRedundancyOptimizer."""
+"""Sharded and offloaded optimizers beside DistributedDataParallel with ZeroRedundancyOptimizer; islands."""
 
 import bisect
 import functools
 
-from benchlib.launching import SIMULATOR, launch
+from benchlib.launching import SHAPED_LINK, SIMULATOR, MiB, can_run, launch
 from benchlib.tables import against_first, print_rows, print_table
 from workers.sharding import DDP, GRADIENTS, OFFLOADED, OPTIMIZER, ZERO
 
@@ -45,3 +45,16 @@ def largest_model() -> None:
         millions = _peak(name, layers := depths[fitting - 1])["size"] / 4e6
         rows[name] = {"layers": str(layers), "parameters": f"{millions:.0f}M"}
     print_rows(f"The largest GPT-2 of width {WIDTH}, on {RANKS} simulated GPUs of 4 GiB", rows)
+
+
+def island_link() -> None:
+    """Count the bytes that one of two nodes sends, with one rank on each and with islands of two."""
+    if not can_run(SHAPED_LINK, "The count of bytes between nodes"):
+        return
+    (single,) = launch("island_link.py", ranks=1, under=SHAPED_LINK)[0]
+    plain, fsdp = launch("island_link.py", ranks=1, under=["env", "PET_NPROC_PER_NODE=2", *SHAPED_LINK])[0]
+    columns = {
+        title: {name: f"{sent / MiB:.1f} ({sent / single[name]:.3f})" for name, sent in own.items()}
+        for title, own in {"Single ranks": single, "Islands of 2": plain, "With FSDP2": fsdp}.items()
+    }
+    print_table("MiB that the first node sends in a run", columns)

@@ -187,16 +187,16 @@ def test_conjugated_gradients_and_buffers_sync(cpu):
 
 
 def _attach_each(cases):
-    from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     results = []
     for number, (rule, wrappers) in enumerate(cases):
         try:
             with toy.new_run(run_dir=f"run{number}", sync=rule) as run:
                 model = nn.Linear(4, 4)
-                if "fsdp" in wrappers:
-                    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+                if "columns" in wrappers:
+                    parallelize_module(model, init_device_mesh("cpu", (2,)), ColwiseParallel())
                 if "ddp" in wrappers:
                     model = nn.parallel.DistributedDataParallel(model)
                 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -211,7 +211,7 @@ def _attach_each(cases):
 
 @pytest.mark.parametrize(
     ("refused", "phrase"),
-    [((paceline.Gradient(), "fsdp"), "weight is a DTensor"), (("diloco", "zero"), "Set sync=gradient")],
+    [((paceline.Gradient(), "columns"), "weight is a DTensor"), (("diloco", "zero"), "Set sync=gradient")],
 )
 def test_torchs_wrappers_are_refused_only_where_they_cannot_be_right(cpu, refused, phrase):
     cases = [("gradient", "zero"), ("average", "ddp zero"), ("none", "ddp"), refused]

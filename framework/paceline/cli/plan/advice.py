@@ -138,6 +138,8 @@ def _assumptions(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
     )
     if any(each.world_size > 1 for each in rows):
         yield _link(assumed_link_rate(measured, hardware.link_bytes_per_s), bool(measured.link_seconds))
+    if calibration.settings.get("sync.island_size") == "node":
+        yield "sync.island_size=node makes all ranks one island. For several nodes, give the ranks of one."
     if calibration.method == "aligned":
         yield "The script's ops change with the batch size, so its memory is less certain."
     if calibration.settings.get(BUDGET, "None") != "None":
