@@ -14,6 +14,7 @@ import sys
 
 from suites import (
     autotune,
+    balance,
     budget,
     checkpoints,
     gpu_path,
@@ -43,7 +44,7 @@ SUITES = {
         trainers.trainers,
         quality.quality,
         quality.time_to_loss,
-        speed.slow_rank,
+        balance.slow_rank,
         overheads.step,
         overheads.monitoring,
         overheads.checks,

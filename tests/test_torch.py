@@ -511,3 +511,19 @@ def test_broadcasts_from_several_ranks_take_one_launch(sim):
 
 def test_a_loaders_iterator_is_known_by_its_type():
     assert type(iter(torch.utils.data.DataLoader([0]))) in _torch.loader_iterator_types()
+
+
+def _on_a_fake_group():
+    from torch.distributed.fsdp import fully_shard
+
+    _torch.init_fake_process_group(4)
+    model = fully_shard(nn.Linear(3, 8), mesh=torch.distributed.init_device_mesh("cpu", (4,)))
+    answers = [_torch.reduces_unused_parameters(model)]
+    if hasattr(model, "set_reduce_scatter_unused_params"):
+        model.set_reduce_scatter_unused_params(True)
+        answers.append(not _torch.reduces_unused_parameters(model))
+    return [tuple(_torch.local_part_of(each).shape) for each in (model.weight, torch.ones(5))], any(answers)
+
+
+def test_fsdp_shards_over_a_fake_group_and_shows_its_shard_and_its_setting(cpu):
+    assert cpu(_on_a_fake_group, 1) == [([(2, 3), (5,)], False)]

@@ -105,12 +105,6 @@ def scaling() -> None:
     print_rows("One blocking average on one host", dict(by_transport))
 
 
-def slow_rank() -> None:
-    """Time an epoch under synchronous and asynchronous rules, when one rank is slow."""
-    times = launch("slow_rank.py")[0]
-    print_table("A pass on 2 CPU ranks, of which one is four times slower", {"time": against_first(times)})
-
-
 def frozen() -> None:
     """Time the average of an adapter, alone and beside frozen weights."""
     rows = {

@@ -78,6 +78,12 @@ def local_part_of(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def reduces_unused_parameters(module: Any) -> bool:
+    """Say whether an FSDP module sends zeros for parameters with no gradient. torch 2.11 cannot."""
+    groups = getattr(module._get_fsdp_state(), "_fsdp_param_groups", ())
+    return any(getattr(group, "reduce_scatter_unused_params", False) for group in groups)
+
+
 def stream_of(device: torch.device) -> int:
     """Return the handle of a GPU's current stream, without making a Stream object. Other devices give 0."""
     return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0

@@ -33,7 +33,7 @@ def failed_step(runtime: Runtime) -> FailedStep:
     )
     return FailedStep(
         examples or runtime.step.examples_now or (runtime.sources.batch_size if runtime.clock.epochs else 0),
-        retried_size or runtime.sizes.micro_batch_size,
+        retried_size or runtime.sizes.micro_batch_size_of(runtime.worker.rank),
         splits_batches=stepper is not None and stepper.has_run_a_step,
         makes_batches=runtime.sources.makes_batches,
         searchable_keys=_searchable_keys(runtime),

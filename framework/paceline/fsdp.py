@@ -6,6 +6,11 @@ from typing import Any
 
 from torch import nn
 
+NOT_SHARDED = (
+    "{} is trained but not sharded, so FSDP would leave each rank its own gradient. Call fully_shard on the "
+    "whole model too, after its layers and before run.attach, and with no ignored_params."
+)
+
 
 def fsdp_modules_in(model: nn.Module) -> list[Any]:
     """Return the modules that `fully_shard` has been called on."""

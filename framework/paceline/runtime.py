@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,13 @@ from paceline.sync.compatibility import fit_islands_to, fsdp_ranks
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import sync_bytes_of
-from paceline.sync.rules import Gradient, island_size_of
+from paceline.sync.rules import Gradient, NoSync, island_size_of
 from paceline.trackers import Target, Trackers
 from paceline.train.accumulation import OomRetry
+from paceline.train.balance_setup import check_balance, check_balance_under_fsdp, first_shares, limit_of
+from paceline.train.balancer import Balancer
 from paceline.train.checkpointing import Checkpointer
+from paceline.train.compute_timer import ComputeTimer
 from paceline.train.engine import Engine
 from paceline.train.evaluation import Evaluator
 from paceline.train.fsdp_passes import FsdpPasses
@@ -182,6 +186,7 @@ class Runtime:
         if fsdp_over := fsdp_ranks(model):
             check_fsdp(self._asked.memory)
             fit_islands_to(fsdp_over, config.sync, self.topology)
+            check_balance_under_fsdp(config.sync, self.topology.island.size)
         replicas, sharers = self.topology.replicas, self.topology.sharers
         ranks = sharers.size
         if self.trial:
@@ -211,7 +216,8 @@ class Runtime:
         self.writer.publish(self.snapshot)
         trial_hook = self._trial_hook(stepper, objects)
         self._seeder.seed_rank(self.world)
-        state = self._state_of(stepper, objects, checks)
+        balancer = self._balancer_for(stepper)
+        state = self._state_of(stepper, objects, checks, balancer)
         checkpoints = self._checkpointer_for(state, preemption)
         engine = Engine(
             world=self.world,
@@ -224,6 +230,8 @@ class Runtime:
             checks=checks,
             sharding=sharding,
             fsdp=fsdp,
+            timer=self._timer,
+            balancer=balancer,
             checkpoints=checkpoints,
             memory=memory,
             budget=self.budget,
@@ -252,10 +260,12 @@ class Runtime:
     def evaluating(self) -> Iterator[None]:
         """Count a block's time and memory as an evaluation's."""
         assert self.training is not None
+        self._timer.cancel()
         with (
             self.step.throughput.evaluating(),
             self.memory.evaluating(),
             self.training.engine.checks.pausing(),
+            self.sync.fsdp.evaluating() if self.sync.fsdp else contextlib.nullcontext(),
         ):
             yield
 
@@ -320,6 +330,8 @@ class Runtime:
             curves=self.metrics.curves(),
             omitted_metrics=self.metrics.omitted(),
             pace=self.step.throughput.pace(),
+            compute=None if sync.fsdp and self.topology.island.size > 1 else self._timer.summary(),
+            could_balance=self._could_balance and self.sources.can_balance,
             steps=self.clock.steps,
             syncs=sync.counters.syncs,
             sync_every=None if sync.period.is_probing else sync.period.steps,
@@ -354,6 +366,7 @@ class Runtime:
         self.rule = replace(self._asked.sync, island_size=island_size)
         if not trial:
             check_sharding(config.memory, self.rule, world.size, self.trainer is not None)
+            check_balance(self.rule, world.size)
         self._settings = {key: str(value) for key, value in settings.items()}
         self._mapping = mapping
         run_dir = self.trainer.default_dir if self.trainer and not config.run_dir else config.run_dir
@@ -379,15 +392,11 @@ class Runtime:
     def _measure(self, settings: Mapping[str, Any]) -> None:
         """Find the batch sizes and measure the baseline, unless a checkpoint has them."""
         config, saved, command, run_dir = self.config, self._saved, self._origin.command, self.folder.path
-        batch_size, micro_size = config.data.batch_size, config.data.micro_batch_size
-        if saved:
-            was_found = micro_size == AUTO == saved.settings["data.micro_batch_size"]
-            batch_size, micro_size = saved.batch_size, saved.micro_batch_size if was_found else micro_size
         if self.trial:
             self.sizes = sizes_in(self.trial, config.data)
         else:
             sizer = BatchSizer(self.world, command, run_dir, config.memory, self.rule)
-            self.sizes = sizer.settle(batch_size, micro_size, settings)
+            self.sizes = sizer.sizes_for(config.data, saved, settings)
         if config.memory.baseline and saved and saved.baseline:
             self._baseline = saved.baseline
         elif config.memory.baseline:
@@ -423,7 +432,13 @@ class Runtime:
             saved.steps_per_epoch if saved and self._first_world_size != worker.size else ()
         )
         self.collectives = Collectives(self.world, coordinator)
-        throughput = ThroughputMeter(clock, coordinator.wait_timer, self.sync.metrics)
+        throughput = ThroughputMeter(clock, worker.waits, self.sync.metrics)
+        limits = self.sizes.limits if config.data.batch_size == AUTO else None
+        shares = first_shares(config.sync, worker.size, self.sizes.batch_size, limits)
+        # A step's examples are finished only once every rank has taken its share.
+        coordinator.may_hurry &= shares is None
+        self._timer = ComputeTimer(worker.waits, times_all=config.sync.balance == AUTO)
+        self._could_balance = shares is None and not (is_asynchronous or isinstance(config.sync, NoSync))
         self.step = StepState(clock, throughput, splits_batches=self.sizes.micro_batch_size is not None)
         is_scaled = self.trainer.scales_loss if self.trainer else is_fp16
         self._gradient_sync = GradientSync(self.sync, self.step, worker.findings, is_scaled)
@@ -437,12 +452,13 @@ class Runtime:
         self.sources = Sources(
             config.data,
             self.sizes.batch_size,
-            self.sizes.micro_batch_size,
+            min(limits) if limits else self.sizes.micro_batch_size,
             self._seeder.seed,
             self.topology.data_shard,
             worker,
             self.sync,
             is_asynchronous,
+            shares,
         )
 
     def _budget_for(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Budget | None:
@@ -477,7 +493,10 @@ class Runtime:
         )
         return Stepper(
             settings=StepSettings(
-                config.precision, config.clip_norm, self.sizes.micro_batch_size, config.memory.budget
+                config.precision,
+                config.clip_norm,
+                self.sizes.micro_batch_size_of(self.worker.rank),
+                config.memory.budget,
             ),
             model=model,
             optimizers=optimizers,
@@ -495,6 +514,14 @@ class Runtime:
             step_state=self.step,
             world=self.world,
         )
+
+    def _balancer_for(self, stepper: Stepper) -> Balancer | None:
+        shares, limits = self.sources.shares, self.sizes.limits
+        if shares is None or self.config.sync.balance != AUTO:
+            return None
+        found = limits[self.world.rank] if limits and self.config.data.batch_size == AUTO else None
+        limit = partial(limit_of, stepper, self.memory, found)
+        return Balancer(self.world, self.clock, self.coordinator, shares, self._timer, limit)
 
     def _trial_hook(self, stepper: Stepper, objects: Mapping[str, Any]) -> TrialHook | None:
         if self.trial is None:
@@ -516,7 +543,9 @@ class Runtime:
             takes_overrides,
         )
 
-    def _state_of(self, stepper: Stepper, objects: Mapping[str, Any], checks: LoopChecks) -> RunState:
+    def _state_of(
+        self, stepper: Stepper, objects: Mapping[str, Any], checks: LoopChecks, balancer: Balancer | None
+    ) -> RunState:
         model, optimizers, unsaved = stepper.model, stepper.optimizers, None
         if self.world.rank == 0 and not (self.trial or self.trainer):
             unsaved = UnsavedState(model, optimizers, objects.values(), self.worker.findings)
@@ -537,6 +566,7 @@ class Runtime:
             checks=checks,
             sources=self.sources,
             script=ScriptState(model, optimizers, {} if self.trial else objects),
+            balancer=balancer,
             unsaved=unsaved,
         )
 
@@ -552,6 +582,7 @@ class Runtime:
             steps_per_epoch=self.schedule_scale.answers,
             first_world_size=self._first_world_size,
             seed=self._seeder.saved_seed,
+            limits=self.sizes.limits,
         )
         saver = Saver(self.folder, config.checkpoint.keep, manifest, state, self._trigger, preemption)
         checkpoints = Checkpointer(

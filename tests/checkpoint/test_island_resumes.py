@@ -36,6 +36,14 @@ def test_islands_with_uneven_streams_resume_exactly_from_each_checkpoint(cpu, fs
     resuming.assert_all_resume_exactly(cpu(_from_each_checkpoint, 4, fsdp, shard, timeout_s=120))
 
 
+def _in_islands_of_one():
+    return resuming.from_each_checkpoint(partial(_training, True, (4, 4)), sync=paceline.Average(every=4))
+
+
+def test_fsdp_on_islands_of_one_rank_gives_each_its_own_optimizer_back(cpu):
+    resuming.assert_all_resume_exactly(cpu(_in_islands_of_one, 2))
+
+
 DATA = torch.cat(islands.batches(0, 40))
 SYNC = {"overlap_steps": 2, "outer_momentum": 0.5}
 

@@ -176,6 +176,13 @@ def test_only_a_finished_folder_with_the_same_config_is_skipped(sweep, tmp_path)
     common = ["run_dir=x", "+data.path=${seed}", "+rates=[0.1,nan]", "memory.limit=20GiB"]
     assert sweep(*common, "seed=1,2", "+lr=1e-3").exit_code == 0
 
+    # The first release saved only the keys that it had.
+    first_release = yaml.safe_load((ROOT / "tests/stored/format1/finished/config.yaml").read_text())
+    saved = config_of(tmp_path / "x/seed-1")
+    for group in ("sync", "memory"):
+        saved[group] = {key: value for key, value in saved[group].items() if key in first_release[group]}
+    (tmp_path / "x/seed-1/config.yaml").write_text(yaml.safe_dump(saved))
+
     wider = sweep(*common, "seed=0,1,2", "+lr=0.001", "timeout_s=99")
     assert wider.exit_code == 0 and wider.output.count("has already finished") == 2
     assert runs_under(tmp_path / "x") == {"seed-0", "seed-1", "seed-2"}

@@ -133,17 +133,18 @@ class _AsOneRank:
 ORACLES = {"Average": "Oracle", "NoSync": "Alone"}
 
 
+def oracle_for(rule, ranks, settings, *mixed_in):
+    bases = [_AsOneRank, *[oracle.Overlapping] * ("overlap_steps" in settings)]
+    bases.append(getattr(oracle, ORACLES.get(rule, rule)))
+    settings = {"local_share": 0.5} | settings if rule == "Diloco" else settings
+    return type(rule, (*mixed_in, *bases), {})(ranks, weights={}, **settings)
+
+
 def expected(rule="Average", island_size=2, sync=None, counts=(9,) * 4, sizes=(4,) * 4, epochs=1, **settings):
     """Returns each rank's weights after `train` with the same arguments."""
     sync = {"every": 4} | (sync or {})
-    bases = [
-        _AsOneRank,
-        *[oracle.Overlapping] * ("overlap_steps" in sync),
-        getattr(oracle, ORACLES.get(rule, rule)),
-    ]
     sync |= {key: settings[key] for key in ("clip_norm", "weighs") if key in settings}
-    sync = {"local_share": 0.5} | sync if rule == "Diloco" else sync
-    one = type(rule, tuple(bases), {})(len(counts) // island_size, weights={}, **sync)
+    one = oracle_for(rule, len(counts) // island_size, sync)
     for epoch in range(epochs):
         streams = [batches(rank, *own, epoch) for rank, own in enumerate(zip(counts, sizes, strict=True))]
         islands = [streams[first : first + island_size] for first in range(0, len(counts), island_size)]

@@ -253,11 +253,31 @@ def test_a_break_on_one_rank_ends_the_loop_in_every_island(cpu, fsdp):
     toy.assert_same(*cpu(_going_wrong, 4, fsdp, "breaks"))
 
 
+def _longest_stream_changes():
+    with islands.new_run(sync={"every": 100}) as run:
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=1))
+        for epoch in run.epochs(2):
+            for ones in run.batches(iter(torch.ones([[3, 1, 3, 3], [1, 3, 3, 3]][epoch][run.rank], 1, 1))):
+                run.step(lambda ones: -model(ones).sum() * (run.rank < 2), ones)
+        return model.weight.item()
+
+
+def test_an_island_counts_for_all_its_steps_whichever_rank_had_the_most(cpu):
+    assert cpu(_longest_stream_changes, 4) == [3.0] * 4
+
+
 def _refusals():
-    def attached(prepare, **settings):
+    def attached(prepare, optimizer=toy.make_optimizer, **settings):
         with islands.new_run(**settings) as run:
             model = prepare(islands.make_model(), run)
-            run.attach(model, toy.make_optimizer(model))
+            run.attach(model, optimizer(model))
+
+    def zero(model):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
 
     def on_mesh(model, run):
         return islands.sharded(model, mesh=run.island_mesh)
@@ -277,6 +297,8 @@ def _refusals():
         ("a mesh of one dimension", hybrid, {}),
         ("memory.shard=optimizer cannot work", on_mesh, {"memory": {"shard": "optimizer"}}),
         ("memory.budget=1GiB cannot work", on_mesh, {"memory": {"budget": "1GiB"}}),
+        ("LBFGS takes all", on_mesh, {"optimizer": lambda model: torch.optim.LBFGS(model.parameters())}),
+        ("cannot work with islands", lambda model, run: model, {"rule": "Gradient", "optimizer": zero}),
         ("sync=async_easgd cannot work", on_mesh, {"rule": "AsyncEasgd", "island_size": 1}),
     ]:
         try:

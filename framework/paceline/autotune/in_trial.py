@@ -1,5 +1,6 @@
 """What a run does differently when it is a trial: the engine's `TrialHook` for each purpose."""
 
+import math
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,11 +34,15 @@ class TimedTrial:
     """Ends the script after a few typical steps: the baseline, or the confirmation of a batch size."""
 
     def __init__(self, trial: Trial, step: StepState, device: torch.device) -> None:
-        self._step, self._device = step, device
+        self._step, self._device, self._stretch = step, device, trial.stretch
         self._wanted_steps = _TIMED_STEPS if trial.purpose == "baseline" else _CONFIRMING_STEPS
 
     def replace_batches(self, batches: Iterator[Counted], source: Any) -> Iterator[Counted]:
-        return batches
+        return batches if self._stretch == 1 else map(self._stretched, batches)
+
+    def _stretched(self, counted: Counted) -> Counted:
+        size = math.ceil(self._stretch * counted[1])
+        return resized(*counted, size), size
 
     def require_no_batches(self) -> None:
         """Do nothing, since any steps can be timed."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +16,8 @@ from paceline.autotune.calibration import Calibration
 from paceline.autotune.calibrator import LARGE
 from paceline.autotune.finder import BatchSearch, BudgetSearch, usable_bytes
 from paceline.autotune.trial import Trial, TrialFailed, run_trial
+from paceline.checkpoint.saved import Manifest
+from paceline.data.sharding import DataConfig
 from paceline.distributed.device import identify, total_bytes_of
 from paceline.distributed.group import Group
 from paceline.errors import ConfigError, PacelineError
@@ -32,6 +35,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FIRST_GUESS = 32
+# Under sync.balance, a rank takes the answer of one that has at most this much less room.
+_ALIKE_ROOM = 0.95
 # A trial on CPU may pass the limit this far, so that it shows how much it needs.
 _OVERSHOOT = 1.5
 # These may change on a restart without changing what fits.
@@ -48,12 +53,18 @@ class Sizes:
     settings: str = ""
     predicted_peak_bytes: int | None = None
     method: str | None = None
+    # Under sync.balance, the most examples that each rank has room for at once.
+    limits: list[int] | None = None
+
+    def micro_batch_size_of(self, rank: int) -> int | None:
+        return self.micro_batch_size and (self.limits[rank] if self.limits else self.micro_batch_size)
 
 
 class BatchSizer:
     """Turns `auto` sizes into numbers that all ranks share.
 
-    For each kind of device, the rank with the least room searches. The smallest answer wins.
+    For each kind of device, the rank with the least room searches. The smallest answer wins. Under
+    `sync.balance`, ranks with other room count as another kind, and each keeps the answer of its kind.
     """
 
     def __init__(
@@ -61,9 +72,24 @@ class BatchSizer:
     ) -> None:
         self._world, self._command, self._dir = world, command, run_dir
         self._memory, self._rule = memory, rule
+        self._is_balanced = rule.balance != "none" and world.size > 1
         self._trials = 0
 
-    def settle(self, batch_size: Any, micro_batch_size: Any, settings: Mapping[str, Any]) -> Sizes:
+    def sizes_for(self, data: DataConfig, saved: Manifest | None, settings: Mapping[str, Any]) -> Sizes:
+        """Return the sizes. A resumed run keeps its batch size, and the other saved sizes that still hold."""
+        micro_size = data.micro_batch_size
+        if saved is None:
+            return self._settle(data.batch_size, micro_size, settings)
+        was_found = micro_size == AUTO == saved.settings["data.micro_batch_size"]
+        limits = saved.limits if saved.limits and len(saved.limits) == self._world.size else None
+        if self._is_balanced and AUTO in (data.batch_size, micro_size):
+            if limits and (was_found or micro_size != AUTO):
+                return Sizes(saved.batch_size, None if micro_size is None else min(limits), limits=limits)
+            asked = saved.batch_size if micro_size == AUTO else AUTO
+            return replace(self._settle(asked, micro_size, settings), batch_size=saved.batch_size)
+        return self._settle(saved.batch_size, saved.micro_batch_size if was_found else micro_size, settings)
+
+    def _settle(self, batch_size: Any, micro_batch_size: Any, settings: Mapping[str, Any]) -> Sizes:
         """Return the sizes, from sizes.json if the settings are unchanged. Every rank has to call this."""
         if AUTO not in (batch_size, micro_batch_size):
             return Sizes(batch_size, micro_batch_size)
@@ -74,7 +100,7 @@ class BatchSizer:
         related = [item for item in settings.items() if not item[0].startswith(unrelated)]
         digest = hashlib.blake2b(repr(related).encode(), digest_size=8).hexdigest()
         saved = world.broadcast(read_record(Sizes, path) if world.rank == 0 and path.exists() else None)
-        if saved is not None and saved.settings == digest:
+        if saved and saved.settings == digest and (not saved.limits or len(saved.limits) == world.size):
             self._announce(f"{key}=auto keeps the answer in {path}.", from_any_rank=False)
             return replace(saved, trials=0)
         if world.device.type == "cpu" and self._memory.limit is None and self._memory.budget is None:
@@ -82,23 +108,37 @@ class BatchSizer:
         if self._command is None:
             raise ConfigError(f"{key}=auto needs trials, but {NO_COMMAND}. Give a number.")
         kind, capacity_bytes = self._capacity()
-        alike = [
-            (room or 0, rank)
-            for rank, (other, room) in enumerate(world.all_gather((kind, capacity_bytes)))
-            if other == kind
-        ]
+        searchers = _searchers(world.all_gather((kind, capacity_bytes or 0)), self._is_balanced)
         own = None
-        if min(alike)[1] == world.rank:
+        if world.rank in searchers:
             own = self._search(None if batch_size == AUTO else batch_size, capacity_bytes)
-        answers = [answer for answer in world.all_gather(own) if answer]
+        found_by = world.all_gather(own)
+        answers = [answer for rank in searchers if (answer := found_by[rank])]
         sizes = min(answers, key=lambda answer: (answer.batch_size, answer.micro_batch_size))
+        if self._is_balanced:
+            sizes = replace(sizes, limits=(limits := [each.micro_batch_size or 1 for each in answers]))
+            sizes = replace(sizes, batch_size=self._mean_batch(limits)) if batch_size == AUTO else sizes
         micro = None if micro_batch_size is None else sizes.micro_batch_size
         sizes = replace(sizes, micro_batch_size=micro, settings=digest, trials=max(a.trials for a in answers))
         if world.rank == 0:
             write_json(path, asdict(sizes))
         found = sizes.batch_size if batch_size == AUTO else sizes.micro_batch_size
-        self._announce(f"{key}={found}, found in {sizes.trials} trials.", from_any_rank=False)
+        room = f" The ranks have room for {sizes.limits} examples at once." if sizes.limits else ""
+        self._announce(f"{key}={found}, found in {sizes.trials} trials.{room}", from_any_rank=False)
         return sizes
+
+    def _mean_batch(self, limits: list[int]) -> int:
+        """Return the largest mean of the ranks' batches at which each is within its limit."""
+        shares = limits if isinstance(self._rule.balance, str) else self._rule.balance
+        total = min(limit * sum(shares) / share for limit, share in zip(limits, shares, strict=True))
+        return max(int(total / len(limits) + 1e-9), 1)
+
+    def _stretch(self) -> float:
+        """Return how many times an equal batch any rank's may be."""
+        ranks, shares = self._world.size, self._rule.balance
+        if not self._is_balanced:
+            return 1
+        return ranks if isinstance(shares, str) else ranks * max(shares) / sum(shares)
 
     def _capacity(self) -> tuple[object, int | None]:
         """Return the kind of this rank's device, and what the rank may hold there, with no CUDA context."""
@@ -144,8 +184,10 @@ class BatchSizer:
         if kind == "cpu" or world.worker.backend == "nccl":
             added_bytes += communicator_bytes(self._rule, world.size, kind, capacity_bytes, device_bytes)
 
+        stretch = 1 if batch_size is None else self._stretch()
+
         def confirm(size: int, limit_bytes: int) -> tuple[Baseline | None, TrialFailed | None]:
-            trial = replace(base, purpose="confirmation", batch_size=batch_size or size)
+            trial = replace(base, purpose="confirmation", batch_size=batch_size or size, stretch=stretch)
             trial = replace(trial, micro_batch_size=size, limit_bytes=base.limit_bytes or max(limit_bytes, 1))
             if kind == "cuda":
                 # A large tensor cannot lie partly in preallocated memory, so the trial preallocates too.
@@ -155,7 +197,7 @@ class BatchSizer:
             return self._run(trial, Baseline, f"{what} of {size} within {format_bytes(limit_bytes)}")
 
         # A DataLoader's own batch size wins.
-        whole = None if batch_size is None else max(batch_size, calibration.first_batch)
+        whole = None if batch_size is None else math.ceil(stretch * max(batch_size, calibration.first_batch))
         first_guess = 1 if failure and failure.ran_out and not calibration.curves else _FIRST_GUESS
         search = BatchSearch(calibration, capacity_bytes, added_bytes, whole, confirm)
         budget_bytes = self._memory.budget_bytes(device_bytes)
@@ -190,3 +232,15 @@ class BatchSizer:
         log.info("%s", line)
         if from_any_rank or self._world.rank == 0:
             print(line, file=sys.stderr, flush=True)
+
+
+def _searchers(devices: Sequence[tuple[object, int]], is_balanced: bool) -> list[int]:
+    """Return for each rank the one that searches for it, given each rank's kind of device and its room."""
+    searchers = list(range(len(devices)))
+    latest: dict[object, int] = {}
+    for rank in sorted(searchers, key=lambda rank: devices[rank][1]):
+        kind, room_bytes = devices[rank]
+        if kind not in latest or (is_balanced and devices[latest[kind]][1] < _ALIKE_ROOM * room_bytes):
+            latest[kind] = rank
+        searchers[rank] = latest[kind]
+    return searchers

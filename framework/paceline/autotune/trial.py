@@ -64,6 +64,8 @@ class Trial:
     shards: int = 1
     # The ranks of an island, where the parent knows what `sync.island_size=node` comes to.
     island_size: int | None = None
+    # Its batches are made this many times as large, as sync.balance may make a rank's.
+    stretch: float = 1
     timed_sizes: list[int] | None = None
     # The parent ends a trial on CPU whose resident size passes this, before the machine has to.
     most_resident_bytes: int | None = None

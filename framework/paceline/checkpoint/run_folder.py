@@ -42,6 +42,7 @@ _FREE = (
     "sync.check_finite",
     "sync.local_buffers",
     "sync.island_size",
+    "sync.balance",
 )
 _FIXED = ("seed", "precision", "clip_norm", "sync.", "data.batch_size", "data.shuffle", "data.drop_last")
 _BEFORE_THEY_EXISTED = {"sync.compress": "none", "sync.overlap_steps": "0"}

@@ -41,6 +41,8 @@ class Manifest:
     first_world_size: int | None = None
     # The run's seed, which may be the script's own. The first release saved none.
     seed: int | None = None
+    # Under sync.balance, the most examples that each rank was found to have room for.
+    limits: list[int] | None = None
     # Each file's XXH3-128.
     files: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT

@@ -18,6 +18,7 @@ from paceline.data.inspection import generators_of, is_hugging_face
 from paceline.data.loading import Counted
 from paceline.data.randomness import random_state, set_random_state
 from paceline.data.sampler import DistributedBatchSampler
+from paceline.data.shares import Shares
 from paceline.data.wrappers import forget_loaded_place, lasting_holder, loses_examples
 from paceline.distributed.worker import Worker
 from paceline.state import State
@@ -75,10 +76,15 @@ class ShardedIterator(EpochIterator):
     """Gives batches that Paceline has chosen. They are known by number, so a resume loads none twice."""
 
     def __init__(
-        self, source: Any, shape: State, sampler: DistributedBatchSampler, stores_order: bool
+        self,
+        source: Any,
+        shape: State,
+        sampler: DistributedBatchSampler,
+        stores_order: bool,
+        shares: Shares | None,
     ) -> None:
         super().__init__(source, shape)
-        self._sampler, self._stores_order = sampler, stores_order
+        self._sampler, self._stores_order, self._shares = sampler, stores_order, shares
         # The numbers that a queue has given. Those that are taken in turn follow from the rank.
         self._numbers, self._count = array("q"), -1
 
@@ -97,7 +103,8 @@ class ShardedIterator(EpochIterator):
             for number in numbers:
                 if self._count < 0:
                     self._numbers.append(number)
-                yield number, self._sampler.batches[number]
+                batches = self._sampler.batches
+                yield number, self._shares.batch(batches, number) if self._shares else batches[number]
 
         self.batches = load(noted())
 
@@ -110,6 +117,7 @@ class ShardedIterator(EpochIterator):
             # Workers are given batches ahead of the loop.
             "numbers": np.array(self._numbers[: self.taken], np.int64) if self._count < 0 else None,
             "deal": self._sampler.state_dict(self._stores_order),
+            "shares": self._shares and self._shares.changes,
         }
 
 

@@ -16,6 +16,7 @@ from paceline.data.iterators import set_generators
 from paceline.data.order import Recipe, draw_order
 from paceline.data.randomness import set_random_state
 from paceline.data.sampler import DistributedBatchSampler, Finished
+from paceline.data.shares import Change, Shares
 from paceline.data.wrappers import starts_afresh
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError
@@ -82,6 +83,15 @@ class RemainingBatches:
                 sum(taken),
             )
         return None, len(range(self.shard.shard, sum(taken), self.shard.shards))
+
+    def changes_of(self, shares: Shares) -> list[Change]:
+        """Return the shares for the rest of the epoch: the saved ones, if they were to come to the latest."""
+        if self.reshards:
+            return []
+        if (saved := self.own.get("shares")) and saved[-1][1] == shares.latest:
+            return list(saved)
+        # With equal batches, a preempted rank may have been saved some steps behind the others.
+        return [(0, None), (max(self.of(rank)["taken"] for rank in range(self.ranks)), shares.latest)]
 
     def _sharded_again(
         self, source: Any, fresh: DistributedBatchSampler | None, shards: int

@@ -27,6 +27,7 @@ from paceline.data.inspection import (
     is_indexed_loader,
     is_stream,
     ordering_sampler,
+    plain_batching,
     state_holder,
 )
 from paceline.data.iterators import EpochIterator, ShardedIterator, StreamIterator, set_generators
@@ -35,6 +36,7 @@ from paceline.data.randomness import derive_seed
 from paceline.data.resuming import RemainingBatches
 from paceline.data.sampler import BatchList, DistributedBatchSampler
 from paceline.data.sharding import DataConfig, Sharder
+from paceline.data.shares import Shares
 from paceline.data.wrappers import (
     StreamSplitter,
     advancing,
@@ -71,7 +73,12 @@ class Sources:
         worker: Worker,
         queues: BatchQueues,
         asynchronous: bool,
+        shares: Shares | None = None,
     ) -> None:
+        """`micro_batch_size` is the most examples that every rank can take at once."""
+        self.shares = shares
+        # Whether the latest epoch's steps could be cut among the ranks by other shares.
+        self.can_balance = False
         self._config, self._seed, self._shard, self._queues = config, seed, shard, queues
         self._worker = worker
         self._sharder = Sharder(config, seed, shard, asynchronous, worker.findings)
@@ -157,6 +164,11 @@ class Sources:
         self, source: Any, collate: Collate, epoch: int, all_gather: AllGather, saved: RemainingBatches | None
     ) -> EpochIterator:
         sampler = self._sharder.sampler_for(source, self.own_batch_size, epoch, all_gather)
+        self.can_balance = sampler is not None and sampler.size is not None
+        if self.shares and not self.can_balance:
+            raise ConfigError(
+                f"sync.balance cannot cut this source's batches anew, because {_why_uncut(source)}"
+            )
         if saved is None:
             return (
                 self._sharded(source, sampler, collate, epoch)
@@ -169,7 +181,7 @@ class Sources:
         forget_loaded_place(source)
         left, taken = saved.sampler_for(source, sampler, self._sharder.even_shards, all_gather)
         if left:
-            iterator = self._sharded(source, left, collate, epoch, taken)
+            iterator = self._sharded(source, left, collate, epoch, taken, saved)
         else:
             iterator = self._own(
                 source, collate, epoch, taken, saved.own if saved.ranks == self._shard.shards else None
@@ -252,11 +264,19 @@ class Sources:
             self._loader.warm_up(source, is_copied=self._sharder.is_sharded_here(source))
 
     def _sharded(
-        self, source: Any, sampler: DistributedBatchSampler, collate: Collate, epoch: int, taken: int = 0
+        self,
+        source: Any,
+        sampler: DistributedBatchSampler,
+        collate: Collate,
+        epoch: int,
+        taken: int = 0,
+        saved: RemainingBatches | None = None,
     ) -> EpochIterator:
         """Iterate over this shard of a sampler."""
+        if shares := self.shares:
+            shares.begin_epoch(sampler, taken, saved.changes_of(shares) if saved else ())
         load = partial(self._load_numbered, source, collate, epoch)
-        iterator = ShardedIterator(source, _shape_of(source), sampler, stores_order=self._shard.shard == 0)
+        iterator = ShardedIterator(source, _shape_of(source), sampler, self._shard.shard == 0, shares)
         count, (shard, shards) = len(sampler.batches), self._shard
         queue = self._queues.open_queue(count, self._loader.batches_ahead(source))
         iterator.start(range(shard, count, shards) if queue is None else queue, taken, load)
@@ -327,6 +347,15 @@ class Sources:
 
 def _is_data_set(source: Any) -> bool:
     return is_indexed(source) and not isinstance(source, DataLoader)
+
+
+def _why_uncut(source: Any) -> str:
+    fix = "Give run.batches the whole data set, or a DataLoader of it with a batch_size."
+    if not is_indexed(source):
+        return f"it is a stream, whose examples each rank reads for itself. {fix}"
+    if isinstance(source, DataLoader) and plain_batching(source) is None:
+        return f"its batch sampler or its data set makes them, and may need them as they are. {fix}"
+    return f"its sampler has no length, or gives each rank other examples, like DistributedSampler. {fix}"
 
 
 def _shape_of(source: Any) -> State:

@@ -3,13 +3,15 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 # Seconds on the host, or a CUDA event.
 Stamp = Any
+Span = tuple[Stamp, Stamp]
 
 
 def stamp(device: torch.device) -> Stamp:
@@ -39,15 +41,31 @@ class WaitTimer:
     def __init__(self, device: torch.device) -> None:
         # Waits count only while this is set.
         self.is_on = False
-        self._device = device
-        self._spans: deque[tuple[Stamp, Stamp]] = deque()
+        self.device = device
+        # While it is a list, it gets every span in which this rank waits or syncs.
+        self.pauses: list[Span] | None = None
+        self._spans: deque[Span] = deque()
+        self._is_paused = False
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Return the context for a wait of the host's."""
+        return self.pausing(self._spans) if self.is_on and not self._is_paused else contextlib.nullcontext()
+
+    def waiting_in_backward(self) -> AbstractContextManager[None]:
+        """Return the context for a wait that is worth timing only for `pauses`."""
+        return contextlib.nullcontext() if self.pauses is None or self._is_paused else self.pausing([])
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = stamp(self._device) if self.is_on else None
-        yield
-        if start is not None:
-            self._spans.append((start, stamp(self._device)))
+    def pausing(self, spans: MutableSequence[Span]) -> Iterator[None]:
+        """Add this context's span to `spans`. Waits inside it are not counted again."""
+        start, was_paused, self._is_paused = stamp(self.device), self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+        spans.append(span := (start, stamp(self.device)))
+        if self.pauses is not None and not was_paused:
+            self.pauses.append(span)
 
     def take_seconds(self) -> float:
         """Return the length of the waits that the device has come past since the last call."""

@@ -135,6 +135,7 @@ class Topology:
         if (any(self.world.all_gather(own)) or backend == "gloo") and own is not None:
             device = f"cuda:{own}"
         worker.device = choose_device(device, worker.launch)
+        worker.waits.device = worker.device
         identities = self.world.all_gather(identify(worker.device))
         worker.backend = choose_backend(backend, identities)
         worker.ranks_on_device = identities.count(identities[worker.rank])

@@ -13,6 +13,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.launch import Launch, agree_on_attempt, require_agent, store_of_head, tell_torchrun
+from paceline.distributed.timing import WaitTimer
 from paceline.errors import PeerError, Preempted
 from paceline.processes import end_with_parent
 from paceline.records.findings import Findings
@@ -30,8 +31,9 @@ class Worker:
         self.start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
         self.findings = Findings(self.rank)
         self.heartbeat = Heartbeat(self.rank, self.size, timeout_s)
-        # `Topology.choose_device` sets these three.
+        # `Topology.choose_device` sets these four.
         self.device, self.backend, self.ranks_on_device = torch.device("cpu"), "gloo", 1
+        self.waits = WaitTimer(self.device)
         # For each rank, a value that is equal under one torchrun agent. `Topology.connect` sets it.
         self.nodes: Sequence[object] = [None] * self.size
         # This differs from the name of any other attempt that may write to the same folder.

@@ -40,6 +40,14 @@ from paceline.records.folder import (
 from paceline.settings import check_integer, flatten, user_path
 
 _MAX_NAME_LENGTH = 100
+# What a config that an earlier release has saved means by leaving these out.
+_BEFORE_THEY_EXISTED = {
+    "sync.local_buffers": [],
+    "sync.island_size": 1,
+    "sync.balance": "none",
+    "memory.shard": "none",
+    "memory.offload_optimizer": False,
+}
 
 
 @dataclass(frozen=True)
@@ -180,7 +188,7 @@ class Sweep:
         saved = {}
         with contextlib.suppress(OSError):
             saved = flatten(_as_written(OmegaConf.load(folder / CONFIG_FILE)))
-        saved.setdefault("sync.local_buffers", [])  # The first release had no such key.
+        saved = _BEFORE_THEY_EXISTED | saved
         HydraConfig.instance().set_config(job.cfg)
         ours = to_mapping(self._config_of(job.cfg))
         users = {

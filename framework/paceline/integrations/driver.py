@@ -44,6 +44,11 @@ def check_config(config: Config | None, own_settings: Mapping[str, str]) -> Conf
             f"sync={config.sync.name} is asynchronous, but a trainer gives all ranks equally many steps, and "
             "makes them wait for each other. Choose a synchronous rule, or loop with run.batches."
         )
+    if config.sync.balance != "none":
+        raise ConfigError(
+            f"sync.balance={config.sync.balance} cannot work under a trainer, which gives each rank its "
+            "batches itself. Leave it out, or loop with run.batches."
+        )
     defaults = flatten(to_mapping(Config()))
     for key, value in flatten(to_mapping(config)).items():
         name = next((each for each in (key, key.partition(".")[0]) if each in _REFUSED + _IGNORED), None)

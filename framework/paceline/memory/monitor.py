@@ -3,6 +3,7 @@
 A meter (`cpu.py` or `gpu.py`) reads the device, and a `PhaseTracker` decides when it takes a sample.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -32,6 +33,8 @@ _EARLY_OPTIMIZER_STEPS, _MAX_EARLY_STEPS = 2, 260
 # Polling the system takes at most this share of the time, whatever a poll costs on this machine.
 _POLL_SHARE, _MAX_POLL_INTERVAL_S = 0.001, 2.0
 
+# An estimate of what fits leaves this much to the allocator's gaps: round the state, and between activations.
+_FILLED_SHARE, _GAPS_FACTOR = 0.95, 1.3
 _EVALUATED_WITH_GRADIENTS = (
     "The model was evaluated with gradients on, so it kept activations for a backward pass that never came. "
     "Use run.evaluate, or put the evaluation in `with torch.no_grad():`."
@@ -197,6 +200,15 @@ class MemoryMonitor:
 
     def headroom(self) -> Headroom:
         return self._meter.headroom()
+
+    def room_for(self, examples: int) -> float:
+        """Estimate the largest batch that fits, from the peak of steps that had up to `examples`."""
+        record, headroom = self.record(), self.headroom()
+        peak_bytes, activation_bytes = record.peak_allocated_bytes, record.items.get("activations")
+        if not (peak_bytes and activation_bytes):
+            return math.inf
+        spare_bytes = _FILLED_SHARE * (headroom.capacity_bytes - headroom.outside_bytes) - peak_bytes
+        return examples + int(max(spare_bytes, 0) * examples / (_GAPS_FACTOR * activation_bytes))
 
     def existing_tensors(self) -> list[torch.Tensor]:
         """Return the parameters, buffers, gradients and optimizer state."""

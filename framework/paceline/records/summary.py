@@ -27,6 +27,27 @@ class Seconds:
 
 
 @dataclass(frozen=True)
+class Compute:
+    """What a rank's latest steps took, without its waits and syncs."""
+
+    # A step's mean number of examples, the steps that were timed, and the quartiles of their seconds.
+    examples: float
+    steps: int
+    low: float
+    median: float
+    high: float
+
+
+@dataclass(frozen=True)
+class RankSpeed:
+    """A rank's share of the latest steps' examples, and how fast it got through them, without its waits."""
+
+    rank: int
+    share: float
+    samples_per_second: float
+
+
+@dataclass(frozen=True)
 class Summary:
     """The contents of summary.json."""
 
@@ -48,6 +69,7 @@ class Summary:
     speedup: float | None = None
     # The mean over the ranks.
     seconds: Seconds | None = None
+    ranks: list[RankSpeed] = field(default_factory=list)
     best_score: float | None = None
     best_step: int | None = None
     error: str | None = None
@@ -159,6 +181,9 @@ class Snapshot:
     curves: dict[str, Curve] = field(default_factory=dict)
     omitted_metrics: OmittedMetrics = OmittedMetrics()
     pace: Pace = field(default_factory=Pace)
+    compute: Compute | None = None
+    # Whether the run has equal shares, and could have had sync.balance=auto.
+    could_balance: bool = False
     steps: int = 0
     syncs: int = 0
     sync_every: int | None = None

@@ -16,9 +16,11 @@ from paceline.records.folder import HISTORY_FILE, LIVE_FOLDER, MEMORY_FILE, SUMM
 from paceline.records.memory import Finding, MemoryRecord, MemoryReport
 from paceline.records.schema import read_record
 from paceline.records.summary import (
+    Compute,
     Curve,
     History,
     OmittedMetrics,
+    RankSpeed,
     RankTimeline,
     Seconds,
     Snapshot,
@@ -32,6 +34,7 @@ _THROUGHPUT_SPANS = 48
 # Findings ignore smaller differences, which are not worth a user's time.
 _MIN_UNUSED_BYTES, _MIN_UNEQUAL_BYTES = 256 * MiB, 32 * MiB
 _UNUSED_SHARE, _UNEQUAL_RATIO = 0.25, 1.25
+_SLOW_RATIO, _MIN_STEP_S, _MIN_SAVED_S, _MIN_TIMED_STEPS = 1.2, 0.005, 0.1, 6
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ def assemble(run_dir: Path, snapshots: list[Snapshot], status: str, error: str |
     records = [snapshot.memory for snapshot in snapshots]
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
     findings += _cross_rank_findings(records, baseline, has_failed=status == "failed")
+    findings += filter(None, [_slow_rank(snapshots)])
     findings.sort(key=lambda finding: finding.kind != "out_of_memory")
     parameter_bytes = next((s.parameter_bytes for s in snapshots if s.parameter_bytes is not None), None)
     names = dict.fromkeys(name for snapshot in snapshots for name in snapshot.curves)
@@ -124,9 +128,44 @@ def _summary(snapshots: list[Snapshot], status: str, error: str | None) -> Summa
         baseline_samples_per_second=alone,
         speedup=steady / alone if steady and alone and len(snapshots) == first.world_size else None,
         seconds=Seconds(*map(statistics.fmean, zip(*times, strict=True))) if times else None,
+        ranks=_speeds(snapshots),
         best_score=first.best_score,
         best_step=first.best_step,
         error=error,
+    )
+
+
+def _computes(snapshots: list[Snapshot]) -> list[Compute]:
+    """Return every rank's times, or none unless there are several ranks and all have been timed."""
+    found = [
+        each.compute for each in snapshots if each.compute and each.compute.median > 0 < each.compute.examples
+    ]
+    return found if len(found) == snapshots[0].world_size > 1 else []
+
+
+def _speeds(snapshots: list[Snapshot]) -> list[RankSpeed]:
+    total = sum(each.examples for each in _computes(snapshots))
+    return [
+        RankSpeed(rank, each.examples / total, each.examples / each.median)
+        for rank, each in enumerate(_computes(snapshots))
+    ]
+
+
+def _slow_rank(snapshots: list[Snapshot]) -> Finding | None:
+    computes, first = _computes(snapshots), snapshots[0]
+    if not (computes and first.could_balance) or min(each.steps for each in computes) < _MIN_TIMED_STEPS:
+        return None
+    fast, *_, slow = sorted(range(len(computes)), key=lambda rank: computes[rank].median)
+    slow_s, level_s = computes[slow].median, statistics.harmonic_mean([each.median for each in computes])
+    saved_s = first.steps * (slow_s - level_s)
+    if computes[slow].low < max(_SLOW_RATIO * computes[fast].high, _MIN_STEP_S) or saved_s < _MIN_SAVED_S:
+        return None
+    return Finding(
+        "slow_rank",
+        slow,
+        f"Rank {slow} computes for {1000 * slow_s:,.1f} ms in a step, and rank {fast} for "
+        f"{1000 * computes[fast].median:,.1f}, so the others wait for it. sync.balance=auto would save up to "
+        f"{saved_s:,.1f} s, or {1 - level_s / slow_s:.0%} of the steps' time, by giving it fewer examples.",
     )
 
 

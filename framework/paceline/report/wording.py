@@ -10,6 +10,7 @@ from paceline.report.assembly import RunRecord
 from paceline.settings import MiB, format_bytes
 
 UNKNOWN = "-"
+_MAX_RANK_SPEEDS = 8
 _MAX_NAME_LETTERS = 120
 # Of findings that differ only in their figures, two are shown if more ranks have them, or if they are many.
 _MAX_SIMILAR_FINDINGS, _MANY_FINDINGS = 2, 8
@@ -104,6 +105,13 @@ def caveats(run: RunRecord) -> Iterator[str]:
 def speed_lines(summary: Summary) -> Iterator[str]:
     if shares := time_shares(summary):
         yield f"Time: {', '.join(f'{share:.1%} {name}' for name, share in shares.items())}."
+    if ranks := summary.ranks:
+        by_speed = sorted(ranks, key=lambda each: each.samples_per_second)
+        shown = ranks if len(ranks) <= _MAX_RANK_SPEEDS else [by_speed[0], by_speed[-1]]
+        parts = [
+            f"rank {r.rank} has {r.share:.1%} at {number(r.samples_per_second)} samples/s" for r in shown
+        ]
+        yield f"Shares and speeds{'' if shown is ranks else ', slowest and fastest'}: {', '.join(parts)}."
     if summary.speedup is not None:
         yield f"Speed-up over one device: {summary.speedup:,.2f}x."
 

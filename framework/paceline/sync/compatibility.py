@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from paceline._torch import is_zero_redundancy
 from paceline.distributed.topology import Topology
 from paceline.errors import ConfigError, PacelineError
-from paceline.fsdp import fsdp_modules_in, reshard
+from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard
 from paceline.sync.rules import Gradient, NoSync, SyncRule
 from paceline.tensors import is_sharded
 
@@ -24,6 +24,13 @@ def check_compatible(
 ) -> None:
     """Check the wrappers that keep whole copies of a model."""
     world = topology.world
+    if topology.island.size > 1 and fsdp_modules_in(model) and any(isinstance(o, LBFGS) for o in optimizers):
+        raise PacelineError("LBFGS takes all parameters as one vector, but FSDP shards them. Use another.")
+    if topology.island.size > 1 and any(map(is_zero_redundancy, optimizers)):
+        raise PacelineError(
+            "ZeroRedundancyOptimizer cannot work with islands. Use a plain optimizer, and set "
+            "memory.shard=optimizer, which shards it inside each island."
+        )
     if isinstance(rule, NoSync):
         return
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
@@ -50,10 +57,7 @@ def fsdp_ranks(model: nn.Module) -> list[int] | None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if not is_sharded(tensor):
             if modules and tensor.requires_grad:
-                raise PacelineError(
-                    f"{name} is trained but not sharded, so FSDP would leave each rank its own gradient. "
-                    "Call fully_shard on the whole model too, after its layers, and with no ignored_params."
-                )
+                raise PacelineError(NOT_SHARDED.format(name))
         elif not modules or [str(each) for each in tensor.placements] != ["S(0)"]:
             raise PacelineError(
                 f"{name} is a DTensor with the placements {tensor.placements}, but Paceline trains only "

@@ -40,6 +40,8 @@ class SyncCounters:
     syncs: int = 0
     # The steps since the last sync, which are this rank's weight in the next.
     work: int = 0
+    # What each of them counts for: under sync.balance its mean number of examples, and otherwise 1.
+    step_weight: float = 1.0
     # Whether every rank holds the consensus model, as before and after a training loop.
     holds_consensus: bool = True
     # Whether a frozen parameter has been found to change since the buffers were last averaged.
@@ -49,19 +51,22 @@ class SyncCounters:
         return {
             "syncs": self.syncs,
             "work": self.work,
+            "step_weight": self.step_weight,
             "is_settled": self.holds_consensus,
             "owes_buffers": self.owes_buffers,
         }
 
     def load_state_dict(self, state: State) -> None:
         self.syncs, self.work, self.holds_consensus = state["syncs"], state["work"], state["is_settled"]
-        self.owes_buffers = state.get("owes_buffers", False)  # The first release did not save it.
+        # The first release did not save these.
+        self.owes_buffers, self.step_weight = state.get("owes_buffers", False), state.get("step_weight", 1.0)
 
 
 class ReplicaStatus(NamedTuple):
     """What a rank says of its model when it checks in for a sync."""
 
     work: int
+    step_weight: float
     digest: bytes
     changes: Changes
     has_fault: bool
@@ -133,7 +138,8 @@ class SyncContext:
         is_thorough |= is_first_sync or op not in (*_SYNCS, Op.IDLE)
         changes = replica.local_changes(is_thorough, may_wait=not clock.in_epoch)
         suspects = self.buffer_check.suspects(may_wait=not clock.in_epoch)
-        own = ReplicaStatus(self.counters.work, replica.digest, changes, self.has_fault(), suspects)
+        work = self.counters.work, self.counters.step_weight
+        own = ReplicaStatus(*work, replica.digest, changes, self.has_fault(), suspects)
         check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
         if check_in.op in (*IN_STEP, Op.SAVE):
             return check_in
@@ -164,8 +170,12 @@ class SyncContext:
 
 
 def work_of(check_in: CheckIn) -> list[float]:
-    """Return each rank's steps since the last sync."""
-    return [ReplicaStatus._make(value).work for value in check_in.values]
+    """Return each rank's steps since the last sync, or under sync.balance its examples."""
+    return [each.work * each.step_weight for each in map(ReplicaStatus._make, check_in.values)]
+
+
+def step_weights_of(check_in: CheckIn) -> list[float]:
+    return [ReplicaStatus._make(value).step_weight for value in check_in.values]
 
 
 def rank_weights_of(check_in: CheckIn) -> list[float]:

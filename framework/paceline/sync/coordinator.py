@@ -16,7 +16,6 @@ from paceline._torch import collectives_begun, registered_backends
 from paceline.distributed.collective_watch import CollectiveWatch
 from paceline.distributed.group import Group
 from paceline.distributed.host_group import WhileWaiting
-from paceline.distributed.timing import WaitTimer
 from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
 from paceline.sync.steady import ExchangeCounts, ExchangeSignature, SteadyState, require_same_signature
@@ -38,7 +37,9 @@ class Op:
     SHARDED_STEP = "stepping a sharded optimizer"
     NEXT_BATCH = "taking a batch for a model under FSDP"
     FSDP_BACKWARD = "beginning a backward pass under FSDP"
+    FSDP_GRADIENTS = "comparing the gradients that FSDP has reduced"
     MERGE = "merging a fragment"
+    BALANCE = "comparing the ranks' speeds"
     ISLAND_MESH = "in run.island_mesh"
     EVALUATE = "in run.evaluate"
     ALL_REDUCE = "in run.all_reduce"
@@ -53,8 +54,8 @@ class Op:
     OWN_COLLECTIVE = "in a torch.distributed collective of the script's or the model's"
 
 
-# What ranks do together inside a step.
-IN_STEP = (Op.GRADIENTS, Op.CLOSURE, Op.GRADIENT_NORM, Op.SHARDED_STEP, Op.NEXT_BATCH, Op.MERGE)
+# What ranks do together in a step, apart from a sync.
+IN_STEP = (Op.GRADIENTS, Op.CLOSURE, Op.GRADIENT_NORM, Op.SHARDED_STEP, Op.NEXT_BATCH, Op.MERGE, Op.BALANCE)
 # A rank whose batches have run out takes part in these without the user's code.
 _OPEN_TO_IDLE = (Op.PERIODIC_SYNC, Op.ASKED_SYNC, *IN_STEP)
 # A rank that waits in these can be saved as it is.
@@ -71,6 +72,7 @@ _CALLS = (
     Op.ISLAND_MESH,
     Op.OWN_COLLECTIVE,
 )
+SAME_PASSES = "Under FSDP, ranks that share their gradients must make the same passes."
 
 
 class RankStatus(NamedTuple):
@@ -136,7 +138,9 @@ class Coordinator:
         self._nearest = island if island.size > 1 else world
         self.steady = SteadyState(self._nearest)
         self.steady.start()
-        self.wait_timer = WaitTimer(world.device)
+        # Whether a preempted run may be saved with its ranks at different steps. An island's would hear of
+        # that at different steps themselves.
+        self.may_hurry = self._nearest is world
         self.wants_stop = self.stop_is_agreed = False
         # Why this rank can work with no other again, though the script may have caught the cause.
         self.stranded_by: str | None = None
@@ -274,7 +278,7 @@ class Coordinator:
         return by_rank
 
     def _gather_in(self, group: Group, own: RankStatus, while_waiting: WhileWaiting) -> dict[int, RankStatus]:
-        with self.wait_timer.waiting():
+        with group.worker.waits.waiting():
             gathered = group.all_gather(tuple(own), while_waiting)
         return dict(zip(group.global_ranks, map(RankStatus._make, gathered), strict=True))
 
@@ -299,8 +303,7 @@ class Coordinator:
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
         self._watches[self._nearest].announce_wait(own._replace(value=None))
-        # An island cannot be hurried, since its ranks would hear of that at different steps.
-        is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own) and self._nearest is world
+        is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own) and self.may_hurry
         # A collective that is still queued on the GPU needs the ranks that lag.
         if is_preempted and (world.device.type != "cuda" or torch.cuda.current_stream().query()):
             self._heartbeat.post("waiting", world.gathers)
@@ -370,8 +373,8 @@ def _fix_for(status: RankStatus, other: RankStatus, has_ended: bool) -> str:
         return "Save the checkpoint on every rank."
     if ops == {Op.PERIODIC_SYNC, Op.GRADIENTS} or Op.SHARDED_STEP in ops:
         return "A rank may have skipped a step, which all must do or none."
-    if ops & {Op.NEXT_BATCH, Op.FSDP_BACKWARD} and not calls:
-        return "Under FSDP, an island's ranks must make the same passes. To end training, call run.stop()."
+    if ops & {Op.NEXT_BATCH, Op.FSDP_BACKWARD, Op.FSDP_GRADIENTS} and calls in ([], [Op.OWN_COLLECTIVE]):
+        return f"{SAME_PASSES} To end training, call run.stop()."
     if has_ended and calls:
         if status.in_lone_steps:
             return as_many_steps

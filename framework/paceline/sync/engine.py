@@ -71,7 +71,7 @@ class SyncEngine:
         self._memory = memory
         self._has_peers = group.size > 1 and not isinstance(rule, NoSync)
         self.period, self.counters = Period(rule, group), SyncCounters()
-        self.metrics = SyncMetrics(group.device, log_values)
+        self.metrics = SyncMetrics(group.worker.waits, log_values)
         self._links = links = Links(rule, topology)
         # The transport between the replicas.
         self.transport = links.between
@@ -194,8 +194,12 @@ class SyncEngine:
         if strategy := self._strategies.steady_gradients:
             strategy.epoch_steps = steps
 
-    def end_step(self, finished: bool, trained: bool) -> None:
-        self.counters.work += finished
+    def end_step(self, finished: bool, trained: bool, examples: int) -> None:
+        counters = self.counters
+        counters.work += finished
+        if finished:
+            weight = 1 if self._rule.balance == "none" or self._clock.in_lone_steps else examples
+            counters.step_weight += (weight - counters.step_weight) / counters.work
         for strategy in self._strategies.each():
             strategy.end_step()
         if self.fsdp:
@@ -222,7 +226,7 @@ class SyncEngine:
             gradients.join(check_in)
         elif check_in.op in (Op.GRADIENT_NORM, Op.SHARDED_STEP) and self.sharded_step:
             self.sharded_step.join(check_in)
-        elif check_in.op not in (Op.CLOSURE, Op.NEXT_BATCH):
+        elif check_in.op not in (Op.CLOSURE, Op.NEXT_BATCH, Op.BALANCE):
             # A periodic sync belongs to the step that it follows.
             strategies.at(check_in.global_step - (check_in.op == Op.PERIODIC_SYNC)).sync(check_in)
             self._context.buffer_check.before_step()

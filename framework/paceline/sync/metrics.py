@@ -1,14 +1,14 @@
 """Logging each sync's time, its bytes, and how far the replicas had drifted apart."""
 
-import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.distributed.timing import Stamp, has_passed, seconds_between, stamp
+from paceline.distributed.timing import Span, WaitTimer, has_passed, seconds_between
 from paceline.sync.layout import Chunk, windows
 from paceline.sync.replica_shard import ReplicaShard
 
@@ -21,21 +21,18 @@ _WINDOWS, _WINDOW_NUMEL = 64, 64
 class SyncMetrics:
     """Logs `sync_seconds`, `sync_bytes` and `sync_drift`. A GPU's sync is logged once its events are done."""
 
-    def __init__(self, device: torch.device, log: LogFn) -> None:
+    def __init__(self, waits: WaitTimer, log: LogFn) -> None:
         self.seconds = 0.0
         # What the next line has to count beside its own sync.
         self.carried_bytes = 0
-        self._device, self._log = device, log
-        self._spans: list[tuple[Stamp, Stamp]] = []
-        self._pending: deque[tuple[int, str, dict[str, Any], list[tuple[Stamp, Stamp]]]] = deque()
+        self._waits, self._log = waits, log
+        self._spans: list[Span] = []
+        self._pending: deque[tuple[int, str, dict[str, Any], list[Span]]] = deque()
         self._sampled: tuple[int, Chunk] | None = None
 
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
+    def timing(self) -> AbstractContextManager[None]:
         """Time a span for which training is held up. The next line counts it."""
-        start = stamp(self._device)
-        yield
-        self._spans.append((start, stamp(self._device)))
+        return self._waits.pausing(self._spans)
 
     def write(self, step: int, sent_bytes: int, drift: Tensor | float | None = None) -> None:
         values = {"sync_bytes": sent_bytes + self.carried_bytes, "sync_drift": drift}
@@ -66,7 +63,7 @@ class SyncMetrics:
             chunk = Chunk(torch.float32, torch.float32, 1, pieces, numel, numel)
             self._sampled = (shard.replica.version, chunk)
         chunk = self._sampled[1]
-        sample = torch.empty(chunk.numel, dtype=torch.float32, device=self._device)
+        sample = torch.empty(chunk.numel, dtype=torch.float32, device=self._waits.device)
         chunk.pack_once(sample)
         return sample
 
@@ -75,7 +72,7 @@ class IslandMetrics(SyncMetrics):
     """Logs what goes on inside an island as `sync_island_seconds` and `sync_island_bytes`, through `main`."""
 
     def __init__(self, main: SyncMetrics) -> None:
-        super().__init__(main._device, main._log)
+        super().__init__(main._waits, main._log)
         self._main = main
 
     def write(self, step: int, sent_bytes: int, drift: Tensor | float | None = None) -> None:

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from paceline._torch import tables_of
 from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
-from paceline.fsdp import fsdp_modules_in, reshard
+from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard
 from paceline.records.findings import Findings
 from paceline.settings import suggest
 from paceline.state import State
@@ -71,6 +71,11 @@ class Replica:
             # After a forward pass with no backward, FSDP keeps a gathered copy in the shards' place.
             reshard(self.fsdp_modules)
             if not self.is_sharded or self._addresses() != self._known_addresses:
+                if fsdp_modules_in(self.model) != self.fsdp_modules:
+                    raise PacelineError(
+                        "The modules that FSDP shards have changed since run.attach, so Paceline cannot sync "
+                        "their gradients. Build and shard the whole model first, and freeze what is to wait."
+                    )
                 self._read()
                 self._sort()
 
@@ -153,6 +158,8 @@ class Replica:
     def _sort(self) -> None:
         self.version += 1
         self.trained = {name: self.parameters[name] for name in self._trained if name in self.parameters}
+        for name in (name for name, p in self.trained.items() if self.is_sharded and not is_sharded(p)):
+            raise PacelineError(NOT_SHARDED.format(name))
         self._idle = idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
         self._frozen.follow({name: p for name, p in idle.items() if name not in self._moved})
         others = {name: p for name, p in idle.items() if name in self._moved} | self._buffers

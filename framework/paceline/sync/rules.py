@@ -15,6 +15,7 @@ from torch import Tensor
 
 from paceline.errors import ConfigError
 from paceline.settings import (
+    AUTO,
     NODE,
     check_choice,
     check_flag,
@@ -27,6 +28,7 @@ from paceline.settings import (
 _MOST_FRAGMENTS, _FRAGMENTS_UNDER_AUTO = 16, 4
 _COMPRESSIONS = ("none", "bf16", "int8", "int3")
 _SPELLINGS = {"bfloat16": "bf16", "false": "none", "off": "none"}
+_BALANCES = {"false": "none", "off": "none", "null": "none", "true": AUTO, "on": AUTO}
 _rules: dict[str, type["SyncRule"]] = {}
 
 
@@ -56,6 +58,7 @@ class SyncRule:
     overlap_steps: int = 0
     local_buffers: Sequence[str] = field(default_factory=list)
     island_size: int | str = 1
+    balance: str | Sequence[float] = "none"
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -80,6 +83,7 @@ class SyncRule:
         self.overlap_steps = check_integer("sync.overlap_steps", self.overlap_steps, least=0)
         self.local_buffers = _check_patterns(self.local_buffers)
         self.island_size = _check_island_size(self.island_size)
+        self.balance = _check_balance(self.balance)
         if isinstance(self.every, int) and self.overlap_steps >= self.every:
             raise ConfigError(
                 f"sync.overlap_steps={self.overlap_steps} must be below sync.every={self.every}, since a "
@@ -87,7 +91,9 @@ class SyncRule:
             )
         if self.asynchronous:
             self._refuse_lockstep("its ranks never wait for each other")
-            self._refuse(("island_size",), "its ranks never wait for each other", "choose a synchronous rule")
+            self._refuse(
+                ("island_size", "balance"), "its ranks never wait for each other", "choose a synchronous rule"
+            )
             if "centre" not in self.state:
                 raise ConfigError(f'sync={self.name} is asynchronous, so its state must include "centre".')
 
@@ -189,6 +195,17 @@ def _check_island_size(value: object) -> int | str:
         raise ConfigError(
             f"sync.island_size={value} is not allowed. Give a number of ranks, or node."
         ) from None
+
+
+def _check_balance(value: Any) -> str | list[float]:
+    with contextlib.suppress(ConfigError):
+        if isinstance(value, str | bool | Mapping) or not isinstance(value, Iterable):
+            return check_choice("sync.balance", value, ("none", AUTO), _BALANCES)
+        if shares := [check_number("sync.balance", each, above=0) for each in value]:
+            return shares
+    raise ConfigError(
+        f"sync.balance={value} is not allowed. Give none, auto, or a share above 0 for each rank, like [2,1]."
+    )
 
 
 def _check_patterns(value: object) -> list[str]:

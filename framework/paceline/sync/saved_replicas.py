@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from paceline.state import SavedTensor, State
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
     def sharers_of(self, rank: int) -> list[int]:
         """Return that rank, and then those among which its model or its optimizer may be sharded."""
         everyone = sorted(range(self.ranks), key=lambda each: each != rank)
-        return self.island_of(rank) if self.island_size > 1 else everyone
+        return self.island_of(rank) if self.island_size > 1 or self.has_fsdp else everyone
 
 
 class IslandSteps(NamedTuple):
@@ -65,8 +66,15 @@ class SavedReplicas:
         return [self.by_rank[ranks[0]] for ranks in self._islands]
 
     @property
-    def work(self) -> list[int]:
-        return [max(self.by_rank[rank]["work"] for rank in ranks) for ranks in self._islands]
+    def work(self) -> list[float]:
+        pairs = zip(self._islands, self.step_weights, strict=True)
+        return [weight * max(self.by_rank[rank]["work"] for rank in ranks) for ranks, weight in pairs]
+
+    @property
+    def step_weights(self) -> list[float]:
+        return [
+            fmean(self.by_rank[rank].get("step_weight", 1.0) for rank in ranks) for ranks in self._islands
+        ]
 
     @property
     def steps(self) -> list[int]:

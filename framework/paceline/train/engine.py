@@ -32,6 +32,8 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
+from paceline.train.balancer import Balancer
+from paceline.train.compute_timer import ComputeTimer
 from paceline.train.fsdp_passes import FsdpPasses
 from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
 from paceline.train.loop_checks import LoopChecks
@@ -49,6 +51,9 @@ _PARTED = (
 _UNEVEN = (
     "Rank {} left its loop after {} steps, but others trained on without it until step {}. To end training "
     "from one rank, call run.stop(), and loop while not run.stopped."
+)
+_NO_BALANCE = (
+    "sync.balance has no effect on steps outside run.batches, whose batches the script makes itself."
 )
 _MOST_EPOCHS_AFTER_STOP = 2000
 
@@ -78,6 +83,8 @@ class Engine:
     checks: LoopChecks
     sharding: Sharding
     fsdp: FsdpPasses | None
+    timer: ComputeTimer
+    balancer: Balancer | None
     checkpoints: CheckpointHook
     memory: MemoryHook
     budget: BudgetHook | None
@@ -129,6 +136,8 @@ class Engine:
         self.checkpoints.before_batch(
             goes_on=not epoch.batches.is_over() or bool(self.fsdp and self.fsdp.go_on)
         )
+        if not self.memory.is_early:
+            self.timer.begin()
         counted = self.fsdp.take(epoch.batches) if self.fsdp else epoch.batches.take()
         epoch.has_run_out = counted is None and epoch.batches.has_run_out
         return counted
@@ -151,13 +160,17 @@ class Engine:
 
     def end_step(self) -> None:
         """Count the step, and sync if that is due."""
+        self.timer.end(self.step.examples)
         self._end_step(finished=True)
+        if self.balancer and not (self.clock.in_lone_steps or self.checkpoints.is_replaying):
+            self.balancer.after_step()
         if self.trial:
             self.trial.after_step()
 
     def end_epoch(self, left_early: bool, is_outermost: bool) -> None:
         """Take part in the other ranks' syncs until their batches have run out too."""
         was_in_step = self.clock.in_step
+        self.timer.cancel()
         global_step = self._join_the_others(left_early)
         self.sources.end_epoch(self.world.all_gather)
         self.checkpoints.end_batches(was_in_step, is_outermost)
@@ -169,6 +182,8 @@ class Engine:
     def begin_lone_steps(self, has_trained: bool) -> None:
         """Begin a series. With `has_trained`, an optimizer has already taken its first step."""
         self.is_finished = False
+        if self.sources.shares and not self.checkpoints.is_replaying:
+            self.world.worker.findings.warn("unused_setting", _NO_BALANCE, "sync.balance", on_all_ranks=True)
         self._had_set_weights = self.checks.before_lone_steps(has_trained)
         self.clock.begin_epoch(has_batches=False)
         # A gradient scaler may have skipped that step on some ranks only.
@@ -304,7 +319,7 @@ class Engine:
             self.clock.end_step(finished)
             self.step.end(finished)
             self.world.worker.show_progress()
-            self.sync.end_step(finished, trained)
+            self.sync.end_step(finished, trained, self.step.examples)
             if finished:
                 with period.timing(self.clock.global_step, trained) if period.is_probing else nullcontext():
                     self.checks.end_step(has_synced=self._sync_if_due())

@@ -43,9 +43,10 @@ class FsdpPasses:
 
     def backward(self, loss: Tensor, weight: Weight, backward: Callable[[Tensor], None]) -> None:
         """Serve `run.backward`. With no weight, the step's examples count."""
-        if weight is not None:
-            self._gradients.agree_on_pass(float(weight), passes_left=0)
-        backward(_with_graph(loss))
+        with self._gradients.own_pass():
+            if weight is not None:
+                self._gradients.agree_on_pass(float(weight), passes_left=0)
+            backward(_with_graph(loss))
 
     def accumulate(
         self,
@@ -64,9 +65,10 @@ class FsdpPasses:
             loss, given = forward(part)
             number += 1
             weight = float(mean.add(loss, given, count)) if number <= len(parts) else 0.0
-            in_pass, left = self._gradients.agree_on_pass(weight, max(len(parts) - number, 0))
-            total, guess = total + in_pass, guess or in_pass * (1 + left)
-            backward(_with_graph(loss) if in_pass == guess else _with_graph(loss) * (in_pass / guess))
+            with self._gradients.own_pass():
+                in_pass, left = self._gradients.agree_on_pass(weight, max(len(parts) - number, 0))
+                total, guess = total + in_pass, guess or in_pass * (1 + left)
+                backward(_with_graph(loss) if in_pass == guess else _with_graph(loss) * (in_pass / guess))
         for parameter in () if total else parameters:
             parameter.grad = None
         correct(parameters, guess, total)

@@ -28,6 +28,7 @@ from paceline.sync.coordinator import Coordinator
 from paceline.sync.engine import SyncEngine
 from paceline.sync.saved_replicas import Layout, SavedReplicas, progress_of
 from paceline.tensors import address_of, addresses_of, parameters_of
+from paceline.train.balancer import Balancer
 from paceline.train.cursor import LONE_STEP, after_step
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.metrics import Metrics
@@ -69,6 +70,7 @@ class RunState:
     checks: LoopChecks
     sources: Sources
     script: ScriptState
+    balancer: Balancer | None
     # Only rank 0 looks, since the ranks run one script.
     unsaved: UnsavedState | None
 
@@ -82,6 +84,7 @@ class RunState:
             "metrics": self.metrics,
             "checks": self.checks,
             "findings": self.world.worker.findings,
+            **({"balance": self.balancer} if self.balancer else {}),
         }
 
     def collect(self, position: State, stop_was_called: bool) -> Contents:

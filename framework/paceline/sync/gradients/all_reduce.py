@@ -133,8 +133,9 @@ class HostAllReduce(BucketAllReduce):
     def begin(self, step: Contribution) -> None:
         self._step = step
         if step.rank_weights is None:
-            # The transport waits for a GPU anyway.
-            self._arrival = self._all_gather_header(None if step.weight is None else float(step.weight))
+            weight = None if step.weight is None else float(step.weight)
+            with step.group.worker.waits.waiting():  # Shared memory waits here, for the slowest rank.
+                self._arrival = self._all_gather_header(weight)
         else:
             self._take(step.rank_weights)
 
@@ -236,7 +237,8 @@ class NcclAllReduce(BucketAllReduce):
         if self._has_shares:
             return
         weight, self._has_shares = self._step.weight, True
-        self._all_gather_header(weight)()
+        with self._step.group.worker.waits.waiting_in_backward():
+            self._all_gather_header(weight)()
         torch.sum(self._header, 0, out=self._totals)
         share = self._own_weight / self._total_weight
         self._may_be_zero = isinstance(weight, Tensor) or not weight

@@ -1,39 +1,55 @@
 """The gradients of a model under FSDP: torch reduce-scatters them, and this weighs and passes them on."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from paceline.errors import PacelineError
 from paceline.sync.context import SyncContext
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
+from paceline.sync.gradients.fsdp_usage import FsdpUsage
 from paceline.sync.levels import Levels
 from paceline.sync.transports.islands import island_totals
 from paceline.sync.transports.nccl import reduce_scatter
 from paceline.sync.transports.staged import weigh
 
+_ALREADY_AVERAGED = (
+    "FSDP has already averaged the gradients of an earlier loss.backward(), so this loss's weight cannot "
+    "cover them. Call model.set_requires_gradient_sync(False) before those passes and True before the last "
+    "one, or let run.step accumulate, with data.micro_batch_size."
+)
+
 
 class FsdpGradients:
     """Turns FSDP's plain mean into one by the ranks' weights, and until `handover` one over all islands.
 
-    It uses two of FSDP's own hooks, each only once it is needed: the reduce-scatter, for a rank's share in
-    its island, and the hook that follows it, for the island's share among the others.
+    It uses two of FSDP's own hooks: the reduce-scatter, once a rank's share in its island is unequal, and the
+    hook that follows it, for the island's share among the others.
     """
 
     def __init__(self, levels: Levels, handover: float) -> None:
         assert levels.inside is not None
         self._world, self._inside, self._between = levels.world, levels.inside, levels.between
         self._handover = handover if self._between.group.size > 1 else 0
-        self._modules = self._world.replica.fsdp_modules
+        self._replica = replica = self._world.replica
         self._reduce_scatter, self._island_factor = _WeightedReduceScatter(), 1.0
-        self._has_reduce_scatter = self._has_hook = False
+        self._has_reduce_scatter = self._is_in_own_pass = False
+        # The factors of a backward pass that the script has made itself since the last optimizer step.
+        self._scripts_factors: tuple[float, float] | None = None
         self._sent_bytes = 0
         # Whether this rank has run out of batches, and only goes through another rank's to serve its shards.
         self.is_standing_in = False
-        if self._handover:
-            self._hook()
+        self._usage = FsdpUsage(replica)
+        self._handles = [each.register_step_pre_hook(self._before_step) for each in replica.optimizers]
+        for name, module in replica.model.named_modules():
+            if module in replica.fsdp_modules:
+                cast(Any, module).set_all_reduce_hook(partial(self._after_reduce_scatter, name))
 
     @property
     def context(self) -> SyncContext:
@@ -47,11 +63,34 @@ class FsdpGradients:
             return context.coordinator.check_in_alone(op, value)
         return context.check_in_for_step(op, value)
 
+    @contextlib.contextmanager
+    def own_pass(self) -> Iterator[None]:
+        """Enclose a backward pass of Paceline's, whose weights hold for it alone."""
+        factors, self._is_in_own_pass = self._factors, True
+        try:
+            yield
+        finally:
+            (self._reduce_scatter.factor, self._island_factor), self._is_in_own_pass = factors, False
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Keep backward passes inside the island, since islands may evaluate unequally many batches."""
+        kept, self._handover = (self._handover, [*self._usage.reduced]), 0
+        try:
+            with self.own_pass():
+                yield
+        finally:
+            self._handover, self._usage.reduced = kept
+
     def agree_on_pass(self, weight: float, passes_left: int) -> tuple[float, int]:
         """Weigh the next backward pass. Return its total weight, and the most passes that a rank has left."""
         own = (0.0 if self.is_standing_in else weight, passes_left)
         weights, left = zip(*self.check_in(Op.FSDP_BACKWARD, own).values, strict=True)
         self.weigh_by(weights)
+        earlier, trained = self._scripts_factors, self._replica.trained.values()
+        is_other = earlier and not all(map(math.isclose, earlier, self._factors))
+        if is_other and any(parameter.grad is not None for parameter in trained):
+            raise PacelineError(_ALREADY_AVERAGED)
         return sum(weights), max(left)
 
     def weigh_by(self, weights: Sequence[float]) -> None:
@@ -63,10 +102,8 @@ class FsdpGradients:
         self._island_factor = island and island * len(totals) / sum(totals)
         if self._reduce_scatter.factor != 1 and not self._has_reduce_scatter:
             self._has_reduce_scatter = True
-            for module in self._modules:
+            for module in self._replica.fsdp_modules:
                 module.set_custom_reduce_scatter(self._reduce_scatter)
-        if self._island_factor != 1 and not self._has_hook:
-            self._hook()
 
     def end_step(self, step: int) -> None:
         self._reduce_scatter.factor = self._island_factor = 1.0
@@ -79,19 +116,34 @@ class FsdpGradients:
         """Leave FSDP to work as it did. It has no call that removes a hook."""
         self._reduce_scatter.factor = self._island_factor = 1.0
         self._handover = 0
+        self._usage.close()
+        for handle in self._handles:
+            handle.remove()
 
     @property
     def _crosses(self) -> bool:
         return self._world.clock.global_step < self._handover
 
-    def _hook(self) -> None:
-        self._has_hook = True
-        for module in self._modules:
-            module.set_all_reduce_hook(self._after_reduce_scatter)
+    @property
+    def _factors(self) -> tuple[float, float]:
+        return self._reduce_scatter.factor, self._island_factor
 
-    def _after_reduce_scatter(self, shard: Tensor) -> None:
+    def _before_step(self, *_: Any) -> None:
+        self._scripts_factors = None
+        self._require_same_usage()
+
+    def _require_same_usage(self) -> None:
+        if self._usage.reduced:
+            digests = self.check_in(Op.FSDP_GRADIENTS, self._usage.digest()).values
+            self._usage.require_same(self.context.group, digests, self._world.clock.global_step)
+
+    def _after_reduce_scatter(self, module_name: str, shard: Tensor) -> None:
+        self._usage.note_reduction(module_name)
+        if not self._is_in_own_pass:
+            self._scripts_factors = self._factors
         weigh([shard], self._island_factor)
         if self._crosses:
+            self._require_same_usage()
             context = self._between
             transport, sent_before = context.transport, context.transport.sent_bytes
             with transferring(context.group.worker), context.metrics.timing():

@@ -54,13 +54,14 @@ class ScatteringReducer(GradientReducer):
             yield
 
     def _send(self, bucket: Bucket, gradients: list[Tensor]) -> None:
-        self._free_arrived()
-        self._on_its_way = [(bucket, gradients)]
-        if self._may_overlap:
-            self._all_reduce.send(bucket, gradients)
-        else:
-            self._all_reduce.send_the_rest(self._on_its_way)
+        with self._group.worker.waits.waiting_in_backward():
             self._free_arrived()
+            self._on_its_way = [(bucket, gradients)]
+            if self._may_overlap:
+                self._all_reduce.send(bucket, gradients)
+            else:
+                self._all_reduce.send_the_rest(self._on_its_way)
+                self._free_arrived()
 
     def _send_now(self, waiting: list[Bucket]) -> int:
         missing = 0

@@ -5,6 +5,11 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.strategies.base import Strategy
 
+_DIVERGED = (
+    "By step {}, the islands' weights differed, though synced gradients should keep them equal. They have "
+    "taken their mean. Give every rank the same learning rate, and skip optimizer.step() on all or on none."
+)
+
 
 class FsdpStrategy(Strategy):
     """Averages the buffers in each period, and hands over to `successor`. `FsdpGradients` does the rest."""
@@ -20,7 +25,8 @@ class FsdpStrategy(Strategy):
     def sync(self, check_in: CheckIn) -> None:
         hands_over = self._successor and check_in.global_step == self._rule.warmup_steps
         with self._context.memory.syncing(), self.transferring():
-            if check_in.op == Op.PERIODIC_SYNC and not hands_over:
+            have_diverged = self._have_diverged(check_in)
+            if check_in.op == Op.PERIODIC_SYNC and not (hands_over or have_diverged):
                 self._weight_sync.check_weights(check_in.steps)
             else:
                 self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
@@ -33,3 +39,13 @@ class FsdpStrategy(Strategy):
         self._load_saved_mean(saved, weighs_work=True)
         if self._successor:
             self._successor.take_over([self._clock.steps] * self._group.size)
+
+    def _have_diverged(self, check_in: CheckIn) -> bool:
+        """Say at a period's end whether the islands' weights differ, and warn of it. It waits for a GPU."""
+        context = self._context
+        if check_in.op != Op.PERIODIC_SYNC or context.stride == self._group.size:
+            return False
+        if have_diverged := context.differ(self._group.all_gather(context.replica.fingerprint(True))):
+            text = _DIVERGED.format(check_in.global_step)
+            self._group.worker.findings.warn("diverged", text, on_all_ranks=True)
+        return have_diverged

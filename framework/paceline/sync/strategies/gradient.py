@@ -229,7 +229,7 @@ class GradientStrategy(Strategy):
         """Return the exchange to make, after a check-in unless it is the expected one."""
         reducer, self._has_exchanged = self.reducer, True
         if (own := weight.given) is None:
-            own = 1.0 if reducer.sums else float(weight.examples)
+            own = 1.0 if reducer.sums and self._rule.balance == "none" else float(weight.examples)
         elif reducer.reads_weights:
             own = float(own)
         order = reducer.propose_order(which, loss)

@@ -1,11 +1,12 @@
 """The strategy of `sync.island_size`: gradients are averaged inside each island, and a rule runs between."""
 
 import contextlib
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
 from paceline.state import State
-from paceline.sync.context import ReplicaStatus, SyncContext, work_of
+from paceline.sync.context import ReplicaStatus, SyncContext
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.saved_replicas import IslandSteps, SavedReplicas
 from paceline.sync.strategies.base import Strategy
@@ -60,6 +61,11 @@ class IslandStrategy(Strategy):
     def end_epoch(self) -> None:
         for each in self._both:
             each.end_epoch()
+        if self._clock.global_step > self._rule.warmup_steps:
+            # The island has made the steps of its longest stream, which another rank may have next time.
+            world, mates = self._world, self._group.global_ranks
+            steps, work = zip(*world.group.all_gather((self._clock.steps, world.counters.work)), strict=True)
+            self._steps, world.counters.work = self._steps.after(steps), max(work[rank] for rank in mates)
 
     def finish(self, check_in: CheckIn) -> None:
         self._align(check_in)
@@ -112,8 +118,9 @@ class IslandStrategy(Strategy):
         statuses, steps = [], self._steps.after(check_in.steps).of_islands
         for at, members in enumerate(self._in_islands(check_in.statuses)):
             leader = max(members, key=lambda status: status.global_step)
-            work = int(max(work_of(CheckIn(check_in.op, members))))
-            value = tuple(ReplicaStatus._make(leader.value)._replace(work=work))
+            own = [ReplicaStatus._make(status.value) for status in members]
+            work, weight = max(each.work for each in own), statistics.fmean(each.step_weight for each in own)
+            value = tuple(ReplicaStatus._make(leader.value)._replace(work=work, step_weight=weight))
             statuses.append(leader._replace(steps=steps[at], value=value))
         return CheckIn(check_in.op, statuses, check_in.statuses)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.state import State
-from paceline.sync.context import SyncContext, rank_weights_of
+from paceline.sync.context import SyncContext, rank_weights_of, step_weights_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import CommExecutor, transferring
 from paceline.sync.layout import Chunk
@@ -277,14 +277,18 @@ class StreamingStrategy(PeriodicStrategy):
         fragment = -(-phase * count // steps) - 1
         return fragment if (fragment + 1) * steps // count == phase else None
 
-    def _work_on(self, fragment: int, steps: list[int]) -> list[float]:
-        return [float(now - then) for now, then in zip(steps, self._steps_at_launch[fragment], strict=True)]
+    def _work_on(self, fragment: int, steps: list[int], step_weights: list[float]) -> list[float]:
+        marks = zip(steps, self._steps_at_launch[fragment], step_weights, strict=True)
+        return [(now - then) * weight for now, then, weight in marks]
 
     def _launch(self, check_in: CheckIn) -> None:
         rank_weights, steps = rank_weights_of(check_in), check_in.steps
         fragment = self._fragment_at(check_in.global_step)
         assert fragment is not None
-        work, is_last = self._work_on(fragment, steps), fragment == self._fragments - 1
+        work, is_last = (
+            self._work_on(fragment, steps, step_weights_of(check_in)),
+            fragment == self._fragments - 1,
+        )
         with self._blocking():
             self._sent_before = self._transport.sent_bytes
             self._give_state_to_unfrozen(rank_weights, steps)
@@ -317,7 +321,8 @@ class StreamingStrategy(PeriodicStrategy):
         The closing sync leaves out one that has only just been synced.
         """
         fallback = None if check_in.op == Op.FINISH and self._has_diverged else rank_weights_of(check_in)
-        work = [self._work_on(fragment, check_in.steps) for fragment in range(self._fragments)]
+        step_weights = step_weights_of(check_in)
+        work = [self._work_on(fragment, check_in.steps, step_weights) for fragment in range(self._fragments)]
         return [own if any(own) else fallback for own in work]
 
     def _reserve(self) -> None:
@@ -337,7 +342,7 @@ class StreamingStrategy(PeriodicStrategy):
         rank_weights = self._load_saved_mean(saved, self._rule.weighs_work())
         size, owed = self._group.size, []
         for fragment in range(self._fragments):
-            work = self._work_on(fragment, saved.steps)
+            work = self._work_on(fragment, saved.steps, saved.step_weights)
             owed.append([1.0] * size if any(work) else None)
             # Until a fragment has been synced alone, the mean of the whole model holds for each.
             if self._has_diverged:
