@@ -19,7 +19,7 @@ SIMULATOR = [*SIMULATOR_WITH_VALUES, "--no-values"]
 _ONE_NODE = 'ip link set lo up && BENCHMARK_PRIVATE_ADDRESS=127.0.0.1 exec "$@"'
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", _ONE_NODE, "sh"]
 
-# Runs `python SCRIPT ...` as two nodes, with 1 Gbit/s each way between them. The namespaces are named in a
+# Runs `python SCRIPT ...` as two nodes, with a link of that rate between them. The namespaces are named in a
 # private /run, so they go when the command ends, however it does.
 _TWO_NODES = """
 set -e
@@ -31,7 +31,7 @@ for i in 0 1; do
   ip -n node$i addr add 10.77.0.$((i + 1))/24 dev wire$i
   ip -n node$i link set lo up
   ip -n node$i link set wire$i up
-  ip netns exec node$i tc qdisc add dev wire$i root tbf rate 1gbit burst 256kb latency 50ms
+  ip netns exec node$i tc qdisc add dev wire$i root tbf rate $rate burst $burst latency 50ms
 done
 python=$1
 shift
@@ -39,7 +39,7 @@ node() {
   i=$1
   shift
   address=10.77.0.$((i + 1))
-  GLOO_SOCKET_IFNAME=wire$i BENCHMARK_PRIVATE_ADDRESS=$address ip netns exec node$i timeout 300 \
+  GLOO_SOCKET_IFNAME=wire$i BENCHMARK_PRIVATE_ADDRESS=$address ip netns exec node$i timeout 1800 \
     "$python" -m torch.distributed.run --nnodes 2 --node-rank $i --master-addr 10.77.0.1 \
     --local-addr $address "$@"
 }
@@ -47,7 +47,9 @@ node 1 "$@" &
 node 0 "$@"
 wait $!
 """
-SHAPED_LINK = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", _TWO_NODES, "sh"]
+_IN_NAMESPACES = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c"]
+SHAPED_LINK = [*_IN_NAMESPACES, f"rate=1gbit burst=256kb{_TWO_NODES}", "sh"]
+SLOW_LINK = [*_IN_NAMESPACES, f"rate=100mbit burst=25kb{_TWO_NODES}", "sh"]
 
 
 def import_path(*first: Path) -> dict[str, str]:

@@ -105,14 +105,20 @@ def torchft_local_sgd(model: torch.nn.Module, inner: torch.optim.Optimizer, ever
 
 @contextlib.contextmanager
 def torchft_diloco(
-    model: torch.nn.Module, inner: torch.optim.Optimizer, every: int, fragments: int = 1, delay: int = 0
+    model: torch.nn.Module,
+    inner: torch.optim.Optimizer,
+    every: int,
+    fragments: int = 1,
+    delay: int = 0,
+    outer_lr: float = 0.7,
+    outer_momentum: float = 0.9,
 ) -> Iterator[None]:
     """Sync with torchft's DiLoCo. A fragment syncs once in `every` steps, and has `delay` steps to arrive."""
     from torchft.local_sgd import DiLoCo
 
     weights = list(model.parameters())
     parts = [torch.nn.ParameterList(weights[first::fragments]) for first in range(fragments)]
-    outer = [torch.optim.SGD(part, lr=0.7, momentum=0.9, nesterov=True) for part in parts]
+    outer = [torch.optim.SGD(part, outer_lr, outer_momentum, nesterov=outer_momentum > 0) for part in parts]
     with (
         torchft_manager(model) as manager,
         DiLoCo(manager, parts, inner, outer, every, pin_memory=False, fragment_sync_delay=delay),

@@ -57,5 +57,5 @@ def slow_rank() -> None:
     times = list(map(seconds_of, train([(1, METHODS[name]) for name in (EQUAL, AUTO, AUTO, EQUAL)] * ROUNDS)))
     equal, auto = (statistics.median(times[at::4] + times[3 - at :: 4]) for at in (0, 1))
     print(
-        f"\nOn equal ranks, sync.balance=auto takes {auto:.3f} s against {equal:.3f} ({auto / equal - 1:+.2%})."
+        f"\nOn equal ranks, balance=auto takes {auto:.3f} s against {equal:.3f} ({auto / equal - 1:+.2%})."
     )

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         Gradient,
         NoSync,
         SlowLink,
+        SparseLink,
         SyncRule,
     )
     from paceline.train.stopping import StopConfig
@@ -47,6 +48,7 @@ __all__ = [
     "PeerError",
     "Run",
     "SlowLink",
+    "SparseLink",
     "StopConfig",
     "SyncRule",
     "launch",

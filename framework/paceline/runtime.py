@@ -44,7 +44,7 @@ from paceline.sync.collectives import Collectives
 from paceline.sync.compatibility import fit_islands_to, fsdp_ranks
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
-from paceline.sync.footprint import sync_bytes_of
+from paceline.sync.footprint import sync_bytes_of, uses_all_to_all
 from paceline.sync.rules import Gradient, NoSync, island_size_of
 from paceline.trackers import Target, Trackers
 from paceline.train.accumulation import OomRetry
@@ -412,7 +412,7 @@ class Runtime:
         self._cleanup.callback(memory.close)
         self.topology.bind_device()
         memory.bound()
-        self.topology.open_device_group(uses_all_to_all=config.sync.compress != "none")
+        self.topology.open_device_group(uses_all_to_all=uses_all_to_all(config.sync))
         self.trackers = Trackers(worker, self.writer.dir, is_trial=self.trial is not None)
         self.metrics = Metrics(self.writer.metrics.write, self.trackers.write)
         self.metrics.is_muted = self._saved is not None

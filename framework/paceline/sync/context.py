@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from paceline.distributed.agreement import require_same
@@ -12,6 +12,7 @@ from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck, Suspect
 from paceline.sync.clock import Clock, Period
 from paceline.sync.compression.compressor import Compressor
+from paceline.sync.compression.sparse import SparseCompressor
 from paceline.sync.coordinator import IN_STEP, CheckIn, Coordinator, Joiner, Op
 from paceline.sync.executor import CommExecutor
 from paceline.sync.finite import FiniteCheck, GradientCheck
@@ -46,6 +47,8 @@ class SyncCounters:
     holds_consensus: bool = True
     # Whether a frozen parameter has been found to change since the buffers were last averaged.
     owes_buffers: bool = False
+    # Under a sparse rule, the trained tensors that the script has set since the last sync.
+    edited: set[str] = field(default_factory=set)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -71,6 +74,7 @@ class ReplicaStatus(NamedTuple):
     changes: Changes
     has_fault: bool
     suspects: list[Suspect]
+    edited: tuple[str, ...]
 
 
 @dataclass(kw_only=True)
@@ -94,6 +98,7 @@ class SyncContext:
     optimizer_state: OptimizerStateSync
     transport: Transport
     compressor: Compressor | None
+    sparse: SparseCompressor | None
     executor: CommExecutor
     lender: StagingLender
     finite_check: FiniteCheck
@@ -139,7 +144,9 @@ class SyncContext:
         changes = replica.local_changes(is_thorough, may_wait=not clock.in_epoch)
         suspects = self.buffer_check.suspects(may_wait=not clock.in_epoch)
         work = self.counters.work, self.counters.step_weight
-        own = ReplicaStatus(*work, replica.digest, changes, self.has_fault(), suspects)
+        own = ReplicaStatus(
+            *work, replica.digest, changes, self.has_fault(), suspects, (*self.counters.edited,)
+        )
         check_in = self.coordinator.check_in(op, tuple(own), left_early, joiner)
         if check_in.op in (*IN_STEP, Op.SAVE):
             return check_in

@@ -16,6 +16,7 @@ from paceline.distributed.group import Group
 from paceline.distributed.topology import Topology
 from paceline.errors import PacelineError
 from paceline.state import State
+from paceline.sync.advice import advice_on
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.clock import Clock, Period
@@ -130,6 +131,7 @@ class SyncEngine:
             optimizer_state=OptimizerStateSync(replicas, self.transport, optimizers),
             transport=self.transport,
             compressor=links.compressor,
+            sparse=links.sparse,
             executor=links.new_executor(is_inside=False),
             lender=lender,
             finite_check=finite_check,
@@ -184,6 +186,13 @@ class SyncEngine:
             strategy.begin_epoch()
         self._context.buffer_check.before_step()
         self.counters.holds_consensus = False
+
+    def advise(self, steps: int | None) -> None:
+        """Warn of settings that are known to do badly, in a run of so many steps if that is known."""
+        for subject, text in advice_on(
+            self._rule, self._topology.replicas.size, self.replica.optimizers, steps
+        ):
+            self._group.worker.findings.warn("rule_settings", text, subject, on_all_ranks=True)
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
         """Return the queue from which ranks draw an epoch's batches, or None if they take them in turn."""

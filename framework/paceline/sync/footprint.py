@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.sync.gradients.buckets import capacity_for
-from paceline.sync.rules import Gradient, SyncRule, fragments_of, island_size_of
+from paceline.sync.rules import Gradient, SparseLink, SyncRule, fragments_of, island_size_of
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
@@ -22,9 +22,8 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
     slice_bytes = -(-trained_bytes // (island_size := island_size_of(rule, ranks)))
     if rule.compress != "none" and ranks > island_size:
-        held_bytes += _COMPRESSOR_BYTES[device_type] + (
-            0 if on_host or isinstance(rule, Gradient) else slice_bytes
-        )
+        copies = 0 if on_host or isinstance(rule, Gradient) else 1 + isinstance(rule, SparseLink)
+        held_bytes += _COMPRESSOR_BYTES[device_type] + copies * slice_bytes
     if rule.overlap_steps:
         held_bytes += -(-slice_bytes // fragments_of(rule))
     return held_bytes + (_STAGING_BYTES[device_type] if ranks > 1 or rule.state or rule.overlap_steps else 0)
@@ -41,6 +40,10 @@ def bucket_bytes(shard: str, trained_bytes: int, ranks: int) -> int:
     return min(2 * capacity_for(trained_bytes), trained_bytes) if shard == "gradients" and ranks > 1 else 0
 
 
+def uses_all_to_all(rule: SyncRule) -> bool:
+    return rule.compress != "none" and not isinstance(rule, SparseLink)
+
+
 def communicator_bytes(
     rule: SyncRule, ranks: int, device_type: str, capacity_bytes: int, device_bytes: int
 ) -> int:
@@ -53,4 +56,4 @@ def communicator_bytes(
     # An island and its replicas each have a communicator beside the world's.
     islands = ranks // island_size_of(rule, ranks)
     count = 3 if 1 < islands < ranks else 1
-    return count * ring_bytes + (all_to_all_bytes(islands) if rule.compress != "none" else 0)
+    return count * ring_bytes + (all_to_all_bytes(islands) if uses_all_to_all(rule) else 0)

@@ -2,8 +2,9 @@
 
 from paceline.distributed.topology import Topology
 from paceline.sync.compression.compressor import open_compressor
+from paceline.sync.compression.sparse import SparseCompressor
 from paceline.sync.executor import CommExecutor, open_executor
-from paceline.sync.rules import SyncRule
+from paceline.sync.rules import SparseLink, SyncRule
 from paceline.sync.transports import open_transport
 
 
@@ -20,13 +21,16 @@ class Links:
         choice = "auto" if island.size > 1 and rule.transport == "shared" else rule.transport
         self.inside = open_transport(rule.transport, island, count)
         self.between = open_transport(choice, replicas, count)
-        compresses = rule.compress != "none" and not self.between.is_local
-        self.compressor = open_compressor(rule.compress, self.between) if compresses else None
+        self.compressor, self.sparse = None, None
+        if isinstance(rule, SparseLink) and not self.between.is_local:
+            self.sparse = SparseCompressor(rule, self.between)
+        elif rule.compress != "none" and not self.between.is_local:
+            self.compressor = open_compressor(rule.compress, self.between)
         self._executors: list[CommExecutor] = []
 
     def form_one_island(self) -> None:
         """Follow `Topology.form_one_island`, in a run that began with no islands."""
-        self.inside, self.between, self.compressor = self.between, self.inside, None
+        self.inside, self.between, self.compressor, self.sparse = self.between, self.inside, None, None
 
     def new_executor(self, is_inside: bool) -> CommExecutor:
         """Return an executor whose transfers queue behind no other's."""
@@ -36,7 +40,7 @@ class Links:
 
     def staging_bytes(self) -> int:
         """Return what the transports and the compressor hold on this rank's device."""
-        parts = (self.inside, self.between, self.compressor)
+        parts = (self.inside, self.between, self.compressor, self.sparse)
         return sum(part.bytes_on(self._worker.device) for part in parts if part)
 
     def close(self) -> None:

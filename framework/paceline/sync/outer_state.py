@@ -4,7 +4,7 @@ import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -68,6 +68,8 @@ class ParameterSet:
     state: dict[str, list[Tensor]]
     # What compressed changes are measured from. Every rank holds all of it.
     bases: list[Tensor]
+    # What a sparse sync has left out of this rank's changes. It is laid out like the bases.
+    errors: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class FragmentPart:
     update: Update
     # These have a tensor for each partition of the plan, if the rule has them at all.
     bases: list[Tensor]
+    errors: list[Tensor]
     centre: list[Tensor]
 
 
@@ -96,8 +99,9 @@ class OuterState:
         rank: int,
         placement: Placement,
         has_bases: bool = False,
+        has_errors: bool = False,
     ) -> None:
-        self.has_bases = has_bases
+        self.has_bases, self._has_errors = has_bases, has_errors
         # Fragments must stay the same from sync to sync, so they too need parameter sets.
         self.is_needed = bool(rule.state or has_bases or rule.overlap_steps)
         self._parts: dict[int, list[FragmentPart]] = {}
@@ -113,6 +117,9 @@ class OuterState:
     def base_bytes_on(self, device: torch.device) -> int:
         return sum(self.placement.bytes_on(device, params.bases) for params in self.parameter_sets)
 
+    def error_bytes_on(self, device: torch.device) -> int:
+        return sum(self.placement.bytes_on(device, params.errors) for params in self.parameter_sets)
+
     def parts(self, fragment: int, ranks: int | None = None) -> list[FragmentPart]:
         """Return a fragment's parts: the same list until the sets change. `ranks` overrides the rule's."""
         if ranks or fragment not in self._parts:
@@ -123,7 +130,9 @@ class OuterState:
                 update = partial(self.update, params, first_partition=first, ranks=ranks)
                 span = slice(first, first + len(plan.partitions))
                 centre = params.state.get("centre", [])
-                parts.append(FragmentPart(plan, update, params.bases[span], centre[span]))
+                parts.append(
+                    FragmentPart(plan, update, params.bases[span], params.errors[span], centre[span])
+                )
             if ranks:
                 return parts
             self._parts[fragment] = parts
@@ -207,6 +216,19 @@ class OuterState:
         for params in self.parameter_sets:
             _rebase(params)
 
+    def rebase_only(self, names: Container[str]) -> None:
+        """Do that for these parameters alone, and drop their errors."""
+        for params in self.parameter_sets:
+            for partition, base, error in zip(
+                params.plan.partitions, params.bases, params.errors, strict=True
+            ):
+                (ranges,), start = ranges_of([partition], self._shard), 0
+                for piece, (name, _, count) in zip(partition.pieces, ranges, strict=True):
+                    if name in names:
+                        base[start : start + count].view(piece.shape).copy_(piece)
+                        error[start : start + count].zero_()
+                    start += count
+
     def update(
         self,
         params: ParameterSet,
@@ -240,6 +262,7 @@ class OuterState:
                 "runs": ranges_of(self.owned(params.plan), self._shard),
                 "state": params.state | ({_BASE: _bases_of(params, self._rank)} if params.bases else {}),
             }
+            | ({"errors": self._saved_errors(params)} if params.errors else {})
             for params in self.parameter_sets
         ]
         return {"shards": shards}
@@ -268,6 +291,14 @@ class OuterState:
                 slices = [partition.slices[rank] for rank in owners for partition in params.plan.partitions]
                 bases = [base for rank in owners for base in _bases_of(params, rank)]
                 read_ranges({_BASE: bases}, ranges_of(slices, self._shard), sources)
+            for error in params.errors:
+                error.zero_()
+            if state["is_same_layout"] and "errors" in (own := state["shards"][which]):
+                errors = self._saved_errors(params)
+                read_ranges(errors["state"], errors["runs"], [partial(own.get, "errors")])
+
+    def _saved_errors(self, params: ParameterSet) -> dict[str, Any]:
+        return {"runs": ranges_of(params.plan.partitions, self._shard), "state": {"error": params.errors}}
 
     def _stateless(self) -> dict[str, Tensor]:
         known = {name for params in self.parameter_sets for name in params.layout}
@@ -281,9 +312,9 @@ class OuterState:
         plan = self._plan(tensors)
         state = {name: self.placement.zeros(self.owned(plan)) for name in self._rule.state}
         bases = self.placement.zeros(plan.partitions) if self.has_bases else []
-        self.parameter_sets.append(
-            ParameterSet({name: describe(t) for name, t in tensors.items()}, plan, state, bases)
-        )
+        errors = self.placement.zeros(plan.partitions) if self._has_errors else []
+        layout = {name: describe(tensor) for name, tensor in tensors.items()}
+        self.parameter_sets.append(ParameterSet(layout, plan, state, bases, errors))
         self._parts = {}
 
     def _reset_centre(self, params: ParameterSet) -> None:

@@ -26,6 +26,7 @@ from paceline.settings import (
 
 # Ranks check in before each fragment leaves, so many small ones would make them wait for each other often.
 _MOST_FRAGMENTS, _FRAGMENTS_UNDER_AUTO = 16, 4
+_MOST_BLOCK = 127
 _COMPRESSIONS = ("none", "bf16", "int8", "int3")
 _SPELLINGS = {"bfloat16": "bf16", "false": "none", "off": "none"}
 _BALANCES = {"false": "none", "off": "none", "null": "none", "true": AUTO, "on": AUTO}
@@ -79,7 +80,7 @@ class SyncRule:
         )
         self.offload = check_flag("sync.offload", self.offload)
         self.transport = check_choice("sync.transport", self.transport, ("auto", "shared", "collective"))
-        self.compress = check_choice("sync.compress", self.compress, _COMPRESSIONS, _SPELLINGS)
+        self.compress = self._check_compress()
         self.overlap_steps = check_integer("sync.overlap_steps", self.overlap_steps, least=0)
         self.local_buffers = _check_patterns(self.local_buffers)
         self.island_size = _check_island_size(self.island_size)
@@ -123,6 +124,13 @@ class SyncRule:
         With None it adds the move that it would have made at once, and so keeps all of its steps since.
         """
         return None
+
+    def _check_compress(self) -> str:
+        if self.compress == "sparse":
+            raise ConfigError(
+                f"sync.compress=sparse cannot work with sync={self.name}. Set sync=sparse_link."
+            )
+        return check_choice("sync.compress", self.compress, _COMPRESSIONS, _SPELLINGS)
 
     def _refuse_lockstep(self, reason: str) -> None:
         keys = ("warmup_steps", "optimizer_state", "compress", "overlap_steps", "every")
@@ -345,6 +353,40 @@ class SlowLink(Diloco):
     compress: str = "int8"
     outer_momentum: float = 0.0
     local_share: float | None = None
+
+
+class SparseLink(SyncRule):
+    """Each rank sends the largest value in each `block` of its change, and keeps the rest for later."""
+
+    every: int | str = 1
+    compress: str = "sparse"
+    block: int = 63
+    outer_lr: float = 0.6
+    error_decay: float = 0.95
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.block = check_integer("sync.block", self.block, least=4)
+        if self.block > _MOST_BLOCK:
+            raise ConfigError(
+                f"sync.block={self.block} is above {_MOST_BLOCK}, the most that a byte can tell apart. To "
+                "send less, raise sync.every."
+            )
+        self.outer_lr = check_number("sync.outer_lr", self.outer_lr, above=0)
+        self.error_decay = check_number("sync.error_decay", self.error_decay, least=0, below=1)
+        if type(self).update is not SyncRule.update or type(self).pull is not SyncRule.pull or self.state:
+            raise ConfigError(
+                f"{type(self).__name__} has an update, a pull or state, but no rank sees a whole mean under "
+                "SparseLink. Derive it from SyncRule."
+            )
+
+    def _check_compress(self) -> str:
+        if self.compress != "sparse":
+            raise ConfigError(
+                f"sync.compress={self.compress} cannot work with sync={self.name}, which has a code of its "
+                "own. Leave it out, or choose sync=slow_link."
+            )
+        return self.compress
 
 
 class AsyncEasgd(Easgd):

@@ -98,6 +98,8 @@ class Engine:
     # Whether the script had set the weights itself before the present lone steps.
     _had_set_weights: bool = field(default=False, init=False)
     _epochs_after_stop: int = field(default=0, init=False)
+    # What the script has last given to `run.epochs`.
+    _epochs: int | None = field(default=None, init=False)
 
     def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch:
         """Shard a source for one epoch."""
@@ -123,6 +125,7 @@ class Engine:
         self.is_finished = self.step.weighs_ranks_equally = False
         steps = self.sources.steps(epoch.batches.source)
         self.sync.expect_steps(steps)
+        self._advise(steps and self._epochs and steps * self._epochs)
         self.progress.begin_epoch(steps, epoch.batches.taken)
         self.step.throughput.begin_epoch()
         if self.checkpoints.begin_epoch(epoch.batches, wrappers):
@@ -197,6 +200,7 @@ class Engine:
         if has_trained and any(by_rank):
             self.sync.adopt(by_rank)
             self.sync.counters.holds_consensus = False
+        self._advise(None)
         self._lone_swaps = SwapWatch(self.sync.replica)
         self.progress.begin_epoch(None, 0)
         self.step.throughput.begin_epoch()
@@ -264,7 +268,7 @@ class Engine:
     def next_epoch(self, number: int, epoch: int, count: int) -> bool:
         """Take a checkpoint if one is due before this epoch, and say whether the epoch is to run."""
         self.checkpoints.next_epoch(number, epoch, is_past_end=epoch >= count)
-        self.sources.epochs.scripts_epoch = epoch
+        self.sources.epochs.scripts_epoch, self._epochs = epoch, count
         if goes_on := epoch < count and not self.coordinator.stop_is_agreed:
             self.progress.show_epoch(epoch, count)
         return goes_on
@@ -308,6 +312,10 @@ class Engine:
         if was_finished:
             self.world.worker.synchronize()
             self.is_finished = True
+
+    def _advise(self, loops_steps: int | None) -> None:
+        if not self.clock.global_step:
+            self.sync.advise(min(filter(None, (loops_steps, self.stopper.max_steps)), default=None))
 
     def _end_step(self, finished: bool) -> None:
         if not self.clock.in_lone_steps:

@@ -52,13 +52,13 @@ class Stopper:
         asynchronous: bool,
     ) -> None:
         self._clock, self._coordinator = clock, coordinator
-        self._max_steps, self._asynchronous = max_steps, asynchronous
+        self.max_steps, self._asynchronous = max_steps, asynchronous
         self._vote = StepVote(heartbeat, "stop")
         heartbeat.subscribe(self)
 
     @property
     def has_max_steps(self) -> bool:
-        return self._max_steps is not None
+        return self.max_steps is not None
 
     def request(self) -> None:
         self._coordinator.wants_stop = True
@@ -68,7 +68,7 @@ class Stopper:
 
     def closes_queue(self) -> bool:
         """Say whether the step that is about to begin is this rank's last."""
-        if self._clock.queue and self._max_steps and self._clock.steps + 1 >= self._max_steps:
+        if self._clock.queue and self.max_steps and self._clock.steps + 1 >= self.max_steps:
             self._coordinator.wants_stop = True
         return self._coordinator.wants_stop
 
@@ -78,7 +78,7 @@ class Stopper:
             return True
         if clock.queue:
             return clock.queue.closed
-        if self._max_steps is not None and clock.global_step >= self._max_steps:
+        if self.max_steps is not None and clock.global_step >= self.max_steps:
             self._coordinator.wants_stop = True
             return True
         return self._vote.has_voted and clock.global_step >= self._vote.result()

@@ -44,8 +44,8 @@ class FsdpUsage:
         )
         raise PacelineError(
             f"In step {step}, ranks {group.global_ranks[0]} and {group.global_ranks[other]} differ in their "
-            f"gradients for {name or 'the model'}, which FSDP would mix up. {SAME_PASSES} Use every parameter "
-            "on each of them, if need be times 0."
+            f"gradients for {name or 'the model'}, which FSDP would mix up. {SAME_PASSES} Use every "
+            "parameter on each of them, if need be times 0."
         )
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from paceline.sync.strategies.gradient import GradientStrategy
 from paceline.sync.strategies.islands import IslandStrategy
 from paceline.sync.strategies.parameter_server import ParameterServerStrategy
 from paceline.sync.strategies.periodic import PeriodicStrategy
+from paceline.sync.strategies.sparse import SparseStrategy, SparseStreamingStrategy
 from paceline.sync.strategies.streaming import StreamingStrategy
 
 
@@ -63,4 +64,6 @@ def _strategy_of_rule(context: SyncContext) -> Strategy:
         return NoSyncStrategy(context)
     if rule.asynchronous:
         return ParameterServerStrategy(context)
+    if context.sparse:
+        return SparseStreamingStrategy(context) if rule.overlap_steps else SparseStrategy(context)
     return StreamingStrategy(context) if rule.overlap_steps else PeriodicStrategy(context)

@@ -258,7 +258,11 @@ class RuleStrategy(Strategy, ABC):
 
     def held(self) -> dict[str, int]:
         state, device = self._outer_state, self._group.device
-        return {"rule state": state.bytes_on(device), "compression base": state.base_bytes_on(device)}
+        return {
+            "rule state": state.bytes_on(device),
+            "compression base": state.base_bytes_on(device),
+            "compression error": state.error_bytes_on(device),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return self._outer_state.state_dict() | (self._swaps.state_dict() if self._swaps else {})

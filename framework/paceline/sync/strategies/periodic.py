@@ -43,7 +43,8 @@ class PeriodicStrategy(RuleStrategy):
             partial(self._transport.plan, fragments=self._fragments, has_state=True),
             context.group.rank,
             Placement(home, in_file=rule.offload and context.group.device.type == "cpu"),
-            has_bases=context.compressor is not None,
+            has_bases=bool(context.compressor or context.sparse),
+            has_errors=context.sparse is not None,
         )
         super().__init__(context, outer_state)
         self._only_averages = type(rule).update is SyncRule.update
@@ -123,7 +124,9 @@ class PeriodicStrategy(RuleStrategy):
         self, part: FragmentPart, rank_weights: Sequence[float], pull: float = 1.0, check_finite: bool = False
     ) -> None:
         rank_weights = self._counted(rank_weights)
-        if compressor := self._context.compressor:
+        if sparse := self._context.sparse:
+            sparse.sync(part, rank_weights, check_finite)
+        elif compressor := self._context.compressor:
             update = None if self._only_averages else part.update
             compressor.reduce_update_gather(part.plan, rank_weights, update, pull, check_finite, part.bases)
         else:
@@ -141,21 +144,24 @@ class PeriodicStrategy(RuleStrategy):
     def _give_state_to_unfrozen(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the parameters that were unfrozen since the last sync, and start their state from that."""
         if stateless := self._outer_state.follow():
-            plan = self._transport.plan(self._shard.lay_out(stateless)[0])
-            self._weight_sync.enqueue_check(plan.views, steps)
-            with self._weight_sync.naming_faults(steps):
-                self._transport.reduce_update_gather(
-                    plan, rank_weights, check_finite=self._weight_sync.checks_in_transfer
-                )
-            self._shard.all_gather(stateless)
+            self._average_named(stateless, rank_weights, steps)
             self._outer_state.add_state()
+
+    def _average_named(self, names: list[str], rank_weights: Sequence[float], steps: Sequence[int]) -> None:
+        plan = self._transport.plan(self._shard.lay_out(names)[0])
+        self._weight_sync.enqueue_check(plan.views, steps)
+        with self._weight_sync.naming_faults(steps):
+            self._transport.reduce_update_gather(
+                plan, rank_weights, check_finite=self._weight_sync.checks_in_transfer
+            )
+        self._shard.all_gather(names)
 
     def _sync_buffers_and_moments(self, check_in: CheckIn) -> None:
         self._average_buffers(check_in)
         if self._rule.optimizer_state == "average":
             self._world.optimizer_state.average(rank_weights_of(check_in.of_world))
 
-    def _measure_drift(self, rank_weights: list[float]) -> Tensor:
+    def _measure_drift(self, rank_weights: list[float]) -> Tensor | None:
         """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
         transport = self._transport
         sample, sent_bytes = self._context.metrics.sample(self._shard), transport.sent_bytes
@@ -166,6 +172,8 @@ class PeriodicStrategy(RuleStrategy):
     def _overhead(self, plan: TransferPlan) -> float:
         """Return what the rule and the codec allocate for a chunk, as a multiple of the staging."""
         rule, compressor = self._rule, self._context.compressor
+        if sparse := self._context.sparse:
+            return sparse.overhead()
         slices: float = 0 if type(rule).update.__module__ == SyncRule.__module__ else _OWN_RULES_SLICES
         if any(partition.dtype != partition.summed_as for partition in plan.partitions):
             # State is widened. A chunk that is staged twice fills only two thirds of the staging.
