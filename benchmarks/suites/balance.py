@@ -7,15 +7,14 @@ from typing import Any
 from benchlib.launching import launch
 from benchlib.tables import print_rows
 
-EQUAL, AUTO = "gradient", "gradient, balance=auto"
+DDP, AUTO = "DistributedDataParallel", "gradient, balance=auto"
 METHODS = {
-    "DistributedDataParallel": None,
-    EQUAL: {"name": "gradient"},
+    DDP: None,
     AUTO: {"name": "gradient", "balance": "auto"},
     "average, balance=auto": {"name": "average", "balance": "auto"},
     "async_easgd": {"name": "async_easgd"},
 }
-ROUNDS = 3
+ROUNDS = 2
 
 Outcome = dict[str, Any]
 
@@ -45,7 +44,7 @@ def slow_rank() -> None:
         outcomes = dict(zip(METHODS, train([(slowness, sync) for sync in METHODS.values()]), strict=True))
         rows = {}
         for name, by_rank in outcomes.items():
-            pairs = zip(by_rank[0]["weights"], outcomes[EQUAL][0]["weights"], strict=True)
+            pairs = zip(by_rank[0]["weights"], outcomes[DDP][0]["weights"], strict=True)
             rows[name] = {
                 "Of the ideal": f"{late_throughput(by_rank, 0) / by_rank[0]['ideal']:.1%}",
                 "After the swap": f"{late_throughput(by_rank, 1) / by_rank[0]['ideal']:.1%}",
@@ -54,8 +53,7 @@ def slow_rank() -> None:
                 "Weights' gap": f"{max(abs(own - equal) for own, equal in pairs):.0e}",
             }
         print_rows(f"Two CPU ranks at 1:{slowness}", rows)
-    times = list(map(seconds_of, train([(1, METHODS[name]) for name in (EQUAL, AUTO, AUTO, EQUAL)] * ROUNDS)))
+    cases = [(1, {"name": "gradient", "balance": each}) for each in ("none", "auto", "auto", "none")]
+    times = list(map(seconds_of, train(cases * ROUNDS)))
     equal, auto = (statistics.median(times[at::4] + times[3 - at :: 4]) for at in (0, 1))
-    print(
-        f"\nOn equal ranks, balance=auto takes {auto:.3f} s against {equal:.3f} ({auto / equal - 1:+.2%})."
-    )
+    print(f"\nOn equal ranks, balance=auto takes {auto:.3f} s against {equal:.3f} ({auto / equal - 1:+.2%}).")

@@ -25,6 +25,7 @@ def launches() -> None:
     rows = {}
     for label, triton, kinds in (
         ("", "1", [f"{rule},none" for rule in RULES]),
+        ("", "0", ["sparse_link,sparse"]),
         (", fused", "1", ["average,int8", "diloco,int8", "diloco,int3"]),
         (", eager", "0", ["average,int8", "diloco,int8", "diloco,int3"]),
     ):
@@ -33,7 +34,7 @@ def launches() -> None:
             found = launch("sync_launches.py", "sync", *cases, under=SIMULATOR)[0]
         for kind in kinds:
             used = [found[f"{kind},{dtype}"] for dtype in DTYPES]
-            rows[kind.removesuffix(",none").replace(",", ", ") + label] = {
+            rows[kind.removesuffix(",none").removesuffix(",sparse").replace(",", ", ") + label] = {
                 **{
                     f"launches, {dtype}": str(each["launches"])
                     for dtype, each in zip(DTYPES, used, strict=True)

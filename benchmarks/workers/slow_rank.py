@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
@@ -18,7 +19,7 @@ from torch.nn.utils import parameters_to_vector
 from benchlib.measuring import scratch_run, write_result
 from benchlib.tasks import Task, loss_of
 
-FIXED_S, EXAMPLE_S = 0.006, 0.003
+FIXED_S, EXAMPLE_S = 0.005, 0.0025
 STEPS, BATCH_SIZE = 40, 32
 TASK = Task(is_text=True, width=32, batch=2 * BATCH_SIZE, length=16)
 
@@ -35,6 +36,10 @@ class Training:
         examples, self.held_out = TASK.examples(2 * STEPS)
         self.halves = [torch.utils.data.TensorDataset(*examples[at::2]) for at in range(2)]
         self.model, self._slowness = TASK.model(), slowness
+        # With ReLU, a rounding error can switch a unit on, and then hides how close two runs are.
+        for block in self.model.blocks:
+            block.activation, block.activation_relu_or_gelu = F.gelu, 2
+        self.model.tokens.register_forward_hook(self._sleep_in_backward)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
         # For each epoch, when it began, and then each step's end and its examples.
         self.epochs: list[list[tuple[float, int]]] = []
@@ -45,12 +50,11 @@ class Training:
             yield batch
             steps.append((time.monotonic(), len(batch[0])))
 
-    def loss_of(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+    def _sleep_in_backward(self, first_layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         is_slow = len(self.epochs) % 2 == dist.get_rank()
-        ends = time.monotonic() + seconds_for(len(batch[0]), self._slowness if is_slow else 1)
-        loss = loss_of(model, batch)
-        time.sleep(max(0.0, ends - time.monotonic()))
-        return loss
+        ends = time.monotonic() + seconds_for(len(output), self._slowness if is_slow else 1)
+        if output.requires_grad:
+            output.register_hook(lambda _: time.sleep(max(0.0, ends - time.monotonic())))
 
 
 def with_paceline(training: Training, sync: dict[str, Any]) -> None:
@@ -58,7 +62,7 @@ def with_paceline(training: Training, sync: dict[str, Any]) -> None:
         run.attach(training.model, training.optimizer)
         for epoch in run.epochs(2):
             for batch in training.timed(run.batches(training.halves[epoch])):
-                run.step(lambda batch: training.loss_of(training.model, batch), batch)
+                run.step(lambda batch: loss_of(training.model, batch), batch)
 
 
 def with_ddp(training: Training) -> None:
@@ -67,7 +71,7 @@ def with_ddp(training: Training) -> None:
         starts = range(dist.get_rank() * BATCH_SIZE, len(half), TASK.batch)
         for batch in training.timed(half[start : start + BATCH_SIZE] for start in starts):
             training.optimizer.zero_grad()
-            training.loss_of(model, batch).backward()
+            loss_of(model, batch).backward()
             training.optimizer.step()
 
 

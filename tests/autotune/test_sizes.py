@@ -119,6 +119,36 @@ def test_the_rank_with_a_neighbour_sets_the_batch_and_a_restart_keeps_it(sim, la
     assert (summary["steps"], summary["batch_size"], summary["trials"]) == (9, found["batch_size"], 0)
 
 
+@pytest.mark.parametrize(
+    "sizes", [["data.batch_size=auto"], ["data.batch_size=300", "data.micro_batch_size=auto"]], ids=" ".join
+)
+def test_under_balance_the_rank_with_a_neighbour_does_not_hold_the_other_back(sim, launch, tmp_path, sizes):
+    settings = [*sizes, "stop.max_steps=6", "sync=gradient", "sync.balance=auto"]
+    ended = launch(sim, *settings, main=_run_beside_a_neighbour, ranks=2, env={"GPUSIM_MIB": 2048})
+    assert ended.returncode == 0 and "done again" not in (tmp_path / "run/rank1.log").read_text(), (
+        ended.stdout
+    )
+    large, small = toy.read(tmp_path, "sizes.json")["limits"]
+    peaks = [each["peak_allocated_bytes"] / 2**20 for each in toy.read(tmp_path, "memory.json")["ranks"]]
+    assert large > 1.4 * small
+    assert peaks[0] > peaks[1] + 350 > 1000
+    if len(sizes) == 1:
+        assert toy.read(tmp_path, "summary.json")["batch_size"] == (large + small) // 2
+
+
+def test_a_model_under_fsdp_gets_a_batch_that_fills_its_share(sim, launch, tmp_path):
+    sharding = "    torch.distributed.fsdp.fully_shard(model, mesh=run.island_mesh)\n    run.attach"
+    script = SCRIPT.replace("    run.attach", sharding).replace(" + ballast.sum()", "")
+    (tmp_path / "train.py").write_text("import torch.distributed.fsdp" + script)
+    settings = ["memory.limit=2GiB", "sync.island_size=2", "stop.max_steps=6", "+ballast_mib=100"]
+    ended = launch(sim, *settings, "data.batch_size=auto", ranks=2)
+    assert ended.returncode == 0, ended.stdout
+    ranks = toy.read(tmp_path, "memory.json")["ranks"]
+    predicted = toy.read(tmp_path, "sizes.json")["predicted_peak_bytes"]
+    assert max(each["peak_allocated_bytes"] for each in ranks) == pytest.approx(predicted, rel=0.05)
+    assert [each["items"]["parameters"] / 2**20 for each in ranks] == pytest.approx([50, 50], abs=1)
+
+
 def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
     settings = ["run_dir=run", "sync.check_finite=false", "memory.baseline=false", "memory.limit=1GiB"]
     ended = run_forked(sim, ROOT / "examples/train_lstm.py", *settings, "data.batch_size=auto")

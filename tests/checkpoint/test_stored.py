@@ -110,3 +110,15 @@ def test_a_stored_sharded_optimizer_resumes_to_the_stored_result(cpu, tmp_path, 
     finished = load_file(STORED / "sharded/finished.safetensors")
     assert_near(cpu(resume_shards, world, shard)[0], (finished["bias"], finished["sums"]), 1e-5)
     assert "Resuming from" in (tmp_path / "saved/rank0.log").read_text()
+
+
+def resume_islands():
+    return runpy.run_path(str(STORED / "islands/train.py"))["train"]("saved", steps=8)
+
+
+def test_stored_islands_with_fsdp_shares_and_sparse_errors_resume_to_the_stored_result(cpu, tmp_path):
+    shutil.copytree(STORED / "islands/saved", tmp_path / "saved")
+    assert_near(
+        cpu(resume_islands, 4), [load_file(STORED / "islands/finished.safetensors")["weight"]] * 4, 1e-5
+    )
+    assert "Resuming from" in (tmp_path / "saved/rank0.log").read_text()

@@ -66,3 +66,7 @@ def test_a_steady_step_has_a_collective_for_each_bucket_and_no_host_gather_or_wa
             assert (used["waits"], used["gathers"]) == (0, 0), case
             assert 16 <= used["collectives"] <= collectives, case
             assert used["launches"] - alone["launches"] <= launches, case
+
+
+def test_a_sparse_sync_takes_no_more_launches_than_the_eager_codecs(sim):
+    _check_syncs(sim, {"sparse_link,sparse": EAGER["int3"]})

@@ -31,7 +31,8 @@ from paceline.memory.config import MemoryConfig
 from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
-from paceline.sync.rules import Diloco, Gradient, NoSync, SyncRule, fragments_of, island_size_of
+from paceline.sync.compression.sparse_codec import sent_share
+from paceline.sync.rules import Diloco, Gradient, NoSync, SparseLink, SyncRule, fragments_of, island_size_of
 from paceline.train.shard_setup import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
@@ -279,6 +280,13 @@ def assumed_link_rate(measured: Measurement, link_bytes_per_s: float | None) -> 
     return link_bytes_per_s or (None if measured.link_seconds else FALLBACK_BYTES_PER_S)
 
 
+def sent_copies(rule: SyncRule, ranks: int) -> float:
+    """Return what a rank sends in one sync, as a multiple of the model's size."""
+    if isinstance(rule, SparseLink):
+        return (ranks - 1) * sent_share(rule.block)
+    return 2 * (ranks - 1) / ranks * _SENT_SHARES[rule.compress]
+
+
 def sync_seconds(
     measured: Measurement, rule: SyncRule, ranks: int, link_bytes_per_s: float | None, step_s: float
 ) -> float:
@@ -299,7 +307,7 @@ def sync_seconds(
         seconds = copies * (1 + moments) * (timed["gradient"] if is_gradient else timed["average"] + state_s)
     if wire:
         # Slices are pipelined, so the host works while the wire does.
-        sent_bytes = copies * (_SENT_SHARES[rule.compress] + moments) * calibration.synced_bytes
+        sent_bytes = (sent_copies(rule, ranks) + copies * moments) * calibration.synced_bytes
         seconds = max(seconds, sent_bytes / (wire * PAYLOAD_SHARE)) + 2 * math.ceil(math.log2(ranks)) * HOP_S
     # A sharded optimizer's weights are all-gathered after its step, which is half of an all-reduce.
     is_sharded = measured.shard != "none" or calibration.fsdp_ranks
