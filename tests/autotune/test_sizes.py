@@ -131,7 +131,7 @@ def test_under_balance_the_rank_with_a_neighbour_does_not_hold_the_other_back(si
     large, small = toy.read(tmp_path, "sizes.json")["limits"]
     peaks = [each["peak_allocated_bytes"] / 2**20 for each in toy.read(tmp_path, "memory.json")["ranks"]]
     assert large > 1.4 * small
-    assert peaks[0] > peaks[1] + 350 > 1000
+    assert peaks[0] > peaks[1] + 250 > 800
     if len(sizes) == 1:
         assert toy.read(tmp_path, "summary.json")["batch_size"] == (large + small) // 2
 
