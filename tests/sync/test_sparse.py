@@ -164,6 +164,7 @@ EDITS = {
     "in place": lambda model: nn.init.constant_(model[0], 7.0),
     "load_state_dict": lambda model: model.load_state_dict({"0": torch.full((1000,), 7.0)}, strict=False),
     "through data": lambda model: model[0].data.fill_(7.0),
+    "beside new data": lambda model: (model[0].data.fill_(7.0), setattr(model[1], "data", model[1].data + 1)),
     "new data": lambda model: setattr(model[0], "data", torch.full_like(model[0], 7.0)),
 }
 
@@ -212,6 +213,41 @@ def test_a_gpu_keeps_edits_too_or_says_which_it_has_seen_too_late(cuda, tmp_path
             each["kind"] for each in toy.read(tmp_path, "memory.json", f"{edit} {place} True")["warnings"]
         }
         assert ("edit_undone" in kinds) == (str((edit, place, None)) in late)
+
+
+def _left_alone(is_frozen):
+    """Returns how far the weights move in a second loop, whose steps change nothing."""
+    with new_run() as run:
+        model, loss_fn = attach(run)
+        for factor in (1, 0):
+            before = weights_of(model)[:1000]
+            for batch in run.batches(iter(factor * changes_of(run.rank, 5))):
+                run.step(loss_fn, batch)
+            after = weights_of(model)[:1000]
+            model[0].requires_grad_(False) if is_frozen else EDITS["in place"](model)
+    return (after - before).abs().max()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_old_errors_do_not_move_weights_that_were_reloaded_or_frozen(cpu, is_frozen):
+    assert cpu(_left_alone, 2, is_frozen) == [0, 0]
+
+
+def _editing_between_epochs(run):
+    model, loss_fn = attach(run)
+    for epoch in run.epochs(2):
+        for batch in run.batches(iter(changes_of(run.rank, 2))):
+            run.step(loss_fn, batch)
+        if epoch == 0:
+            EDITS["through data"](model)
+    return {"weights": weights_of(model)}
+
+
+def test_a_resume_knows_of_an_edit_that_no_sync_has_sent(cpu):
+    settings = {"sync": paceline.SparseLink()}
+    resuming.assert_all_resume_exactly(
+        cpu(resuming.from_each_checkpoint, 2, _editing_between_epochs, **settings)
+    )
 
 
 def _on_islands():

@@ -268,6 +268,21 @@ def test_auto_levels_the_ranks_follows_a_lasting_change_and_keeps_the_result(cpu
         assert not toy.read(tmp_path, "memory.json", run_dir)["warnings"]
 
 
+def _breaking_when_a_comparison_is_due():
+    with new_run("auto", data={"batch_size": 1}) as run:
+        model, _ = islands.attach(run)
+        for epoch in run.epochs(2):
+            for batch in run.batches(TOKENS[:24]):
+                run.step(partial(islands.loss_of, model), batch)
+                if (run.rank, epoch, run.steps) == (0, 0, 8):
+                    break
+        return islands.whole_weights(model)
+
+
+def test_a_break_on_one_rank_leaves_the_comparisons_in_step(cpu):
+    toy.assert_same(*cpu(_breaking_when_a_comparison_is_due, 2))
+
+
 def _asleep():
     sizes = []
     with new_run("auto", data={"batch_size": 8}) as run:

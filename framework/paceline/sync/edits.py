@@ -34,54 +34,49 @@ class EditWatch:
     def __init__(self, replica: Replica, edited: set[str], findings: Findings) -> None:
         """`edited` gets the names, and loses them once they have been synced."""
         self._replica, self._edited, self._findings = replica, edited, findings
-        self._followed, self._streak = -1, 0
+        self._streak = 0
         # What is always taken for edited, since its edits are found too late.
         self._always: set[str] = set()
+        self._frozen: set[str] = set()
         self._differs: Tensor | None = None
-        # A GPU's comparison from the last step, and what was then known to be edited.
-        self._pending: tuple[Download, set[str]] | None = None
+        # A GPU's comparison from the last step, and what has been sent whole since, if there was a sync.
+        self._pending: Download | None = None
+        self._sent_whole: list[str] | None = None
+        self._follow()
         self.note()
 
     def note(self, *_: Any) -> None:
         """Take the present weights as those that training or a sync has left."""
         self._replica.refresh()
         if self._followed != self._replica.version:
-            self._followed, self._differs, self._pending = self._replica.version, None, None
-            self._tensors = {name: t for name, t in self._replica.trained.items() if local_part_of(t).numel()}
-            self._pieces = list(map(sample_of, self._tensors.values()))
-        self._versions = list(map(version_of, self._tensors.values()))
-        self._sample = torch.cat(self._pieces) if self._pieces else None
+            self._read(may_wait=True)
+            before = self._addresses()
+            self._follow()
+            self._edited.update(name for name, at in self._addresses().items() if before.get(name, at) != at)
+        self._versions = {name: version_of(tensor) for name, tensor in self._tensors.items()}
+        self._sample = self._take_sample()
 
     def look(self, *_: Any) -> None:
-        names, versions, sample, followed = self._tensors, self._versions, self._sample, self._followed
         self._edited.update(
-            n for (n, t), v in zip(names.items(), versions, strict=True) if version_of(t) != v
+            name for name, t in self._tensors.items() if version_of(t) != self._versions[name]
         )
-        addresses = [piece.data_ptr() for piece in self._pieces]
+        differs = self._take_sample() != self._sample
+        self._differs = differs if self._differs is None else self._differs.logical_or_(differs)
         self.note()
-        if followed != self._followed:
-            now = {name: piece.data_ptr() for name, piece in zip(self._tensors, self._pieces, strict=True)}
-            self._edited.update(n for n, at in zip(names, addresses, strict=True) if now.get(n, at) != at)
-        elif sample is not None and self._sample is not None:
-            differs = sample != self._sample
-            self._differs = differs if self._differs is None else self._differs.logical_or_(differs)
 
     def end_step(self, may_wait: bool) -> None:
         """Bring `edited` up to date. A GPU's samples are read one step late, unless the host `may_wait`."""
         self.look()
-        self._read_pending()
-        if self._differs is not None:
-            download, self._differs = Download(self._differs), None
-            if may_wait or self._replica.device.type == "cpu":
-                self._edited.update(self._names_in(download))
-            else:
-                self._pending = (download, set(self._edited))
-        self._edited |= self._always
+        self._read(may_wait or self._replica.device.type == "cpu")
+        # A tensor that has just been frozen must lose its error too, or it would go on moving.
+        frozen = {name for name, tensor in self._tensors.items() if not tensor.requires_grad}
+        self._edited |= self._always | (frozen - self._frozen)
+        self._frozen = frozen
 
-    def after_sync(self, names: list[str]) -> None:
-        """Note that these tensors have been sent whole."""
+    def after_sync(self, names: list[str], is_periodic: bool) -> None:
+        """Note that a sync has sent these tensors whole."""
         self._edited.clear()
-        self._streak = self._streak + 1 if names else 0
+        self._sent_whole, self._streak = names, self._streak + 1 if names and is_periodic else 0
         if self._streak == _HABIT_SYNCS:
             trained = self._replica.trained
             share = sum(trained[name].numel() for name in names) / sum(map(torch.numel, trained.values()))
@@ -89,25 +84,42 @@ class EditWatch:
                 self._findings.warn("rule_settings", _SENT_WHOLE.format(share, names[0]), "edits", True)
 
     def state_dict(self) -> dict[str, Any]:
-        self._read_pending()
-        return {"edited": sorted(self._edited), "always_edited": sorted(self._always)}
+        self.look()
+        self._read(may_wait=True)
+        return {"edits": [sorted(names) for names in (self._edited, self._always, self._frozen)]}
 
     def load_state_dict(self, state: State) -> None:
-        self._edited.clear()
-        self._edited.update(state["edited"])
-        self._always, self._differs, self._pending = set(state["always_edited"]), None, None
         self.note()
+        edited, self._always, self._frozen = map(set, state["edits"])
+        self._differs = self._pending = None
+        self._edited.clear()
+        self._edited.update(edited)
 
-    def _read_pending(self) -> None:
-        if self._pending:
-            (download, known), self._pending = self._pending, None
-            for name in sorted(set(self._names_in(download)) - known):
+    def _follow(self) -> None:
+        self._followed = self._replica.version
+        self._tensors = {name: t for name, t in self._replica.trained.items() if local_part_of(t).numel()}
+        self._pieces = {name: sample_of(tensor) for name, tensor in self._tensors.items()}
+
+    def _addresses(self) -> dict[str, int]:
+        return {name: piece.data_ptr() for name, piece in self._pieces.items()}
+
+    def _take_sample(self) -> Tensor:
+        return torch.cat([*self._pieces.values()]) if self._pieces else torch.zeros(0)
+
+    def _read(self, may_wait: bool) -> None:
+        for name in self._names_in(self._pending):
+            if self._sent_whole is None:
+                self._edited.add(name)
+            elif name not in self._sent_whole:
                 self._always.add(name)
                 self._findings.warn("edit_undone", _SEEN_LATE.format(name))
+        self._pending = None if self._differs is None else Download(self._differs)
+        self._differs = self._sent_whole = None
+        if may_wait and self._pending:
+            self._read(may_wait)
 
-    def _names_in(self, download: Download) -> list[str]:
-        differs = download.wait().numpy()
-        if not differs.any():
+    def _names_in(self, download: Download | None) -> list[str]:
+        if download is None or not (differs := download.wait().numpy()).any():
             return []
-        edges = itertools.pairwise([0, *itertools.accumulate(map(len, self._pieces))])
-        return [name for name, (a, b) in zip(self._tensors, edges, strict=True) if differs[a:b].any()]
+        edges = itertools.pairwise([0, *itertools.accumulate(map(len, self._pieces.values()))])
+        return [name for name, (a, b) in zip(self._pieces, edges, strict=True) if differs[a:b].any()]

@@ -42,6 +42,10 @@ class Balancer:
         self._before: list[Pace] | None = None
         self._due_step, self._refinements, self._largest = 2 * _SOON_STEPS, 0, 0
 
+    def begin_epoch(self) -> None:
+        """Agree on the next comparison. A `break` or a resume may have left the ranks at different steps."""
+        self._due_step = max(self._world.all_gather(max(self._due_step, self._clock.global_step + 1)))
+
     def after_step(self) -> None:
         if self._clock.global_step < self._due_step:
             return

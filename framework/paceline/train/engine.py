@@ -128,7 +128,10 @@ class Engine:
         self._advise(steps and self._epochs and steps * self._epochs)
         self.progress.begin_epoch(steps, epoch.batches.taken)
         self.step.throughput.begin_epoch()
-        if self.checkpoints.begin_epoch(epoch.batches, wrappers):
+        owes_sync = self.checkpoints.begin_epoch(epoch.batches, wrappers)
+        if self.balancer:
+            self.balancer.begin_epoch()
+        if owes_sync:
             self._sync_if_due()
 
     def next_batch(self, epoch: Epoch) -> Counted | None:

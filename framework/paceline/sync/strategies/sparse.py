@@ -21,7 +21,8 @@ class SparseStrategy(PeriodicStrategy):
 
     def start(self) -> None:
         super().start()
-        self._edits.note()
+        self._edits.end_step(may_wait=True)
+        self._outer_state.rebase_only(self._counters.edited)
         self._counters.edited.clear()
 
     def begin_epoch(self) -> None:
@@ -56,7 +57,7 @@ class SparseStrategy(PeriodicStrategy):
                 self._average_named(names, rank_weights_of(check_in), check_in.steps)
                 self._outer_state.rebase_only({*names})
                 self._context.metrics.carried_bytes += self._transport.sent_bytes - sent_before
-        self._edits.after_sync([] if is_whole else names)
+        self._edits.after_sync(names, is_periodic=not is_whole)
         super().sync(check_in)
 
     def end_epoch(self) -> None:
@@ -74,12 +75,11 @@ class SparseStrategy(PeriodicStrategy):
             self._edits.note()
 
     def state_dict(self) -> dict[str, Any]:
-        self._edits.look()
         return super().state_dict() | self._edits.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        if "edited" in state:
+        if "edits" in state:
             self._edits.load_state_dict(state)
 
     def _note_weights(self, *_: object) -> None:
