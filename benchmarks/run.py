@@ -42,6 +42,7 @@ SUITES = {
         speed.overlap,
         speed.scaling,
         trainers.trainers,
+        quality.tuning,
         quality.quality,
         quality.time_to_loss,
         balance.slow_rank,

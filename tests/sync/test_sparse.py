@@ -215,6 +215,25 @@ def test_a_gpu_keeps_edits_too_or_says_which_it_has_seen_too_late(cuda, tmp_path
         assert ("edit_undone" in kinds) == (str((edit, place, None)) in late)
 
 
+def _is_kept(edit):
+    with new_run() as run:
+        model, loss_fn = attach(run, 1024)
+        model[0].data.fill_(1.0)
+        for factor, batch in zip((1, 0), run.batches(iter(changes_of(0, 2, 1024))), strict=True):
+            run.step(loss_fn, factor * batch)
+            edit(model[0].data)
+            edited = weights_of(model)[:1024]
+        return torch.equal(weights_of(model)[:1024], edited)
+
+
+def _small_edits():
+    return [_is_kept(lambda data: data[40:50].add_(7.0)), _is_kept(lambda data: data.mul_(0.5))]
+
+
+def test_a_write_through_data_to_a_few_values_or_to_all_exponents_is_kept(cpu):
+    assert cpu(_small_edits, 2) == [[True, True]] * 2
+
+
 def _left_alone(is_frozen):
     """Returns how far the weights move in a second loop, whose steps change nothing."""
     with new_run() as run:

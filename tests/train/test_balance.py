@@ -274,13 +274,67 @@ def _breaking_when_a_comparison_is_due():
         for epoch in run.epochs(2):
             for batch in run.batches(TOKENS[:24]):
                 run.step(partial(islands.loss_of, model), batch)
-                if (run.rank, epoch, run.steps) == (0, 0, 8):
+                if (run.rank, epoch, run.steps) == (0, 0, 7):
                     break
         return islands.whole_weights(model)
 
 
 def test_a_break_on_one_rank_leaves_the_comparisons_in_step(cpu):
     toy.assert_same(*cpu(_breaking_when_a_comparison_is_due, 2))
+
+
+def _accumulating(balance, steps):
+    device, sizes = Device(), []
+    with new_run(balance, data={"batch_size": 9}) as run:
+        model, optimizer = islands.attach(run)
+        for batch in run.batches(TOKENS.repeat(10, 1)[: 18 * 36]):
+            device.compute(len(batch), 1 + 2 * run.rank)
+            sizes.append(len(batch))
+            loss = islands.loss_of(model, batch) / steps
+            if len(sizes) % steps:
+                loss.backward()
+            else:
+                run.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+        return islands.whole_weights(model), sizes
+
+
+def _accumulations():
+    return [[_accumulating(balance, steps) for balance in ("auto", "none")] for steps in (3, 9)]
+
+
+def test_the_cut_never_changes_inside_an_accumulation(cpu):
+    for (weights, sizes), (expected, _) in cpu(_accumulations, 2)[0]:
+        assert sizes[-1] > 12
+        toy.assert_near(weights, expected, 1e-5)
+
+
+def _with_a_sum(is_mean):
+    with new_run([2, 1], run_dir=str(is_mean)) as run:
+        model, _ = islands.attach(run)
+        for batch in run.batches(TOKENS[:12]):
+            run.step(lambda batch: islands.loss_of(model, batch) * (is_mean or len(batch) / 6), batch)
+
+
+@pytest.mark.parametrize("is_mean", [True, False])
+def test_a_loss_that_is_no_mean_gets_a_warning(cpu, tmp_path, is_mean):
+    cpu(_with_a_sum, 2, is_mean)
+    kinds = {each["kind"] for each in toy.read(tmp_path, "memory.json", str(is_mean))["warnings"]}
+    assert kinds == (set() if is_mean else {"unequal_batches"})
+
+
+def _counting_tokens(gives_weight):
+    with new_run([2, 1], run_dir=str(gives_weight)) as run:
+        model, _ = islands.attach(run)
+        given = slice(2) if gives_weight else 0
+        for batch in run.batches(TOKENS, count=lambda batch: int((batch % 3 > 0).sum())):
+            run.step(lambda batch: islands.loss_of(model, batch, weighs=True)[given], batch)
+        return islands.whole_weights(model)
+
+
+def test_run_step_weighs_the_ranks_by_the_scripts_own_count(cpu):
+    toy.assert_near(cpu(_counting_tokens, 2, False), cpu(_counting_tokens, 2, True), 1e-5)
 
 
 def _asleep():

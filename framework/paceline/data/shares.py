@@ -29,20 +29,34 @@ class Shares:
     def __init__(self, first: Sequence[float]) -> None:
         self.latest = list(first)
         self.changes: list[Change] = []
-        # The steps of this epoch whose batches have been drawn, and a whole step's examples.
-        self.drawn = self.examples = 0
-        self.least = 1
+        # The steps of this epoch whose batches have been drawn, and those that have ended.
+        self._drawn = self._ended = 0
+        # The steps since an optimizer last stepped, and how many its gradients then came from.
+        self._accumulated = self._accumulation = 0
+        # A whole step's examples, and the fewest that a rank may get.
+        self.examples, self.least = 0, 1
 
     def begin_epoch(self, sampler: DistributedBatchSampler, taken: int, changes: Sequence[Change]) -> None:
         """Begin after `taken` steps. A resumed epoch has `changes` of its own."""
         assert sampler.size is not None
-        self.drawn, self.examples = taken, sampler.size * len(self.latest)
+        self._drawn, self._ended, self.examples = taken, taken, sampler.size * len(self.latest)
         self.least = min(1 + sampler.needs_pairs, sampler.size)
         self.changes = [*changes] or [(0, self.latest)]
 
     def sizes(self) -> list[int]:
         """Return each rank's examples in a whole step, under the latest shares."""
         return cut(self.examples, self.latest, self.least)
+
+    def end_step(self, has_trained: bool) -> None:
+        self._ended, self._accumulated = self._ended + 1, self._accumulated + 1
+        if has_trained:
+            self._accumulation, self._accumulated = self._accumulated, 0
+
+    def first_free_step(self) -> int | None:
+        """Return the first step not yet drawn that begins an accumulation of gradients, if that is known."""
+        if not self._accumulation:
+            return None
+        return self._drawn + (self._ended - self._accumulated - self._drawn) % self._accumulation
 
     def change(self, step: int, shares: Sequence[float]) -> None:
         self.latest = list(shares)
@@ -51,7 +65,7 @@ class Shares:
     def batch(self, batches: Sequence[Any], number: int) -> Any:
         """Return the examples that take the place of the sampler's batch of that number."""
         step, rank = divmod(number, ranks := len(self.latest))
-        self.drawn = step + 1
+        self._drawn = step + 1
         shares = next(shares for first, shares in reversed(self.changes) if first <= step)
         numbers = range(step * ranks, min((step + 1) * ranks, len(batches)))
         examples = [index for each in numbers for index in batches[each]]

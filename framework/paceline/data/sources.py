@@ -77,8 +77,6 @@ class Sources:
     ) -> None:
         """`micro_batch_size` is the most examples that every rank can take at once."""
         self.shares = shares
-        # Whether the latest epoch's steps could be cut among the ranks by other shares.
-        self.can_balance = False
         self._config, self._seed, self._shard, self._queues = config, seed, shard, queues
         self._worker = worker
         self._sharder = Sharder(config, seed, shard, asynchronous, worker.findings)
@@ -164,8 +162,7 @@ class Sources:
         self, source: Any, collate: Collate, epoch: int, all_gather: AllGather, saved: RemainingBatches | None
     ) -> EpochIterator:
         sampler = self._sharder.sampler_for(source, self.own_batch_size, epoch, all_gather)
-        self.can_balance = sampler is not None and sampler.size is not None
-        if self.shares and not self.can_balance:
+        if self.shares and (sampler is None or sampler.size is None):
             raise ConfigError(
                 f"sync.balance cannot cut this source's batches anew, because {_why_uncut(source)}"
             )

@@ -182,7 +182,7 @@ class Snapshot:
     omitted_metrics: OmittedMetrics = OmittedMetrics()
     pace: Pace = field(default_factory=Pace)
     compute: Compute | None = None
-    # Whether the run has equal shares, and could have had sync.balance=auto.
+    # Whether the run has equal shares, and its rule would allow sync.balance=auto.
     could_balance: bool = False
     steps: int = 0
     syncs: int = 0

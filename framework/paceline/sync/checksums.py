@@ -48,7 +48,7 @@ class Fingerprint:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for view in map(in_memory_order, tensors):
             by_dtype.setdefault(view.dtype, []).append(view)
-        self._sums = [Download(torch.stack(_sums_of(views))) for views in by_dtype.values()]
+        self._sums = [Download(torch.stack(sums_of(views))) for views in by_dtype.values()]
 
     def has_arrived(self) -> bool:
         return all(each.has_arrived() for each in self._sums)
@@ -57,7 +57,8 @@ class Fingerprint:
         return digest([bytes(bytes_of(each.wait())) for each in self._sums])
 
 
-def _sums_of(views: list[Tensor]) -> list[Tensor]:
+def sums_of(views: list[Tensor]) -> list[Tensor]:
+    """Return a sum for each view, all of one dtype: of their sizes on a GPU, and otherwise of their bits."""
     dtype = views[0].dtype
     if views[0].is_cuda and dtype.itemsize > 1:
         return sum_norm_each(views, torch.promote_types(dtype, torch.float32))

@@ -1,6 +1,6 @@
 """Noticing which weights the script has set itself, of which a sparse sync would lose nearly all."""
 
-import itertools
+from itertools import compress, groupby
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from paceline._torch import local_part_of, version_of
 from paceline.records.findings import Findings
 from paceline.state import State
-from paceline.sync.checksums import sample_of
+from paceline.sync.checksums import sums_of
 from paceline.sync.finite import Download
 from paceline.sync.replica import Replica
+from paceline.tensors import in_memory_order
 
 # A tensor that is set before so many syncs in a row is set in every step.
 _HABIT_SYNCS = 8
@@ -28,7 +29,7 @@ _SENT_WHOLE = (
 class EditWatch:
     """Finds the trained tensors that are written to between one `note` and the next `look`.
 
-    torch's version counter shows most writes at once. A sample of each tensor shows those through `.data`.
+    torch's version counter shows most writes at once. A sum of each tensor shows those through `.data`.
     """
 
     def __init__(self, replica: Replica, edited: set[str], findings: Findings) -> None:
@@ -54,18 +55,22 @@ class EditWatch:
             self._follow()
             self._edited.update(name for name, at in self._addresses().items() if before.get(name, at) != at)
         self._versions = {name: version_of(tensor) for name, tensor in self._tensors.items()}
-        self._sample = self._take_sample()
+        self._sums = self._take_sums()
 
     def look(self, *_: Any) -> None:
         self._edited.update(
             name for name, t in self._tensors.items() if version_of(t) != self._versions[name]
         )
-        differs = self._take_sample() != self._sample
+        before, self._sums = self._sums, self._take_sums()
+        differs = (before != self._sums).any(0)
         self._differs = differs if self._differs is None else self._differs.logical_or_(differs)
-        self.note()
+        self._replica.refresh()
+        if self._followed != self._replica.version:
+            self.note()
+        self._versions = {name: version_of(tensor) for name, tensor in self._tensors.items()}
 
     def end_step(self, may_wait: bool) -> None:
-        """Bring `edited` up to date. A GPU's samples are read one step late, unless the host `may_wait`."""
+        """Bring `edited` up to date. A GPU's sums are read one step late, unless the host `may_wait`."""
         self.look()
         self._read(may_wait or self._replica.device.type == "cpu")
         # A tensor that has just been frozen must lose its error too, or it would go on moving.
@@ -98,13 +103,21 @@ class EditWatch:
     def _follow(self) -> None:
         self._followed = self._replica.version
         self._tensors = {name: t for name, t in self._replica.trained.items() if local_part_of(t).numel()}
-        self._pieces = {name: sample_of(tensor) for name, tensor in self._tensors.items()}
+        views = {name: in_memory_order(tensor) for name, tensor in self._tensors.items()}
+        self._views = dict(sorted(views.items(), key=lambda item: str(item[1].dtype)))
 
     def _addresses(self) -> dict[str, int]:
-        return {name: piece.data_ptr() for name, piece in self._pieces.items()}
+        return {name: view.data_ptr() for name, view in self._views.items()}
 
-    def _take_sample(self) -> Tensor:
-        return torch.cat([*self._pieces.values()]) if self._pieces else torch.zeros(0)
+    def _take_sums(self) -> Tensor:
+        """Return a column for each tensor."""
+        if not (views := [*self._views.values()]):
+            return torch.zeros(1, 0)
+        sums = torch.cat([torch.stack(sums_of([*own])) for _, own in groupby(views, lambda view: view.dtype)])
+        if sums.is_cuda:
+            return sums[None]
+        # A sum of bits can wrap round to what it was, as when all values are halved.
+        return torch.stack([sums.double(), torch.stack([*map(torch.sum, views)]).double()])
 
     def _read(self, may_wait: bool) -> None:
         for name in self._names_in(self._pending):
@@ -119,7 +132,4 @@ class EditWatch:
             self._read(may_wait)
 
     def _names_in(self, download: Download | None) -> list[str]:
-        if download is None or not (differs := download.wait().numpy()).any():
-            return []
-        edges = itertools.pairwise([0, *itertools.accumulate(map(len, self._pieces.values()))])
-        return [name for name, (a, b) in zip(self._pieces, edges, strict=True) if differs[a:b].any()]
+        return [*compress(self._views, download.wait().tolist())] if download else []

@@ -46,16 +46,17 @@ class Balancer:
         """Agree on the next comparison. A `break` or a resume may have left the ranks at different steps."""
         self._due_step = max(self._world.all_gather(max(self._due_step, self._clock.global_step + 1)))
 
-    def after_step(self) -> None:
+    def after_step(self, has_trained: bool) -> None:
+        self._shares.end_step(has_trained)
         if self._clock.global_step < self._due_step:
             return
         sizes, step = self._shares.sizes(), self._clock.global_step
-        own = self._timer.seconds_of(sizes[self._world.rank]), self._shares.drawn
+        own = self._timer.seconds_of(sizes[self._world.rank]), self._shares.first_free_step()
         check_in = self._coordinator.check_in(Op.BALANCE, own)
         is_settled = False
         if all(status.op == Op.BALANCE for status in check_in.statuses):
-            times, drawn = zip(*check_in.values, strict=True)
-            is_settled = has_enough(times) and self._compare(times, sizes, max(drawn))
+            times, free = zip(*check_in.values, strict=True)
+            is_settled = has_enough(times) and None not in free and self._compare(times, sizes, max(free))
         self._due_step = step + (_SETTLED_STEPS - step % _SETTLED_STEPS if is_settled else _SOON_STEPS)
 
     def state_dict(self) -> dict[str, Any]:

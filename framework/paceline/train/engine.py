@@ -114,6 +114,7 @@ class Engine:
         if self.trial:
             batches.batches = self.trial.replace_batches(batches.batches, source)
         self._refuse_endless_epochs()
+        self.step.has_own_count = count is not None
         return Epoch(batches, BatchCopier(self.world.device, source), self.clock.global_step, bool(remaining))
 
     def open_for_replay(self, source: Any, collate: Collate, count: Count) -> EpochIterator:
@@ -151,8 +152,8 @@ class Engine:
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
         if self.step.splits_batches or self.sync.gradients or self.fsdp:
-            is_certain = not isinstance(examples, Guessed)
-            self.step.is_counted_otherwise = is_certain and examples != count_examples(batch)
+            is_certain, self.step.length = not isinstance(examples, Guessed), count_examples(batch)
+            self.step.is_counted_otherwise = is_certain and examples != self.step.length
         self.clock.begin_step(self.stopper.closes_queue())
         if self.clock.in_lone_steps:
             self._lone_swaps.end_step()
@@ -167,9 +168,10 @@ class Engine:
     def end_step(self) -> None:
         """Count the step, and sync if that is due."""
         self.timer.end(self.step.examples)
+        has_trained = self.step.has_trained
         self._end_step(finished=True)
         if self.balancer and not (self.clock.in_lone_steps or self.checkpoints.is_replaying):
-            self.balancer.after_step()
+            self.balancer.after_step(has_trained)
         if self.trial:
             self.trial.after_step()
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from paceline.data.batch import map_parts, tensors_of
+from paceline.data.batch import count_examples, map_parts, tensors_of
 from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
 from paceline.distributed.timing import Stamp, has_passed, stamp
@@ -42,6 +42,11 @@ _LEAST_SPREAD = 0.001
 _IGNORED_LABELS = (
     "The micro-batches have different numbers of labels that are not {0}, but count equally. If loss_fn "
     "takes a mean over those labels, give their number too: `return loss, (labels != {0}).sum()`."
+)
+_NO_MEAN = (
+    "Under sync.balance each rank counts by its examples, but loss_fn's result is not a mean over them, so "
+    "the model differs from that of equal batches. Return a mean, and the count that it is taken over: "
+    "`return loss, tokens`."
 )
 _NO_COLLECTIVES = "Other ranks may not be checking their batches, so the check can make no collective."
 # Gradients show a wrong cut where a young model's loss hardly does. The last layers' need almost no graph.
@@ -106,6 +111,7 @@ class SplitCheck:
         self._metrics, self._findings, self._coordinator = metrics, findings, coordinator
         self.verdicts: dict[str, str] = {}
         self._family = ""
+        self._checked_for_mean: list[Optimizer] = []
         self._unweighted_steps = 0
         # For each ignored label, whether a batch's parts had unequal shares of it, and when that is known.
         self._unequal: list[tuple[int, Tensor, Stamp]] = []
@@ -144,6 +150,17 @@ class SplitCheck:
         if self.verdicts.get(family) == _Verdict.WHOLE and not may_be_whole:
             self.give_up()
         return self.verdicts.get(family) != _Verdict.WHOLE
+
+    def warn_unless_mean(self, loss_fn: Callable[[Any], Any], batch: Any, optimizer: Optimizer) -> None:
+        """Check once for each optimizer that ranks with unequal batches can be weighted by their examples."""
+        if optimizer in self._checked_for_mean or (examples := count_examples(batch) or 0) < 2:
+            return
+        self._checked_for_mean.append(optimizer)
+        verdict = self._check(
+            loss_fn, batch, [(batch, examples)], parameters_of(optimizer), is_by_example=True
+        )
+        if verdict in (_Verdict.WEIGHTS, _Verdict.CLASS_WEIGHTS):
+            self._findings.warn("unequal_batches", _NO_MEAN)
 
     @property
     def has_refused_a_cut(self) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from paceline._torch import has_compiled
-from paceline.data.batch import Guessed, tensors_of
+from paceline.data.batch import Guessed, count_examples, tensors_of
 from paceline.data.micro_batches import (
     Split,
     examples_in,
@@ -75,6 +75,7 @@ class StepSettings:
     clip_norm: float | None
     micro_batch_size: int | None
     budget: float | str | None = None
+    is_balanced: bool = False
 
 
 @dataclass
@@ -222,7 +223,7 @@ class Stepper:
     def _step(self, task: _Task) -> Tensor:
         settings, size = self.settings, self.settings.micro_batch_size
         optimizers, examples = task.optimizers, task.examples
-        counted = self._time_first_count(task) or examples
+        counted = self._counted(task)
         if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
             raise PacelineError(
                 "LBFGS needs a closure. In place of run.step, call optimizer.step(closure), with "
@@ -237,6 +238,8 @@ class Stepper:
         self._idle.before_step(optimizers, self.clock.steps)
         if examples == 1 and size and not task.split:
             self._warn_if_joined(size)
+        if self.settings.is_balanced and self.split_check and not task.split:
+            self.split_check.warn_unless_mean(task.loss_fn, task.batch, optimizers[0])
         last_backward: LastBackward = partial(self._backward_before_sync, optimizers)
         if is_synced := self.sharding.frees_gradients:
             last_backward = partial(self._scatter, optimizers, counted, 0)
@@ -270,6 +273,12 @@ class Stepper:
         for optimizer in optimizers:
             self.schedulers.step(optimizer, may_have_skipped=scaler.is_enabled())
 
+    def _counted(self, task: _Task) -> int | None:
+        """Return the batch's weight among the ranks, if its loss has none."""
+        state = self.step_state
+        is_as_given = state.has_own_count and not task.split and count_examples(task.batch) == state.length
+        return (is_as_given and state.examples_now) or self._time_first_count(task) or task.examples
+
     def _time_first_count(self, task: _Task) -> int | None:
         """Return the step's examples, if the batch is known to hold them in its second dimension."""
         counted = self.step_state.examples_now
@@ -294,7 +303,7 @@ class Stepper:
                 if weight is None and self.split_check:
                     self.split_check.note_unweighted(parts)
             elif self.fsdp:
-                uncut = [(task.batch, self._time_first_count(task) or task.examples or 1)]
+                uncut = [(task.batch, self._counted(task) or 1)]
                 loss, weight = self._add_up(task, parts or uncut, last_backward)
             else:
                 loss, weight = self._forward(task, parts[0][0] if parts else task.batch)

@@ -128,6 +128,9 @@ class StepState:
         self.has_optimized = self.has_updated_scaler = self.is_warm = self._has_optimizers = False
         # Whether the batch came with a certain count that is not the length of its first dimension.
         self.is_counted_otherwise = False
+        # That length, and whether the count is from the script's own function.
+        self.length: int | None = None
+        self.has_own_count = False
         # Whether no optimizer has stepped yet, as in a first epoch that only gathers statistics.
         self.awaits_training = False
         # Whether the ranks' gradients count equally by default, since a step's examples are known too late.
