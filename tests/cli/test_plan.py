@@ -298,3 +298,26 @@ def test_a_script_that_ignores_what_it_is_given_gets_no_plan(plan, monkeypatch, 
     monkeypatch.setattr(trial, "calibrate", lambda *_: replace(CALIBRATION, **changes))
     code, _, errors = plan("precision=bf16")
     assert code == 1 and words in errors
+
+
+def test_a_slower_link_gets_a_thriftier_rule(plan):
+    chosen = []
+    for link in ("1000Gbit", "20Gbit", "7Gbit", "1Gbit", "1Mbit"):
+        _, output, _ = plan("data.batch_size=16", "--world-size", "4", "--link", link)
+        command = next(line for line in reversed(output.splitlines()) if "torchrun" in line)
+        assert "--nnodes 4" in command
+        chosen.append(command.partition("data.batch_size=16 ")[2])
+    assert chosen == [
+        "sync=gradient",
+        "sync=gradient sync.compress=int8",
+        "sync=compressed_gradient",
+        "sync=sparse_link",
+        "sync=sparse_link sync.every=4",
+    ]
+    assert "choose sync=" not in plan("data.batch_size=16", "--world-size", "4")[1]
+
+
+def test_a_sparse_syncs_bytes_grow_with_the_ranks():
+    rows, _ = predicted("sync=sparse_link sync.every=1 data.batch_size=16", world="2,8", link="1Mbit")
+    two, eight = (each.world_size * 16 / each.samples_per_second for each in rows)
+    assert eight / two == pytest.approx(7, rel=0.1)

@@ -16,6 +16,8 @@ RULES = {
     "diloco": paceline.Diloco(every=3, warmup_steps=3),
     "easgd": paceline.Easgd(every=3),
     "streaming": paceline.Diloco(every=4, overlap_steps=2, compress="int8"),
+    "sparse": paceline.SparseLink(block=6),
+    "island": paceline.Diloco(every=3, island_size=2),
     "compressed": paceline.CompressedGradient(),
 }
 

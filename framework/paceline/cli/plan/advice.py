@@ -59,7 +59,7 @@ def advise(forecast: Forecast, hardware: Hardware, grid: Grid, script: Sequence[
         f"Recommended{subject}: a predicted {number(best.samples_per_second)} samples/s at "
         f"{best.efficiency:.0%} efficiency, with {format_bytes(best.peak_process_bytes)} on each rank."
     )
-    launcher = _launcher(best.world_size, hardware.link_bytes_per_s is not None)
+    launcher = launcher_for(best.world_size, hardware.link_bytes_per_s is not None)
     calibration, words = forecast.measured.calibration, grid.words(best.point)
     if _has_own_batch_size(calibration) and best.batch_size != calibration.first_batch:
         reason += f" First change the script's source to make batches of {best.batch_size}."
@@ -102,7 +102,7 @@ def _shortfall(forecast: Forecast) -> str:
     )
 
 
-def _launcher(ranks: int, has_wire: bool) -> str:
+def launcher_for(ranks: int, has_wire: bool) -> str:
     """Return the start of the command line that runs this many ranks."""
     if ranks == 1:
         return "python"

@@ -11,6 +11,7 @@ from paceline.cli.plan.grid import BATCH, PERIOD, RULE, Grid
 from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import MeasurementCache
 from paceline.cli.plan.prediction import Forecast, Prediction, forecast
+from paceline.cli.plan.rule_choice import rule_for_link
 from paceline.errors import ConfigError, PacelineError
 from paceline.records.folder import CONFIG_FILE, write_text
 from paceline.records.memory import Choice
@@ -63,6 +64,7 @@ def run_plan(
             _require_effect(by_size[max(by_size)].calibration, script, variant.overrides)
             forecasts.append(forecast(grid, variant, by_size, hardware))
             advice.append(advise(forecasts[-1], hardware, grid, [str(script), *flags]))
+            advice += filter(None, [rule_for_link(forecasts[-1], hardware, grid, [str(script), *flags])])
     if not forecasts:
         raise PacelineError(advice[0].reason)
     plan = PlanReport(str(script), forecasts, advice, assumptions(forecasts, hardware))
