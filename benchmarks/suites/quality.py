@@ -50,13 +50,13 @@ TUNED = {
         DDP: peer("ddp") | adamw(4e-3, 0.5),
         SPARSE: rule(SPARSE) | adamw(6e-3, 0.0),
         "slow_link": rule("slow_link") | adamw(6e-3, 0.5),
-        "compressed_gradient": rule("compressed_gradient") | adamw(4e-3, 0.5),
+        "compressed_gradient": rule("compressed_gradient") | adamw(4e-3, 0.5, 0.99),
     },
     "images": {
         DDP: peer("ddp") | adamw(1e-2, 0.5, 0.99),
         SPARSE: rule(SPARSE) | adamw(1e-2, 0.0, 0.99),
         "slow_link": rule("slow_link") | adamw(2.2e-2, 0.9, 0.99),
-        "compressed_gradient": rule("compressed_gradient") | adamw(1e-2, 0.5),
+        "compressed_gradient": rule("compressed_gradient") | adamw(1e-2, 0.5, 0.99),
     },
     "wide": {
         DDP: peer("ddp") | adamw(1e-3, 0.0, 0.99),
