@@ -12,6 +12,8 @@ from pathlib import Path
 MiB, GiB = 2**20, 2**30
 ROOT = Path(__file__).resolve().parents[2]
 WORKERS = ROOT / "benchmarks" / "workers"
+# Where Debian's package dataset-fashion-mnist puts Zalando Research's images (MIT licence).
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 SIMULATOR_WITH_VALUES = [sys.executable, str(ROOT / "tests" / "gpusim")]
 SIMULATOR = [*SIMULATOR_WITH_VALUES, "--no-values"]
 

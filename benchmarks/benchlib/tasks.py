@@ -1,8 +1,6 @@
 """What the suites on quality train: the example's byte model on text, and a small CNN on Fashion-MNIST."""
 
 import gzip
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from benchlib.launching import FASHION_MNIST
 from text_data import load_examples
 from train_bytes import ByteTransformer
 
-# Where Debian's package dataset-fashion-mnist puts Zalando Research's images (MIT licence).
-FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 _LAYERS, _HEADS, _DRAWN = 2, 4, 40_960
 
 

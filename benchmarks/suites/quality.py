@@ -6,9 +6,8 @@ import statistics
 from typing import Any, NamedTuple
 
 from benchlib import loss_curves
-from benchlib.launching import LOOPBACK_ONLY, ROOT, SLOW_LINK, can_run, launch
+from benchlib.launching import FASHION_MNIST, LOOPBACK_ONLY, ROOT, SLOW_LINK, can_run, launch
 from benchlib.tables import print_rows
-from benchlib.tasks import FASHION_MNIST
 
 DOCS = ROOT / "docs"
 DDP, SPARSE = "DistributedDataParallel", "sparse_link"
