@@ -131,7 +131,7 @@ def with_paceline(training: Training, name: str) -> float:
         for batch in run.batches(training.train_set):
             if run.steps == training.next_scored_step() < trial.steps:
                 training.record(run.steps)
-            run.step(lambda batch: loss_of(model, batch), batch)
+            run.step(lambda batch: loss_of(model, batch), batch, training.optimizers)
         training.record(trial.steps)
     dist.barrier()
     return sum(row.get("sync_bytes", 0) for row in metrics_in(run.dir)) / ranks
