@@ -30,7 +30,7 @@ FEATURES = {
     "precision": ["fp32", "bf16", "fp16"],
     "micro_batches": [False, True],
     "budget": [False, True],
-    "sync.compress": ["none", "bf16", "int8", "int3"],
+    "sync.compress": ["none", "bf16", "int8", "int3", "sparse"],
     "sync.overlap_steps": [0, 1],
     "resume": [False, True],
 }
@@ -39,6 +39,8 @@ IN_LOCKSTEP = [OVERLAP, *(("sync.compress", name) for name in ("bf16", "int8", "
 REFUSED = {
     (rule, *setting): reason
     for rules, settings, reason in [
+        (RULES.keys() - {"sparse_link"}, [("sync.compress", "sparse")], "it needs error feedback"),
+        (["sparse_link"], [("sync.compress", "none"), *IN_LOCKSTEP[1:]], "it has a code of its own"),
         (["none"], IN_LOCKSTEP, "it never syncs"),
         (["gradient", "compressed_gradient"], [OVERLAP], "it syncs at every step"),
         (["async_easgd", "async_downpour"], IN_LOCKSTEP, "its ranks never wait for each other"),
@@ -51,7 +53,7 @@ BATCH, MICRO_BATCH, LENGTH, WIDTH = 8, 5, 384, 96
 # The run is cut in the middle of a pass and of a period, and so with a fragment in flight.
 EPOCHS, STEPS_PER_EPOCH, EVERY, CUT = 2, 3, 2, 5
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SHARES_SENT = {"none": 1.0, "bf16": 0.5, "int8": 0.26, "int3": 0.1}
+SHARES_SENT = {"none": 1.0, "bf16": 0.5, "int8": 0.26, "int3": 0.1, "sparse": 0.004}
 
 
 def pairs_in(mix):

@@ -22,8 +22,10 @@ from benchlib import models
 from benchlib.measuring import own_gpu, scratch_run, write_result
 from paceline.distributed.group import Group
 from paceline.distributed.topology import Topology
-from paceline.sync import engine
+from paceline.sync import links
 from paceline.sync.compression.codecs import open_codec
+from paceline.sync.transports import open_transport
+from paceline.sync.transports.base import Transport
 from paceline.sync.transports.nccl import NcclTransport
 from workers.gradient_step import OwnBatches, plain_step
 
@@ -89,12 +91,17 @@ def timed_ms(action: Callable[[], object], repeats: int) -> float:
 def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
     """Enter a run that uses the NCCL transport even on a lone rank, which would skip its transfers."""
 
-    def open_nccl(_: str, group: Group) -> NcclTransport:
+    opened = itertools.count()
+
+    def open_nccl(choice: str, group: Group, one_of: int) -> Transport:
+        # The first is for the inside of an island.
+        if not next(opened):
+            return open_transport(choice, group, one_of)
         group.nccl = dist.group.WORLD
         return NcclTransport(group)
 
     with (
-        mock.patch.object(engine, "open_transport", open_nccl),
+        mock.patch.object(links, "open_transport", open_nccl),
         scratch_run(device="cuda", sync=rule) as run,
     ):
         yield run

@@ -177,7 +177,7 @@ def test_only_a_finished_folder_with_the_same_config_is_skipped(sweep, tmp_path)
     assert sweep(*common, "seed=1,2", "+lr=1e-3").exit_code == 0
 
     # The first release saved only the keys that it had.
-    first_release = yaml.safe_load((ROOT / "tests/stored/format1/finished/config.yaml").read_text())
+    first_release = yaml.safe_load((ROOT / "tests/stored/format1-in-flight/finished/config.yaml").read_text())
     saved = config_of(tmp_path / "x/seed-1")
     for group in ("sync", "memory"):
         saved[group] = {key: value for key, value in saved[group].items() if key in first_release[group]}

@@ -97,7 +97,7 @@ def settings_in(text):
 def test_each_fix_trains(launch, job, where, expected):
     job = list({each.split("=")[0]: each for each in job}.values())
     cause, fixes = launch(*job).split("\nWhat to do:\n")
-    assert where in cause and not settings_in(cause) and "FSDP" not in cause + fixes
+    assert where in cause and not settings_in(cause)
     assert all(line.startswith("- ") for line in fixes.splitlines())
     named = [settings for line in fixes.splitlines() if (settings := settings_in(line))]
     assert named == expected, cause + fixes

@@ -1,6 +1,7 @@
 """`sync=sparse_link`: its code, its rule, and the weights that a script sets itself."""
 
 import itertools
+import re
 from functools import partial
 
 import pytest
@@ -348,8 +349,8 @@ def test_settings_that_are_known_to_do_badly_get_a_warning_with_better_ones(cpu,
     for ranks, some in [(2, cases), (5, many)]:
         cpu(_warnings, ranks, {name: case[:3] for name, case in some.items()}, timeout_s=120)
         for name, (*_, phrase) in some.items():
-            warnings = toy.read(tmp_path, "memory.json", name)["warnings"]
-            found = [phrase in each["message"] for each in warnings if each["kind"] == "rule_settings"]
+            warnings = re.findall("WARNING.*", (tmp_path / name / "rank0.log").read_text())
+            found = [str(phrase) in each for each in warnings if "sync" in each]
             assert found == [True] * bool(phrase), (name, warnings)
 
 

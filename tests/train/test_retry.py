@@ -24,7 +24,7 @@ class Exhausting(torch.autograd.Function):
 
 def _train(where, steps=(2,), error=torch.OutOfMemoryError, micro="auto", rule=paceline.Gradient):
     """On rank 0 in `steps`, more than 2 examples at once run out. With no `where`, they are never tried."""
-    BatchSizer.settle = lambda *_: Sizes(8, 8)
+    BatchSizer.sizes_for = lambda *_: Sizes(8, 8)
     with toy.new_run(data={"micro_batch_size": micro}, sync=rule()) as run:
         model = nn.Sequential(nn.Dropout(0.2), toy.make_model()).to(run.device)
         run.attach(model, toy.make_optimizer(model))
@@ -79,7 +79,7 @@ def test_other_errors_and_fixed_sizes_are_not_retried(cpu, options):
 
 
 def _train_on_lengths(lengths):
-    BatchSizer.settle = lambda *_: Sizes(64, 64)
+    BatchSizer.sizes_for = lambda *_: Sizes(64, 64)
     settings = {"data": {"micro_batch_size": "auto"}, "memory": {"limit": "1GiB"}, "sync": paceline.NoSync()}
     with toy.new_run(**settings) as run:
         model = nn.Sequential(nn.Linear(1, 1024), *(nn.Tanh() for _ in range(8))).to(run.device)

@@ -265,7 +265,7 @@ def test_a_split_that_gives_no_counts_is_refused():
 
 
 def test_an_own_split_is_asked_for_smaller_parts_when_memory_runs_out(monkeypatch):
-    monkeypatch.setattr(BatchSizer, "settle", lambda *_: Sizes(8, 8))
+    monkeypatch.setattr(BatchSizer, "sizes_for", lambda *_: Sizes(8, 8))
     with toy.new_run(device="cpu", data={"micro_batch_size": "auto"}) as run:
         model, batch, widths = Tagger(), torch.randn(2, 8, 3), []
         run.attach(model, torch.optim.SGD(model.parameters(), lr=0.0))

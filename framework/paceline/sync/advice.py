@@ -25,16 +25,15 @@ _MANY_REPLICAS = (
     "fewer bytes than a dense one, against {:.3g} on two. Set sync.island_size=node, to run it between nodes."
 )
 
-# Each warning, after its subject.
-Advice = Iterator[tuple[str, str]]
-
 
 def saving_of(rule: SparseLink, replicas: int) -> float:
     """Return how many times fewer bytes a sync sends than a ring all-reduce of fp32."""
     return 2 / (replicas * sent_share(rule.block))
 
 
-def advice_on(rule: SyncRule, replicas: int, optimizers: Sequence[Optimizer], steps: int | None) -> Advice:
+def advice_on(
+    rule: SyncRule, replicas: int, optimizers: Sequence[Optimizer], steps: int | None
+) -> Iterator[str]:
     """Yield a warning for each such setting. `steps` is the run's length, if that is known."""
     if replicas == 1:
         return
@@ -45,15 +44,15 @@ def advice_on(rule: SyncRule, replicas: int, optimizers: Sequence[Optimizer], st
         is_short = syncs is not None and syncs < _LEAST_SYNCS
         if is_short or rule.every < _LEAST_PERIOD:
             count = f"only {syncs} times, " if is_short else ""
-            yield "sync.outer_momentum", _OUTER_MOMENTUM.format(rule.outer_momentum, count, rule.every)
+            yield _OUTER_MOMENTUM.format(rule.outer_momentum, count, rule.every)
 
 
-def _on_sparse_link(rule: SparseLink, replicas: int, optimizers: Sequence[Optimizer]) -> Advice:
+def _on_sparse_link(rule: SparseLink, replicas: int, optimizers: Sequence[Optimizer]) -> Iterator[str]:
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         name, momentum = (
             ("beta1", group["betas"][0]) if "betas" in group else ("momentum", group.get("momentum"))
         )
         if isinstance(momentum, float | Tensor) and momentum > _MOST_MOMENTUM:
-            yield "momentum", _INNER_MOMENTUM.format(name, float(momentum))
+            yield _INNER_MOMENTUM.format(name, float(momentum))
     if replicas > _MOST_SPARSE_REPLICAS:
-        yield "replicas", _MANY_REPLICAS.format(replicas, saving_of(rule, replicas), saving_of(rule, 2))
+        yield _MANY_REPLICAS.format(replicas, saving_of(rule, replicas), saving_of(rule, 2))

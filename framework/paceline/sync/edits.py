@@ -86,7 +86,7 @@ class EditWatch:
             trained = self._replica.trained
             share = sum(trained[name].numel() for name in names) / sum(map(torch.numel, trained.values()))
             if share > 0.01:
-                self._findings.warn("rule_settings", _SENT_WHOLE.format(share, names[0]), "edits", True)
+                self._findings.warn("sent_whole", _SENT_WHOLE.format(share, names[0]), on_all_ranks=True)
 
     def state_dict(self) -> dict[str, Any]:
         self.look()

@@ -189,10 +189,9 @@ class SyncEngine:
 
     def advise(self, steps: int | None) -> None:
         """Warn of settings that are known to do badly, in a run of so many steps if that is known."""
-        for subject, text in advice_on(
-            self._rule, self._topology.replicas.size, self.replica.optimizers, steps
-        ):
-            self._group.worker.findings.warn("rule_settings", text, subject, on_all_ranks=True)
+        advice = advice_on(self._rule, self._topology.replicas.size, self.replica.optimizers, steps)
+        for text in dict.fromkeys(advice) if self._group.rank == 0 else ():
+            log.warning("%s", text)
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
         """Return the queue from which ranks draw an epoch's batches, or None if they take them in turn."""

@@ -128,7 +128,8 @@ class SyncRule:
     def _check_compress(self) -> str:
         if self.compress == "sparse":
             raise ConfigError(
-                f"sync.compress=sparse cannot work with sync={self.name}. Set sync=sparse_link."
+                f"sync.compress=sparse cannot work with sync={self.name}, because it needs error feedback. "
+                "Set sync=sparse_link."
             )
         return check_choice("sync.compress", self.compress, _COMPRESSIONS, _SPELLINGS)
 
@@ -383,8 +384,8 @@ class SparseLink(SyncRule):
     def _check_compress(self) -> str:
         if self.compress != "sparse":
             raise ConfigError(
-                f"sync.compress={self.compress} cannot work with sync={self.name}, which has a code of its "
-                "own. Leave it out, or choose sync=slow_link."
+                f"sync.compress={self.compress} cannot work with sync={self.name}, because it has a code "
+                "of its own. Leave it out, or choose sync=slow_link."
             )
         return self.compress
 
