@@ -302,7 +302,7 @@ def test_a_script_that_ignores_what_it_is_given_gets_no_plan(plan, monkeypatch, 
 
 def test_a_slower_link_gets_a_thriftier_rule(plan):
     chosen = []
-    for link in ("1000Gbit", "20Gbit", "7Gbit", "1Gbit", "1Mbit"):
+    for link in ("1000Gbit", "20Gbit", "1Gbit", "1Mbit"):
         _, output, _ = plan("data.batch_size=16", "--world-size", "4", "--link", link)
         command = next(line for line in reversed(output.splitlines()) if "torchrun" in line)
         assert "--nnodes 4" in command
@@ -310,10 +310,10 @@ def test_a_slower_link_gets_a_thriftier_rule(plan):
     assert chosen == [
         "sync=gradient",
         "sync=gradient sync.compress=int8",
-        "sync=compressed_gradient",
         "sync=sparse_link",
-        "sync=sparse_link sync.every=4",
+        "sync=sparse_link sync.block=127",
     ]
+    assert "choose sync=compressed_gradient" in plan("--world-size", "256", "--link", "1Gbit")[1]
     assert "choose sync=" not in plan("data.batch_size=16", "--world-size", "4")[1]
 
 

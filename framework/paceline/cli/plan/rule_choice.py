@@ -13,6 +13,7 @@ from paceline.sync.rules import CompressedGradient, Gradient, SparseLink, SyncRu
 
 # A rule suits a link if its bytes take at most this share of a step, about what backward can hide.
 _MOST_SHARE = 1 / 3
+_LOSS = "Its measured loss is {} that of exact gradients."
 _LOW_MOMENTUM = "Set the optimizer's beta1 or momentum to 0."
 
 
@@ -26,21 +27,13 @@ class _Choice(NamedTuple):
 # The safest first.
 _CHOICES = (
     _Choice(Gradient(), "sync=gradient", "It computes what DistributedDataParallel does."),
+    _Choice(Gradient(compress="int8"), "sync=gradient sync.compress=int8", _LOSS.format("as low as")),
+    _Choice(SparseLink(), "sync=sparse_link", f"{_LOSS.format('within 1% of')} {_LOW_MOMENTUM}"),
+    _Choice(CompressedGradient(), "sync=compressed_gradient", _LOSS.format("up to 3% above")),
     _Choice(
-        Gradient(compress="int8"),
-        "sync=gradient sync.compress=int8",
-        "Its measured loss is that of exact gradients.",
-    ),
-    _Choice(CompressedGradient(), "sync=compressed_gradient", "Its measured loss is COMPRESSED_GAP."),
-    _Choice(
-        SparseLink(),
-        "sync=sparse_link",
-        f"Its measured loss is within 1% of that of exact gradients. {_LOW_MOMENTUM}",
-    ),
-    _Choice(
-        SparseLink(every=4),
-        "sync=sparse_link sync.every=4",
-        f"Its measured loss is EVERY4_GAP. {_LOW_MOMENTUM}",
+        SparseLink(block=127),
+        "sync=sparse_link sync.block=127",
+        f"{_LOSS.format('about 3% above')} {_LOW_MOMENTUM}",
     ),
 )
 
@@ -62,8 +55,7 @@ def rule_for_link(forecast: Forecast, hardware: Hardware, grid: Grid, script: Se
     step_s = compute_seconds(forecast.measured, row.batch_size, ranks)
 
     def share_of(choice: _Choice) -> float:
-        period = 1 if isinstance(choice.rule, Gradient) else int(choice.rule.every)
-        sent_bytes = sent_copies(choice.rule, replicas) * calibration.synced_bytes / period
+        sent_bytes = sent_copies(choice.rule, replicas) * calibration.synced_bytes
         return sent_bytes / (rate * PAYLOAD_SHARE) / step_s
 
     choice = min(_CHOICES, key=lambda each: max(share_of(each), _MOST_SHARE))
