@@ -74,6 +74,10 @@ class Chunk:
             chunks.append(chunk)
         return chunks
 
+    def rows_in(self, staging: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the start of a buffer of bytes as this chunk's padded elements, with a row for each rank."""
+        return staging.view(dtype)[: self.ranks * self.slice_numel].view(self.ranks, -1)
+
     def columns_of(self, flat: Tensor) -> Tensor:
         """Return this chunk's part of a padded copy of its partition, with a row for each rank."""
         return flat.view(self.ranks, -1)[:, self.start : self.start + self.slice_numel]

@@ -114,7 +114,7 @@ class GpuCompressor(Compressor):
             lanes = lanes.new_empty(2, self._lane_bytes(len(staging)))
         shares = [weight / sum(rank_weights) for weight in rank_weights]
         for chunk in plan.chunks_for(len(staging), is_staged_twice=False):
-            values, base = _rows(staging, chunk, chunk.summed_as), _base_of(chunk, bases)
+            values, base = chunk.rows_in(staging, chunk.summed_as), _base_of(chunk, bases)
             wire, inbox = self._wire(lanes[0], chunk), self._wire(lanes[1], chunk)
             chunk.pack(flat := values.view(-1))
             if chunk.numel < len(flat):
@@ -130,7 +130,7 @@ class GpuCompressor(Compressor):
             elif base.is_cuda:
                 chunk.unpack_rows(base.add_(values), pull)
             else:
-                goal = _rows(staging, chunk, chunk.dtype)
+                goal = chunk.rows_in(staging, chunk.dtype)
                 chunk.unpack(goal.copy_(base.add_(values.cpu())).view(-1), pull)
 
 
@@ -179,7 +179,7 @@ class HostCompressor(Compressor):
                 self._finish_gather(due, chunks[due], _base_of(chunks[due], bases), pull)
 
     def _start_scatter(self, index: int, chunk: Chunk, base: Tensor | None, check: bool) -> Wait:
-        wire, rows = self._lane(self._by_owner, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        wire, rows = self._lane(self._by_owner, index, chunk), chunk.rows_in(self._values, chunk.summed_as)
         for owner in range(chunk.ranks):
             if owner != self._transport.rank:
                 self._load(chunk.slices[owner], rows[owner], None if base is None else base[owner], check)
@@ -189,7 +189,7 @@ class HostCompressor(Compressor):
     def _mean_change(
         self, index: int, chunk: Chunk, base: Tensor | None, rank_weights: Sequence[float], check: bool
     ) -> Tensor:
-        inbox, rows = self._lane(self._inbox, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        inbox, rows = self._lane(self._inbox, index, chunk), chunk.rows_in(self._values, chunk.summed_as)
         for source in range(chunk.ranks):
             if source == self._transport.rank:
                 self._load(chunk.slices[source], rows[source], None if base is None else base[source], check)
@@ -203,7 +203,7 @@ class HostCompressor(Compressor):
         return change
 
     def _finish_gather(self, index: int, chunk: Chunk, base: Tensor | None, pull: float) -> None:
-        wire, rows = self._lane(self._by_owner, index, chunk), _rows(self._values, chunk, chunk.summed_as)
+        wire, rows = self._lane(self._by_owner, index, chunk), chunk.rows_in(self._values, chunk.summed_as)
         for owner, part in enumerate(chunk.slices):
             self._codec.decode(wire[owner : owner + 1], rows[owner : owner + 1])
             change = rows[owner, : part.numel]
@@ -232,10 +232,6 @@ def open_compressor(name: str, transport: Transport) -> Compressor:
     if isinstance(transport, StagedTransport):
         return GpuCompressor(name, transport)
     return HostCompressor(name, transport)
-
-
-def _rows(staging: Tensor, chunk: Chunk, dtype: torch.dtype) -> Tensor:
-    return staging.view(dtype)[: chunk.ranks * chunk.slice_numel].view(chunk.ranks, -1)
 
 
 def _base_of(chunk: Chunk, bases: Sequence[Tensor]) -> Tensor | None:

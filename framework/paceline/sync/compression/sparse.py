@@ -82,10 +82,8 @@ class SparseCompressor:
         if base.is_cuda:
             chunk.unpack_rows(base, 1.0)
         else:
-            goal = staging.view(chunk.dtype)[: len(change)]
-            goal.view_as(base).copy_(base)
-            chunk.unpack(goal)
+            chunk.unpack(chunk.rows_in(staging, chunk.dtype).copy_(base).view(-1))
 
 
 def _flat(staging: Tensor, chunk: Chunk) -> Tensor:
-    return staging.view(chunk.summed_as)[: chunk.ranks * chunk.slice_numel]
+    return chunk.rows_in(staging, chunk.summed_as).view(-1)
