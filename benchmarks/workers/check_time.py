@@ -24,17 +24,17 @@ from paceline.sync.divergence import DivergenceCheck
 from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
 from paceline.train.loop_checks import LoopChecks, RateCheck
-from paceline.train.optimizers import IdleOptimizers
-from paceline.train.schedules import Schedulers
-from paceline.train.script_state import ScriptState
-from paceline.train.split_check import SplitCheck
-from paceline.train.unsaved import UnsavedState
+from paceline.train.resume.script_state import ScriptState
+from paceline.train.resume.unsaved import UnsavedState
+from paceline.train.step.optimizers import IdleOptimizers
+from paceline.train.step.schedules import Schedulers
+from paceline.train.step.split_check import SplitCheck
 
 EPOCHS, STEPS, BATCH = 2, 100, 4
 CHECKS = {
     "Weights": {
         DivergenceCheck: "at_period now before_epoch",
-        SyncEngine: "reconcile",
+        SyncEngine: "average_if_diverged",
         SwapWatch: "note end_step has_swapped has_replaced",
         BufferCheck: "before_step end_step suspects compare",
     },
@@ -44,7 +44,7 @@ CHECKS = {
         EpochSetter: "begin_epoch end_epoch",
     },
     "Resuming": {
-        UnsavedState: "watch",
+        UnsavedState: "register_hooks",
         ScriptState: "__init__ begin_segment end_segment",
         SharedIterators: "begin_epoch end_epoch",
     },

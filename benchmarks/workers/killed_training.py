@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.runtime import Runtime
+from paceline.runtime.startup import Runtime
+from paceline.runtime.teardown import Teardown
 from paceline.sync.engine import SyncEngine
 from paceline.sync.strategies.gradient import GradientStrategy
-from paceline.teardown import Teardown
-from paceline.train.checkpointing import Checkpointer
-from paceline.train.saver import Saver
+from paceline.train.resume.checkpointer import Checkpointer
+from paceline.train.resume.saver import Saver
 
 RULES = {
     "average": paceline.Average(every=3, warmup_steps=4),

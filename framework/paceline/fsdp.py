@@ -1,4 +1,4 @@
-"""Finding torch's FSDP2 in a model, without importing it, which is slow."""
+"""Finds torch's FSDP2 in a model, without importing it, which is slow."""
 
 import sys
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def fsdp_modules_in(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
-def reshard(modules: Iterable[Any]) -> None:
+def reshard_modules(modules: Iterable[Any]) -> None:
     """Put each module's shards back in the place of its gathered parameters. It makes no collective."""
     for module in modules:
         module.reshard()

@@ -1,4 +1,4 @@
-"""Pausing the garbage collector, and finding the script's objects through it.
+"""Pauses the garbage collector, and finds the script's objects through it.
 
 Each search takes some tens of milliseconds. None holds `gc.get_objects()` while Python code runs, since
 another thread could then not finish a tuple that it was building.

@@ -23,7 +23,7 @@ import torch
 
 from paceline.distributed.launch import Launch, tell_torchrun
 from paceline.errors import ConfigError, PacelineError, PeerError
-from paceline.hydra.entry import Entry, Task, config_from
+from paceline.hydra.entry import EntryPoint, Task, config_from
 from paceline.hydra.overrides import check_overrides
 from paceline.loopback import PARENT_VARIABLE
 from paceline.processes import ChildProcess, environment_for_one_process
@@ -51,7 +51,7 @@ def launch(train: Task, ranks: int | None = None, overrides: Iterable[str] = ())
             'and keep the call under `if __name__ == "__main__":` if the script is imported.'
         )
     ranks = (torch.cuda.device_count() or 1) if ranks is None else check_integer("ranks", ranks, least=1)
-    entry, arguments = getattr(train, "entry", None) or Entry.of(train), check_overrides(overrides)
+    entry, arguments = getattr(train, "entry", None) or EntryPoint.of(train), check_overrides(overrides)
     if entry.config_name == "paceline" and not any(each.startswith("-") for each in arguments):
         config_from(arguments)  # A typo need not wait for the ranks to start.
     with tempfile.TemporaryDirectory(prefix="paceline-launch-") as name:
@@ -65,7 +65,7 @@ def launch(train: Task, ranks: int | None = None, overrides: Iterable[str] = ())
         return _load(folder / _RESULT_FILE)
 
 
-def _pickled(entry: Entry) -> bytes:
+def _pickled(entry: EntryPoint) -> bytes:
     try:
         return bytes(cloudpickle.dumps(entry))
     except (TypeError, pickle.PicklingError) as error:

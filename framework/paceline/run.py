@@ -18,14 +18,15 @@ from paceline.data.inspection import Collate, Count, check_source
 from paceline.data.micro_batches import Split
 from paceline.errors import PacelineError
 from paceline.report.notebook import inline_html
-from paceline.runtime import Origin, Runtime, Training
+from paceline.runtime.attach import Training
+from paceline.runtime.startup import Origin, Runtime
+from paceline.runtime.teardown import Teardown
 from paceline.settings import check_integer
 from paceline.sync.collectives import Collectives
-from paceline.teardown import Teardown
 from paceline.trackers import Target
 from paceline.train.evaluation import ScoreFn
-from paceline.train.optimizers import Choice
-from paceline.train.step import LossFn
+from paceline.train.step.optimizers import Choice
+from paceline.train.step.stepper import LossFn
 
 T = TypeVar("T")
 
@@ -106,8 +107,7 @@ class Run:
     def steps(self) -> int:
         """This rank's finished steps, so not the current one."""
         if training := self._runtime.training:
-            training.checkpoints.cursor.has_read_steps = True
-            training.checkpoints.head.note_read(is_count=True)
+            training.checkpoints.note_read(sys._getframe(1).f_lineno, is_count=True)
         return self._runtime.clock.steps
 
     @property
@@ -124,7 +124,7 @@ class Run:
     def stopped(self) -> bool:
         """Whether training has ended early. It changes on all ranks together, when their loop ends."""
         if training := self._runtime.training:
-            training.checkpoints.head.note_read(is_count=False)
+            training.checkpoints.note_read(sys._getframe(1).f_lineno, is_count=False)
         return self._runtime.coordinator.stop_is_agreed
 
     @property
@@ -229,7 +229,7 @@ class Run:
         """
         training = self._outside_abandoned_loops("evaluate")
         training.checkpoints.begin_evaluation()
-        with self._runtime.evaluating():
+        with training.engine.evaluating():
             return training.evaluator.evaluate(fn, source, collate_fn, count)
 
     def due(self, n: int) -> bool:
@@ -256,7 +256,7 @@ class Run:
 
         Rank 0 does so on a thread, and has delivered all by the time that the run has closed.
         """
-        self._runtime.log_to(target)
+        self._runtime.report.log_to(target)
 
     def sync(self) -> None:
         """Sync now. The ranks count equally if none has finished a step since the last sync.
@@ -301,8 +301,15 @@ class Run:
         if (runtime := self._started) is None or not runtime.has_started:
             return None
         if not self._has_ended:
-            runtime.writer.publish(runtime.snapshot)
+            runtime.report.publish()
         return inline_html(runtime.writer.dir)
+
+    @classmethod
+    def _from(cls, config: Config, origin: Origin) -> Self:
+        """Return a run for `@paceline.main` or a trainer, which know more of it than its config."""
+        run = cls(config)
+        run._origin = origin
+        return run
 
     def _end(self, error: BaseException | None) -> None:
         if self._has_ended:

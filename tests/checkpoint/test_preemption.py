@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.distributed import signals
-from paceline.train import trigger
+from paceline.train.resume import trigger
 from resuming import DATA, HELD_OUT, differences, make_parts, names_in, outcome_of, training
 from toy import attach, loss_of, make_data, new_run, read, stream, weights_of
 

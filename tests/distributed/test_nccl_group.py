@@ -13,7 +13,7 @@ import torch.distributed as dist
 from groups import connected
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
-from paceline.train.precision import autocast_for
+from paceline.train.step.precision import autocast_for
 
 VARIABLE = "NCCL_MAX_P2P_NCHANNELS"
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paceline.optimizer.partition import partition
-from paceline.optimizer.probe import probe
+from paceline.optimizer.traits import traits_of
 
 CPU = torch.device("cpu")
 
@@ -116,7 +116,7 @@ class Wrapping(torch.optim.SGD):
 def test_the_probe_tells_rows_from_tensors_from_neither_and_changes_nothing(make, expected):
     optimizer = make(nn.Linear(3, 3).named_parameters())
     before, generator = repr(optimizer.state_dict()), torch.get_rng_state()
-    assert probe(optimizer, CPU) == (*expected, None)
+    assert traits_of(optimizer, CPU) == (*expected, None)
     assert repr(optimizer.state_dict()) == before
     assert torch.equal(torch.get_rng_state(), generator)
 
@@ -126,4 +126,4 @@ def test_the_probe_tells_rows_from_tensors_from_neither_and_changes_nothing(make
     [(Wrapping, "attribute inner"), (ByIdentity, "attribute decayed"), (torch.optim.SparseAdam, "dense")],
 )
 def test_the_probe_names_what_keeps_it_from_stepping_a_copy(make, cause):
-    assert cause in probe(make(nn.Linear(3, 3).parameters()), CPU).obstacle
+    assert cause in traits_of(make(nn.Linear(3, 3).parameters()), CPU).obstacle

@@ -16,7 +16,7 @@ import resuming
 import toy
 from economy import expect_many_runs
 from paceline.cli import main
-from paceline.train import compute_timer
+from paceline.train.balance import compute_timer
 
 NUMBERS = itertools.count()
 TOKENS = torch.randint(islands.TOKENS, (77, 3), generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""A model of torch's caching allocator, which tells whether a step's tensors fit under a cap.
+"""Models torch's caching allocator, to tell whether a step's tensors fit under a cap.
 
 Their sum is not enough. The optimizer's state lands in the gaps of the first step's activations, and holds
 segments that can then be neither given back nor used for a large tensor. That can waste a quarter of a GPU.

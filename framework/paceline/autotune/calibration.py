@@ -1,4 +1,4 @@
-"""What a calibration trial learns of a script, and how its peak memory is fitted to recorded steps.
+"""Holds what a calibration trial learns of a script, and fits its peak memory to recorded steps.
 
 Each op of a step gets a curve of memory against batch size, and the peak is the highest of them. A line
 through two steps' peaks would be far too low: small batches peak in the optimizer, and large ones early in

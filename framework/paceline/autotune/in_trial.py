@@ -1,4 +1,4 @@
-"""What a run does differently when it is a trial: the engine's `TrialHook` for each purpose."""
+"""Turns a run into a trial, with one `TrialHook` of the engine's for each purpose."""
 
 import math
 import traceback
@@ -22,8 +22,8 @@ from paceline.recompute.budget import Budget
 from paceline.recompute.review import BudgetError
 from paceline.settings import AUTO
 from paceline.sync.compatibility import fsdp_ranks
-from paceline.train.step import Stepper
-from paceline.train.throughput import StepState
+from paceline.train.step.state import StepState
+from paceline.train.step.stepper import Stepper
 
 # A trial times this many steps, or as many as take this long.
 _TIMED_STEPS, _TIMED_S = 10, 2.0

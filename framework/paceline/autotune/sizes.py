@@ -28,7 +28,7 @@ from paceline.records.schema import read_record
 from paceline.records.summary import Baseline
 from paceline.settings import AUTO, format_bytes
 from paceline.sync.footprint import bucket_bytes, communicator_bytes, sync_bytes
-from paceline.sync.rules import SyncRule
+from paceline.sync.rules import SyncRule, is_balanced
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class BatchSizer:
     ) -> None:
         self._world, self._command, self._dir = world, command, run_dir
         self._memory, self._rule = memory, rule
-        self._is_balanced = rule.balance != "none" and world.size > 1
+        self._is_balanced = is_balanced(rule, world.size)
         self._trials = 0
 
     def sizes_for(self, data: DataConfig, saved: Manifest | None, settings: Mapping[str, Any]) -> Sizes:
@@ -234,13 +234,13 @@ class BatchSizer:
             print(line, file=sys.stderr, flush=True)
 
 
-def _searchers(devices: Sequence[tuple[object, int]], is_balanced: bool) -> list[int]:
+def _searchers(devices: Sequence[tuple[object, int]], by_room: bool) -> list[int]:
     """Return for each rank the one that searches for it, given each rank's kind of device and its room."""
     searchers = list(range(len(devices)))
     latest: dict[object, int] = {}
     for rank in sorted(searchers, key=lambda rank: devices[rank][1]):
         kind, room_bytes = devices[rank]
-        if kind not in latest or (is_balanced and devices[latest[kind]][1] < _ALIKE_ROOM * room_bytes):
+        if kind not in latest or (by_room and devices[latest[kind]][1] < _ALIKE_ROOM * room_bytes):
             latest[kind] = rank
         searchers[rank] = latest[kind]
     return searchers

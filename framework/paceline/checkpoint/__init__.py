@@ -1,1 +1,1 @@
-"""Checkpoints as files: their format, their folder, and the state of torch's objects."""
+"""Stores checkpoints as files: their format, their folder, and the state of torch's objects."""

@@ -1,4 +1,4 @@
-"""Dividing a checkpoint's tensors among its files, so that each is written once.
+"""Divides a checkpoint's tensors among its files, so that each is written once.
 
 A tensor is known by a digest of its name and contents. Of the ranks that hold it, the one with the least to
 write does so. Frozen tensors go in files of their own, which later checkpoints link to.
@@ -26,7 +26,7 @@ _STATE = "state/"
 _LEAST_FROZEN_BYTES = 256 * KiB
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """What a rank tells the others of one tensor."""
 
     digest: bytes
@@ -98,11 +98,11 @@ def plan_files(
 ) -> dict[str, PlannedFile]:
     """Return the checkpoint's files by their names. Every rank comes to the same plan."""
     holders: dict[bytes, list[int]] = {}
-    entries: dict[bytes, Entry] = {}
+    entries: dict[bytes, TensorEntry] = {}
     for rank, own in enumerate(entries_by_rank):
         for entry in own:
             if entry[0] not in entries:
-                entries[entry[0]], holders[entry[0]] = Entry(*entry), []
+                entries[entry[0]], holders[entry[0]] = TensorEntry(*entry), []
             holders[entry[0]].append(rank)
     files = {file_of(rank): PlannedFile(rank) for rank in range(len(entries_by_rank))}
     for name, file in earlier.items():

@@ -1,4 +1,4 @@
-"""Writing a model's weights as one safetensors file, from one rank or from the shards of an island."""
+"""Writes a model's weights as one safetensors file, from one rank or from the shards of an island."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from paceline.checkpoint.tensor_file import CODES, header_of
 from paceline.checkpoint.torch_state import plain_name
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
-from paceline.fsdp import fsdp_modules_in, reshard
+from paceline.fsdp import fsdp_modules_in, reshard_modules
 from paceline.settings import MiB
 from paceline.tensors import bytes_of, is_sharded, local_tensor, view_identity_of
 
@@ -43,7 +43,7 @@ def save_sharded_weights(model: nn.Module, path: Path, island: Group) -> None:
 
     The island's ranks call it together, and all raise if it fails.
     """
-    reshard(fsdp_modules_in(model))
+    reshard_modules(fsdp_modules_in(model))
     tensors, metadata = _named_once(model)
     # The widest come first, so that each is aligned. Only the first rank is sure to see every tie.
     names = island.broadcast(sorted(tensors, key=lambda name: -tensors[name].element_size()))

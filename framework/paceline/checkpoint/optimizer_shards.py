@@ -1,4 +1,4 @@
-"""Saving each rank's shard of an optimizer's state, and reading any shard or the whole from those."""
+"""Saves each rank's shard of an optimizer's state, and reads any shard or the whole from those."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def restore_shard(optimizer: Optimizer, by_rank: Sequence[Saved], loaded: Callab
     optimizer.load_state_dict(settings)
     is_on_host, held = shard is not None and shard.offloads, set(parameters_of(holder))
     if shard:
-        shard.follow(optimizer)
+        shard.refresh(optimizer)
     groups = [(group, parameter) for group in optimizer.param_groups for parameter in group["params"]]
     for index, (group, parameter) in enumerate(groups):
         parts = [

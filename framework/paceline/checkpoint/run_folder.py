@@ -1,4 +1,4 @@
-"""Opening a run's folder on all ranks: a new one, or one whose newest checkpoint suits the config."""
+"""Opens a run's folder on all ranks: a new one, or one whose newest checkpoint suits the config."""
 
 import contextlib
 import hashlib
@@ -66,7 +66,7 @@ class RunFolder:
     claim: Claim | None = None
     damage: dict[Path, str] = field(default_factory=dict)
 
-    def make_way(self) -> None:
+    def move_old_files_aside(self) -> None:
         """Move aside, on rank 0, whatever this attempt will write again."""
         if (claim := self.claim) is None:
             return
@@ -106,8 +106,8 @@ def open_folder(
     """Claim the run's folder, and find its newest sound checkpoint. All ranks call it together.
 
     Rank 0 names the folder, and a restart gets the same for this command's run of that `number`. Nothing in
-    the folder is moved before `RunFolder.make_way`. Under another library's trainer, which resumes from its
-    own checkpoints, the folder may hold a finished run.
+    the folder is moved before `RunFolder.move_old_files_aside`. Under another library's trainer, which
+    resumes from its own checkpoints, the folder may hold a finished run.
     """
     # One torchrun may run several commands in turn.
     key, claim = f"run_dir/{number}/{digest_of_settings({'command': str(sys.argv)})}", None

@@ -1,4 +1,4 @@
-"""A checkpoint on disk: its manifest, reading what it holds, and finding the newest one that is sound."""
+"""Reads a checkpoint on disk with its manifest, and finds the newest one that is sound."""
 
 import json
 import re

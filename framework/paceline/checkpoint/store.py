@@ -1,4 +1,4 @@
-"""The `checkpoints/` folder: adding a checkpoint on all ranks or none, and deleting old ones."""
+"""Keeps the `checkpoints/` folder: adds a checkpoint on all ranks or none, and deletes old ones."""
 
 import contextlib
 import errno

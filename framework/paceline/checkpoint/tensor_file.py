@@ -1,4 +1,4 @@
-"""A safetensors file, written from and read into tensors where they lie.
+"""Writes tensors to a safetensors file and reads them back in place, with no copy of the whole.
 
 The library's own calls want every tensor on the host at once, map the whole file, and give no checksum.
 """

@@ -1,4 +1,4 @@
-"""The state of a model, its optimizers and other attached objects, and putting it back in place."""
+"""Takes the state of a model, its optimizers and other attached objects, and loads it in place."""
 
 import random
 from collections import defaultdict, deque
@@ -21,9 +21,9 @@ from paceline.checkpoint.tree import (
     is_storable,
 )
 from paceline.errors import ConfigError
-from paceline.fsdp import fsdp_modules_in, reshard
+from paceline.fsdp import fsdp_modules_in, reshard_modules
 from paceline.settings import KiB
-from paceline.tensors import address_of, is_sharded
+from paceline.tensors import address_of, is_sharded, parameters_of
 
 # A smaller tensor in an object's state may be a constant that other code shares, so it gets a new one.
 _LEAST_REUSED_BYTES = 64 * KiB
@@ -36,7 +36,7 @@ def model_state(model: nn.Module, optimizers: Sequence[Optimizer], spent: Sequen
 
     Those of the `spent` parameters have been used, and are left out.
     """
-    reshard(fsdp_modules_in(model))
+    reshard_modules(fsdp_modules_in(model))
     parameters, weights = _plain(model.named_parameters()), _plain(model.state_dict().items())
     modules = modules_of(model)
     names, used = {id(p): name for name, p in parameters.items()}, set(map(id, spent))
@@ -103,7 +103,7 @@ class StateLoader:
         by_rank: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         """Restore from one rank's `model_state`. A sharded optimizer reads its sharers' too, in `by_rank`."""
-        reshard(fsdp_modules_in(model))
+        reshard_modules(fsdp_modules_in(model))
         parameters = _plain(model.named_parameters())
         self._restore_weights(model, saved["weights"])
         for name, buffer in _plain(model.named_buffers()).items():
@@ -222,7 +222,7 @@ class StateLoader:
             raise self._conflict(what, saved["class"], type(optimizer).__name__)
         # Groups that the script added in an epoch that is now skipped.
         for group in saved["groups"][len(optimizer.param_groups) :]:
-            held = {id(p) for present in optimizer.param_groups for p in present["params"]}
+            held = set(map(id, parameters_of(optimizer)))
             if all(name in parameters and id(parameters[name]) not in held for name in group):
                 optimizer.add_param_group({"params": [parameters[name] for name in group]})
         names = {id(parameter): name for name, parameter in parameters.items()}

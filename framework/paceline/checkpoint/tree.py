@@ -1,4 +1,4 @@
-"""Nested state as JSON and tensors. Only the types named here are ever built, so nothing is unpickled.
+"""Turns nested state into JSON and tensors, and back. It builds only known types, and unpickles nothing.
 
 A list or a scalar stands for itself. Any other value is an object whose first key says what it is.
 """

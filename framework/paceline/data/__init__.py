@@ -1,1 +1,1 @@
-"""Turning a data set, a DataLoader or a stream into the batches of one data shard."""
+"""Turns a data set, a DataLoader or a stream into the batches of one data shard."""

@@ -1,4 +1,4 @@
-"""Saving what a script's own samplers and data sets keep in their attributes, with no `state_dict`."""
+"""Saves what a script's own samplers and data sets keep in their attributes, with no `state_dict`."""
 
 import contextlib
 import copy

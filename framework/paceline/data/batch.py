@@ -1,4 +1,4 @@
-"""Batches of any nesting, such as tuples, dicts and dataclasses: counting them, and moving them to a GPU."""
+"""Counts the examples in a batch of any nesting, such as tuples and dicts, and moves it to a GPU."""
 
 import copy
 import dataclasses

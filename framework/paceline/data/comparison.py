@@ -1,4 +1,4 @@
-"""Finding out whether the ranks hold one data set, or each its own part, by comparing what they would get."""
+"""Finds out whether the ranks hold one data set, or each its own part, by comparing what they would get."""
 
 import itertools
 import logging

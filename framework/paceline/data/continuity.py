@@ -1,4 +1,4 @@
-"""Checking that a resumed run's data goes on where it stopped, and warning of iterators that cannot."""
+"""Checks that a resumed run's data goes on where it stopped, and warns of iterators that cannot."""
 
 import gc
 import io

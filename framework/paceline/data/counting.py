@@ -1,4 +1,4 @@
-"""Counting batches by the script's `count=`, and telling when a count from their shapes is in doubt."""
+"""Counts batches by the script's `count=`, and tells when a count from their shapes is in doubt."""
 
 import itertools
 import operator

@@ -1,4 +1,4 @@
-"""Noticing that a stream gives the same examples to several ranks, or through several workers."""
+"""Notices that a stream gives the same examples to several ranks, or through several workers."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from paceline.data.counting import Guess, doubt_across_ranks, guess_for, warn_of
 from paceline.data.fingerprints import Column, batch_columns
 from paceline.data.inspection import is_indexed
 from paceline.data.loading import Counted
-from paceline.data.probing import openings
+from paceline.data.probing import first_fingerprints
 from paceline.data.randomness import random_state
 from paceline.distributed.worker import Worker
 
@@ -43,7 +43,7 @@ _IN_WORKERS = (
 )
 
 
-class Sample(NamedTuple):
+class StreamSample(NamedTuple):
     """Fingerprints of what a rank's stream has given."""
 
     # The columns of each of the first batches.
@@ -52,7 +52,7 @@ class Sample(NamedTuple):
     counts: list[tuple[int, int]]
     limit: int
     # For a stream that shuffles with a global generator, its first example under each of some seeds.
-    openings: Column
+    first_fingerprints: Column
     # Those of the first batches' counts that were read from a shape, and have weighted a gradient.
     guesses: list[Guess]
 
@@ -71,8 +71,8 @@ class DuplicateWatch:
         self._tried: set[type] = set()
         self._reset()
         # A stream's number and sample, which the thread has yet to post, and the last that it has posted.
-        self._outbox: tuple[int, Sample] | None = None
-        self._posted: tuple[int, Sample] | None = None
+        self._outbox: tuple[int, StreamSample] | None = None
+        self._posted: tuple[int, StreamSample] | None = None
         self._beats = 0
         # What the samples have shown: a rank with rank 0's examples, and why counts are in doubt.
         self._other_rank: int | None = None
@@ -121,9 +121,9 @@ class DuplicateWatch:
         if heartbeat.store.check(keys):
             streams, samples = zip(*map(json.loads, heartbeat.store.multi_get(keys)), strict=True)
             if set(streams) == {outbox[0]}:
-                self._judge([Sample(*sample) for sample in samples])
+                self._judge([StreamSample(*sample) for sample in samples])
 
-    def _judge(self, samples: Sequence[Sample]) -> None:
+    def _judge(self, samples: Sequence[StreamSample]) -> None:
         self._other_rank = _find_twin(samples)
         self._doubt = doubt_across_ranks([[Guess(*guess) for guess in own.guesses] for own in samples])
 
@@ -131,7 +131,7 @@ class DuplicateWatch:
         self._first: list[list[Column]] = []
         self._counts: Counter[int] = Counter()
         self._limit, self._batches = _KEY_RANGE, 0
-        self._openings: Column = []
+        self._first_fingerprints: Column = []
         self._guesses: list[tuple[Guessed, Guess]] = []
 
     def _has_time(self) -> bool:
@@ -150,7 +150,7 @@ class DuplicateWatch:
             if not held:
                 return
             if len(draws) == 2 and draws[0] - draws[1]:
-                self._openings = openings(stream)
+                self._first_fingerprints = first_fingerprints(stream)
             yield held.pop()
 
     def _note(self, counted: Counted, workers: int) -> Counted:
@@ -174,10 +174,10 @@ class DuplicateWatch:
         self._warn()
         return counted
 
-    def _sample(self) -> Sample:
+    def _sample(self) -> StreamSample:
         first, counts = self._first[:_FIRST_BATCHES], list(self._counts.items())
         guesses = [guess for count, guess in self._guesses if count.has_weighted_gradients]
-        return Sample(first, counts, self._limit, self._openings, guesses)
+        return StreamSample(first, counts, self._limit, self._first_fingerprints, guesses)
 
     def _warn(self) -> None:
         if self._other_rank is not None:
@@ -198,7 +198,7 @@ def _keys(columns: list[Column]) -> list[int]:
     return [hash((*row, 0)) % _KEY_RANGE for row in zip(*fields, strict=True)]
 
 
-def _find_twin(samples: Sequence[Sample]) -> int | None:
+def _find_twin(samples: Sequence[StreamSample]) -> int | None:
     """Return a rank that has had examples of rank 0's."""
     first = samples[0]
     # One batch, or one example, over and over is synthetic data.
@@ -210,7 +210,7 @@ def _find_twin(samples: Sequence[Sample]) -> int | None:
     return next(twins, None)
 
 
-def _begin_alike(ours: Sample, theirs: Sample) -> bool:
+def _begin_alike(ours: StreamSample, theirs: StreamSample) -> bool:
     """Say whether the first batches are equal, or one field of them is, as labels are under augmentation."""
     pairs = list(zip(ours.first, theirs.first, strict=False))
     if all(own == other for own, other in pairs):
@@ -225,10 +225,10 @@ def _begin_alike(ours: Sample, theirs: Sample) -> bool:
     return False
 
 
-def _reorder_one_set(ours: Sample, theirs: Sample) -> bool:
+def _reorder_one_set(ours: StreamSample, theirs: StreamSample) -> bool:
     """Say whether both went through the same few examples before they repeated one."""
 
-    def until_repeat(sample: Sample) -> set[int]:
+    def until_repeat(sample: StreamSample) -> set[int]:
         seen: set[int] = set()
         for key in itertools.chain.from_iterable(map(_keys, sample.first)):
             if key in seen:
@@ -240,13 +240,15 @@ def _reorder_one_set(ours: Sample, theirs: Sample) -> bool:
     return len(own & other) >= max(10, len(own) / 2)
 
 
-def _cut_after_shuffling(ours: Sample, theirs: Sample) -> bool:
+def _cut_after_shuffling(ours: StreamSample, theirs: StreamSample) -> bool:
     """Say whether the ranks begin with different examples under one seed, but with equal ones under two."""
-    differ = all(own != other for own, other in zip(ours.openings, theirs.openings, strict=False))
-    return differ and len(set(ours.openings) & set(theirs.openings)) > 1
+    differ = all(
+        own != other for own, other in zip(ours.first_fingerprints, theirs.first_fingerprints, strict=False)
+    )
+    return differ and len(set(ours.first_fingerprints) & set(theirs.first_fingerprints)) > 1
 
 
-def _overlap(ours: Sample, theirs: Sample) -> bool:
+def _overlap(ours: StreamSample, theirs: StreamSample) -> bool:
     """Say whether the ranks share far more examples than each repeats by itself.
 
     Sampling with replacement, and duplicates in the data, give about as many of the one as of the other.

@@ -1,4 +1,4 @@
-"""Calling `set_epoch` on each layer of a source that has it, unless the script does."""
+"""Calls `set_epoch` on each layer of a source that has it, unless the script does."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Fingerprints of examples, by which ranks compare their data without sending it."""
+"""Takes fingerprints of examples, by which ranks compare their data without sending it."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Telling the kinds of source apart, finding a DataLoader's samplers, and refusing what is no source."""
+"""Tells the kinds of source apart, finds a DataLoader's samplers, and refuses what is no source."""
 
 import contextlib
 import os

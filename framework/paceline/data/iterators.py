@@ -1,4 +1,4 @@
-"""Iterators over one epoch's batches on this rank, which can say how far they have come."""
+"""Iterates over one epoch's batches on this rank, and saves how far that has come."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Loading batches: through the user's DataLoader, one of its own, or directly."""
+"""Loads batches: through the user's DataLoader, one of its own, or directly."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches along its first dimension."""
+"""Cuts a batch into micro-batches along its first dimension."""
 
 import contextlib
 import itertools

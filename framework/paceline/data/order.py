@@ -1,4 +1,4 @@
-"""The order of a DataLoader's sampler: the same on all ranks, and derived again on a resume."""
+"""Draws the order of a DataLoader's sampler, alike on all ranks and again after a resume."""
 
 import copy
 from collections.abc import Iterable, Sized
@@ -14,7 +14,7 @@ from paceline.state import State
 
 
 @dataclass
-class Recipe:
+class SamplerOrder:
     """All that is needed to draw the order of a SequentialSampler or a RandomSampler again.
 
     Any other sampler depends on weights, indices or code that a resumed script may not have as they were.
@@ -48,12 +48,12 @@ class Recipe:
         return {"generator": self.generator, "settings": _settings_of(self.sampler)}
 
     @classmethod
-    def from_state_dict(cls, sampler: Any, state: State) -> "Recipe | None":
+    def from_state_dict(cls, sampler: Any, state: State) -> "SamplerOrder | None":
         """Return None if this is not the sampler that was saved."""
         return cls(sampler, state["generator"]) if _settings_of(sampler) == state["settings"] else None
 
 
-def draw_order(sampler: Any, is_first_shard: bool, all_gather: AllGather) -> tuple[Any, Recipe | None]:
+def draw_order(sampler: Any, is_first_shard: bool, all_gather: AllGather) -> tuple[Any, SamplerOrder | None]:
     """Return the order that rank 0's sampler draws, and any recipe. All ranks call it together."""
     settings = _settings_of(sampler)
     generator = getattr(sampler, "generator", None) or torch.default_generator
@@ -61,7 +61,7 @@ def draw_order(sampler: Any, is_first_shard: bool, all_gather: AllGather) -> tup
     all_settings, (state, *_) = zip(*all_gather(own), strict=True)
     if settings is None or len(set(all_settings)) > 1:
         return all_gather(compacted(sampler) if is_first_shard else None)[0], None
-    order, after = (recipe := Recipe(sampler, state)).draw()
+    order, after = (recipe := SamplerOrder(sampler, state)).draw()
     if is_first_shard:
         generator.set_state(after)
     return order, recipe

@@ -1,4 +1,4 @@
-"""Reading a sampler or a data set on trial, so that neither it nor any random generator changes."""
+"""Reads the start of a sampler or a data set, and leaves it and every random generator unchanged."""
 
 import copy
 import inspect
@@ -82,7 +82,7 @@ def first_examples(stream: Any) -> Column | None:
     return probe(lambda twin: list(map(fingerprint, itertools.islice(twin, _EXAMPLES))), stream, seed=0)
 
 
-def openings(stream: Any) -> Column:
+def first_fingerprints(stream: Any) -> Column:
     """Return the example with which a stream begins under the seeds 0, 1 and so on, for a moment."""
     found: Column = []
     end_s = time.perf_counter() + _MOST_S

@@ -1,4 +1,4 @@
-"""Seeding, saving and restoring the random generators of Python, NumPy and torch."""
+"""Seeds, saves and restores the random generators of Python, NumPy and torch."""
 
 import contextlib
 import pickle

@@ -1,4 +1,4 @@
-"""Resuming data: the rest of an interrupted epoch, and what sources keep between epochs."""
+"""Resumes data: the rest of an interrupted epoch, and what sources keep between epochs."""
 
 import copy
 import logging
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from paceline.data.comparison import AllGather
 from paceline.data.inspection import ordering_sampler, plain_batching, reference, sharding_sampler
 from paceline.data.iterators import set_generators
-from paceline.data.order import Recipe, draw_order
+from paceline.data.order import SamplerOrder, draw_order
 from paceline.data.randomness import set_random_state
 from paceline.data.sampler import DistributedBatchSampler, Finished
 from paceline.data.shares import Change, Shares
@@ -99,7 +99,7 @@ class RemainingBatches:
         saved, derived, recipe = self.of(0)["deal"], None, None
         if saved.get("recipe"):
             sampler = ordering_sampler(source) if isinstance(source, DataLoader) else None
-            if (recipe := Recipe.from_state_dict(sampler, saved["recipe"])) is None:
+            if (recipe := SamplerOrder.from_state_dict(sampler, saved["recipe"])) is None:
                 raise _conflict("the source is not the DataLoader that was saved, or has another sampler")
             derived, _ = recipe.draw()
         elif saved["order"] is None:

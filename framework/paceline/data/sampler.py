@@ -1,4 +1,4 @@
-"""Cutting an epoch's examples into batches. Batch i goes to shard i modulo the number of shards."""
+"""Cuts an epoch's examples into batches. Batch i goes to shard i modulo the number of shards."""
 
 import bisect
 import itertools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from paceline.data.order import Recipe, compacted
+from paceline.data.order import SamplerOrder, compacted
 from paceline.state import State
 
 
@@ -84,7 +84,7 @@ class DistributedBatchSampler:
     needs_pairs: bool = False
     # Where the order comes from, if it need not be stored: the run's seed, or a sampler's recipe.
     is_seeded: bool = False
-    recipe: Recipe | None = None
+    recipe: SamplerOrder | None = None
     # For each resharding in this epoch: `shards` and `needs_pairs` before it, and the finished batches.
     reshardings: tuple[tuple[int, bool, Finished], ...] = ()
 
@@ -125,7 +125,9 @@ class DistributedBatchSampler:
         }
 
     @classmethod
-    def from_state_dict(cls, state: State, derived: Any, recipe: Recipe | None) -> "DistributedBatchSampler":
+    def from_state_dict(
+        cls, state: State, derived: Any, recipe: SamplerOrder | None
+    ) -> "DistributedBatchSampler":
         """Restore a sampler. If no order was stored, `derived` is the whole epoch's, from seed or recipe."""
         order, is_derived = state["order"], state["order"] is None
         if (lengths := state.get("lengths")) is not None:

@@ -132,7 +132,7 @@ class Seeder:
         Seeder._earlier = _EarlierRun(self._scripts, self._start, _shown_seeds(), torch.get_rng_state())
 
 
-class TrainersSeeds(Seeder):
+class NoOpSeeder(Seeder):
     """Leaves every generator as it is, since another library's trainer seeds them."""
 
     def agree(self, world: Group, saved_seed: int | None, is_resumed: bool) -> None: ...

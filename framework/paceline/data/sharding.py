@@ -20,7 +20,7 @@ from paceline.data.inspection import (
     reference,
     sharding_sampler,
 )
-from paceline.data.order import Recipe, draw_order
+from paceline.data.order import SamplerOrder, draw_order
 from paceline.data.sampler import (
     BatchList,
     DistributedBatchSampler,
@@ -222,7 +222,7 @@ class Sharder:
             -count_rounds(examples, size, self.even_shards, drop_last) * self.even_shards // self._shards
         )
 
-    def _draw(self, loader: DataLoader[Any], all_gather: AllGather) -> tuple[Any, Recipe | None]:
+    def _draw(self, loader: DataLoader[Any], all_gather: AllGather) -> tuple[Any, SamplerOrder | None]:
         examples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         _agree(all_gather, examples, batch_size_of(loader))
         return draw_order(ordering_sampler(loader), self._shard == 0, all_gather)

@@ -1,4 +1,4 @@
-"""Cutting each step's examples among the ranks by their shares, for `sync.balance`."""
+"""Cuts each step's examples among the ranks by their shares, for `sync.balance`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turning each kind of source into this rank's batches, from the start of an epoch or from a checkpoint."""
+"""Turns each kind of source into this rank's batches, from the start of an epoch or from a checkpoint."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized

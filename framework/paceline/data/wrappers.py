@@ -1,4 +1,4 @@
-"""Sources of other libraries: a loader inside a tqdm bar, and a Hugging Face stream."""
+"""Unwraps and splits other libraries' sources: a loader inside a tqdm bar, and a Hugging Face stream."""
 
 import copy
 import importlib

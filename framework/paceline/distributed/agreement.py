@@ -1,4 +1,4 @@
-"""Checking that the ranks hold the same, and agreeing on a step at which they halt."""
+"""Checks that the ranks hold the same, and agrees on a step at which they halt."""
 
 import hashlib
 import threading

@@ -1,4 +1,4 @@
-"""Which device and backend each rank uses, and the settings of its NCCL communicator."""
+"""Chooses each rank's device and backend, and the settings of its NCCL communicator."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What torchrun and a worker tell each other, and how the workers of one attempt find each other."""
+"""Passes what torchrun and a worker tell each other, and lets one attempt's workers find each other."""
 
 import contextlib
 import hashlib

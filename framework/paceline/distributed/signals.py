@@ -1,4 +1,4 @@
-"""The signals that preempt a run."""
+"""Catches the signals that preempt a run, and tells the other ranks of them."""
 
 import contextlib
 import os

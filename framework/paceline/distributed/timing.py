@@ -1,4 +1,4 @@
-"""Timing work on the host or on a GPU, without waiting for the GPU."""
+"""Times work on the host or on a GPU, without waiting for the GPU."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Which groups the ranks of a run form, and how they are connected and parted."""
+"""Divides the ranks of a run into groups, connects them, and closes them at the end."""
 
 import atexit
 import contextlib
@@ -134,11 +134,10 @@ class Topology:
         # Any use of CUDA leaves a rank on GPU 0. If all are there, it is a choice only if they can share.
         if (any(self.world.all_gather(own)) or backend == "gloo") and own is not None:
             device = f"cuda:{own}"
-        worker.device = choose_device(device, worker.launch)
-        worker.waits.device = worker.device
-        identities = self.world.all_gather(identify(worker.device))
-        worker.backend = choose_backend(backend, identities)
-        worker.ranks_on_device = identities.count(identities[worker.rank])
+        chosen = choose_device(device, worker.launch)
+        identities = self.world.all_gather(identify(chosen))
+        ranks_on_device = identities.count(identities[worker.rank])
+        worker.use_device(chosen, choose_backend(backend, identities), ranks_on_device)
 
     def bind_device(self) -> None:
         if self.worker.device.type == "cuda":

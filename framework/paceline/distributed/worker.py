@@ -1,4 +1,4 @@
-"""This process as a member of the job."""
+"""Joins this process to the job, and holds its device, its heartbeat and its failure."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class Worker:
         self.start_timeout = timedelta(seconds=max(timeout_s, _LEAST_START_S))
         self.findings = Findings(self.rank)
         self.heartbeat = Heartbeat(self.rank, self.size, timeout_s)
-        # `Topology.choose_device` sets these four.
+        # These hold until `use_device`.
         self.device, self.backend, self.ranks_on_device = torch.device("cpu"), "gloo", 1
         self.waits = WaitTimer(self.device)
         # For each rank, a value that is equal under one torchrun agent. `Topology.connect` sets it.
@@ -64,6 +64,10 @@ class Worker:
             self.heartbeat.start(dist.PrefixStore(self.attempt, store))
             if not launch.has_one_agent:
                 self.heartbeat.end_if_store_is_silent(start_s)
+
+    def use_device(self, device: torch.device, backend: str, ranks_on_device: int) -> None:
+        self.device = self.waits.device = device
+        self.backend, self.ranks_on_device = backend, ranks_on_device
 
     def find_local_rank(self, hosts: Sequence[str]) -> None:
         """Number this rank among those on its host, given every rank's, since no launcher has."""

@@ -25,6 +25,8 @@ _TYPO_LENGTHS = range(5, 40)
 
 
 class ConfigWarning(NamedTuple):
+    """A doubt about the config files, which becomes a finding once the run has started."""
+
     kind: str
     message: str
 

@@ -33,7 +33,7 @@ from paceline.hydra.sources import register_presets, replacing_file_sources
 from paceline.hydra.sweep import Sweep, base_command, job_command, write_result
 from paceline.report.notebook import is_notebook
 from paceline.run import Run
-from paceline.runtime import Origin
+from paceline.runtime.startup import Origin
 from paceline.settings import AUTO, flatten
 from paceline.sync.rules import SyncRule, rules_by_name
 
@@ -64,7 +64,7 @@ class SweepGuard(Callback):
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A `train(run, cfg)`, and where its config comes from."""
 
     task: Task
@@ -73,7 +73,7 @@ class Entry:
     config_name: str
 
     @classmethod
-    def of(cls, task: Task, config_path: str | None = None, config_name: str | None = None) -> "Entry":
+    def of(cls, task: Task, config_path: str | None = None, config_name: str | None = None) -> "EntryPoint":
         code = getattr(inspect.unwrap(task), "__code__", None)
         file = "notebook" if is_notebook() else code.co_filename if code else sys.argv[0]
         return cls(task, Path(file).resolve().parent, config_path, config_name or "paceline")
@@ -122,7 +122,7 @@ def main(
         raise PacelineError("The decorator needs its brackets: write @paceline.main().")
 
     def decorate(task: Task) -> Callable[[], None]:
-        entry = Entry.of(task, config_path, config_name)
+        entry = EntryPoint.of(task, config_path, config_name)
 
         def run_script() -> None:
             if is_notebook():
@@ -185,8 +185,7 @@ def _run_job(task: Task, cfg: DictConfig, command: list[str] | None, of_files: l
     config, written = _config_of(cfg), cast(dict[str, Any], OmegaConf.to_container(cfg))
     warnings = [*of_files, *(ConfigWarning("config_key", message) for message in check_own_keys(written))]
     warnings += _lost_defaults(config.sync, HydraConfig.get().runtime.choices)
-    run = Run(config)
-    run._origin = Origin(written, _command_of_this_job(command))
+    run = Run._from(config, Origin(written, _command_of_this_job(command)))
     _write_back_parsed_values(cfg, config)
     with run:
         for kind, message in warnings:

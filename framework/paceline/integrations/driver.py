@@ -18,7 +18,7 @@ from paceline.errors import ConfigError, PacelineError
 from paceline.integrations.rank_state import Packed, RankState
 from paceline.records.findings import INEXACT
 from paceline.run import Run
-from paceline.runtime import ForeignTrainer, Origin
+from paceline.runtime.startup import ForeignTrainer, Origin
 from paceline.settings import AUTO, flatten
 from paceline.sync.coordinator import Op
 from paceline.tensors import parameters_of
@@ -78,8 +78,7 @@ class TrainerDriver:
             device=device.type if has_peers or device.type == "cpu" else str(device),
             backend="gloo" if is_gloo else config.backend,
         )
-        self.run = Run(config)
-        self.run._origin = Origin({}, command, trainer)
+        self.run = Run._from(config, Origin({}, command, trainer))
         self._runtime = self.run.__enter__()._runtime
         self._examples = self._steps_with_collectives = self._collectives = 0
         self._consensus: contextlib.ExitStack | None = None
@@ -117,7 +116,7 @@ class TrainerDriver:
         examples = int(count_examples(batch) or 1)
         self._examples, self.last_state = self._examples + examples, None
         self._training.lone_steps.begin(batch, examples)
-        if budget := self._runtime.budget:
+        if budget := self._training.budget:
             budget.note_batch(tensors_of(batch), examples)
 
     def forward(self) -> contextlib.AbstractContextManager[Any]:
@@ -173,7 +172,7 @@ class TrainerDriver:
         if self._consensus is not None:
             return False
         with _outside_inference_mode(), contextlib.ExitStack() as stack:
-            stack.enter_context(self._runtime.evaluating())
+            stack.enter_context(self._engine.evaluating())
             stack.enter_context(self._runtime.sync.consensus())
             self._consensus = stack.pop_all()
         torch.clear_autocast_cache()

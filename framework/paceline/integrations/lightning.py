@@ -23,7 +23,7 @@ from paceline.data.randomness import random_state, set_random_state
 from paceline.errors import ConfigError, Preempted
 from paceline.integrations.driver import TrainerDriver, check_config
 from paceline.integrations.rank_state import Packed, pack, unpack
-from paceline.runtime import ForeignTrainer
+from paceline.runtime.startup import ForeignTrainer
 from paceline.sync.rules import Gradient
 
 __all__ = ["PacelineStrategy"]

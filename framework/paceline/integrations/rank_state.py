@@ -1,4 +1,4 @@
-"""What a trainer's checkpoint lacks of one rank: its own weights and optimizers, and its part of the rule.
+"""Saves and restores what a trainer's checkpoint lacks: a rank's own weights, optimizers and sync state.
 
 The trainer stores it with `torch.save`, so it is a dict of text and tensors, which loads with `weights_only`.
 """
@@ -17,8 +17,9 @@ from paceline.checkpoint.tree import TreePacker, TreeReader
 from paceline.errors import NewerFormat, PacelineError
 from paceline.records.findings import INEXACT
 from paceline.sync.rules import SyncRule
-from paceline.sync.saved_replicas import Layout, SavedReplicas
-from paceline.train.resume import ByRank, RunState
+from paceline.sync.saved_replicas import ReplicaLayout, SavedReplicas
+from paceline.train.resume.restore import ByRank
+from paceline.train.resume.state import RunState
 
 Packed = dict[str, Any]
 
@@ -78,15 +79,13 @@ class RankState:
                 )
             return unpack(packed)
 
-        is_same_layout = Layout.saved_in(unpack(first)["sync"], ranks) == run.sync.layout
+        is_same_layout = ReplicaLayout.saved_in(unpack(first)["sync"], ranks) == run.sync.layout
         self._load(state_of(source := world.rank if is_same_layout else 0), scaled)
-        run.sync.load_state_dict(states := ByRank(lambda rank: state_of(rank)["sync"], ranks), source)
-        if not is_same_layout:
-            run.sync.reshard(
-                SavedReplicas(
-                    states, lambda name, island: state_of(island[0])["weights"].get(plain_name(name))
-                )
-            )
+        saved = SavedReplicas(
+            ByRank(lambda rank: state_of(rank)["sync"], ranks),
+            lambda name, island: state_of(island[0])["weights"].get(plain_name(name)),
+        )
+        run.sync.restore(saved, source)
 
     def _problem_with(self, packed: Packed | None) -> str | None:
         if packed is None:

@@ -18,7 +18,7 @@ from paceline.distributed.launch import Launch
 from paceline.errors import ConfigError, PacelineError
 from paceline.integrations.driver import TrainerDriver, check_config
 from paceline.integrations.rank_state import Packed
-from paceline.runtime import ForeignTrainer
+from paceline.runtime.startup import ForeignTrainer
 from paceline.sync.rules import Gradient
 
 __all__ = ["PacelineTrainer", "PacelineTrainerMixin"]

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import has_compiled, nodes_made
 from paceline.memory.meter import ErrorTrap
-from paceline.tensors import tensors_in
+from paceline.tensors import parameters_of, tensors_in
 
 _MAX_UNUSED_GRAPHS = 16
 
@@ -127,7 +127,7 @@ class BackwardDetector:
 
 
 def _has_gradient(optimizer: Optimizer) -> bool:
-    return any(each.grad is not None for group in optimizer.param_groups for each in group["params"])
+    return any(each.grad is not None for each in parameters_of(optimizer))
 
 
 class EvalDetector:

@@ -85,7 +85,7 @@ class MemoryMonitor:
             self._meter.connected()
         self._meter.apply_settings()
 
-    def introduce(self, gather: Callable[[int | None], list[int | None]]) -> None:
+    def share_pids(self, gather: Callable[[int | None], list[int | None]]) -> None:
         """Exchange process ids with the other ranks, so that none is reported as a stranger on the GPU."""
         self._meter.rank_pids = gather(self._meter.pid)
 

@@ -31,7 +31,7 @@ class BackwardHook(Protocol):
 
 
 class PhaseTracker:
-    """Fills the timeline. `phase` is one of `records.history.PHASES`, and is "forward" between the others.
+    """Fills the timeline. `phase` is one of `records.summary.PHASES`, and is "forward" between the others.
 
     Sampling has a small share of the run's time. While that lasts, a step is *sampled*: it takes a sample at
     the end of each phase. The early steps and all evaluations are sampled in any case.

@@ -1,4 +1,4 @@
-"""How a rank's memory changes over a run: its timeline by phase, and the steady growth that shows a leak."""
+"""Records a rank's memory over a run, by phase, and finds the steady growth that shows a leak."""
 
 import itertools
 import statistics

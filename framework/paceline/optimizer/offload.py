@@ -1,4 +1,4 @@
-"""Bringing weights and gradients to the host for an optimizer's step, while other parts are being stepped."""
+"""Brings weights and gradients to the host for an optimizer's step, while other parts are being stepped."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Dividing parameters among the ranks that are to step them."""
+"""Divides parameters among the ranks that are to step them."""
 
 import math
 from collections.abc import Sequence

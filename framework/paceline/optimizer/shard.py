@@ -13,7 +13,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from paceline._torch import add_each, local_part_of, scale_each, scaled_copies
 from paceline.optimizer.offload import PART_BYTES, HostCopies, Pieces, laid_out_as, stand_in
 from paceline.optimizer.partition import Span, partition
-from paceline.optimizer.probe import Traits
+from paceline.optimizer.traits import Traits
 from paceline.tensors import parameters_of, tensors_in
 
 # A gradient scaler puts these on a fused optimizer for the length of a step.
@@ -44,7 +44,7 @@ class OptimizerShard:
         # Frozen parameters are balanced apart, since they may never have state.
         self._loads = {True: [0] * ranks, False: [0] * ranks}
 
-    def follow(self, optimizer: Optimizer) -> list[Tensor]:
+    def refresh(self, optimizer: Optimizer) -> list[Tensor]:
         """Return the optimizer's parameters, and give owners to those that are new."""
         parameters = parameters_of(optimizer)
         if new := [each for each in dict.fromkeys(parameters) if each not in self.spans]:

@@ -118,7 +118,7 @@ class Budget:
         """Return the context in which a backward pass follows the plan of its forward pass."""
         return self._pass.executor.backward() if self._pass else contextlib.nullcontext()
 
-    def watch(self) -> list[Any]:
+    def register_hooks(self) -> list[Any]:
         """Register the budget's hooks. Return handles, each of which has `remove()`."""
         self._memory.add_backward_hook(self)
         hooks = [

@@ -1,4 +1,4 @@
-"""Writing a run's folder from start to end: its config, logs, live snapshots, summary and report."""
+"""Writes a run's folder from start to end: its config, logs, live snapshots, summary and report."""
 
 import contextlib
 import logging

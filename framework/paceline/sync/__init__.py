@@ -1,1 +1,1 @@
-"""Keeping the replicas of a model together. engine.py is the way in."""
+"""Keeps the replicas of a model together. engine.py is the way in."""

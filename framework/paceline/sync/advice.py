@@ -1,4 +1,4 @@
-"""Warning at the start of training of settings that did badly in docs/choosing-a-rule.md's measurements."""
+"""Warns at the start of training of settings that did badly in docs/choosing-a-rule.md's measurements."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Borrowing a sync's staging from the memory that a step's activations have just left."""
+"""Borrows a sync's staging from the memory that a step's activations have just left."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Warning of buffers that behave as queues or counts, which a sync would blend or overwrite."""
+"""Warns of buffers that behave as queues or counts, which a sync would blend or overwrite."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.distributed.agreement import digest
 from paceline.records.findings import Findings
-from paceline.sync.finite import Download
+from paceline.sync.finite import HostCopy
 from paceline.sync.replica import Replica
 
 # The steps after which buffers are watched, and for how many. A queue may start only after a warm-up.
@@ -19,7 +19,7 @@ _LEAST_OVERWRITTEN = 8
 _MOST_NAMED = 8
 
 # By the name of a buffer and the number of a line through it.
-Lines = dict[tuple[str, int], Download]
+Lines = dict[tuple[str, int], HostCopy]
 
 
 class Suspect(NamedTuple):
@@ -103,7 +103,7 @@ class BufferCheck:
         for name, buffer in self._replica.unfamiliar_buffers.items():
             for number, line in enumerate(_lines_through(buffer.detach())):
                 if (numel := numel + len(line)) <= _MOST_NUMEL:
-                    lines[name, number] = Download(line)
+                    lines[name, number] = HostCopy(line)
         return lines
 
 
@@ -143,7 +143,7 @@ def _suspects_in(watched: list[tuple[Lines, Lines]], start: int) -> list[Suspect
     return [Suspect(start, name, kind, digest(changes[name])) for name, kind in kinds.items()]
 
 
-def _values(line: Download | None) -> Tensor:
+def _values(line: HostCopy | None) -> Tensor:
     return line.wait().double() if line else torch.empty(0, dtype=torch.float64, device="cpu")
 
 

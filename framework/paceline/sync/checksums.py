@@ -1,4 +1,4 @@
-"""Checksums that tell whether tensors have changed, or differ between ranks, at one wait for all."""
+"""Takes checksums that tell whether tensors have changed or differ between ranks, with one wait for all."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline._torch import sum_norm_each, version_of
 from paceline.distributed.agreement import digest
-from paceline.sync.finite import Download
+from paceline.sync.finite import HostCopy
 from paceline.tensors import bytes_of, in_memory_order
 
 # By their size in bytes.
@@ -34,7 +34,7 @@ def checksums(tensors: Iterable[Tensor], is_portable: bool = False) -> list[tupl
             rows.append((total, torch.linalg.vector_norm(view).view(bits.dtype)))
     if not rows:
         return []
-    values = iter(Download(torch.stack([each for row in rows for each in row])).wait().tolist())
+    values = iter(HostCopy(torch.stack([each for row in rows for each in row])).wait().tolist())
     return [tuple(next(values) for _ in row) for row in rows]
 
 
@@ -48,7 +48,7 @@ class Fingerprint:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for view in map(in_memory_order, tensors):
             by_dtype.setdefault(view.dtype, []).append(view)
-        self._sums = [Download(torch.stack(sums_of(views))) for views in by_dtype.values()]
+        self._sums = [HostCopy(torch.stack(sums_of(views))) for views in by_dtype.values()]
 
     def has_arrived(self) -> bool:
         return all(each.has_arrived() for each in self._sums)
@@ -75,9 +75,9 @@ class FrozenChecksums:
 
     def __init__(self) -> None:
         self._checksums: dict[str, object] = {}
-        self.follow({})
+        self.refresh({})
 
-    def follow(self, tensors: dict[str, Tensor]) -> None:
+    def refresh(self, tensors: dict[str, Tensor]) -> None:
         """Watch these tensors from now on. One with no checksum yet counts as changed."""
         self._tensors = tensors
         self._counted = [tensor for tensor in tensors.values() if not tensor.is_inference()]
@@ -119,7 +119,7 @@ class FrozenChecksums:
     def _read_sample(self) -> bytes:
         if len(self._host_pieces) == len(self._pieces):
             return b"".join(self._host_pieces)
-        return bytes(bytes_of(Download(torch.cat(self._pieces)).wait()))
+        return bytes(bytes_of(HostCopy(torch.cat(self._pieces)).wait()))
 
     def _read(self) -> dict[str, object]:
         return dict(zip(self._tensors, checksums(self._tensors.values()), strict=True))

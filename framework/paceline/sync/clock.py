@@ -38,9 +38,9 @@ class Clock:
         self.in_step = self.in_epoch = self.in_lone_steps = self.was_asked_due = False
         self.queue: BatchQueue | None = None
         # How far this step moves `global_step`, as this rank sees it. Schedulers step as often.
-        self.stride = 1
+        self.scheduler_steps = 1
         self._max_steps = max_steps or sys.maxsize
-        self._epoch_start = self._strides = 0
+        self._epoch_start = self._scheduled_step = 0
         # The global steps that every rank is sure to see, as of the last step and of this one.
         self._seen = (0, 0)
         self._periods: set[int] = set()
@@ -64,10 +64,17 @@ class Clock:
             sure = self._epoch_start + sure_round if sure_round >= 0 else self._seen[1]
         self._seen = (self._seen[1], sure)
         reached = min(self.global_step + 1, self._max_steps)
-        self.stride, self._strides = reached - self._strides if self.queue else 1, reached
+        self.scheduler_steps, self._scheduled_step = (
+            reached - self._scheduled_step if self.queue else 1,
+            reached,
+        )
+
+    def hold_schedulers(self) -> None:
+        """Let no scheduler move in this step. A schedule may have no step left for one that is replayed."""
+        self.scheduler_steps = 0
 
     def end_step(self, finished: bool) -> None:
-        self.in_step, self.stride = False, 1
+        self.in_step, self.scheduler_steps = False, 1
         self.steps += finished
         self.global_step += finished
 
@@ -75,6 +82,9 @@ class Clock:
         """Catch up with the rank that has come furthest."""
         self.in_epoch, self.global_step, self.queue = False, global_step, None
         self.lone_steps, self.in_lone_steps = 0, False
+
+    def count_lone_step(self) -> None:
+        self.lone_steps += 1
 
     def rewind_lone_steps(self) -> None:
         """Go back to before the latest lone steps, which a resumed script takes again."""
@@ -103,7 +113,7 @@ class Clock:
             "position": self.global_step,
             "passes": self.epochs,
             "pass_start": self._epoch_start,
-            "strides": self._strides,
+            "strides": self._scheduled_step,
             "seen": self._seen,
             "periods": sorted(self._periods),
             "lone_steps": self.lone_steps,
@@ -111,8 +121,12 @@ class Clock:
 
     def load_state_dict(self, state: State) -> None:
         self.steps, self.global_step, self.epochs = state["steps"], state["position"], state["passes"]
-        self._epoch_start, self._strides, self._seen = state["pass_start"], state["strides"], state["seen"]
-        self.stride, self._periods = 1, set(state["periods"])
+        self._epoch_start, self._scheduled_step, self._seen = (
+            state["pass_start"],
+            state["strides"],
+            state["seen"],
+        )
+        self.scheduler_steps, self._periods = 1, set(state["periods"])
         self.lone_steps = state.get("lone_steps", 0)
         if self.queue:
             # The queue holds only the batches that were left, and counts its rounds from here.

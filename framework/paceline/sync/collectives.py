@@ -1,4 +1,4 @@
-"""The collectives that a script calls itself."""
+"""Serves the collectives that a script calls: `run.all_reduce`, `run.gather` and `run.main_first`."""
 
 import contextlib
 import pickle

@@ -1,4 +1,4 @@
-"""Refusing, or warning of, torch's own distributed wrappers where they do not go with a run's settings."""
+"""Refuses, or warns of, torch's own distributed wrappers where they do not go with a run's settings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,9 @@ from torch.optim import LBFGS, Optimizer
 from paceline._torch import is_zero_redundancy
 from paceline.distributed.topology import Topology
 from paceline.errors import ConfigError, PacelineError
-from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard
+from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard_modules
 from paceline.sync.rules import Gradient, NoSync, SyncRule
-from paceline.tensors import is_sharded
+from paceline.tensors import is_sharded, local_tensor
 
 _USE_THE_MESH = (
     "Call fully_shard(module, mesh=run.island_mesh), and set sync.island_size to the ranks of a mesh."
@@ -51,7 +51,7 @@ def check_compatible(
 
 def fsdp_ranks(model: nn.Module) -> list[int] | None:
     """Return the ranks over which FSDP has sharded the model, if it has. Raise for any other sharding."""
-    reshard(modules := fsdp_modules_in(model))
+    reshard_modules(modules := fsdp_modules_in(model))
     meshes: dict[tuple[int, ...], str] = {}
     tensor: Any
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -63,10 +63,10 @@ def fsdp_ranks(model: nn.Module) -> list[int] | None:
                 f"{name} is a DTensor with the placements {tensor.placements}, but Paceline trains only "
                 f"those that FSDP has sharded by rows over a mesh of one dimension. {_USE_THE_MESH}"
             )
-        elif tensor.to_local().device.type != tensor.device_mesh.device_type:
+        elif local_tensor(tensor).device.type != tensor.device_mesh.device_type:
             raise PacelineError(
-                f"{name} is on {tensor.to_local().device}, but its mesh is not. Leave out CPUOffloadPolicy, "
-                "and call model.to_empty for a model on the meta device."
+                f"{name} is on {local_tensor(tensor).device}, but its mesh is not. Leave out "
+                "CPUOffloadPolicy, and call model.to_empty for a model on the meta device."
             )
         else:
             meshes.setdefault(tuple(tensor.device_mesh.mesh.tolist()), name)

@@ -19,7 +19,7 @@ from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.metrics import SyncMetrics
 from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Changes, Replica
-from paceline.sync.replica_shard import ReplicaShard
+from paceline.sync.replica_slice import ReplicaSlice
 from paceline.sync.rules import SyncRule
 from paceline.sync.steady import SteadyState
 from paceline.sync.transports.base import Transport
@@ -93,7 +93,7 @@ class SyncContext:
     steady: SteadyState
     replica: Replica
     # What this rank brings of the trained weights.
-    replica_shard: ReplicaShard
+    replica_slice: ReplicaSlice
     weight_sync: WeightSync
     optimizer_state: OptimizerStateSync
     transport: Transport
@@ -112,7 +112,7 @@ class SyncContext:
     parent: "SyncContext | None" = None
     is_inside: bool = False
     # Ranks whose numbers differ by a multiple of this hold the same elements.
-    stride: int = 1
+    ranks_per_replica: int = 1
 
     @property
     def world(self) -> "SyncContext":
@@ -124,7 +124,9 @@ class SyncContext:
 
     def differ(self, fingerprints: Sequence[object]) -> bool:
         """Say whether ranks that hold the same elements have different fingerprints."""
-        return any(own != fingerprints[rank % self.stride] for rank, own in enumerate(fingerprints))
+        return any(
+            own != fingerprints[rank % self.ranks_per_replica] for rank, own in enumerate(fingerprints)
+        )
 
     def holds_everywhere(self, is_true: bool) -> bool:
         """Say whether what this group has found of its slices is true of the whole model."""

@@ -6,7 +6,8 @@ exchange of gradients has no check-in. So a rank that waits in a check-in polls 
 With islands, a rank first checks in with its own. The check-in ends there if it is for the island's own step.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -132,18 +133,19 @@ class Joiner(Protocol):
 class Coordinator:
     """Makes the check-ins, and keeps what the ranks have learnt of each other at them."""
 
-    def __init__(self, world: Group, island: Group, clock: Clock) -> None:
+    def __init__(self, world: Group, island: Group, clock: Clock, is_balanced: bool) -> None:
         self._world, self._clock, self._heartbeat = world, clock, world.worker.heartbeat
         # The ranks that check in first, and that can have steady steps.
         self._nearest = island if island.size > 1 else world
         self.steady = SteadyState(self._nearest)
         self.steady.start()
         # Whether a preempted run may be saved with its ranks at different steps. An island's would hear of
-        # that at different steps themselves.
-        self.may_hurry = self._nearest is world
+        # that at different steps themselves, and a balanced step is finished only once every rank has taken
+        # its share.
+        self._saves_at_unequal_steps = self._nearest is world and not is_balanced
         self.wants_stop = self.stop_is_agreed = False
         # Why this rank can work with no other again, though the script may have caught the cause.
-        self.stranded_by: str | None = None
+        self._refusal: str | None = None
         # The epoch and the global step at which a rank last left `run.batches` early.
         self._break: tuple[int, int] | None = None
         self._watches = {group: CollectiveWatch(group) for group in dict.fromkeys((self._nearest, world))}
@@ -205,8 +207,21 @@ class Coordinator:
     def check(self) -> None:
         """Raise if this rank cannot work with the others any more."""
         self._world.worker.check()
-        if self.stranded_by:
-            raise PacelineError(self.stranded_by)
+        if self._refusal:
+            raise PacelineError(self._refusal)
+
+    def refuse_from_now_on(self, reason: str) -> None:
+        """Make every later check-in raise, since this rank has left a collective half done."""
+        self._refusal = reason
+
+    @contextlib.contextmanager
+    def refusing(self, reason: str) -> Iterator[None]:
+        """Make a check-in inside the block raise, since the other ranks are not in it."""
+        before, self._refusal = self._refusal, reason
+        try:
+            yield
+        finally:
+            self._refusal = before
 
     def is_awaited(self) -> bool:
         """Say whether a preempted rank, which could be saved as it is, waits for this one to check in."""
@@ -291,8 +306,8 @@ class Coordinator:
         for rank in ranks:
             if (status := by_rank[rank]).op == Op.IDLE and status.nccl_calls < by_rank[busiest].nccl_calls:
                 caller = by_rank[busiest]._replace(op=Op.OWN_COLLECTIVE)
-                self.stranded_by = _out_of_step((rank, status), (busiest, caller))
-                raise PacelineError(self.stranded_by)
+                self._refusal = _out_of_step((rank, status), (busiest, caller))
+                raise PacelineError(self._refusal)
 
     def _while_waiting(self, own: RankStatus, joiner: Joiner | None) -> None:
         """Serve the ranks that wait for this one in a steady exchange, and hurry the others if preempted."""
@@ -303,7 +318,9 @@ class Coordinator:
         while joiner and self.steady.exchanges < exchanges:
             joiner.join_exchange()
         self._watches[self._nearest].announce_wait(own._replace(value=None))
-        is_preempted = "preempt" in self._heartbeat.flags and _can_be_saved(own) and self.may_hurry
+        is_preempted = (
+            "preempt" in self._heartbeat.flags and _can_be_saved(own) and self._saves_at_unequal_steps
+        )
         # A collective that is still queued on the GPU needs the ranks that lag.
         if is_preempted and (world.device.type != "cuda" or torch.cuda.current_stream().query()):
             self._heartbeat.post("waiting", world.gathers)

@@ -1,4 +1,4 @@
-"""Finding replicas that have diverged though their gradients are averaged, and making them equal again."""
+"""Finds replicas that have diverged though their gradients are averaged, and makes them equal again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

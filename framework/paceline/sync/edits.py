@@ -1,4 +1,4 @@
-"""Noticing which weights the script has set itself, of which a sparse sync would lose nearly all."""
+"""Notices which weights the script has set itself, of which a sparse sync would lose nearly all."""
 
 from itertools import compress, groupby
 from typing import Any
@@ -10,7 +10,7 @@ from paceline._torch import local_part_of, version_of
 from paceline.records.findings import Findings
 from paceline.state import State
 from paceline.sync.checksums import sums_of
-from paceline.sync.finite import Download
+from paceline.sync.finite import HostCopy
 from paceline.sync.replica import Replica
 from paceline.tensors import in_memory_order
 
@@ -27,7 +27,7 @@ _SENT_WHOLE = (
 
 
 class EditWatch:
-    """Finds the trained tensors that are written to between one `note` and the next `look`.
+    """Finds the trained tensors that are written to between `mark_clean` and `detect_writes`.
 
     torch's version counter shows most writes at once. A sum of each tensor shows those through `.data`.
     """
@@ -41,12 +41,12 @@ class EditWatch:
         self._frozen: set[str] = set()
         self._differs: Tensor | None = None
         # A GPU's comparison from the last step, and what has been sent whole since, if there was a sync.
-        self._pending: Download | None = None
+        self._pending: HostCopy | None = None
         self._sent_whole: list[str] | None = None
         self._follow()
-        self.note()
+        self.mark_clean()
 
-    def note(self, *_: Any) -> None:
+    def mark_clean(self, *_: Any) -> None:
         """Take the present weights as those that training or a sync has left."""
         self._replica.refresh()
         if self._followed != self._replica.version:
@@ -57,7 +57,7 @@ class EditWatch:
         self._versions = {name: version_of(tensor) for name, tensor in self._tensors.items()}
         self._sums = self._take_sums()
 
-    def look(self, *_: Any) -> None:
+    def detect_writes(self, *_: Any) -> None:
         self._edited.update(
             name for name, t in self._tensors.items() if version_of(t) != self._versions[name]
         )
@@ -66,12 +66,12 @@ class EditWatch:
         self._differs = differs if self._differs is None else self._differs.logical_or_(differs)
         self._replica.refresh()
         if self._followed != self._replica.version:
-            self.note()
+            self.mark_clean()
         self._versions = {name: version_of(tensor) for name, tensor in self._tensors.items()}
 
     def end_step(self, may_wait: bool) -> None:
         """Bring `edited` up to date. A GPU's sums are read one step late, unless the host `may_wait`."""
-        self.look()
+        self.detect_writes()
         self._read(may_wait or self._replica.device.type == "cpu")
         # A tensor that has just been frozen must lose its error too, or it would go on moving.
         frozen = {name for name, tensor in self._tensors.items() if not tensor.requires_grad}
@@ -89,12 +89,12 @@ class EditWatch:
                 self._findings.warn("sent_whole", _SENT_WHOLE.format(share, names[0]), on_all_ranks=True)
 
     def state_dict(self) -> dict[str, Any]:
-        self.look()
+        self.detect_writes()
         self._read(may_wait=True)
         return {"edits": [sorted(names) for names in (self._edited, self._always, self._frozen)]}
 
     def load_state_dict(self, state: State) -> None:
-        self.note()
+        self.mark_clean()
         edited, self._always, self._frozen = map(set, state["edits"])
         self._differs = self._pending = None
         self._edited.clear()
@@ -126,10 +126,10 @@ class EditWatch:
             elif name not in self._sent_whole:
                 self._always.add(name)
                 self._findings.warn("edit_undone", _SEEN_LATE.format(name))
-        self._pending = None if self._differs is None else Download(self._differs)
+        self._pending = None if self._differs is None else HostCopy(self._differs)
         self._differs = self._sent_whole = None
         if may_wait and self._pending:
             self._read(may_wait)
 
-    def _names_in(self, download: Download | None) -> list[str]:
+    def _names_in(self, download: HostCopy | None) -> list[str]:
         return [*compress(self._views, download.wait().tolist())] if download else []

@@ -31,10 +31,10 @@ from paceline.sync.links import Links
 from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Replica, describe
-from paceline.sync.replica_shard import ReplicaShard
+from paceline.sync.replica_slice import ReplicaSlice
 from paceline.sync.resharding import load_mean
 from paceline.sync.rules import NoSync, SyncRule, check_shares
-from paceline.sync.saved_replicas import Layout, SavedReplicas
+from paceline.sync.saved_replicas import ReplicaLayout, SavedReplicas
 from paceline.sync.sharded_step import ShardedStep
 from paceline.sync.strategies import Strategies, choose_strategies
 from paceline.sync.strategies.base import Strategy
@@ -45,7 +45,7 @@ from paceline.sync.weights import WeightSync
 log = logging.getLogger(__name__)
 
 # Checkpoints of format 1 have these keys, whichever strategy is in use.
-_UNUSED_STATE = {"shards": [], "buckets": [], "has_synced_gradients": False}
+_UNUSED_STATE = {"shards": [], "buckets": [], "has_synced_gradients": False, "turns": 0}
 
 
 class SyncEngine:
@@ -113,7 +113,7 @@ class SyncEngine:
         if links.inside.ranks != topology.island.size:
             links.form_one_island()
             check_shares(rule, 1)
-        finite_check, whole = FiniteCheck(group.rank), ReplicaShard(replica, LocalTransport(group.device))
+        finite_check, whole = FiniteCheck(group.rank), ReplicaSlice(replica, LocalTransport(group.device))
         replicas, self.transport = topology.replicas, links.between
         flat = SyncContext(
             rule=rule,
@@ -124,7 +124,7 @@ class SyncEngine:
             counters=self.counters,
             steady=self._coordinator.steady,
             replica=replica,
-            replica_shard=whole,
+            replica_slice=whole,
             weight_sync=WeightSync(
                 replicas, whole, self.transport, lender, finite_check, rule.check_finite, copies_buffers
             ),
@@ -175,8 +175,8 @@ class SyncEngine:
         return self._topology.island if self.replica.is_sharded else None
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self._group.size, self._topology.island.size, self.replica.is_sharded)
+    def layout(self) -> ReplicaLayout:
+        return ReplicaLayout(self._group.size, self._topology.island.size, self.replica.is_sharded)
 
     def begin_epoch(self) -> None:
         self.replica.refresh()
@@ -186,6 +186,15 @@ class SyncEngine:
             strategy.begin_epoch()
         self._context.buffer_check.before_step()
         self.counters.holds_consensus = False
+
+    def begin_lone_steps(self, has_trained: bool, has_set_weights: Sequence[bool]) -> None:
+        """Begin a series whose first step may be over, and say which ranks had loaded weights before it."""
+        # A rule must not take the weights after that step for its starting point.
+        self.counters.holds_consensus &= not has_trained
+        self.begin_epoch()
+        if has_trained and any(has_set_weights):
+            self.restart_from_loaded(has_set_weights)
+            self.counters.holds_consensus = False
 
     def advise(self, steps: int | None) -> None:
         """Warn of settings that are known to do badly, in a run of so many steps if that is known."""
@@ -253,7 +262,7 @@ class SyncEngine:
         self._active.finish(self._context.check_in(Op.FINISH))
         self.counters.holds_consensus = True
 
-    def adopt(self, has_replaced: Sequence[bool]) -> None:
+    def restart_from_loaded(self, has_replaced: Sequence[bool]) -> None:
         """Start afresh from the weights that the script has loaded on those ranks. All ranks call it.
 
         A rule would otherwise take them for the result of training.
@@ -275,7 +284,7 @@ class SyncEngine:
         """Note an optimizer step between steps, so that a closing sync is not left out."""
         self.counters.work += not (self.counters.holds_consensus or self.counters.work)
 
-    def reconcile(self, op: str) -> bool:
+    def average_if_diverged(self, op: str) -> bool:
         """Average replicas that have all changed and parted outside any loop, and say whether they had.
 
         All ranks call it together. A change on some ranks only, such as loading the best model on rank 0, or
@@ -341,7 +350,7 @@ class SyncEngine:
         NaN ends the run here, so that it never displaces a good checkpoint.
         """
         steady, compressor, island = self._coordinator.steady, self._links.compressor, self._topology.island
-        self.metrics.flush(wait=True)
+        timings = self.metrics.state_dict()
         with self._transferring():
             self.replica.refresh()
             self._context.require_finite()
@@ -350,13 +359,13 @@ class SyncEngine:
                 "clock": self._clock.state_dict(),
                 "replica": self.replica.state_dict(),
                 "period": self.period.state_dict(),
-                "turns": compressor.turns if compressor else 0,
-                "sync_seconds": self.metrics.seconds,
                 "behind": self._context.steady.joined,
                 "steady": steady.state_dict(),
                 "lender": self._context.lender.state_dict(),
                 **self.counters.state_dict(),
+                **timings,
                 **_UNUSED_STATE,
+                **(compressor.state_dict() if compressor else {}),
             }
             if steady is not self._context.steady:
                 state["islands"], state["behind_inside"] = self.layout[1:], steady.joined
@@ -367,23 +376,28 @@ class SyncEngine:
                 state |= strategy.state_dict()
         return state
 
-    def load_state_dict(self, by_rank: Sequence[State], rank: int) -> None:
-        """Restore one saved rank's state, after the model's. Its slices may lie in any rank's."""
-        steady, island, own = self._coordinator.steady, self._topology.island, by_rank[rank]
-        layout = Layout.saved_in(own, len(by_rank))
+    def restore(self, saved: SavedReplicas, rank: int) -> None:
+        """Load that saved rank's state, after the model's, and reshard if need be. All ranks call it."""
+        by_rank = saved.by_rank
+        layout = ReplicaLayout.saved_in(by_rank[rank], len(by_rank))
         mates = [by_rank[each] for each in layout.island_of(rank)]
-        state = {
-            **own,
-            "ranks": by_rank,
-            "rank": rank,
-            "mates": mates,
-            "is_same_layout": layout == self.layout,
-        }
+        others = {"ranks": by_rank, "rank": rank, "mates": mates, "is_same_layout": layout == self.layout}
+        self.load_state_dict({**by_rank[rank], **others})
+        if self.has_to_reshard(layout):
+            self._reshard(saved)
+
+    def has_to_reshard(self, saved: ReplicaLayout) -> bool:
+        """Say whether the ranks must resume from the consensus, and not each from its own replica."""
+        return self._rule.asynchronous or saved != self.layout
+
+    def load_state_dict(self, state: State) -> None:
+        """Load one rank's state, to which `restore` has added the others', since they hold its slices too."""
+        steady, island = self._coordinator.steady, self._topology.island
         self._wait()
         self._clock.load_state_dict(state["clock"])
         self.replica.load_state_dict(state["replica"])
         self.counters.load_state_dict(state)
-        self.metrics.seconds = state["sync_seconds"]
+        self.metrics.load_state_dict(state)
         steady.forget()
         if state["is_same_layout"]:
             steady.joined = set(state.get("behind_inside", ()))
@@ -396,17 +410,14 @@ class SyncEngine:
                 self._context.lender.load_state_dict(state["lender"])
         self.period.load_state_dict(state.get("period", self.period.state_dict()))
         if compressor := self._links.compressor:
-            compressor.turns = state["turns"]
+            compressor.load_state_dict(state)
         with self._transferring():
             for strategy in self._strategies.each():
                 strategy.load_state_dict(state)
         self._context.buffer_check.before_step()
 
-    def reshard(self, saved: SavedReplicas) -> None:
-        """Go on from the consensus of the saved ranks, after `load_state_dict`.
-
-        All ranks call it together.
-        """
+    def _reshard(self, saved: SavedReplicas) -> None:
+        """Go on from the consensus of the saved ranks."""
         # Until the sync that ends a warm-up has run, the gradient strategy is still in charge.
         strategy = self._strategies.at(self._clock.global_step - any(saved.work))
         with strategy.transferring():

@@ -1,4 +1,4 @@
-"""Where transfers run: in the caller's way, or beside training, on a thread or on a side stream."""
+"""Runs transfers: blocking the caller, or beside training on a thread or a side stream."""
 
 import contextlib
 from abc import ABC, abstractmethod

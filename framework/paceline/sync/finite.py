@@ -1,4 +1,4 @@
-"""Finding NaN and infinity on a GPU without waiting for it."""
+"""Finds NaN and infinity on a GPU without waiting for it."""
 
 import math
 from collections import deque
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
 FindFault = Callable[[list[float]], Fault | None]
 
 
-class Download:
+class HostCopy:
     """A copy of a small tensor on its way to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -58,7 +58,7 @@ class FiniteCheck:
     def __init__(self, rank: int) -> None:
         self.check_ins = 0
         self._rank = rank
-        self._pending: deque[tuple[Download, FindFault]] = deque()
+        self._pending: deque[tuple[HostCopy, FindFault]] = deque()
         self._fault: Fault | None = None
 
     def enqueue(
@@ -77,7 +77,7 @@ class FiniteCheck:
             self.enqueue_values(largest_magnitudes(views), find_fault)
 
     def enqueue_values(self, values: Tensor, find_fault: FindFault) -> None:
-        self._pending.append((Download(values), find_fault))
+        self._pending.append((HostCopy(values), find_fault))
 
     def has_fault(self, wait: bool = False) -> bool:
         """Say whether this rank has found a fault, from the verdicts that have arrived or from all."""

@@ -1,4 +1,4 @@
-"""The device memory that syncing will add to a rank, known before any rank has started."""
+"""Predicts the device memory that syncing will add to a rank, before any rank has started."""
 
 from torch import nn
 from torch.nn.parameter import is_lazy

@@ -1,4 +1,4 @@
-"""Partitioning tensors' elements among the ranks that own them, and cutting them into chunks.
+"""Partitions tensors' elements among the ranks that own them, and cuts them into chunks.
 
 Everything here is a view. No tensor is moved or re-pointed.
 """

@@ -1,4 +1,4 @@
-"""The contexts of a run's three levels: all ranks, those inside an island, and those between islands."""
+"""Makes a `SyncContext` for each level of a run: all ranks, inside an island, and between islands."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from paceline.sync.context import SyncContext, SyncCounters
 from paceline.sync.links import Links
 from paceline.sync.metrics import IslandMetrics
 from paceline.sync.optimizer_state import OptimizerStateSync
-from paceline.sync.replica_shard import ReplicaShard
+from paceline.sync.replica_slice import ReplicaSlice
 from paceline.sync.steady import SteadyState
 from paceline.sync.transports.base import Transport
 from paceline.sync.transports.islands import IslandTransport
 
 
 class Levels(NamedTuple):
-    """With no islands there is no `inside`, and `between` is the world."""
+    """Holds the context of each level. With no islands there is no `inside`, and `between` is the world."""
 
     world: SyncContext
     inside: SyncContext | None
@@ -29,24 +29,24 @@ def levels_of(flat: SyncContext, topology: Topology, links: Links) -> Levels:
     if island.size == 1 and not replica.is_sharded:
         return Levels(flat, None, flat)
 
-    def moved(context: SyncContext, group: Group, transport: Transport, shard: ReplicaShard) -> SyncContext:
+    def moved(context: SyncContext, group: Group, transport: Transport, shard: ReplicaSlice) -> SyncContext:
         between = (replicas, links.between) if isinstance(transport, IslandTransport) else None
         return replace(
             context,
             group=group,
             transport=transport,
-            replica_shard=shard,
+            replica_slice=shard,
             weight_sync=flat.weight_sync.on(group, shard, transport),
             optimizer_state=OptimizerStateSync(group, transport, replica.optimizers, between),
         )
 
-    executor, whole = links.new_executor(is_inside=island.size > 1), flat.replica_shard
+    executor, whole = links.new_executor(is_inside=island.size > 1), flat.replica_slice
     world = replace(
         moved(flat, topology.world, IslandTransport(links.inside, links.between), whole),
         # Steps that all islands share always check in, so this only notes who has missed any.
         steady=SteadyState(topology.world),
         executor=executor,
-        stride=island.size if replica.is_sharded else 1,
+        ranks_per_replica=island.size if replica.is_sharded else 1,
     )
     inside = replace(
         moved(flat, island, links.inside, whole),
@@ -57,5 +57,5 @@ def levels_of(flat: SyncContext, topology: Topology, links: Links) -> Levels:
         compressor=None,
         executor=executor,
     )
-    between = replace(moved(flat, replicas, links.between, ReplicaShard(replica, links.inside)), parent=world)
+    between = replace(moved(flat, replicas, links.between, ReplicaSlice(replica, links.inside)), parent=world)
     return Levels(world, inside, between)

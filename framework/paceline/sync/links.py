@@ -1,4 +1,4 @@
-"""A run's transports, with the compressor and the executors that go with them."""
+"""Opens a run's transports, with the compressor and the executors that go with them."""
 
 from paceline.distributed.topology import Topology
 from paceline.sync.compression.compressor import open_compressor

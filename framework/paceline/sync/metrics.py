@@ -1,4 +1,4 @@
-"""Logging each sync's time, its bytes, and how far the replicas had drifted apart."""
+"""Logs each sync's time, its bytes, and how far the replicas had drifted apart."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from paceline.distributed.timing import Span, WaitTimer, has_passed, seconds_between
+from paceline.state import State
 from paceline.sync.layout import Chunk, windows
-from paceline.sync.replica_shard import ReplicaShard
+from paceline.sync.replica_slice import ReplicaSlice
 
 # Logs values at a step.
 LogFn = Callable[[int, dict[str, Any]], None]
@@ -55,7 +56,14 @@ class SyncMetrics:
         self.flush()
         return self._pending[0][0] if self._pending else step
 
-    def sample(self, shard: ReplicaShard) -> Tensor:
+    def state_dict(self) -> dict[str, Any]:
+        self.flush(wait=True)
+        return {"sync_seconds": self.seconds}
+
+    def load_state_dict(self, state: State) -> None:
+        self.seconds = state["sync_seconds"]
+
+    def sample(self, shard: ReplicaSlice) -> Tensor:
         """Return this rank's share of up to 4,096 of the weights, from the same places in every replica."""
         if self._sampled is None or self._sampled[0] != shard.replica.version:
             pieces = windows([*shard.views.values()], -(-_WINDOWS // shard.parts), _WINDOW_NUMEL)

@@ -1,4 +1,4 @@
-"""Optimizer state across ranks: averaging it, and copying it to ranks that have missed steps."""
+"""Averages optimizer state over the ranks, and copies it to ranks that have missed steps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

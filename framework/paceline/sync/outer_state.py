@@ -19,7 +19,7 @@ from paceline.state import State
 from paceline.sync.checksums import checksums
 from paceline.sync.layout import Chunk
 from paceline.sync.replica import describe
-from paceline.sync.replica_shard import ReplicaShard, real_numel
+from paceline.sync.replica_slice import ReplicaSlice, real_numel
 from paceline.sync.resharding import ranges_of, read_ranges
 from paceline.sync.rules import SyncRule
 from paceline.sync.transports.base import TransferPlan, Update
@@ -94,7 +94,7 @@ class OuterState:
     def __init__(
         self,
         rule: SyncRule,
-        shard: ReplicaShard,
+        shard: ReplicaSlice,
         plan: Callable[[list[Tensor]], TransferPlan],
         rank: int,
         placement: Placement,
@@ -167,7 +167,7 @@ class OuterState:
                     return False
         return True
 
-    def follow(self, may_restart: bool = False) -> list[str]:
+    def refresh(self, may_restart: bool = False) -> list[str]:
         """Keep up with changes to the model, and name the trained tensors that have no state yet."""
         trained = self._replica.trained
         if self._version != self._replica.version:
@@ -195,7 +195,7 @@ class OuterState:
 
     def start_over(self, layouts: list[dict[str, str]]) -> None:
         """Make these parameter sets, for a checkpoint to fill."""
-        self.follow(may_restart=True)
+        self.refresh(may_restart=True)
         if [list(params.layout.items()) for params in self.parameter_sets] != [
             list(each.items()) for each in layouts
         ]:
@@ -205,7 +205,7 @@ class OuterState:
 
     def reset_centre(self) -> None:
         """Put the centre at the present weights, on which the ranks agree."""
-        self.follow(may_restart=True)
+        self.refresh(may_restart=True)
         for params in self.parameter_sets:
             self._reset_centre(params)
         self.add_state()
@@ -255,7 +255,7 @@ class OuterState:
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's slices, and which elements of which parameters they hold."""
-        self.follow()
+        self.refresh()
         shards = [
             {
                 "layout": params.layout,

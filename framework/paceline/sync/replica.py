@@ -1,4 +1,4 @@
-"""This rank's copy of the model: which of its tensors a sync touches, and how."""
+"""Sorts the tensors of this rank's copy of the model by what a sync does to them."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence, ValuesView
@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from paceline._torch import tables_of
 from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
-from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard
+from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard_modules
 from paceline.records.findings import Findings
 from paceline.settings import suggest
 from paceline.state import State
@@ -69,7 +69,7 @@ class Replica:
         """Read the model again if the script has replaced, moved or added a tensor."""
         if self._addresses() != self._known_addresses:
             # After a forward pass with no backward, FSDP keeps a gathered copy in the shards' place.
-            reshard(self.fsdp_modules)
+            reshard_modules(self.fsdp_modules)
             if not self.is_sharded or self._addresses() != self._known_addresses:
                 if fsdp_modules_in(self.model) != self.fsdp_modules:
                     raise PacelineError(
@@ -161,7 +161,7 @@ class Replica:
         for name in (name for name, p in self.trained.items() if self.is_sharded and not is_sharded(p)):
             raise PacelineError(NOT_SHARDED.format(name))
         self._idle = idle = {name: p for name, p in self.parameters.items() if name not in self._trained}
-        self._frozen.follow({name: p for name, p in idle.items() if name not in self._moved})
+        self._frozen.refresh({name: p for name, p in idle.items() if name not in self._moved})
         others = {name: p for name, p in idle.items() if name in self._moved} | self._buffers
         self.averaged = {name: t for name, t in others.items() if _can_average(t)}
         self.copied = {name: t for name, t in others.items() if not _can_average(t)}

@@ -1,4 +1,4 @@
-"""Reading saved slices and replicas back, whatever the transport and the number of ranks were then."""
+"""Reads saved slices and replicas back, whatever the transport and the number of ranks were then."""
 
 import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.errors import ConfigError
 from paceline.state import SavedTensor
 from paceline.sync.layout import Chunk
-from paceline.sync.replica_shard import ReplicaShard, Slice
+from paceline.sync.replica_slice import ReplicaSlice, Slice
 from paceline.tensors import address_of, local_start, local_tensor
 
 _MEAN_NUMEL = 2**17
@@ -86,7 +86,7 @@ def _read_part(saved: SavedTensor, first: int, count: int) -> Tensor:
     return part
 
 
-def ranges_of(slices: Sequence[Chunk], shard: ReplicaShard) -> list[ElementRanges]:
+def ranges_of(slices: Sequence[Chunk], shard: ReplicaSlice) -> list[ElementRanges]:
     """Return, for each slice, which elements of which parameters it holds."""
     views = sorted(shard.slices.items(), key=_address)
     addresses = list(map(_address, views))

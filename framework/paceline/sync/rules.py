@@ -179,6 +179,11 @@ def island_size_of(rule: SyncRule, ranks: int) -> int:
     return ranks if rule.island_size == NODE or ranks == 1 else int(rule.island_size)
 
 
+def is_balanced(rule: SyncRule, ranks: int) -> bool:
+    """Say whether so many ranks take shares of a step's examples, and not equal batches."""
+    return rule.balance != "none" and ranks > 1
+
+
 def fragments_of(rule: SyncRule) -> int:
     """Return how many fragments fit in a period one after another. The rule's state is laid out by them."""
     if not rule.overlap_steps:

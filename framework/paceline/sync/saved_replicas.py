@@ -1,4 +1,4 @@
-"""The replicas in a checkpoint, for a run that resumes on other ranks or with other islands."""
+"""Reads the replicas in a checkpoint, for a run that resumes on other ranks or with other islands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from paceline.state import SavedTensor, State
 
 
-class Layout(NamedTuple):
+class ReplicaLayout(NamedTuple):
     """How a run's ranks hold its replicas."""
 
     ranks: int
@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     has_fsdp: bool
 
     @classmethod
-    def saved_in(cls, state: State, ranks: int) -> "Layout":
+    def saved_in(cls, state: State, ranks: int) -> "ReplicaLayout":
         """Return the layout of the run that saved this `SyncEngine.state_dict`."""
         return cls(ranks, *state.get("islands", (1, False)))
 
@@ -57,7 +57,7 @@ class SavedReplicas:
 
     @cached_property
     def _islands(self) -> list[list[int]]:
-        layout = Layout.saved_in(self.by_rank[0], len(self.by_rank))
+        layout = ReplicaLayout.saved_in(self.by_rank[0], len(self.by_rank))
         islands = map(layout.island_of, range(0, layout.ranks, layout.island_size))
         return [layout.island_of(max(ranks, key=self._progress_of)) for ranks in islands]
 
@@ -83,7 +83,7 @@ class SavedReplicas:
         return IslandSteps(*counted).after(steps).of_islands if counted else steps
 
     @property
-    def behind(self) -> set[int]:
+    def joined(self) -> set[int]:
         """The replicas that had missed steps which the others took together."""
         return {at for at, ranks in enumerate(self._islands) if not self._progress_of(ranks[0])[1]}
 

@@ -1,4 +1,4 @@
-"""The ranks' common part in a sharded optimizer's step: agreeing on it, and all-gathering the new weights."""
+"""Makes the collectives of a sharded optimizer's step: a check-in, and an all-gather of the new weights."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,7 +39,7 @@ class ShardedStep:
     def begin(self, optimizer: Optimizer, factor: Tensor | None) -> list[Tensor]:
         """Agree on a step, and return the parameters that it moves. `factor` scales the owners' gradients."""
         shard = SHARDS[optimizer]
-        parameters = shard.follow(optimizer)
+        parameters = shard.refresh(optimizer)
         has_gradient = [each.grad is not None or each in shard.used for each in parameters]
         own = (self._optimizers.index(optimizer), len(parameters), mask_of(_places_of(has_gradient)))
         return self._agree(self._context.check_in_for_step(Op.SHARDED_STEP, own), factor)[1]
@@ -81,7 +81,7 @@ class ShardedStep:
         active = {rank: each.value for rank, each in enumerate(check_in.statuses) if each.op == check_in.op}
         leader, (which, count, mask) = next(iter(active.items()))
         optimizer = self._optimizers[which]
-        parameters = (shard := SHARDS[optimizer]).follow(optimizer)
+        parameters = (shard := SHARDS[optimizer]).refresh(optimizer)
         others = [rank for rank, value in active.items() if value != active[leader]]
         with transferring(self._group.worker):
             if others or count != len(parameters):

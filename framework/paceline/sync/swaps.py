@@ -1,4 +1,4 @@
-"""Noticing that the script has swapped other weights into the model, such as an EMA for an evaluation."""
+"""Notices that the script has swapped other weights into the model, such as an EMA for an evaluation."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _MOST_TENSORS = 32
 _CLIPPED_SHARE = 0.25
 
 
-class _Sample(NamedTuple):
+class _WeightSample(NamedTuple):
     """A few elements of some tensors, end to end. A GPU's stay there until they are compared."""
 
     # Each tensor's name, its bytes in the sample, and its bytes per element.
@@ -74,7 +74,7 @@ class SwapWatch:
 
     def load_state_dict(self, state: State) -> None:
         # The first release did not save them.
-        samples = [_Sample(*each) for each in state.get("samples", [self._sample()] * 3)]
+        samples = [_WeightSample(*each) for each in state.get("samples", [self._sample()] * 3)]
         self._latest, self._last_step = samples[0], (samples[1], samples[2])
 
     def _follow(self) -> None:
@@ -89,13 +89,15 @@ class SwapWatch:
         self._host_pieces = [bytes_of(piece) for piece in self._pieces if piece.is_cpu]
         self._followed = (self._replica.version, addresses_of(self._tensors))
 
-    def _sample(self) -> _Sample:
+    def _sample(self) -> _WeightSample:
         if self._followed != (self._replica.version, addresses_of(self._tensors)):
             self._follow()
         is_on_host = len(self._host_pieces) == len(self._pieces)
-        return _Sample(self._layout, b"".join(self._host_pieces) if is_on_host else torch.cat(self._pieces))
+        return _WeightSample(
+            self._layout, b"".join(self._host_pieces) if is_on_host else torch.cat(self._pieces)
+        )
 
 
-def _changed(before: _Sample, after: _Sample) -> list[tuple[str, int]]:
+def _changed(before: _WeightSample, after: _WeightSample) -> list[tuple[str, int]]:
     then = before.elements()
     return [key for key, value in after.elements().items() if then.get(key, value) != value]

@@ -14,7 +14,7 @@ from paceline.settings import MiB
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.finite import FiniteCheck, name_holding, named_error, non_finite_level, not_finite
 from paceline.sync.layout import cut, largest_magnitudes, partition_by_dtype
-from paceline.sync.replica_shard import ReplicaShard
+from paceline.sync.replica_slice import ReplicaSlice
 from paceline.sync.transports.base import NotFinite, TransferPlan, Transport
 from paceline.tensors import bytes_of, in_memory_order, local_views
 
@@ -30,7 +30,7 @@ class WeightSync:
     def __init__(
         self,
         group: Group,
-        shard: ReplicaShard,
+        shard: ReplicaSlice,
         transport: Transport,
         lender: StagingLender,
         check: FiniteCheck,
@@ -46,7 +46,7 @@ class WeightSync:
         self._planned_version = -1
         self._levels_at_attach: dict[str, int] = {}
 
-    def on(self, group: Group, shard: ReplicaShard, transport: Transport) -> "WeightSync":
+    def on(self, group: Group, shard: ReplicaSlice, transport: Transport) -> "WeightSync":
         """Return one with the same settings for another group."""
         settings = self._lender, self._check, self._check_finite, self._copies_buffers
         return WeightSync(group, shard, transport, *settings)

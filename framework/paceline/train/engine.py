@@ -11,6 +11,14 @@ checkpoints and stopping. A step outside `run.batches` is a lone step. For those
 
     begin_lone_steps,  then for each step: begin_step, (the script's code), end_lone_step, between_lone_steps
     end_lone_steps,    and then finish as above
+
+The script may call `optimizer.step()` itself, so what surrounds that call is in hooks on the optimizer.
+runtime/attach.py registers them, and they run in this order:
+
+    before the update:  note the memory phase, compare FSDP's gradients, sync the gradients if that is owed,
+                        check the loop, close the budget's pass, swap in this rank's shard
+    after the update:   all-gather the shards, note the memory phase and the new weights, mark the step as
+                        trained, and check the schedulers and the loop
 """
 
 import logging
@@ -21,7 +29,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from paceline.data.batch import BatchCopier, Guessed, count_examples, tensors_of
+from paceline.data.batch import BatchCopier, tensors_of
 from paceline.data.inspection import Collate, Count
 from paceline.data.iterators import EpochIterator
 from paceline.data.loading import Counted
@@ -32,15 +40,22 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.swaps import SwapWatch
-from paceline.train.balancer import Balancer
-from paceline.train.compute_timer import ComputeTimer
-from paceline.train.fsdp_passes import FsdpPasses
-from paceline.train.hooks import BudgetHook, CheckpointHook, MemoryHook, ProgressHook, ReportHook, TrialHook
+from paceline.train.balance.compute_timer import ComputeTimer
+from paceline.train.hooks import (
+    BalanceHook,
+    BudgetHook,
+    CheckpointHook,
+    FsdpHook,
+    MemoryHook,
+    ProgressHook,
+    ReportHook,
+    ShardingHook,
+    TrialHook,
+)
 from paceline.train.loop_checks import LoopChecks
-from paceline.train.loop_wrappers import LoopWrappers
-from paceline.train.sharding import Sharding
+from paceline.train.resume.loop_wrappers import LoopWrappers
+from paceline.train.step.state import StepState
 from paceline.train.stopping import Stopper
-from paceline.train.throughput import StepState
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +96,10 @@ class Engine:
     stopper: Stopper
     step: StepState
     checks: LoopChecks
-    sharding: Sharding
-    fsdp: FsdpPasses | None
     timer: ComputeTimer
-    balancer: Balancer | None
+    sharding: ShardingHook
+    fsdp: FsdpHook | None
+    balancer: BalanceHook | None
     checkpoints: CheckpointHook
     memory: MemoryHook
     budget: BudgetHook | None
@@ -152,14 +167,14 @@ class Engine:
     def begin_step(self, batch: Any, examples: int) -> None:
         self.step.begin(examples, is_warm=not self.memory.is_early)
         if self.step.splits_batches or self.sync.gradients or self.fsdp:
-            is_certain, self.step.length = not isinstance(examples, Guessed), count_examples(batch)
-            self.step.is_counted_otherwise = is_certain and examples != self.step.length
+            self.step.compare_count(batch)
         self.clock.begin_step(self.stopper.closes_queue())
         if self.clock.in_lone_steps:
             self._lone_swaps.end_step()
-            self.clock.stride *= not self.checkpoints.is_replaying
         else:
             self.checkpoints.begin_step()
+        if self.checkpoints.is_replaying:
+            self.clock.hold_schedulers()
         self.sharding.begin_step()
         self.memory.begin_step(self.clock.steps, tensors_of(batch))
         if self.budget:
@@ -198,13 +213,7 @@ class Engine:
         trained, by_rank = zip(
             *self.coordinator.all_gather(Op.BEGIN_EPOCH, (has_trained, self._had_set_weights)), strict=True
         )
-        has_trained = any(trained)
-        # A rule must not take the weights after that step for its starting point.
-        self.sync.counters.holds_consensus &= not has_trained
-        self.sync.begin_epoch()
-        if has_trained and any(by_rank):
-            self.sync.adopt(by_rank)
-            self.sync.counters.holds_consensus = False
+        self.sync.begin_lone_steps(any(trained), by_rank)
         self._advise(None)
         self._lone_swaps = SwapWatch(self.sync.replica)
         self.progress.begin_epoch(None, 0)
@@ -215,7 +224,7 @@ class Engine:
         self.sync.expect_steps(sys.maxsize)
 
     def end_lone_step(self) -> None:
-        self.clock.lone_steps += 1
+        self.clock.count_lone_step()
         self.end_step()
         self._lone_swaps.note()
         self.checkpoints.end_lone_step()
@@ -252,7 +261,7 @@ class Engine:
             self.checkpoints.after_lone_steps(has_replaced)
         self.clock.end_epoch(global_step)
         if any(by_rank := self.world.all_gather(has_replaced)):
-            self.sync.adopt(by_rank)
+            self.sync.restart_from_loaded(by_rank)
         self.sync.end_epoch()
         self._stop_measuring()
 
@@ -286,17 +295,17 @@ class Engine:
         """Leave every rank with the consensus model, unless a resumed script has yet to reach its place."""
         if not self.checkpoints.is_replaying:
             self.sync.finish()
-            self.reconcile(Op.FINISH)
+            self.average_if_diverged(Op.FINISH)
             # From here on, the model is written even if the run fails, so no collective may be pending.
             self.world.worker.synchronize()
             self.world.barrier()
             self.progress.close()
             self.is_finished = True
 
-    def reconcile(self, op: str) -> None:
+    def average_if_diverged(self, op: str) -> None:
         """Give ranks that have parted where no step was counted their mean."""
         self.checks.warn_of_uncounted_steps()
-        if self.sync.reconcile(op) and self.checks.may_have_trained_unseen():
+        if self.sync.average_if_diverged(op) and self.checks.may_have_trained_unseen():
             self.world.worker.findings.warn("uncounted_step", _PARTED, on_all_ranks=True)
 
     def after_loop(self, epoch: Epoch | None, is_outermost: bool) -> None:
@@ -310,6 +319,18 @@ class Engine:
             self._report_empty_epoch()
         if self.trial and is_outermost:
             self.trial.after_training()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Count a block's time and memory as an evaluation's."""
+        self.timer.cancel()
+        with (
+            self.step.throughput.evaluating(),
+            self.memory.evaluating(),
+            self.checks.pausing(),
+            self.sync.fsdp.evaluating() if self.sync.fsdp else nullcontext(),
+        ):
+            yield
 
     def sync_now(self) -> None:
         was_finished, self.is_finished = self.is_finished, False
@@ -325,7 +346,7 @@ class Engine:
     def _end_step(self, finished: bool) -> None:
         if not self.clock.in_lone_steps:
             self.checkpoints.end_step()
-        stride, period, trained = self.clock.stride, self.sync.period, self.step.has_trained
+        scheduler_steps, period, trained = self.clock.scheduler_steps, self.sync.period, self.step.has_trained
         try:
             if self.budget:
                 self.budget.end_step()
@@ -340,7 +361,7 @@ class Engine:
             self.memory.end_step(self.step.has_optimized)
         if finished:
             self.step.throughput.end_step(self.step.examples, self.step.is_typical)
-            self.progress.advance(stride)
+            self.progress.advance(scheduler_steps)
             self.report.after_step()
 
     @contextmanager

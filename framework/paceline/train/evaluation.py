@@ -1,4 +1,4 @@
-"""Scoring a model on batches, and combining the ranks' scores."""
+"""Scores a model on batches, and combines the ranks' scores."""
 
 import contextlib
 import itertools
@@ -27,10 +27,10 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.replica import bindings_kept
-from paceline.train.checkpointing import Checkpointer
-from paceline.train.fsdp_passes import in_lockstep
 from paceline.train.hooks import ProgressHook
-from paceline.train.precision import Autocast
+from paceline.train.resume.checkpointer import Checkpointer
+from paceline.train.step.fsdp_passes import padded_batches
+from paceline.train.step.precision import Autocast
 from paceline.train.stopping import EarlyStopping
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class Evaluator:
         worker, sums, guesses = self.world.worker, ScoreSums(), []
         own = itertools.takewhile(self._goes_on, itertools.islice(batches, self.most_batches))
         island = self.sync.shard_holders
-        for batch, examples in in_lockstep(own, island) if island else own:
+        for batch, examples in padded_batches(own, island) if island else own:
             guess = guess_for(batch, examples) if isinstance(examples, Guessed) else None
             moved = copier.move(batch)
             with self.autocast():

@@ -1,6 +1,7 @@
 """The protocols of the engine's hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from paceline.data.iterators import EpochIterator
 from paceline.data.loading import Counted
 from paceline.data.resuming import RemainingBatches
-from paceline.train.loop_wrappers import LoopWrappers
+from paceline.train.resume.loop_wrappers import LoopWrappers
 
 
 class CheckpointHook(Protocol):
@@ -89,6 +90,32 @@ class MemoryHook(Protocol):
         """End the step, if one is open. It never raises."""
 
     def end_epoch(self, steps: int) -> None: ...
+
+    def evaluating(self) -> AbstractContextManager[None]: ...
+
+
+class ShardingHook(Protocol):
+    """Steps each optimizer on this rank's shard."""
+
+    def begin_step(self) -> None: ...
+
+
+class FsdpHook(Protocol):
+    """Gives the ranks that share a model under FSDP equally many batches."""
+
+    @property
+    def go_on(self) -> bool:
+        """Whether any of those ranks may have another batch in this epoch."""
+
+    def take(self, batches: EpochIterator) -> Counted | None: ...
+
+
+class BalanceHook(Protocol):
+    """Changes the ranks' shares of a step's examples, for `sync.balance=auto`."""
+
+    def begin_epoch(self) -> None: ...
+
+    def after_step(self, has_trained: bool) -> None: ...
 
 
 class BudgetHook(Protocol):

@@ -16,7 +16,7 @@ from paceline.data.inspection import Collate, Count
 from paceline.errors import PacelineError
 from paceline.records.findings import Findings
 from paceline.train.engine import Engine
-from paceline.train.loop_wrappers import LoopWrappers
+from paceline.train.resume.loop_wrappers import LoopWrappers
 
 _EPOCHS, _BATCHES, _LONE_STEPS = "run.epochs", "run.batches", "lone steps"
 
@@ -65,7 +65,7 @@ class Batches:
         if self._may_resume:
             # An enumerate can only be moved on by giving it items, which the script never sees.
             self._may_resume, self._is_catching_up = False, True
-            for wrapper in self._wrappers.behind():
+            for wrapper in self._wrappers.enumerates_to_advance():
                 next(wrapper)
             self._is_catching_up = False
         return batch
@@ -115,7 +115,7 @@ class Loops:
         return self.has_lone_steps and self._scopes[-1].is_replayed
 
     def epochs(self, count: int) -> Iterator[int]:
-        self._make_way()
+        self._end_open_loops()
         number, first = self._engine.enter_epochs_loop()
         self._scopes.append(scope := _Scope(_EPOCHS, _place_of(sys._getframe(1)), number))
         try:
@@ -156,7 +156,7 @@ class Loops:
         self, source: Any, collate: Collate, count: Count, wrappers: LoopWrappers
     ) -> Generator[Any, None, None]:
         engine = self._engine
-        self._make_way()
+        self._end_open_loops()
         for earlier in [scope for scope in self._scopes if scope.kind == _BATCHES]:
             self._end(earlier, left_early=True)
         had_finished, replayed = engine.checkpoints.enter_batches_loop(source)
@@ -217,9 +217,9 @@ class Loops:
                 engine.end_lone_step()
         finally:
             engine.sources.close(batches)
-        self._make_way()
+        self._end_open_loops()
 
-    def _make_way(self) -> None:
+    def _end_open_loops(self) -> None:
         """End what cannot stay open when a loop begins. Lone steps lead into it with no closing sync."""
         self.end_abandoned()
         if self.has_lone_steps:

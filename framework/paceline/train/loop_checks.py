@@ -17,7 +17,7 @@ from paceline.sync.clock import Clock
 from paceline.sync.engine import SyncEngine
 from paceline.sync.rules import SyncRule
 from paceline.tensors import parameters_of
-from paceline.train.throughput import StepState
+from paceline.train.step.state import StepState
 
 _UNCOUNTED = (
     "optimizer.step() ran outside any step, where Paceline cannot count it, so no periodic sync, "
@@ -51,7 +51,7 @@ class RateCheck:
         self._restored: list[float] | None = None
         self._has_just_resumed = False
 
-    def watch(self) -> RemovableHandle:
+    def register_hooks(self) -> RemovableHandle:
         return self._optimizer.register_step_post_hook(self._after_optimizer_step)
 
     def note_restored(self) -> None:
@@ -93,12 +93,12 @@ class LoopChecks:
         self._nodes = -1
         self._begin_epoch()
 
-    def watch(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
+    def register_hooks(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         hooks = [optimizer.register_step_post_hook(self._after_optimizer_step) for optimizer in optimizers]
         hooks += [optimizer.register_step_pre_hook(self._before_optimizer_step) for optimizer in optimizers]
         if optimizers:
             self._rates = RateCheck(optimizers[0], self._findings)
-            hooks.append(self._rates.watch())
+            hooks.append(self._rates.register_hooks())
         return hooks
 
     def note_first_batch(self, batch: Any) -> None:

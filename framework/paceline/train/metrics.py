@@ -1,9 +1,10 @@
-"""Recording logged values without waiting for the device or for other ranks."""
+"""Records logged values without waiting for the device or for other ranks."""
 
+import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,10 @@ _MOST_OMITTED_NAMES = 20
 class Metrics:
     """Serves `run.log`. Values on a GPU are copied to the host in bulk, and written once that is done."""
 
-    def __init__(self, *writers: Callable[[list[Row]], None]) -> None:
+    def __init__(self, *writers: Callable[[list[Row]], None], is_muted: bool = False) -> None:
         self.latest: dict[str, Any] = {}
         # While a resumed script replays what it has logged before.
-        self.is_muted = False
+        self.is_muted = is_muted
         self._writers = writers
         self._started = time.monotonic()
         self._next_flush = 0.0
@@ -38,6 +39,17 @@ class Metrics:
         self._curves: dict[str, Downsampler[None, tuple[int, float, int]]] = {}
         self._last_numbers: dict[str, float] = {}
         self._omitted: dict[str, None] = {}
+
+    def unmute(self) -> None:
+        self.is_muted = False
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        was_muted, self.is_muted = self.is_muted, True
+        try:
+            yield
+        finally:
+            self.is_muted = was_muted
 
     def count_on_device(self) -> int:
         return len(self._on_device)

@@ -1,4 +1,4 @@
-"""Ending training early: after `stop.max_steps`, on `run.stop()`, or when a score stops improving."""
+"""Ends training early: after `stop.max_steps`, on `run.stop()`, or when a score stops improving."""
 
 import logging
 import math

@@ -33,7 +33,7 @@ from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
 from paceline.sync.compression.sparse_codec import sent_share
 from paceline.sync.rules import Diloco, Gradient, NoSync, SparseLink, SyncRule, fragments_of, island_size_of
-from paceline.train.shard_setup import check_sharding
+from paceline.train.step.shard_setup import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 

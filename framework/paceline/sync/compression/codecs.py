@@ -89,7 +89,7 @@ class Bf16(Codec):
 
 
 class BlockCodec(Codec):
-    """A row is a scale for each block, and then each value as a whole multiple of its block's scale.
+    """Quantises each value to a whole multiple of its block's scale. A row has the scales, then the values.
 
     With `shift` spread evenly over the syncs, a steady change of less than one level gets through on
     average. Error feedback would need another copy of the model for that.
@@ -181,8 +181,9 @@ class Int8(BlockCodec):
 
 
 class Int3(BlockCodec):
-    """Levels from -2 to 3. A scale has the sign of its block's largest value, which so gets the longer side.
+    """Rounds each value to one of the levels from -2 to 3.
 
+    A scale has the sign of its block's largest value, which so gets the longer side.
     A byte has three levels as the digits of a number in base 6, one from each third of the row.
     """
 

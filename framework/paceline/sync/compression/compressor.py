@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline.state import State
 from paceline.sync.compression.codecs import open_codec
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import TransferPlan, Transport, Update, Wait
@@ -25,12 +26,18 @@ class Compressor(ABC):
     """
 
     def __init__(self, name: str, transport: Transport, lanes: int) -> None:
-        self.turns = 0
+        self._turns = 0
         self._transport = transport
         self._codec, self._result_codec = (open_codec(name, transport.device) for _ in range(2))
         lane_bytes = self._lane_bytes(transport.chunk_bytes)
         self._lanes = torch.zeros(lanes, lane_bytes, dtype=torch.uint8, device=transport.device)
         transport.connect_all_to_all(*(lane.view(transport.ranks, -1) for lane in self._lanes[:2]))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"turns": self._turns}
+
+    def load_state_dict(self, state: State) -> None:
+        self._turns = state["turns"]
 
     def bytes_on(self, device: torch.device) -> int:
         return self._lanes.nbytes if device == self._transport.device else 0
@@ -50,10 +57,10 @@ class Compressor(ABC):
     ) -> None:
         """Do what the transport's method does. `bases` has a flat, padded tensor for each partition."""
         transport = self._transport
-        self.turns += 1
+        self._turns += 1
         # Ranks round at different thresholds, so that their errors cancel in the mean.
-        self._codec.shift(self.turns * _SCATTER_STRIDE + transport.rank / transport.ranks)
-        self._result_codec.shift(self.turns * _GATHER_STRIDE)
+        self._codec.shift(self._turns * _SCATTER_STRIDE + transport.rank / transport.ranks)
+        self._result_codec.shift(self._turns * _GATHER_STRIDE)
         self._reduce_update_gather(
             plan, rank_weights, update, pull, check_finite and bool(rank_weights[transport.rank]), bases
         )

@@ -93,6 +93,8 @@ class FusedCodec(Codec):
 
 
 class FusedInt8(FusedCodec):
+    """Runs `Int8` as Triton kernels."""
+
     eager_type, block, _scale_bits_dtype = Int8, Int8.block, torch.int32
 
     def _encoder(self, numel: int) -> tuple[Any, int]:
@@ -100,6 +102,8 @@ class FusedInt8(FusedCodec):
 
 
 class FusedInt3(FusedCodec):
+    """Runs `Int3` as Triton kernels."""
+
     eager_type, block, _scale_bits_dtype = Int3, Int3.block, torch.int16
 
     def _encoder(self, numel: int) -> tuple[Any, int]:

@@ -1,4 +1,4 @@
-"""All-reducing buckets of gradients into their weighted mean: on the host, or in place over NCCL."""
+"""All-reduces buckets of gradients into their weighted mean: on the host, or in place over NCCL."""
 
 import contextlib
 import operator

@@ -1,4 +1,4 @@
-"""An optimizer's parameters, divided once into the buckets in which their gradients travel."""
+"""Divides an optimizer's parameters, once, into the buckets in which their gradients are all-reduced."""
 
 import bisect
 import contextlib

@@ -1,4 +1,4 @@
-"""The gradients of a model under FSDP: torch reduce-scatters them, and this weighs and passes them on."""
+"""Weighs the gradients that FSDP reduce-scatters inside an island, and averages them between islands."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ class FsdpGradients:
         self._handover = handover if self._between.group.size > 1 else 0
         self._replica = replica = self._world.replica
         self._reduce_scatter, self._island_factor = _WeightedReduceScatter(), 1.0
-        self._has_reduce_scatter = self._is_in_own_pass = False
+        self._has_reduce_scatter = self._is_in_own_pass = self._is_closed = False
         # The factors of a backward pass that the script has made itself since the last optimizer step.
         self._scripts_factors: tuple[float, float] | None = None
         self._sent_bytes = 0
@@ -114,8 +114,7 @@ class FsdpGradients:
 
     def close(self) -> None:
         """Leave FSDP to work as it did. It has no call that removes a hook."""
-        self._reduce_scatter.factor = self._island_factor = 1.0
-        self._handover = 0
+        self._reduce_scatter.factor, self._is_closed = 1.0, True
         self._usage.close()
         for handle in self._handles:
             handle.remove()
@@ -138,6 +137,8 @@ class FsdpGradients:
             self._usage.require_same(self.context.group, digests, self._world.clock.global_step)
 
     def _after_reduce_scatter(self, module_name: str, shard: Tensor) -> None:
+        if self._is_closed:
+            return
         self._usage.note_reduction(module_name)
         if not self._is_in_own_pass:
             self._scripts_factors = self._factors

@@ -1,4 +1,4 @@
-"""Which parameters' gradients FSDP has reduced. It pairs those of all ranks by their order, unchecked."""
+"""Checks that FSDP has reduced the same parameters' gradients on all ranks, which torch does not."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sending buckets of gradients while backward runs, in the order that it last made them in."""
+"""Sends buckets of gradients while backward runs, in the order that it last made them in."""
 
 import contextlib
 from collections import Counter
@@ -58,10 +58,10 @@ class BackwardHooks:
         self._hooks: dict[int, tuple[Tensor, list[Any]]] = {}
         self._send: Send | None = None
         self._is_in_backward = self._buckets_all = False
-        self.follow(parameters)
+        self.refresh(parameters)
         self.begin()
 
-    def follow(self, parameters: ParameterList) -> None:
+    def refresh(self, parameters: ParameterList) -> None:
         """Cut the buckets anew, for these parameters or for a new order."""
         unseen = reversed(parameters.trainable) if self._buckets_all else ()
         self.parameters, self.buckets = parameters, parameters.cut([*dict.fromkeys([*self._order, *unseen])])
@@ -72,7 +72,7 @@ class BackwardHooks:
     def bucket_all(self) -> None:
         """Give buckets even to the gradients whose order is not known, taking it to be the reverse."""
         self._buckets_all = True
-        self.follow(self.parameters)
+        self.refresh(self.parameters)
 
     @property
     def has_order(self) -> bool:
@@ -80,7 +80,7 @@ class BackwardHooks:
 
     def take_order(self, order: list[int]) -> None:
         self._order = order
-        self.follow(self.parameters)
+        self.refresh(self.parameters)
 
     def begin(self) -> None:
         self._arrivals: Counter[int] = Counter()
@@ -154,7 +154,7 @@ class BackwardHooks:
         if usage != self._usage and not was_regular:
             order = first_order(list(self._arrivals))
             self._order, self._usage = [index for index in order if not repeated >> index & 1], usage
-            self.follow(self.parameters)
+            self.refresh(self.parameters)
 
     def unhook(self) -> None:
         for index in list(self._hooks):
@@ -168,7 +168,7 @@ class BackwardHooks:
     def load_state_dict(self, state: State) -> None:
         self._order, self._usage = list(state["order"]), state["usage"]
         self.is_regular = state.get("is_regular", False)
-        self.follow(self.parameters)
+        self.refresh(self.parameters)
 
     def _place_hooks(self) -> None:
         """Hook the parameters that need it. Hooks stay between steps, since making them is slow."""

@@ -1,4 +1,4 @@
-"""One exchange of an optimizer's gradients, during backward or after it."""
+"""All-reduces one optimizer's gradients, during backward or after it."""
 
 import contextlib
 import functools
@@ -85,11 +85,11 @@ class GradientReducer:
         self._is_dry_run = self._holds_back = False
         self._lacks_cores, self._keeps_cores_busy = transport.lacks_cores, False
 
-    def follow(self, which: int) -> ParameterList:
+    def refresh(self, which: int) -> ParameterList:
         """Take in what the script has changed in an optimizer's parameters."""
         hooks, parameters = self._hooks[which], parameters_of(self._replica.optimizers[which])
         if not hooks.parameters.describes(parameters):
-            hooks.follow(ParameterList(parameters, self._replica.name_of))
+            hooks.refresh(ParameterList(parameters, self._replica.name_of))
         return hooks.parameters
 
     def propose_order(self, which: int, loss: Tensor | None) -> list[int] | None:
@@ -108,7 +108,7 @@ class GradientReducer:
 
         The same buckets then leave after it, so that the mean is rounded as it would have been.
         """
-        self.follow(which := self._replica.optimizers.index(optimizer))
+        self.refresh(which := self._replica.optimizers.index(optimizer))
         if not self.can_overlap(which):
             yield
             return

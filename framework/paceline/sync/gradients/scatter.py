@@ -1,4 +1,4 @@
-"""The exchange under memory.shard=gradients, after which each rank has only the gradients that it owns."""
+"""Reduces gradients under memory.shard=gradients, so that each rank keeps only those that it owns."""
 
 import contextlib
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class ScatteringReducer(GradientReducer):
         self._exchange, self._freed, self._share = exchange, 0, None
         optimizer = self._replica.optimizers[which := exchange.signature.optimizer]
         self._shard = SHARDS[optimizer]
-        self._shard.follow(optimizer)
+        self._shard.refresh(optimizer)
         if which not in self._weights:
             self._shard.drop_gradients()
 

@@ -19,7 +19,7 @@ from paceline.sync.strategies.streaming import StreamingStrategy
 
 
 class Strategies(NamedTuple):
-    """`lockstep` is in charge before the global step `handover`, and `outer` from then on."""
+    """Holds a run's strategies. `lockstep` is in charge until the global step `handover`, then `outer`."""
 
     lockstep: Strategy | None
     outer: Strategy | None

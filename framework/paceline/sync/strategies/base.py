@@ -1,4 +1,4 @@
-"""What every sync strategy does, and what those that apply a rule to sharded state have in common."""
+"""Defines `Strategy`, and `RuleStrategy` for those that apply a rule to sharded state."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.fsdp import reshard
+from paceline.fsdp import reshard_modules
 from paceline.state import State
 from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
@@ -31,7 +31,7 @@ class Strategy:
         self._context, self._rule, self._group = context, context.rule, context.group
         self._clock, self._counters = context.clock, context.counters
         self._replica, self._weight_sync = context.replica, context.weight_sync
-        self._shard, self._world = context.replica_shard, context.world
+        self._shard, self._world = context.replica_slice, context.world
 
     def start(self) -> None:
         """Start from the present weights, on which the ranks agree."""
@@ -97,7 +97,7 @@ class Strategy:
             try:
                 yield
             finally:
-                reshard(self._replica.fsdp_modules)
+                reshard_modules(self._replica.fsdp_modules)
 
     def require_finite_weights(self) -> None:
         """Raise if this rank's weights hold NaN or infinity, before they are written to a file."""
@@ -180,7 +180,7 @@ class Strategy:
 
     def _load_saved_mean(self, saved: SavedReplicas, weighs_work: bool) -> list[float]:
         """Set the model to the mean of the saved replicas, and return their weights in it."""
-        joined, is_weighted = saved.behind, weighs_work and any(saved.work)
+        joined, is_weighted = saved.joined, weighs_work and any(saved.work)
         rank_weights = [float(own) if is_weighted else 1.0 for own in saved.work]
         rank_weights = [0.0 if rank in joined else weight for rank, weight in enumerate(rank_weights)]
         rank_weights = rank_weights if any(rank_weights) else [1.0] * len(rank_weights)
@@ -310,5 +310,5 @@ class RuleStrategy(Strategy, ABC):
     def _average_stateless(self, check_in: CheckIn) -> None:
         """Average the parameters that were unfrozen since the last sync, and so have no centre yet."""
         transport = self._context.transport
-        views, _ = self._shard.lay_out(self._outer_state.follow())
+        views, _ = self._shard.lay_out(self._outer_state.refresh())
         transport.reduce_update_gather(transport.plan(views), rank_weights_of(check_in))

@@ -43,7 +43,7 @@ class FsdpStrategy(Strategy):
     def _have_diverged(self, check_in: CheckIn) -> bool:
         """Say at a period's end whether the islands' weights differ, and warn of it. It waits for a GPU."""
         context = self._context
-        if check_in.op != Op.PERIODIC_SYNC or context.stride == self._group.size:
+        if check_in.op != Op.PERIODIC_SYNC or context.ranks_per_replica == self._group.size:
             return False
         if have_diverged := context.differ(self._group.all_gather(context.replica.fingerprint(True))):
             text = _DIVERGED.format(check_in.global_step)

@@ -91,7 +91,7 @@ class GradientStrategy(Strategy):
     @contextlib.contextmanager
     def syncing(self, optimizer: Optimizer, weight: GradientWeight, loss: Tensor | None) -> Iterator[None]:
         """Average the gradients of the backward pass in this context, during it wherever that saves time."""
-        parameters = self.reducer.follow(which := self._replica.optimizers.index(optimizer))
+        parameters = self.reducer.refresh(which := self._replica.optimizers.index(optimizer))
         if not self.reducer.can_overlap(which):
             yield
             self._exchange_after_backward(which, parameters, weight)
@@ -102,7 +102,7 @@ class GradientStrategy(Strategy):
 
     def sync_gradients(self, optimizer: Optimizer, weight: GradientWeight) -> None:
         """Average the gradients that backward has left."""
-        parameters = self.reducer.follow(which := self._replica.optimizers.index(optimizer))
+        parameters = self.reducer.refresh(which := self._replica.optimizers.index(optimizer))
         self._exchange_after_backward(which, parameters, weight)
 
     def check_in(self, op: str, value: Any) -> CheckIn:
@@ -114,12 +114,12 @@ class GradientStrategy(Strategy):
         with self.transferring():
             if steps is not None:
                 (self._divergence.at_period if is_routine else self._divergence.now)(steps)
-            self._catch_up()
+            self._broadcast_to_joined()
 
     def join(self, check_in: CheckIn) -> None:
         """Send zeros in an exchange for which others have checked in, since this rank has no batch left."""
         exchange = self._exchange_of(check_in, weight=None, loss=None)
-        self.reducer.follow(exchange.signature.optimizer)
+        self.reducer.refresh(exchange.signature.optimizer)
         self._exchange_at_once(exchange)
 
     def join_exchange(self) -> None:
@@ -150,7 +150,7 @@ class GradientStrategy(Strategy):
                 if hands_over:
                     self._divergence.now(check_in.steps)
                 self._divergence.forget()
-                self._catch_up()
+                self._broadcast_to_joined()
                 self._weight_sync.average(rank_weights_of(check_in), check_in.steps)
                 self._average_buffers(check_in)
                 if self._successor:
@@ -167,7 +167,7 @@ class GradientStrategy(Strategy):
         with self.transferring():
             if self._is_in_charge():
                 self._divergence.now([self._clock.steps] * self._group.size)
-            self._catch_up()
+            self._broadcast_to_joined()
 
     def finish(self, check_in: CheckIn) -> None:
         with self.transferring():
@@ -202,7 +202,7 @@ class GradientStrategy(Strategy):
             return True
         return max(self._group.all_gather(self._clock.global_step)) < self._rule.warmup_steps
 
-    def _catch_up(self) -> None:
+    def _broadcast_to_joined(self) -> None:
         """Give the ranks that have missed steps the weights and optimizer state of one that has not."""
         if joined := self._steady.joined:
             leader = min(set(range(self._group.size)) - joined)
@@ -323,7 +323,7 @@ class GradientStrategy(Strategy):
             with transferring(self._group.worker):
                 raise
         except BaseException:
-            self._coordinator.stranded_by = _CUT_SHORT
+            self._coordinator.refuse_from_now_on(_CUT_SHORT)
             raise
         if exchange.rank_weights is None:
             self._steady.is_irregular |= not is_regular and exchange.weight is not None

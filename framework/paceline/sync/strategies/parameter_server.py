@@ -44,7 +44,7 @@ class ParameterServerStrategy(RuleStrategy):
         rule, group = context.rule, context.group
         placement = Placement(torch.device("cpu"), in_file=rule.offload and group.device.type == "cpu")
         plan = partial(plan_for_centre, group.size)
-        super().__init__(context, OuterState(rule, context.replica_shard, plan, group.rank, placement))
+        super().__init__(context, OuterState(rule, context.replica_slice, plan, group.rank, placement))
         self._server = ParameterServer(group, rule, self._outer_state, context.lender)
         self._steps_at_exchange = 0
         self._has_warned = False
@@ -121,7 +121,7 @@ class ParameterServerStrategy(RuleStrategy):
         self._group.worker.check()
         with self._context.memory.syncing(), self.transferring():
             replica.refresh()
-            if (self._outer_state.follow() or replica.unfrozen()) and not self._has_warned:
+            if (self._outer_state.refresh() or replica.unfrozen()) and not self._has_warned:
                 self._has_warned = True
                 log.warning(
                     "Parameters that were unfrozen during this epoch are not synced until it ends, under "

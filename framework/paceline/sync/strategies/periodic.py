@@ -39,7 +39,7 @@ class PeriodicStrategy(RuleStrategy):
         home = torch.device("cpu") if rule.offload else self._transport.device
         outer_state = OuterState(
             rule,
-            context.replica_shard,
+            context.replica_slice,
             partial(self._transport.plan, fragments=self._fragments, has_state=True),
             context.group.rank,
             Placement(home, in_file=rule.offload and context.group.device.type == "cpu"),
@@ -112,7 +112,7 @@ class PeriodicStrategy(RuleStrategy):
         self, rank_weights: Sequence[float], by_fragment: FragmentWeights, pull: float, ranks: int | None
     ) -> None:
         check = self._weight_sync.checks_in_transfer
-        self._outer_state.follow()
+        self._outer_state.refresh()
         for fragment, own in enumerate(by_fragment):
             for part in self._outer_state.parts(fragment, ranks):
                 if own is not None:
@@ -143,7 +143,7 @@ class PeriodicStrategy(RuleStrategy):
 
     def _give_state_to_unfrozen(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the parameters that were unfrozen since the last sync, and start their state from that."""
-        if stateless := self._outer_state.follow():
+        if stateless := self._outer_state.refresh():
             self._average_named(stateless, rank_weights, steps)
             self._outer_state.add_state()
 
@@ -185,7 +185,7 @@ class PeriodicStrategy(RuleStrategy):
         return overhead
 
     def _holds_centre(self) -> bool:
-        is_own_centre = not self._outer_state.follow() and self._outer_state.holds_centre()
+        is_own_centre = not self._outer_state.refresh() and self._outer_state.holds_centre()
         own = self._shard.fingerprint(is_portable=False) if is_own_centre else None
         return len(found := set(self._group.all_gather(own))) == 1 and None not in found
 

@@ -1,4 +1,4 @@
-"""What the periodic and the streaming strategy do besides, when their codec is `sync=sparse_link`'s."""
+"""The strategies of `sync=sparse_link`: periodic or streaming syncs that send edited tensors in full."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,8 +32,8 @@ class SparseStrategy(PeriodicStrategy):
             register(hook)
             for each in self._replica.optimizers
             for register, hook in [
-                (each.register_step_pre_hook, self._edits.look),
-                (each.register_step_post_hook, self._edits.note),
+                (each.register_step_pre_hook, self._edits.detect_writes),
+                (each.register_step_post_hook, self._edits.mark_clean),
             ]
         ]
         self._edits.end_step(may_wait=True)
@@ -46,7 +46,7 @@ class SparseStrategy(PeriodicStrategy):
         self.merge()
         statuses = map(ReplicaStatus._make, check_in.of_world.values)
         edited = {name for status in statuses for name in status.edited}
-        stateless = self._outer_state.follow()
+        stateless = self._outer_state.refresh()
         is_whole = check_in.op != Op.PERIODIC_SYNC
         names = [
             name for name in self._replica.trained if name not in stateless and (is_whole or name in edited)
@@ -63,16 +63,16 @@ class SparseStrategy(PeriodicStrategy):
     def end_epoch(self) -> None:
         super().end_epoch()
         if self._shard.parts > 1:
-            self._edits.note()  # A rank whose batches ran out has just got its island's weights.
+            self._edits.mark_clean()  # A rank whose batches ran out has just got its island's weights.
 
     @contextlib.contextmanager
     def consensus(self, check_in: CheckIn) -> Iterator[None]:
-        self._edits.look()
+        self._edits.detect_writes()
         try:
             with super().consensus(check_in):
                 yield
         finally:
-            self._edits.note()
+            self._edits.mark_clean()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._edits.state_dict()
@@ -83,11 +83,11 @@ class SparseStrategy(PeriodicStrategy):
             self._edits.load_state_dict(state)
 
     def _note_weights(self, *_: object) -> None:
-        self._edits.note()
+        self._edits.mark_clean()
 
     def _measure_drift(self, rank_weights: list[float]) -> None:
         """Measure nothing, since the sample could be larger than the sync."""
 
 
 class SparseStreamingStrategy(SparseStrategy, StreamingStrategy):
-    """The same under `sync.overlap_steps`."""
+    """Sends edited tensors whole as `SparseStrategy` does, under `sync.overlap_steps`."""

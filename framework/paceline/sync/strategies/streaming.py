@@ -22,7 +22,7 @@ from paceline.sync.strategies.periodic import FragmentWeights, PeriodicStrategy
 log = logging.getLogger(__name__)
 
 
-class _Snapshot(Chunk):
+class _FragmentCopy(Chunk):
     """A snapshot of a fragment's weights.
 
     `unpack(goal)` overwrites it with `goal - snapshot`, the change that is later added to the live weights.
@@ -32,7 +32,7 @@ class _Snapshot(Chunk):
     @cached_property
     def slices(self) -> list[Chunk]:
         parts = [self.pieces[0][self.owned(rank)] for rank in range(self.ranks)]
-        return [_Snapshot(self.dtype, self.summed_as, 1, [part], len(part), len(part)) for part in parts]
+        return [_FragmentCopy(self.dtype, self.summed_as, 1, [part], len(part), len(part)) for part in parts]
 
     def inbox(self, pull: float) -> None:
         return None
@@ -123,7 +123,7 @@ class PendingFragment:
         """Return the same parts, with the buffer in the model's place."""
         if fragment not in self._copies or self._copies[fragment][0] is not parts:
             flats = iter(Placement.parts(self._buffer, _chunks_of(parts)))
-            kind = _Snapshot if self._local_share is None else Chunk
+            kind = _FragmentCopy if self._local_share is None else Chunk
             copies = []
             for part in parts:
                 chunks = [
@@ -198,7 +198,7 @@ class StreamingStrategy(PeriodicStrategy):
         fragment = self._in_flight.fragment
         with self._blocking():
             self._replica.refresh()
-            self._outer_state.follow()
+            self._outer_state.refresh()
             self._pending.merge(
                 fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
             )

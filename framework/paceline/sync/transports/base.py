@@ -1,4 +1,4 @@
-"""What a transport does: reduce-scatter a model, let each slice's owner update it, and all-gather it."""
+"""Defines `Transport`, which reduce-scatters a model, lets each owner update its slice, and all-gathers it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The pipeline that gloo and shared memory have in common."""
+"""Pipelines chunks through host memory, for the gloo and shared-memory transports."""
 
 import math
 from abc import abstractmethod

@@ -1,4 +1,4 @@
-"""The transport among all ranks of a run with islands, which crosses the link between them once for each."""
+"""The transport among all ranks of a run with islands. Each island sends the model over the link once."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -32,8 +32,9 @@ _POLL_NS = 50_000_000
 
 
 class SharedMemoryTransport(HostTransport):
-    """Gives each owner an inbox with a slot for every other rank. Its result goes into the first slot.
+    """Moves slices between CPU ranks through memory that all of them map.
 
+    Each owner has an inbox with a slot for every other rank, and its result goes into the first slot.
     Overwriting a copy that is in the owner's cache by then is a sixth quicker than filling a new slot. One
     barrier per chunk is enough: what was written before it is read before the next.
     """

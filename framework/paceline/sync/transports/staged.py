@@ -1,4 +1,4 @@
-"""The pipeline that NCCL and a lone rank have in common: a chunk at a time through one staging buffer."""
+"""Passes a chunk at a time through one staging buffer on the device, for NCCL and for a lone rank."""
 
 import contextlib
 from abc import abstractmethod

@@ -1,0 +1,1 @@
+"""Gives unequal ranks unequal batches, for `sync.balance`. balancer.py is the way in."""
