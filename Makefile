@@ -5,7 +5,8 @@ INSTALLED := $(VENV)/.installed
 # The tests that `make test` runs, as pytest's -m takes them. `make test MARKS=` runs them all.
 MARKS ?= not slow
 WORKERS ?= 2
-PYTEST := $(BIN)/python -m pytest
+# Huge pages spare malloc most page faults, as in tests/support/harness/platforms.py.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m pytest
 SIDE_BY_SIDE := --numprocesses=$(WORKERS) --dist=loadgroup
 
 .PHONY: install demo test-quick test test-slow lint bench gpu-check

@@ -15,7 +15,7 @@ from harness.platforms import Cpu, Platform, RealGpus, SimulatedGpus
 
 pytest_plugins = ["harness.tiers"]
 
-PlatformSource = Callable[[type[Platform]], Platform]
+PlatformSource = Callable[..., Platform]
 
 
 def pytest_configure() -> None:
@@ -31,13 +31,13 @@ def pytest_collection_finish() -> None:
 @pytest.fixture(scope="session")
 def shared_platform(tmp_path_factory: pytest.TempPathFactory) -> Iterator[PlatformSource]:
     """Gives the one instance of each kind of platform, made when a test first asks for it."""
-    made: dict[type[Platform], Platform] = {}
+    made: dict[tuple[type[Platform], bool], Platform] = {}
 
-    def get(kind: type[Platform]) -> Platform:
-        if kind not in made:
-            made[kind] = kind(tmp_path_factory.mktemp("zygote"))
-        made[kind].require(world=1)
-        return made[kind]
+    def get(kind: type[Platform], test: pytest.Item | pytest.Module) -> Platform:
+        if (key := (kind, bool(test.get_closest_marker("libraries")))) not in made:
+            made[key] = kind(tmp_path_factory.mktemp("zygote"), has_libraries=key[1])
+        made[key].require(world=1)
+        return made[key]
 
     yield get
     for platform in made.values():
@@ -45,15 +45,15 @@ def shared_platform(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Platfo
 
 
 @pytest.fixture
-def cpu(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
+def cpu(request: pytest.FixtureRequest, shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
     """Launches ranks that see no GPU."""
-    return Launcher(shared_platform(Cpu), tmp_path)
+    return Launcher(shared_platform(Cpu, request.node), tmp_path)
 
 
 @pytest.fixture
-def sim(shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
+def sim(request: pytest.FixtureRequest, shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
     """Launches ranks on simulated GPUs, for tests that need the simulator's switches or counters."""
-    return Launcher(shared_platform(SimulatedGpus), tmp_path)
+    return Launcher(shared_platform(SimulatedGpus, request.node), tmp_path)
 
 
 @pytest.fixture
@@ -88,4 +88,6 @@ def start(tmp_path: Path) -> Iterator[Callable[..., jobs.Job]]:
 )
 def cuda(request: pytest.FixtureRequest, shared_platform: PlatformSource, tmp_path: Path) -> Launcher:
     """Runs the test on simulated GPUs and on real ones, which ranks may share unless its name has `nccl`."""
-    return Launcher(shared_platform(request.param), tmp_path, may_share="nccl" not in request.node.name)
+    return Launcher(
+        shared_platform(request.param, request.node), tmp_path, may_share="nccl" not in request.node.name
+    )

@@ -11,7 +11,7 @@ import torch
 import forked_python
 import paceline
 import toy
-from harness.platforms import inherited_environment
+from harness.platforms import FORK_SAFE, inherited_environment
 
 CELLS = {
     "function": """
@@ -126,7 +126,7 @@ def _use_cuda_and_launch():
 
 @pytest.mark.slow
 def test_each_gpu_gets_a_rank_though_the_caller_has_used_cuda(sim):
-    ((ranks, device, loss),) = sim(_use_cuda_and_launch, timeout_s=240)
+    ((ranks, device, loss),) = sim(_use_cuda_and_launch, env={"FORK_WORKERS": 1} | FORK_SAFE, timeout_s=240)
     assert (ranks, device) == (2, "cuda:0") and loss.is_cpu and 0 < loss < 2
 
 

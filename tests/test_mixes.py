@@ -172,7 +172,7 @@ def outcome_of(mix, folder):
 
 
 def outcomes_of(mixes):
-    expect_many_runs()
+    expect_many_runs(counts_tensors=True)
     return [outcome_of(mix, f"mix{number}") for number, mix in enumerate(mixes)]
 
 

@@ -89,7 +89,7 @@ def resume_each(has_workers, habit, period):
     ],
 )
 def test_every_epoch_after_a_resume_has_every_example(cpu, tmp_path, world, has_workers, habit, period):
-    by_rank = cpu(resume_each, world, has_workers, habit, period, timeout_s=300, env={"HF_HUB_OFFLINE": 1})
+    by_rank = cpu(resume_each, world, has_workers, habit, period, timeout_s=300)
     for name in by_rank[0]:
         seen = itertools.chain.from_iterable(own[name][0]["seen"] for own in by_rank)
         assert sorted(seen) == sorted([*range(EXAMPLES)] * EPOCHS), name
@@ -109,5 +109,5 @@ def stopped_at_each(*stops):
 
 
 def test_a_loader_that_is_saved_again_before_each_worker_has_given_a_batch_repeats_nothing(cpu):
-    (seen,) = cpu(stopped_at_each, 1, 2, 3, 4, 7, None, env={"HF_HUB_OFFLINE": 1})
+    (seen,) = cpu(stopped_at_each, 1, 2, 3, 4, 7, None)
     assert sorted(seen) == [*range(EXAMPLES)]

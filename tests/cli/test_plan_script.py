@@ -6,6 +6,7 @@ import json
 import pytest
 
 import forked_python
+from harness.platforms import FORK_SAFE
 
 pytestmark = pytest.mark.slow
 
@@ -50,8 +51,8 @@ def test_a_sharded_optimizer_is_measured_at_each_world_size(sim, tmp_path):
         "sync.check_finite=false",
         "--world-size=2,4",
     ]
-    options = {"env": {"GPUSIM_DEVICES": 1}, "timeout_s": 180}
-    ended = sim.script("-m", "paceline", "plan", "train.py", *grid, **options)
+    options = {"env": {"GPUSIM_DEVICES": 1} | FORK_SAFE, "timeout_s": 180, "values": False}
+    (ended,) = sim(forked_python.run, 1, "-m", "paceline", "plan", "train.py", *grid, **options)
     assert ended.returncode == 0, ended.stdout
     with open(tmp_path / "plans/train/plan.csv") as file:
         two, four = (int(row["predicted_peak_allocated_bytes"]) for row in csv.DictReader(file))

@@ -24,7 +24,6 @@ from tqdm import tqdm
 import paceline
 import toy
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": "hub"}
 COUNT = 48
 ALL = list(range(COUNT))
 
@@ -341,7 +340,7 @@ def _whole_and_resumed(names):
     ids=["torch", "hugging face"],
 )
 def test_sources_are_cut_once_and_resume_exactly(cpu, names):
-    first, second = cpu(_whole_and_resumed, 2, names, env=OFFLINE)
+    first, second = cpu(_whole_and_resumed, 2, names, env={"HF_HOME": "hub"})
     for name in names:
         assert first[name][0] == first[name][1] and second[name][0] == second[name][1], name
         for epoch, (ours, theirs) in enumerate(zip(first[name][0], second[name][0], strict=True)):

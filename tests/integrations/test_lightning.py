@@ -17,7 +17,7 @@ from harness.platforms import Cpu
 from manual import sides_of_diff
 from trainers import RULES, collectives, config_for, in_own_loop, results_of, resume_stored
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lightning")]
+pytestmark = [pytest.mark.slow, pytest.mark.libraries]
 # Lightning then takes the ranks for torchrun's, and starts none.
 AS_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test"}
 DATA, HELD_OUT = toy.make_data(40), toy.make_data(8, seed=1)
@@ -273,8 +273,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cases(shared_platform, folder):
-    return Launcher(shared_platform(Cpu), folder)(_run_cases, 2, env=AS_TORCHRUN, timeout_s=600)
+def cases(request, shared_platform, folder):
+    return Launcher(shared_platform(Cpu, request.node), folder)(_run_cases, 2, env=AS_TORCHRUN, timeout_s=600)
 
 
 def test_both_sides_of_the_readmes_diff_end_on_the_same_weights(cases, folder):

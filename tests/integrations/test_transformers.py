@@ -1,4 +1,4 @@
-"""`PacelineTrainer`, beside the real Trainer. All cases share a launch, since transformers imports slowly."""
+"""`PacelineTrainer`, beside the real Trainer. The cases on the CPU share one launch."""
 
 import os
 import shutil
@@ -17,8 +17,7 @@ from harness.platforms import Cpu
 from manual import sides_of_diff
 from trainers import RULES, collectives, config_for, in_own_loop, results_of, resume_stored
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
-OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "DO_NOT_TRACK": 1}
+pytestmark = [pytest.mark.slow, pytest.mark.libraries]
 MiB = 2**20
 
 
@@ -280,8 +279,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cases(shared_platform, folder):
-    return Launcher(shared_platform(Cpu), folder)(_run_cases, 2, env=OFFLINE, timeout_s=600)
+def cases(request, shared_platform, folder):
+    return Launcher(shared_platform(Cpu, request.node), folder)(_run_cases, 2, timeout_s=600)
 
 
 def test_both_sides_of_the_readmes_diff_end_on_the_same_weights(cases, folder):
@@ -370,7 +369,7 @@ def _resume_alone():
 
 def test_a_resume_on_another_number_of_ranks_applies_the_sync_that_was_owed(cases, folder, cpu, tmp_path):
     shutil.copytree(folder / "whole-diloco", tmp_path / "whole-diloco")
-    ((resumed, centre, mean),) = cpu(_resume_alone, env=OFFLINE, timeout_s=200)
+    ((resumed, centre, mean),) = cpu(_resume_alone, timeout_s=200)
     # It is the first outer step after the warm-up, so Nesterov's momentum is the change itself.
     toy.assert_near(resumed, centre - 0.7 * 1.9 * (centre - mean))
 
@@ -388,7 +387,7 @@ def _on_gpus():
 
 
 def test_on_gpus_fp16_a_budget_and_a_resume_keep_the_bits(cuda, tmp_path):
-    for found in cuda(_on_gpus, 2, env=OFFLINE, timeout_s=600):
+    for found in cuda(_on_gpus, 2, timeout_s=600):
         for outcomes in [*found["ddp"], *found["resumed"].values(), found["budget"]]:
             toy.assert_same(*outcomes)
     free, kept = (toy.read(tmp_path / name, "memory.json")["ranks"][0] for name in ("free", "budget"))
@@ -414,7 +413,7 @@ trainer.train()
 
 def test_on_gpus_the_report_has_a_baseline_and_running_out_of_memory_is_explained(sim, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT.format(folder=str(Path(__file__).parent)))
-    ended = forked_trials.run_forked(sim, "train.py", ranks=2, env=OFFLINE)
+    ended = forked_trials.run_forked(sim, "train.py", ranks=2)
     assert "ran out of memory at step 0, in the forward pass" in ended.stdout, ended.stdout
     assert "Halve per_device_train_batch_size" in ended.stdout
     report = toy.read(tmp_path / "fits", "memory.json", "paceline")

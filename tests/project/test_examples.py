@@ -19,12 +19,11 @@ from benchlib.sample_data import WORDS, save_tiny_gpt2, write_images, write_text
 from harness import Launcher
 from harness.platforms import Cpu
 
-pytestmark = pytest.mark.usefixtures("no_script_warnings")
+pytestmark = [pytest.mark.libraries, pytest.mark.usefixtures("no_script_warnings")]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MiB = 2**20
 RULES, PARAGRAPHS = ("average", "gradient", "slow_link"), 200
-OFFLINE = {"env": {"HF_HUB_OFFLINE": "1"}, "timeout_s": 400}
 
 
 def _load(name):
@@ -69,14 +68,15 @@ def _fine_tune_a_tiny_gpt2():
 
 
 @pytest.fixture(scope="module")
-def gpt2_on_cpu(shared_platform, tmp_path_factory):
-    """The folder and results of the CPU runs, which share a launch since transformers imports slowly."""
+def gpt2_on_cpu(request, shared_platform, tmp_path_factory):
+    """The folder and results of the CPU runs, which share a launch."""
     folder = tmp_path_factory.mktemp("gpt2")
     write_text(folder / "text.txt", PARAGRAPHS)
-    return folder, Launcher(shared_platform(Cpu), folder)(_fine_tune_a_tiny_gpt2, 2, **OFFLINE)[0]
+    return folder, Launcher(shared_platform(Cpu, request.node), folder)(
+        _fine_tune_a_tiny_gpt2, 2, timeout_s=400
+    )[0]
 
 
-@pytest.mark.xdist_group("gpt2")
 def test_gpt2_learns_the_same_in_padded_micro_batches_and_loads_with_from_pretrained(gpt2_on_cpu):
     _, (start, whole, parts, consensus) = gpt2_on_cpu
     assert whole[1] < start[1] / 2
@@ -92,10 +92,9 @@ def _last_valid_loss(folder, run_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("gpt2")
 def test_gpt2_learns_on_gpus_as_it_does_on_cpu_ranks(cuda, gpt2_on_cpu, tmp_path):
     write_text(tmp_path / "text.txt", PARAGRAPHS)
-    cuda(_fine_tune_under_each_rule, 2, "gpu", ["fp32", "bf16"], **OFFLINE)
+    cuda(_fine_tune_under_each_rule, 2, "gpu", ["fp32", "bf16"], timeout_s=400)
     for rule in RULES:
         expected = _last_valid_loss(gpt2_on_cpu[0], f"cpu-{rule}-fp32")
         exact, mixed = (_last_valid_loss(tmp_path, f"gpu-{rule}-{each}") for each in ("fp32", "bf16"))
@@ -104,13 +103,21 @@ def test_gpt2_learns_on_gpus_as_it_does_on_cpu_ranks(cuda, gpt2_on_cpu, tmp_path
         assert mixed == pytest.approx(expected, rel=0.05)
 
 
-def _fine_tune_distilgpt2():
-    from huggingface_hub import hf_hub_download
+def _fetch_distilgpt2():
+    """Put the hub online, and return why the model cannot be fetched, or None."""
+    from huggingface_hub import constants, hf_hub_download
 
+    constants.HF_HUB_OFFLINE = False
     try:
         hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except OSError as error:
         return f"distilbert/distilgpt2 cannot be fetched: {error}"
+    return None
+
+
+def _fine_tune_distilgpt2():
+    if problem := _fetch_distilgpt2():
+        return problem
     _fine_tune("run", "data.length=24", "data.batch_size=4", "lr=2e-4")
     return _pretrained("distilbert/distilgpt2")[1], _pretrained("run/pretrained")[1]
 
@@ -208,14 +215,11 @@ def test_the_flat_example_has_six_lines_of_paceline_equals_ddp_and_resumes_exact
 
 
 def _fine_tune_adapters():
-    from huggingface_hub import hf_hub_download
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer
 
-    try:
-        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    except OSError as error:
-        return f"distilbert/distilgpt2 cannot be fetched: {error}"
+    if problem := _fetch_distilgpt2():
+        return problem
     sys.argv = [
         "finetune_lora.py",
         "--text=text.txt",

@@ -14,6 +14,7 @@ import forked_python
 import forked_trials
 import paceline
 import toy
+from harness.platforms import FORK_SAFE
 from manual import blocks, sides_of_diff
 from paceline.cli import commands as cli
 from paceline.records.findings import INEXACT
@@ -22,8 +23,6 @@ pytestmark = pytest.mark.usefixtures("no_script_warnings")
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# torch then looks for GPUs without starting CUDA, which a fork could not use.
-FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": 1}
 PAGES_WITH_LOOPS = ("training", "step", "data", "checkpoints", "any-loop", "trackers")
 TORCHRUN = ["torchrun", "--nproc-per-node"]
 

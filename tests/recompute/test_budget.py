@@ -117,7 +117,7 @@ def here(tmp_path, monkeypatch):
 
 
 def each_rule():
-    expect_many_runs()
+    expect_many_runs(counts_tensors=True)
     rules = [
         *(
             paceline.Average(every=2),

@@ -1,9 +1,13 @@
 """Makes long series of small runs cheaper. Call these before the first run."""
 
+import contextlib
 import gc
 
+from paceline.memory.cpu import CpuMeter
 from paceline.recompute import planner
 from paceline.report.writer import RunWriter
+
+_close_meter = CpuMeter.close
 
 
 def plan_hastily(set_attribute=setattr):
@@ -11,8 +15,18 @@ def plan_hastily(set_attribute=setattr):
     set_attribute(planner, "_MOVES_FOR_A_CHOICE", 3)
 
 
-def expect_many_runs():
-    """Plan hastily, and draw no reports. Runs still write their records."""
+def expect_many_runs(counts_tensors=False):
+    """Plan hastily, draw no reports and keep no live snapshots. Runs still write their final records.
+
+    On the CPU, only a process's first run counts its tensors op by op, unless all must with `counts_tensors`.
+    """
     plan_hastily()
     gc.freeze()  # Runs collect garbage as they start.
-    RunWriter._present = lambda *_, **__: None
+    RunWriter._present = RunWriter.publish = lambda *_, **__: None
+    CpuMeter.close = _close_meter if counts_tensors else _close_the_last_meter
+
+
+def _close_the_last_meter(meter):
+    _close_meter(meter)
+    CpuMeter.begin_early_step = lambda *_: None
+    CpuMeter.syncing = lambda *_: contextlib.nullcontext()

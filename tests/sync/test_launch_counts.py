@@ -1,8 +1,11 @@
 """Ceilings on what a sync and a gradient step ask of a GPU, counted as the benchmark counts them."""
 
+import math
+
 import pytest
 
 from economy import expect_many_runs
+from paceline.train import metrics
 from workers import sync_launches
 
 MiB = 2**20
@@ -25,6 +28,8 @@ EAGER = {"int8": (130, 280), "int3": (255, 520)}
 
 def _count(count, cases):
     expect_many_runs()
+    # Logged values are copied to the host by the clock, which would add two launches to a slow sync.
+    metrics._FLUSH_S = math.inf
     return {case: count(case, SIZE_BYTES) for case in cases}
 
 

@@ -24,6 +24,22 @@ LIKE_THE_SIMULATOR = {
     "CUBLASLT_WORKSPACE_SIZE": "1024",
     "NVIDIA_TF32_OVERRIDE": "0",
 }
+# Page faults are a sixth of the tests' time, and malloc then asks for huge pages where the system has them.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# What takes a rank longer to import than to train with.
+LIBRARIES = (
+    "datasets",
+    "lightning",
+    "peft",
+    "torchdata.stateful_dataloader",
+    "torchvision",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.trainer",
+    "trl.trainer.sft_trainer",
+)
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+# torch then looks for GPUs without starting CUDA, which a fork could not use.
+FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 USERS_TUNING = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
 
@@ -36,7 +52,8 @@ def inherited_environment() -> dict[str, str]:
     }
     # Without bytecode, each new process would compile Paceline again.
     kept.pop("PYTHONDONTWRITEBYTECODE", None)
-    return _with_startup(kept | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return _with_startup(kept | ONE_THREAD | HUGE_PAGES | OFFLINE | loopback)
 
 
 def _with_startup(env: dict[str, str]) -> dict[str, str]:
@@ -48,11 +65,12 @@ class Platform:
 
     simulated = False
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, has_libraries: bool = False) -> None:
+        """With `has_libraries`, the zygote also imports the `LIBRARIES` that are installed."""
         env = self.environment(world=1, scratch=scratch, values=False)
         # Ranks differ in this, so each adapts torch to the simulator after the fork.
         env.pop("GPUSIM_VALUES", None)
-        self.zygote = Zygote(env)
+        self.zygote = Zygote(env | FORK_SAFE, LIBRARIES) if has_libraries else Zygote(env)
 
     def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
         """Return the variables for one launch, which may keep state in the empty folder `scratch`."""
@@ -78,6 +96,9 @@ class Cpu(Platform):
 
 class RealGpus(Platform):
     """Whatever GPUs pytest itself can see. Under `python tests/gpusim`, that is a rehearsal."""
+
+    def __init__(self, scratch: Path, has_libraries: bool = False) -> None:
+        super().__init__(scratch)  # A library may start the real driver, which does not survive a fork.
 
     def environment(self, world: int, scratch: Path, values: bool) -> dict[str, str]:
         rehearsal = {name: value for name, value in os.environ.items() if name.startswith("GPUSIM_")}

@@ -28,6 +28,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         # With more ranks than two cores, a test's wider variants take several times as long.
         if hasattr(item, "callspec") and item.callspec.params.get("world", 1) > 2:
             item.add_marker(pytest.mark.slow)
+        # One worker takes them all, so that only its zygotes import those libraries.
+        if item.get_closest_marker("libraries"):
+            item.add_marker(pytest.mark.xdist_group("libraries"))
         is_marked = any(map(item.get_closest_marker, ("slow", "gpu", "heavy", "process")))
         if not is_marked and _PROCESS_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.quick)

@@ -43,8 +43,8 @@ PRELOADED_MODULES = (
 class Zygote:
     """The test process's handle on a zygote, which starts with the first request."""
 
-    def __init__(self, env: dict[str, str]) -> None:
-        self._env = env
+    def __init__(self, env: dict[str, str], libraries: tuple[str, ...] = ()) -> None:
+        self._env, self._libraries = env, libraries
         self._process: subprocess.Popen[bytes] | None = None
 
     def fork(self, spec: rank.RankSpec) -> int:
@@ -81,7 +81,7 @@ class Zygote:
         with theirs:
             code = f"import sys; sys.path[:] = {sys.path!r}; from harness.zygote import serve; "
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", f"{code}serve({theirs.fileno()})"],
+                [sys.executable, "-u", "-c", f"{code}serve({theirs.fileno()}, {self._libraries})"],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -104,9 +104,12 @@ def _warm_up() -> None:
     rich.console.Console(file=io.StringIO()).print(rich.table.Table("─"))
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, libraries: tuple[str, ...]) -> None:
     """Answer requests until the test process hangs up, then kill the ranks that are left."""
     _warm_up()
+    for name in libraries:
+        with contextlib.suppress(ImportError):  # Only the tests that need it should fail.
+            importlib.import_module(name)
     # Each rank would otherwise unregister all of torch's Python kernels as it exits.
     for finalizer in list(weakref.finalize._registry):
         finalizer.atexit = False

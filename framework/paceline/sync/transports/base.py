@@ -1,4 +1,4 @@
-"""Defines `Transport`, which reduce-scatters a model, lets each owner update its slice, and all-gathers it."""
+"""Defines `Transport`: it reduce-scatters a model, lets each owner update its slice, and all-gathers it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
