@@ -527,3 +527,12 @@ def _on_a_fake_group():
 
 def test_fsdp_shards_over_a_fake_group_and_shows_its_shard_and_its_setting(cpu):
     assert cpu(_on_a_fake_group, 1) == [([(2, 3), (5,)], False)]
+
+
+@pytest.mark.process
+def test_a_loader_that_has_forgotten_its_workers_starts_new_ones():
+    loader = torch.utils.data.DataLoader([0], num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    assert iter(loader) is first
+    _torch.forget_workers(loader)
+    assert iter(loader) is not first

@@ -93,10 +93,10 @@ def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
 
     opened = itertools.count()
 
-    def open_nccl(choice: str, group: Group, one_of: int) -> Transport:
+    def open_nccl(choice: str, group: Group, transport_count: int) -> Transport:
         # The first is for the inside of an island.
         if not next(opened):
-            return open_transport(choice, group, one_of)
+            return open_transport(choice, group, transport_count)
         group.nccl = dist.group.WORLD
         return NcclTransport(group)
 

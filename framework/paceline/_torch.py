@@ -441,6 +441,11 @@ def adapt_loader_worker(
         utils.worker.ManagerWatchdog.is_alive = lambda _: is_owner_alive()
 
 
+def forget_workers(loader: Any) -> None:
+    """Make a loader start new workers at its next epoch, and not reuse its persistent ones."""
+    loader._iterator = None
+
+
 def place_of_loader_iterator(iterator: Any) -> tuple[Any, int]:
     """Return the sampler behind `iter(loader)` and the batches given so far, or None for other iterators."""
     if not isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter):

@@ -183,11 +183,11 @@ class Run:
         *,
         split: Split = None,
     ) -> Tensor:
-        """Run forward and backward in micro-batches, gradient sync, clipping, optimizer and scheduler.
+        """Clear the gradients, compute them in micro-batches, sync and clip them, and step the optimizer.
 
         `loss_fn(batch)` returns a mean loss, or `(loss, weight)`. The result is the batch's detached loss.
         `split(batch, size)` yields `(micro_batch, examples)`, for a batch that Paceline cannot cut.
-        `optimizer` may be a list. Outside `batches`, each call counts as a step.
+        `optimizer` may be a list. Schedulers step too. Outside `batches`, each call counts as a step.
         """
         training = self._outside_abandoned_loops("step")
         if training.engine.checks.is_evaluating or not training.lone_steps.is_between_calls:

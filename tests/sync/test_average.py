@@ -14,6 +14,7 @@ import toy
 from oracle import Alone, Oracle
 
 CPU_WORLDS = [(1, "auto"), (2, "shared"), (2, "collective"), (3, "shared"), (3, "collective")]
+LOGGED_AS = {"auto": "none", "shared": "shared memory", "collective": "gloo"}
 
 
 @pytest.mark.parametrize(("world", "transport"), CPU_WORLDS)
@@ -27,8 +28,7 @@ def test_average_equals_the_oracle(cpu, tmp_path, world, transport, counts):
     summary = toy.read(tmp_path, "summary.json")
     assert (summary["status"], summary["world_size"], summary["syncs"]) == ("finished", world, oracle.syncs)
     assert (summary["steps"], summary["samples"]) == (2 * max(counts[:world]), 16 * sum(counts[:world]))
-    name = {"auto": "none", "shared": "shared memory", "collective": "gloo"}[transport]
-    assert f"transport: {name}" in (tmp_path / f"run/rank{world - 1}.log").read_text()
+    assert f"transport: {LOGGED_AS[transport]}" in (tmp_path / f"run/rank{world - 1}.log").read_text()
 
 
 @pytest.mark.parametrize(

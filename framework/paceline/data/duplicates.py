@@ -20,6 +20,7 @@ from paceline.data.inspection import is_indexed
 from paceline.data.loading import Counted
 from paceline.data.probing import first_fingerprints
 from paceline.data.randomness import random_state
+from paceline.distributed.topology import DataShard
 from paceline.distributed.worker import Worker
 
 _FIRST_BATCHES, _MOST_ROWS, _MOST_COLUMNS, _MOST_KEYS = 8, 128, 8, 1024
@@ -64,8 +65,8 @@ class DuplicateWatch:
     once more when the stream ends. The same samples show if only the ranks together put a count in doubt.
     """
 
-    def __init__(self, worker: Worker, call: str) -> None:
-        self._worker, self._call = worker, call
+    def __init__(self, shard: DataShard, worker: Worker, call: str) -> None:
+        self._shard, self._worker, self._call = shard, worker, call
         self._began_s, self._spent_s = time.perf_counter(), 0.0
         self._streams = self._watched = 0
         self._tried: set[type] = set()
@@ -83,8 +84,8 @@ class DuplicateWatch:
         """Begin an epoch or an evaluation. All ranks call it equally often."""
         self._streams += 1
         self._reset()
-        worker = self._worker
-        if is_indexed(source) or (worker.size == 1 and workers < 2) or worker.rank >= _MOST_RANKS:
+        shard = self._shard
+        if is_indexed(source) or (shard.shards == 1 and workers < 2) or shard.shard >= _MOST_RANKS:
             return batches
         self._watched += 1
         if self._watched > _FREE_STREAMS and not self._has_time():
@@ -100,7 +101,7 @@ class DuplicateWatch:
         """Compare all that the streams gave. All ranks call it together."""
         self._outbox = None
         samples = all_gather(self._sample())
-        if self._worker.rank == 0:
+        if self._shard.shard == 0:
             began_s = time.perf_counter()
             self._judge(samples[:_MOST_RANKS])
             self._warn()
@@ -111,13 +112,13 @@ class DuplicateWatch:
         if outbox is None:
             return
         if outbox is not self._posted:
-            heartbeat.post(f"{key}/{heartbeat.rank}", outbox)
+            heartbeat.post(f"{key}/{self._shard.shard}", outbox)
             self._posted, self._beats = outbox, 0
         self._beats += 1
         # Rank 0 looks ever more rarely for the samples of ranks that are behind.
-        if heartbeat.rank or self._beats.bit_count() > 1 or self._other_rank:
+        if self._shard.shard or self._beats.bit_count() > 1 or self._other_rank:
             return
-        keys = [f"{key}/{rank}" for rank in range(min(heartbeat.size, _MOST_RANKS))]
+        keys = [f"{key}/{rank}" for rank in range(min(self._shard.shards, _MOST_RANKS))]
         if heartbeat.store.check(keys):
             streams, samples = zip(*map(json.loads, heartbeat.store.multi_get(keys)), strict=True)
             if set(streams) == {outbox[0]}:

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from paceline import _torch
+from paceline._torch import forget_workers
 from paceline.data.batch import Guessed, count_examples, pin, tensors_of
 from paceline.data.inspection import Collate, is_bar
 from paceline.data.randomness import derive_seed, seed_host
@@ -279,7 +280,8 @@ def _with_sampler(loader: DataLoader[Any], sampler: _Sampler) -> DataLoader[Any]
     """Copy a loader, which keeps a subclass's behaviour and every setting, as a new one would not."""
     twin = copy.copy(loader)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    vars(twin).update({slot: sampler, "_iterator": None})
+    vars(twin)[slot] = sampler
+    forget_workers(twin)
     if loader.num_workers:
         dataset = _SeedingDataset(loader.dataset, loader.worker_init_fn)
         vars(twin).update(dataset=dataset, worker_init_fn=dataset.init_worker)

@@ -84,8 +84,8 @@ class Sources:
         self.epochs = EpochSetter(worker.findings)
         self._shared, self.attributes = SharedIterators(), SourceAttributes()
         self._latest: EpochIterator | None = None
-        self._trained = DuplicateWatch(worker, "run.batches")
-        self._scored = DuplicateWatch(worker, "run.evaluate")
+        self._trained = DuplicateWatch(shard, worker, "run.batches")
+        self._scored = DuplicateWatch(shard, worker, "run.evaluate")
         self._loader = BatchLoader(config.num_workers, seed, shard.shard)
         # The size of the batches that Paceline makes, and of the latest epoch's, which may be a DataLoader's.
         self.own_batch_size = self.batch_size = batch_size

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from paceline.distributed.agreement import digest
+from paceline.host_copy import HostCopy
 from paceline.records.findings import Findings
-from paceline.sync.finite import HostCopy
 from paceline.sync.replica import Replica
 
 # The steps after which buffers are watched, and for how many. A queue may start only after a warm-up.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline._torch import sum_norm_each, version_of
 from paceline.distributed.agreement import digest
-from paceline.sync.finite import HostCopy
+from paceline.host_copy import HostCopy
 from paceline.tensors import bytes_of, in_memory_order
 
 # By their size in bytes.

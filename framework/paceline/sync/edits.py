@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from paceline._torch import local_part_of, version_of
+from paceline.host_copy import HostCopy
 from paceline.records.findings import Findings
 from paceline.state import State
 from paceline.sync.checksums import sums_of
-from paceline.sync.finite import HostCopy
 from paceline.sync.replica import Replica
 from paceline.tensors import in_memory_order
 

@@ -4,13 +4,14 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from paceline.distributed.group import Group
 from paceline.errors import PacelineError
+from paceline.host_copy import HostCopy
 from paceline.sync.layout import largest_magnitudes
 from paceline.sync.transports.base import NotFinite
 from paceline.tensors import address_of
@@ -30,22 +31,6 @@ class Fault(NamedTuple):
 
 # Turns the values that a check has brought to the host into a fault, or None.
 FindFault = Callable[[list[float]], Fault | None]
-
-
-class HostCopy:
-    """A copy of a small tensor on its way to the host."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
-        self._event: Any = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-
-    def has_arrived(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
-    def wait(self) -> Tensor:
-        if not self.has_arrived():
-            self._event.synchronize()
-        return self._copy
 
 
 class FiniteCheck:

@@ -107,7 +107,7 @@ class OuterState:
         self._parts: dict[int, list[FragmentPart]] = {}
         self.parameter_sets: list[ParameterSet] = []
         self.placement = placement
-        self._rule, self._shard, self._make_plan, self._rank = rule, shard, plan, rank
+        self._rule, self._replica_slice, self._make_plan, self._rank = rule, shard, plan, rank
         self._replica, self._version = shard.replica, shard.replica.version
 
     def bytes_on(self, device: torch.device) -> int:
@@ -222,7 +222,7 @@ class OuterState:
             for partition, base, error in zip(
                 params.plan.partitions, params.bases, params.errors, strict=True
             ):
-                (ranges,), start = ranges_of([partition], self._shard), 0
+                (ranges,), start = ranges_of([partition], self._replica_slice), 0
                 for piece, (name, _, count) in zip(partition.pieces, ranges, strict=True):
                     if name in names:
                         base[start : start + count].view(piece.shape).copy_(piece)
@@ -259,7 +259,7 @@ class OuterState:
         shards = [
             {
                 "layout": params.layout,
-                "runs": ranges_of(self.owned(params.plan), self._shard),
+                "runs": ranges_of(self.owned(params.plan), self._replica_slice),
                 "state": params.state | ({_BASE: _bases_of(params, self._rank)} if params.bases else {}),
             }
             | ({"errors": self._saved_errors(params)} if params.errors else {})
@@ -284,13 +284,13 @@ class OuterState:
         ranks = sorted(range(len(saved_ranks)), key=lambda rank: rank != state["rank"])
         for which, params in enumerate(self.parameter_sets):
             sources = [partial(_saved_shard, saved_ranks, rank, which) for rank in ranks]
-            read_ranges(params.state, ranges_of(self.owned(params.plan), self._shard), sources)
+            read_ranges(params.state, ranges_of(self.owned(params.plan), self._replica_slice), sources)
             # On another number of ranks the bases start afresh.
             if params.bases and state["is_same_layout"]:
                 owners = range(params.plan.ranks)
                 slices = [partition.slices[rank] for rank in owners for partition in params.plan.partitions]
                 bases = [base for rank in owners for base in _bases_of(params, rank)]
-                read_ranges({_BASE: bases}, ranges_of(slices, self._shard), sources)
+                read_ranges({_BASE: bases}, ranges_of(slices, self._replica_slice), sources)
             for error in params.errors:
                 error.zero_()
             if state["is_same_layout"] and "errors" in (own := state["shards"][which]):
@@ -298,14 +298,17 @@ class OuterState:
                 read_ranges(errors["state"], errors["runs"], [partial(own.get, "errors")])
 
     def _saved_errors(self, params: ParameterSet) -> dict[str, Any]:
-        return {"runs": ranges_of(params.plan.partitions, self._shard), "state": {"error": params.errors}}
+        return {
+            "runs": ranges_of(params.plan.partitions, self._replica_slice),
+            "state": {"error": params.errors},
+        }
 
     def _stateless(self) -> dict[str, Tensor]:
         known = {name for params in self.parameter_sets for name in params.layout}
         return {name: tensor for name, tensor in self._replica.trained.items() if name not in known}
 
     def _plan(self, names: Iterable[str]) -> TransferPlan:
-        views, bounds = self._shard.lay_out(names)
+        views, bounds = self._replica_slice.lay_out(names)
         return replace(self._make_plan(views), bounds=bounds)
 
     def _add_set(self, tensors: dict[str, Tensor]) -> None:

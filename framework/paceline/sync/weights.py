@@ -38,7 +38,12 @@ class WeightSync:
         copies_buffers: bool = False,
     ) -> None:
         self._copies_buffers = copies_buffers
-        self._group, self._shard, self._replica, self._transport = group, shard, shard.replica, transport
+        self._group, self._replica_slice, self._replica, self._transport = (
+            group,
+            shard,
+            shard.replica,
+            transport,
+        )
         self._lender, self._check, self._check_finite = lender, check, check_finite
         # A transport on the host checks values as it sums them. On a GPU, `enqueue_check` comes first.
         self.checks_in_transfer = check_finite and transport.device.type == "cpu"
@@ -67,7 +72,7 @@ class WeightSync:
         staged_bytes = 0 if self._transport.is_local else plan.dense_and_rest[1].staged_bytes
         with self.naming_faults(steps), self.borrowing(staged_bytes, 0.0, may_drop_gradients):
             self._transport.reduce_update_gather(plan, rank_weights, check_finite=self.checks_in_transfer)
-        self._shard.all_gather()
+        self._replica_slice.all_gather()
 
     def average_buffers(self, rank_weights: Sequence[float], steps: Sequence[int]) -> None:
         """Average the buffers.
@@ -149,8 +154,8 @@ class WeightSync:
             self._plans, self._planned_version = {}, self._replica.version
         if kind not in self._plans:
             # A transport among all ranks has to see which parameters are sharded.
-            is_sliced = kind == "trained" and self._shard.parts > 1
-            tensors = self._shard.views if is_sliced else getattr(self._replica, kind)
+            is_sliced = kind == "trained" and self._replica_slice.parts > 1
+            tensors = self._replica_slice.views if is_sliced else getattr(self._replica, kind)
             self._plans[kind] = self._transport.plan([*tensors.values()], exact=kind == "averaged")
         return self._plans[kind]
 

@@ -2,12 +2,16 @@
 
 A driver, such as the loops in loop.py, calls
 
-    open_epoch, begin_epoch,  then for each batch: next_batch, begin_step, (the script's code), end_step
+    open_epoch, begin_epoch,  then for each batch: next_batch, begin_step, move_to_device,
+                              (the script's code), end_step
     end_epoch
     finish,                   when the outermost loop has ended
 
 `run.epochs` adds enter_epochs_loop, next_epoch and leave_epochs_loop around these, which only serve
-checkpoints and stopping. A step outside `run.batches` is a lone step. For those, lone_steps.py calls
+checkpoints and stopping. Before open_epoch comes enter_batches_loop, and then skip_epoch in place of the
+rest if a resumed run had finished that loop.
+
+A step outside `run.batches` is a lone step. For those, lone_steps.py calls
 
     begin_lone_steps,  then for each step: begin_step, (the script's code), end_lone_step, between_lone_steps
     end_lone_steps,    and then finish as above
@@ -15,10 +19,10 @@ checkpoints and stopping. A step outside `run.batches` is a lone step. For those
 The script may call `optimizer.step()` itself, so what surrounds that call is in hooks on the optimizer.
 runtime/attach.py registers them, and they run in this order:
 
-    before the update:  note the memory phase, compare FSDP's gradients, sync the gradients if that is owed,
-                        check the loop, close the budget's pass, swap in this rank's shard
+    before the update:  note the memory phase, compare FSDP's gradients, check the loop, review the budget,
+                        swap in this rank's shard
     after the update:   all-gather the shards, note the memory phase and the new weights, mark the step as
-                        trained, and check the schedulers and the loop
+                        trained, raise if the gradients were not synced, check the schedulers and the loop
 """
 
 import logging
@@ -116,6 +120,13 @@ class Engine:
     # What the script has last given to `run.epochs`.
     _epochs: int | None = field(default=None, init=False)
 
+    def enter_batches_loop(self, source: Any) -> tuple[bool, int | None]:
+        """Say whether a resumed run had finished this `run.batches`, and the most batches that it replays."""
+        return self.checkpoints.enter_batches_loop(source)
+
+    def skip_epoch(self, source: Any) -> None:
+        self.checkpoints.skip_epoch(source)
+
     def open_epoch(self, source: Any, collate: Collate, count: Count) -> Epoch:
         """Shard a source for one epoch."""
         self.checks.warn_of_uncounted_steps()
@@ -180,6 +191,17 @@ class Engine:
         if self.budget:
             self.budget.begin_step(tensors_of(batch), examples)
 
+    def move_to_device(self, epoch: Epoch, batch: Any) -> Any:
+        """Return the batch as the script gets it."""
+        batch = epoch.copier.move(batch)
+        if epoch.batches.taken == 1:
+            self.checks.note_first_batch(batch)
+        return batch
+
+    def note_restart(self) -> None:
+        """Note that the script has begun this epoch by catching the last one's StopIteration."""
+        self.checkpoints.note_restart()
+
     def end_step(self) -> None:
         """Count the step, and sync if that is due."""
         self.timer.end(self.step.examples)
@@ -243,8 +265,8 @@ class Engine:
         with self._noting_a_resume():
             self.checkpoints.request()
 
-    def end_lone_steps(self, is_last: bool) -> None:
-        """End the series. With `is_last`, the run is about to end."""
+    def end_lone_steps(self, is_last: bool, is_replayed: bool) -> None:
+        """End the series, which may be a replayed `run.batches`. With `is_last`, the run is about to end."""
         if self.clock.in_step and self.step.has_optimized:
             self.end_lone_step()  # The script has left its loop before `run.end_step`.
         elif self.clock.in_step:
@@ -264,6 +286,8 @@ class Engine:
             self.sync.restart_from_loaded(by_rank)
         self.sync.end_epoch()
         self._stop_measuring()
+        if is_replayed:
+            self.checkpoints.end_replayed_batches()
 
     def drop_step(self) -> None:
         """End a lone step that has raised or was never taken, without counting it."""

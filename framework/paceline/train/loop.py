@@ -159,13 +159,13 @@ class Loops:
         self._end_open_loops()
         for earlier in [scope for scope in self._scopes if scope.kind == _BATCHES]:
             self._end(earlier, left_early=True)
-        had_finished, replayed = engine.checkpoints.enter_batches_loop(source)
+        had_finished, replayed = engine.enter_batches_loop(source)
         try:
             if replayed is not None:
                 yield from self._replay(source, collate, count, replayed)
         finally:
             if had_finished:
-                engine.checkpoints.skip_epoch(source)
+                engine.skip_epoch(source)
         ran_out_at, self._ran_out_at, first_lines = self._ran_out_at, None, _asking_lines()
         if had_finished:
             self._ran_out_at = first_lines
@@ -178,13 +178,11 @@ class Loops:
             while (counted := engine.next_batch(epoch)) is not None:
                 engine.begin_step(*counted)
                 # No reference stays here, so the batch lives only as long as the script keeps it.
-                held, counted = [epoch.copier.move(counted[0])], None
-                if epoch.batches.taken == 1:
-                    engine.checks.note_first_batch(held[0])
+                held, counted = [engine.move_to_device(epoch, counted[0])], None
                 yield held.pop()
                 self._require_open(scope)
                 if ran_out_at and (is_restart := first_lines != ran_out_at == _asking_lines()):
-                    engine.checkpoints.note_restart()
+                    engine.note_restart()
                 ran_out_at = None
                 engine.end_step()
         except BaseException as error:
@@ -226,9 +224,8 @@ class Loops:
             self._leave_lone_steps(self._scopes.pop())
 
     def _leave_lone_steps(self, scope: _Scope) -> None:
-        self._engine.end_lone_steps(is_last=not self._scopes and self._is_ending)
-        if scope.is_replayed:
-            self._engine.checkpoints.end_replayed_batches()
+        is_last = not self._scopes and self._is_ending
+        self._engine.end_lone_steps(is_last, scope.is_replayed)
 
     def end_abandoned(self) -> None:
         """End the loops that the script has left. Every call that involves other ranks does this first."""

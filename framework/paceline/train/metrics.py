@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.host_copy import HostCopy
 from paceline.records.metrics import Row
 from paceline.records.summary import MAX_METRICS, Curve, Downsampler, OmittedMetrics, curve_downsampler
 from paceline.state import State
@@ -141,18 +142,13 @@ class _PendingRows:
     def __init__(self, rows: list[Row], on_device: list[tuple[dict[str, Any], str]]) -> None:
         self.waiting, self._slots = rows, on_device
         if on_device:
-            values = torch.stack([values.pop(name) for values, name in on_device])
-            self._host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
-            self._host.copy_(values, non_blocking=True)
-            self._done = torch.cuda.current_stream(values.device).record_event()
+            self._copy = HostCopy(torch.stack([values.pop(name) for values, name in on_device]))
 
     def rows(self, wait: bool) -> list[Row] | None:
         if self._slots:
-            if wait:
-                self._done.synchronize()
-            elif not self._done.query():
+            if not (wait or self._copy.has_arrived()):
                 return None
-            for (values, name), number in zip(self._slots, self._host.tolist(), strict=True):
+            for (values, name), number in zip(self._slots, self._copy.wait().tolist(), strict=True):
                 values[name] = number
         return self.waiting
 

@@ -31,7 +31,7 @@ class Strategy:
         self._context, self._rule, self._group = context, context.rule, context.group
         self._clock, self._counters = context.clock, context.counters
         self._replica, self._weight_sync = context.replica, context.weight_sync
-        self._shard, self._world = context.replica_slice, context.world
+        self._replica_slice, self._world = context.replica_slice, context.world
 
     def start(self) -> None:
         """Start from the present weights, on which the ranks agree."""
@@ -164,7 +164,7 @@ class Strategy:
         return self._group.size == 1 or self._have_equal_weights()
 
     def _have_equal_weights(self, is_portable: bool = False) -> bool:
-        return not self._context.differ(self._group.all_gather(self._shard.fingerprint(is_portable)))
+        return not self._context.differ(self._group.all_gather(self._replica_slice.fingerprint(is_portable)))
 
     def _replaced_by_consensus(self, is_in_place: bool) -> list[Tensor]:
         buffers = self._replica.averaged | self._replica.copied
@@ -310,5 +310,5 @@ class RuleStrategy(Strategy, ABC):
     def _average_stateless(self, check_in: CheckIn) -> None:
         """Average the parameters that were unfrozen since the last sync, and so have no centre yet."""
         transport = self._context.transport
-        views, _ = self._shard.lay_out(self._outer_state.refresh())
+        views, _ = self._replica_slice.lay_out(self._outer_state.refresh())
         transport.reduce_update_gather(transport.plan(views), rank_weights_of(check_in))

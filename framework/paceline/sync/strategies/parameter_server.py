@@ -129,10 +129,10 @@ class ParameterServerStrategy(RuleStrategy):
                     self._rule.name,
                 )
             self.require_finite_weights()
-            before, sent_before = metrics.sample(self._shard), server.sent_bytes
+            before, sent_before = metrics.sample(self._replica_slice), server.sent_bytes
             with metrics.timing():
                 server.exchange(may_drop_gradients)
-            goal = before.lerp(metrics.sample(self._shard), 1 / self._rule.pull(self._group.size))
+            goal = before.lerp(metrics.sample(self._replica_slice), 1 / self._rule.pull(self._group.size))
             metrics.write(self._clock.steps, server.sent_bytes - sent_before, drift(before, goal))
         self._note_weights()
         self._steps_at_exchange, self._counters.holds_consensus = self._clock.steps, False

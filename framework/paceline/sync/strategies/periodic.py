@@ -78,7 +78,7 @@ class PeriodicStrategy(RuleStrategy):
         if owed:
             size = self._group.size
             self._apply_rule([1.0] * size, owed, [self._clock.steps] * size, ranks=len(saved.states))
-        self._shard.all_gather()
+        self._replica_slice.all_gather()
         self._adopt_consensus()
 
     def _apply_rule(
@@ -104,7 +104,7 @@ class PeriodicStrategy(RuleStrategy):
                 self._transport.reduce_update_gather(whole, self._counted(rank_weights), update, pull, check)
             else:
                 self._sync_fragments(rank_weights, by_fragment, pull, ranks)
-        self._shard.all_gather()
+        self._replica_slice.all_gather()  # Inside an island, whose ranks have each synced a slice.
         if outer_state.is_needed:
             self._give_state_to_unfrozen(rank_weights, steps)
 
@@ -148,13 +148,13 @@ class PeriodicStrategy(RuleStrategy):
             self._outer_state.add_state()
 
     def _average_named(self, names: list[str], rank_weights: Sequence[float], steps: Sequence[int]) -> None:
-        plan = self._transport.plan(self._shard.lay_out(names)[0])
+        plan = self._transport.plan(self._replica_slice.lay_out(names)[0])
         self._weight_sync.enqueue_check(plan.views, steps)
         with self._weight_sync.naming_faults(steps):
             self._transport.reduce_update_gather(
                 plan, rank_weights, check_finite=self._weight_sync.checks_in_transfer
             )
-        self._shard.all_gather(names)
+        self._replica_slice.all_gather(names)
 
     def _sync_buffers_and_moments(self, check_in: CheckIn) -> None:
         self._average_buffers(check_in)
@@ -164,7 +164,7 @@ class PeriodicStrategy(RuleStrategy):
     def _measure_drift(self, rank_weights: list[float]) -> Tensor | None:
         """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
         transport = self._transport
-        sample, sent_bytes = self._context.metrics.sample(self._shard), transport.sent_bytes
+        sample, sent_bytes = self._context.metrics.sample(self._replica_slice), transport.sent_bytes
         transport.reduce_update_gather(transport.plan([mean := sample.clone()]), rank_weights)
         transport.sent_bytes = sent_bytes
         return drift(sample, mean)
@@ -186,7 +186,7 @@ class PeriodicStrategy(RuleStrategy):
 
     def _holds_centre(self) -> bool:
         is_own_centre = not self._outer_state.refresh() and self._outer_state.holds_centre()
-        own = self._shard.fingerprint(is_portable=False) if is_own_centre else None
+        own = self._replica_slice.fingerprint(is_portable=False) if is_own_centre else None
         return len(found := set(self._group.all_gather(own))) == 1 and None not in found
 
     def _adopt_centre(self) -> None:
@@ -196,7 +196,7 @@ class PeriodicStrategy(RuleStrategy):
             for part in self._outer_state.all_parts():
                 look_up = partial(_slice_of_centre, part.centre)
                 self._transport.reduce_update_gather(part.plan, self._transport.only(0), look_up)
-        self._shard.all_gather()
+        self._replica_slice.all_gather()
 
     def _load_consensus(self, check_in: CheckIn, is_in_place: bool) -> None:
         if self._centre_is_consensus():

@@ -62,7 +62,7 @@ class SparseStrategy(PeriodicStrategy):
 
     def end_epoch(self) -> None:
         super().end_epoch()
-        if self._shard.parts > 1:
+        if self._replica_slice.parts > 1:
             self._edits.mark_clean()  # A rank whose batches ran out has just got its island's weights.
 
     @contextlib.contextmanager

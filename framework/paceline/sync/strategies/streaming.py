@@ -202,8 +202,8 @@ class StreamingStrategy(PeriodicStrategy):
             self._pending.merge(
                 fragment, self._outer_state.parts(fragment), self._rule.pull(self._group.size)
             )
-            if self._shard.parts > 1:
-                self._shard.all_gather(self._outer_state.names_in(fragment))
+            if self._replica_slice.parts > 1:
+                self._replica_slice.all_gather(self._outer_state.names_in(fragment))
         self._note_weights()
         self._in_flight = None
         if fragment == self._fragments - 1:
@@ -239,7 +239,7 @@ class StreamingStrategy(PeriodicStrategy):
         state, contents = super().state_dict(), None
         if self._in_flight:
             chunks, flats = self._contents(self._in_flight.fragment)
-            contents = {"runs": ranges_of(chunks, self._shard), "state": {"flight": flats}}
+            contents = {"runs": ranges_of(chunks, self._replica_slice), "state": {"flight": flats}}
         state["overlap"] = {
             "away": self._in_flight and tuple(self._in_flight),
             "contents": contents,
@@ -335,7 +335,7 @@ class StreamingStrategy(PeriodicStrategy):
         """Fill the buffer from the states of a saved island's ranks."""
         chunks, flats = self._contents(fragment)
         sources = [partial(_contents_in, island, place) for place in range(len(island))]
-        read_ranges({"flight": flats}, ranges_of(chunks, self._shard), sources)
+        read_ranges({"flight": flats}, ranges_of(chunks, self._replica_slice), sources)
 
     def _load_saved(self, saved: SavedReplicas) -> FragmentWeights | None:
         """Load each fragment's own mean, since each has had other work since its last sync."""
@@ -364,7 +364,7 @@ class StreamingStrategy(PeriodicStrategy):
             own * (pending.kept_share(pull) if rank in waiting else 1)
             for rank, own in enumerate(rank_weights)
         ]
-        for ranges in ranges_of(self._contents(fragment)[0], self._shard) if any(kept) else ():
+        for ranges in ranges_of(self._contents(fragment)[0], self._replica_slice) if any(kept) else ():
             for name, first, count in ranges:
                 if copies := saved.copies_of(name):
                     load_mean(self._replica.trained[name], copies, kept, range(first, first + count))

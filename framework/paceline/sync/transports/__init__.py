@@ -13,10 +13,10 @@ from paceline.sync.transports.staged import LocalTransport
 log = logging.getLogger(__name__)
 
 
-def open_transport(choice: str, group: Group, one_of: int = 1) -> Transport:
+def open_transport(choice: str, group: Group, transport_count: int = 1) -> Transport:
     """Return the transport for `sync.transport=choice` among the ranks of `group`.
 
-    Where a rank has several, each is `one_of` so many, and they share the memory that one would stage in.
+    `transport_count` is how many transports this rank has. Each takes that share of the staging memory.
     """
     if group.size == 1:
         return LocalTransport(group.device)
@@ -26,11 +26,11 @@ def open_transport(choice: str, group: Group, one_of: int = 1) -> Transport:
                 raise Unavailable("the ranks train on GPUs")
             if not group.is_on_one_node:
                 raise Unavailable("the ranks are under different torchrun agents")
-            return SharedMemoryTransport(group, one_of)
+            return SharedMemoryTransport(group, transport_count)
         except Unavailable as reason:
             if choice == "shared":
                 raise ConfigError(
                     f"sync.transport=shared cannot work here: {reason}. Set sync.transport=auto."
                 ) from None
             log.info("Shared memory gives way to %s: %s.", group.worker.backend, reason)
-    return (NcclTransport if group.worker.backend == "nccl" else GlooTransport)(group, one_of)
+    return (NcclTransport if group.worker.backend == "nccl" else GlooTransport)(group, transport_count)

@@ -31,7 +31,7 @@ class GlooTransport(HostTransport):
     depth = 1
     frees_processor = _reduces_in_place = True
 
-    def __init__(self, group: Group, one_of: int = 1) -> None:
+    def __init__(self, group: Group, transport_count: int = 1) -> None:
         super().__init__(group.rank, group.size)
         self._host = group.host
         # The process groups that carry data to lower ranks and to higher ones.
@@ -44,7 +44,7 @@ class GlooTransport(HostTransport):
             # and with a connection for each direction it seldom has to wait at all.
             with _threads_that_never_preempt():
                 self._hosts = (group.new_host_group(), group.new_host_group())
-        slot_bytes = 6 * MiB // one_of // (5 * self.ranks - 2) // KiB * KiB
+        slot_bytes = 6 * MiB // transport_count // (5 * self.ranks - 2) // KiB * KiB
         self.chunk_bytes = slot_bytes * self.ranks
         own = torch.zeros(3, self.ranks, slot_bytes, dtype=torch.uint8, device="cpu")
         inbox = torch.zeros(2, self.ranks - 1, slot_bytes, dtype=torch.uint8, device="cpu")

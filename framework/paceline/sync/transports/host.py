@@ -92,7 +92,8 @@ class HostTransport(Transport):
         )
 
     @abstractmethod
-    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait: ...
+    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait:
+        """Start to send each peer its outgoing row and to receive its incoming one. Return the wait."""
 
     def _update_slice(
         self,

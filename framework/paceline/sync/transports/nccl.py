@@ -30,9 +30,9 @@ class NcclTransport(StagedTransport):
     chunk_bytes = 4 * MiB
     frees_processor = True
 
-    def __init__(self, group: Group, one_of: int = 1) -> None:
+    def __init__(self, group: Group, transport_count: int = 1) -> None:
         super().__init__(group.rank, group.size, group.device)
-        self.chunk_bytes //= one_of
+        self.chunk_bytes //= transport_count
         self._nccl = group.nccl
         self._sum, self._mean = dist.AllreduceCoalescedOptions(), dist.AllreduceCoalescedOptions()
         self._mean.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)

@@ -41,13 +41,13 @@ class SharedMemoryTransport(HostTransport):
 
     name = "shared memory"
 
-    def __init__(self, group: Group, one_of: int = 1) -> None:
+    def __init__(self, group: Group, transport_count: int = 1) -> None:
         super().__init__(group.rank, group.size)
         others = self.ranks - 1
         # A result is read until the next barrier. Of two ranks, its one reader is also its next writer.
         lanes = 2 if self.ranks == 2 else 3
         touched_slots = lanes * (3 * others - 1) + 1
-        pages = max(_MOST_TOUCHED_BYTES // one_of // touched_slots // _PAGE_BYTES, 1)
+        pages = max(_MOST_TOUCHED_BYTES // transport_count // touched_slots // _PAGE_BYTES, 1)
         slot_bytes = min(MiB, pages * _PAGE_BYTES)
         self.chunk_bytes, self._touched_bytes = slot_bytes * self.ranks, slot_bytes * touched_slots
         self._segment = SharedSegment(group, lanes * others * self.chunk_bytes)

@@ -78,10 +78,12 @@ class StagedTransport(Transport):
         self.sent_bytes += nbytes * (self.ranks - 1) // self.ranks
 
     @abstractmethod
-    def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None: ...
+    def _reduce_scatter(self, own: Tensor, whole: Tensor) -> None:
+        """Sum `whole`, which is weighted already, over the ranks into `own`, this rank's view of it."""
 
     @abstractmethod
-    def _all_gather(self, whole: Tensor, own: Tensor) -> None: ...
+    def _all_gather(self, whole: Tensor, own: Tensor) -> None:
+        """Fill `whole` with every rank's `own`, which is that rank's view of it."""
 
 
 def weigh(tensors: list[Tensor], share: float) -> None:

@@ -22,10 +22,10 @@ from torch.overrides import TorchFunctionMode
 from paceline.data.batch import count_examples, map_parts, tensors_of
 from paceline.data.micro_batches import OWN_SPLIT, fields_of, rows_of
 from paceline.data.randomness import generators_kept, random_state
-from paceline.distributed.timing import Stamp, has_passed, stamp
 from paceline.errors import PacelineError
 from paceline.fsdp import fsdp_modules_in
 from paceline.heap import collections_paused
+from paceline.host_copy import HostCopy
 from paceline.memory.oom import find_oom
 from paceline.records.findings import Findings
 from paceline.state import State
@@ -115,7 +115,7 @@ class SplitCheck:
         self._checked_for_mean: list[Optimizer] = []
         self._unweighted_steps = 0
         # For each ignored label, whether a batch's parts had unequal shares of it, and when that is known.
-        self._unequal: list[tuple[int, Tensor, Stamp]] = []
+        self._unequal: list[tuple[int, HostCopy]] = []
         self._losses = _LossesSeen()
 
     def allows(
@@ -176,10 +176,10 @@ class SplitCheck:
         if self._unweighted_steps.bit_count() == 1:
             for label in sorted(self._losses.ignored_labels | {_IGNORED_LABEL}):
                 if (differ := _shares_differ(label, parts)) is not None:
-                    self._unequal.append((label, differ.to("cpu", non_blocking=True), stamp(differ.device)))
-        while self._unequal and has_passed(self._unequal[0][2]):
-            label, differ, _ = self._unequal.pop(0)
-            if differ:
+                    self._unequal.append((label, HostCopy(differ)))
+        while self._unequal and self._unequal[0][1].has_arrived():
+            label, copy = self._unequal.pop(0)
+            if copy.wait():
                 message = _IGNORED_LABELS.format(label)
                 self._findings.warn("micro_batch_split", message, subject=_Verdict.WEIGHTS.value)
 
