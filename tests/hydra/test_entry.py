@@ -254,7 +254,7 @@ train()
 def test_the_baseline_waits_for_optimizer_steps_in_a_script_that_changes_folder(cpu, tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "train.py").write_text(ACCUMULATING)
-    (ended,) = cpu(forked_python.run, 1, "train.py", "run_dir=run", "memory.baseline=true")
+    ended = cpu.script("train.py", "run_dir=run", "memory.baseline=true")
     assert ended.returncode == 0, ended.stdout
     report = toy.read(tmp_path, "memory.json", "conf/run")
     assert report["baseline"]["peak_allocated_bytes"] > 4 * report["parameter_bytes"]
