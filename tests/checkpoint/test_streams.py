@@ -73,18 +73,19 @@ def resume_each(has_workers, habit, period):
     return outcomes
 
 
-# Each period gives a checkpoint in mid-epoch, and one between two epochs.
+# Each period gives a checkpoint in mid-epoch, and one between two epochs. Loader workers take longer to
+# fork from ranks that have all the libraries.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "has_workers", "habit", "period"),
     [
-        (1, False, "none", 6),
-        (1, False, "attaches it", 6),
-        (1, False, "pins the epoch", 6),
+        pytest.param(1, False, "none", 6, marks=pytest.mark.libraries),
+        pytest.param(1, False, "attaches it", 6, marks=pytest.mark.libraries),
+        pytest.param(1, False, "pins the epoch", 6, marks=pytest.mark.libraries),
         (1, True, "attaches it", 6),
-        (2, False, "attaches it", 4),
+        pytest.param(2, False, "attaches it", 4, marks=pytest.mark.libraries),
         (2, True, "none", 5),
-        (3, False, "none", 2),
+        pytest.param(3, False, "none", 2, marks=pytest.mark.libraries),
         (3, True, "none", 4),
     ],
 )

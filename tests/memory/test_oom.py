@@ -17,16 +17,16 @@ from test_findings import MiB, beside_a_neighbour, block, findings
 WIDTH = 4096  # A layer has 64 MiB of weights, and 1,024 rows are 16 MiB of activations.
 
 
-def exhaust(rows=8, layers=2, evaluate=None, fused=True, **settings):
+def exhaust(rows=8, layers=2, evaluate=None, fused=True, width=WIDTH, **settings):
     settings = {"memory": {"limit": "2GiB"}, "sync": paceline.Average(check_finite=False)} | settings
     with toy.new_run(**settings) as run:
         narrow = [nn.Tanh() for _ in range(20)]
-        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, device=run.device) for _ in range(layers)), *narrow)
+        model = nn.Sequential(*(nn.Linear(width, width, device=run.device) for _ in range(layers)), *narrow)
         run.attach(model, torch.optim.AdamW(model.parameters(), fused=fused))
         last_rank = run.rank == run.world_size - 1
         for _ in run.batches(iter(range(6))):
             size = rows if last_rank and run.steps == 3 else 8
-            run.step(lambda batch: model(batch).sum(), torch.empty(size, WIDTH, device=run.device))
+            run.step(lambda batch: model(batch).sum(), torch.empty(size, width, device=run.device))
             if evaluate and run.steps == 4:
                 evaluate(run, model)
 
@@ -97,12 +97,17 @@ def test_a_model_that_is_too_large_is_told_from_a_batch_that_is(sim, tmp_path, o
     ],
 )
 def test_the_cheapest_sharding_that_fits_is_named_and_then_fits(sim, tmp_path, layers, fix):
-    settings = {"layers": layers, "sync": paceline.Gradient(check_finite=False)}
-    assert any(each.exit_code for each in sim.outcomes(exhaust, 2, values=False, **settings))
+    settings = {"layers": layers, "sync": paceline.Gradient(check_finite=False), "values": False}
+    limit = {"limit": "2GiB"}
+    if "offload_optimizer" in fix:
+        # The optimizer then really steps, on the host, so all sizes are cut to a quarter.
+        settings |= {"width": WIDTH // 2, "env": {"GPUSIM_CTX_MIB": 75, "GPUSIM_NCCL_MIB": 25}}
+        limit = {"limit": "512MiB"}
+    assert any(each.exit_code for each in sim.outcomes(exhaust, 2, memory=limit, **settings))
     message = next(text for (kind, _), text in findings(tmp_path).items() if kind == "out_of_memory")
     words = " ".join(f"memory.{key}={str(value).lower()}" for key, value in fix.items())
     assert re.findall(r"- Set (memory\..*), which frees", message) == [words], message
-    sim(exhaust, 2, values=False, memory={"limit": "2GiB", **fix}, **settings)
+    sim(exhaust, 2, memory=limit | fix, **settings)
     assert "sharding and offload save each rank" in (tmp_path / "run/report.html").read_text()
 
 
