@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import paceline
 import toy
-from economy import expect_many_runs
+from economy import count_every_run, expect_many_runs
 from paceline.sync.footprint import sync_bytes_of
 
 SEED = 0
@@ -172,7 +172,8 @@ def outcome_of(mix, folder):
 
 
 def outcomes_of(mixes):
-    expect_many_runs(counts_tensors=True)
+    count_every_run()
+    expect_many_runs()
     return [outcome_of(mix, f"mix{number}") for number, mix in enumerate(mixes)]
 
 

@@ -17,6 +17,7 @@ from torch import nn
 
 import budgeted
 import paceline
+from economy import count_every_run
 from paceline.settings import MiB
 from resuming import (
     DATA,
@@ -229,10 +230,14 @@ def under_a_budget(run):
     return {"weights": weights_of(model), "plans": len(plans["plans"]) if plans else None}
 
 
+def _resume_under_a_budget():
+    count_every_run()
+    return from_each_checkpoint(under_a_budget, memory=paceline.MemoryConfig(budget="17MiB"))
+
+
 @pytest.mark.slow
 def test_a_run_under_a_budget_resumes_exactly(cpu):
-    memory = paceline.MemoryConfig(budget="17MiB")
-    assert_all_resume_exactly(cpu(from_each_checkpoint, 2, under_a_budget, memory=memory))
+    assert_all_resume_exactly(cpu(_resume_under_a_budget, 2))
 
 
 def peak_of_a_large_model(run_dir, stop_at, checkpoint):

@@ -26,7 +26,7 @@ from budgeted import (
     with_run_step,
     without_paceline,
 )
-from economy import expect_many_runs, plan_hastily
+from economy import count_every_run, expect_many_runs, plan_hastily
 from paceline.recompute import plan_cache
 from paceline.recompute.tape import Tape
 from paceline.settings import MiB
@@ -117,7 +117,8 @@ def here(tmp_path, monkeypatch):
 
 
 def each_rule():
-    expect_many_runs(counts_tensors=True)
+    count_every_run()
+    expect_many_runs()
     rules = [
         *(
             paceline.Average(every=2),

@@ -15,15 +15,21 @@ def plan_hastily(set_attribute=setattr):
     set_attribute(planner, "_MOVES_FOR_A_CHOICE", 3)
 
 
-def expect_many_runs(counts_tensors=False):
+def expect_many_runs():
     """Plan hastily, draw no reports and keep no live snapshots. Runs still write their final records.
 
-    On the CPU, only a process's first run counts its tensors op by op, unless all must with `counts_tensors`.
+    On the CPU, only a process's first run counts its tensors op by op, unless `count_every_run` came first.
     """
     plan_hastily()
     gc.freeze()  # Runs collect garbage as they start.
     RunWriter._present = RunWriter.publish = lambda *_, **__: None
-    CpuMeter.close = _close_meter if counts_tensors else _close_the_last_meter
+    if CpuMeter.close is _close_meter:
+        CpuMeter.close = _close_the_last_meter
+
+
+def count_every_run():
+    """Keep counting tensors on the CPU, for tests that read peaks, or assert that nothing leaks."""
+    CpuMeter.close = lambda meter: _close_meter(meter)
 
 
 def _close_the_last_meter(meter):

@@ -14,7 +14,7 @@ import islands
 import paceline
 import resuming
 import toy
-from economy import expect_many_runs
+from economy import count_every_run, expect_many_runs
 from paceline.cli import main
 from paceline.train.balance import compute_timer
 
@@ -233,6 +233,7 @@ def _swapping(step):
 
 
 def _levelled():
+    count_every_run()
     loader = partial(DataLoader, batch_size=18, num_workers=1)
     return [
         _at_speeds(_swapping),

@@ -15,6 +15,7 @@ import gpusim
 import oracle
 import paceline
 import toy
+from economy import count_every_run
 from resuming import (
     assert_all_resume_exactly,
     differences,
@@ -235,6 +236,8 @@ LOOPS = [
 
 
 def _resume_each(loops, rule):
+    count_every_run()
+
     def finished(run, loop):
         model = loop(run)
         run.close()

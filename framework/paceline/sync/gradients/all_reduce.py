@@ -118,7 +118,7 @@ class BucketAllReduce(ABC):
     @contextlib.contextmanager
     def _planned(self, bucket: Bucket, tensors: list[Tensor]) -> Iterator[TransferPlan]:
         if (dtype := tensors[0].dtype) not in bucket.plans:
-            bucket.plans[dtype] = ReusablePlan(self._transport, tensors)
+            bucket.plans[dtype] = ReusablePlan(self._transport, tensors, self._compressor is not None)
         with bucket.plans[dtype].bound_to(tensors) as plan:
             yield plan
 

@@ -198,13 +198,16 @@ class ReusablePlan:
     It cuts stand-ins that hold no memory, and notes which part of which tensor each piece stands for.
     """
 
-    def __init__(self, transport: Transport, tensors: list[Tensor]) -> None:
+    def __init__(self, transport: Transport, tensors: list[Tensor], is_compressed: bool) -> None:
         """Plan for tensors that are real, dense and not empty, and have one dtype."""
         sizes = [tensor.numel() for tensor in tensors]
         starts = [0, *itertools.accumulate(sizes)]
         stand_ins = torch.empty(starts[-1], dtype=tensors[0].dtype, device="meta").split_with_sizes(sizes)
         self._plan = transport.plan(stand_ins, divide_first=True)
-        self._plan.is_staged_twice = False  # On a GPU only a compressor needs a plan, and it stages once.
+        self._stand_ins = self._plan.views
+        # A staged transport packs whole chunks, and the others a slice at a time. A compressor stages once.
+        packs_chunks = self._plan.is_staged_twice
+        self._plan.is_staged_twice &= not is_compressed
 
         def range_of(piece: Tensor, is_alone: bool) -> _Range:
             index = bisect.bisect(starts, offset := int(piece.storage_offset())) - 1
@@ -212,11 +215,10 @@ class ReusablePlan:
                 return index, None
             return index, slice(offset - starts[index], offset - starts[index] + piece.numel())
 
-        # A GPU packs whole chunks, and the host a slice at a time.
-        chunks, on_gpu = self._plan.chunks, transport.device.type == "cuda"
+        chunks = self._plan.chunks
         self._parts: list[tuple[Chunk, list[_Range]]] = [
             (part, [range_of(piece, len(part.pieces) == 1) for piece in part.pieces])
-            for part in (chunks if on_gpu else [own for chunk in chunks for own in chunk.slices])
+            for part in (chunks if packs_chunks else [own for chunk in chunks for own in chunk.slices])
         ]
         self._cut = {index for _, ranges in self._parts for index, span in ranges if span is not None}
         for part, _ in self._parts:
@@ -227,8 +229,10 @@ class ReusablePlan:
         flats = {index: in_memory_order(tensors[index]) for index in self._cut}
         for part, ranges in self._parts:
             part.pieces = [tensors[index] if span is None else flats[index][span] for index, span in ranges]
+        self._plan.views = tensors
         try:
             yield self._plan
         finally:
+            self._plan.views = self._stand_ins
             for part, _ in self._parts:
                 part.pieces = []

@@ -191,7 +191,10 @@ class Transport(ABC):
 
     @abstractmethod
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
-        """Start sending row r of the bytes in `outgoing` to rank r, which fills row r of `incoming`."""
+        """Start sending row r of the bytes in `outgoing` to rank r, which fills row r of `incoming`.
+
+        Return a function that waits for the end. In an all-gather, all of `outgoing`'s rows are one view.
+        """
 
     def all_gather(self, rows: Tensor) -> Wait:
         """Start filling row r with rank r's own."""

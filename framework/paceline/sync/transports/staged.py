@@ -75,6 +75,7 @@ class StagedTransport(Transport):
         return whole
 
     def _count(self, nbytes: int) -> None:
+        """Add to `sent_bytes` what a collective over a buffer of that size sends from this rank."""
         self.sent_bytes += nbytes * (self.ranks - 1) // self.ranks
 
     @abstractmethod

@@ -210,7 +210,7 @@ class Stepper:
             "scaler": self.scaler.state_dict(),
             "schedulers": self.schedulers.state_dict(),
             **self._idle.state_dict(),
-            **(self.split_check.state_dict() if self.split_check else {}),
+            **(self.split_check.state_dict() if self.split_check else {"splits": {}}),
         }
 
     def load_state_dict(self, state: State) -> None:
