@@ -22,7 +22,7 @@ from paceline.data.sharding import Sharder
 from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.divergence import DivergenceCheck
 from paceline.sync.engine import SyncEngine
-from paceline.sync.swaps import SwapWatch
+from paceline.sync.watches import SwapWatch
 from paceline.train.loop_checks import LoopChecks, RateCheck
 from paceline.train.resume.script_state import ScriptState
 from paceline.train.resume.unsaved import UnsavedState
@@ -54,7 +54,7 @@ CHECKS = {
         RateCheck: "_after_optimizer_step",
         IdleOptimizers: "before_step at_end _note_step",
         Schedulers: "before_step warn_of_wrong_steps",
-        Seeder: "agree seed_run seed_rank",
+        Seeder: "agree seed_run seed_shard",
     },
 }
 seconds, threads_in_a_check = dict.fromkeys(CHECKS, 0.0), set()

@@ -84,3 +84,20 @@ def test_a_run_that_was_saved_with_swapped_weights_scores_them(cpu):
     )
     resuming.assert_all_resume_exactly(by_rank, least=2)
     assert by_rank[0][0]["scores"] == {6: 101, 12: 101}
+
+
+def _score_after_uneven_streams():
+    """The islands' steps add 1 and 3 to the weights, so the centre is 8 after steps 4 to 7."""
+    rule = paceline.Diloco(every=4, outer_lr=1.0, outer_momentum=0.0, island_size=2)
+    with toy.new_run(sync=rule) as run:
+        model = nn.ParameterList([torch.zeros(8)])
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=1.0))
+        for _ in run.epochs(1):
+            for step in run.batches(iter(range(5 if run.rank == 1 else 6))):
+                run.step(lambda _: -model[0].sum() * (1 if run.rank < 2 else 3), step)
+            score = _score(run, model)
+        return score
+
+
+def test_a_rank_that_takes_its_islands_weights_has_swapped_none(cpu):
+    assert cpu(_score_after_uneven_streams, 4) == [8] * 4

@@ -11,6 +11,7 @@ import torch
 from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
 from paceline.distributed.agreement import digest
 from paceline.distributed.group import Group
+from paceline.distributed.topology import DataShard
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +68,13 @@ class Seeder:
             if new[0] is None and not is_torch_new and self._is_new:
                 self._scripts = _Seeds(None, *new[1:])
 
-    def agree(self, world: Group, saved_seed: int | None, is_resumed: bool) -> None:
+    def agree(self, group: Group, saved_seed: int | None, is_resumed: bool) -> None:
         """Choose the seed. All ranks call it together. The first release saved none, and kept no script's."""
         self._keeps_scripts = not is_resumed or saved_seed is not None
-        if not any(world.all_gather(self._is_new)) and (earlier := Seeder._earlier):
+        if not any(group.all_gather(self._is_new)) and (earlier := Seeder._earlier):
             self._scripts, self._start = earlier.scripts, earlier.start
-        seeds = world.all_gather(self._scripts.first)
-        first, findings = seeds[0], world.worker.findings
+        seeds = group.all_gather(self._scripts.first)
+        first, findings = seeds[0], group.worker.findings
         if first is None or not self._keeps_scripts or set(seeds) == {self.seed}:
             self.seed = self.seed if saved_seed is None else saved_seed
             return
@@ -100,21 +101,21 @@ class Seeder:
             }
             set_random_state(random_state(_HOST) | kept, _HOST)
 
-    def seed_rank(self, world: Group) -> None:
-        """Make the ranks draw different numbers from now on. All ranks call it together.
+    def seed_shard(self, group: Group, shard: DataShard) -> None:
+        """Make each shard of the data draw different numbers from now on. All ranks call it together.
 
-        Rank 0's generators stay, so that one device equals a plain loop. So does any that the script has
-        seeded differently on each rank.
+        The first shard's generators stay, so that one device equals a plain loop. So does any that the
+        script has seeded differently on each rank.
         """
         shown = _shown_seeds()
         own = torch.initial_seed(), digest(np.random.get_state()[1].tobytes()), digest(random.getstate())  # type: ignore[index, unused-ignore]
         has_torch, has_numpy, has_python = (
-            self._keeps_scripts and len(set(each)) == world.size
-            for each in zip(*world.all_gather(own), strict=True)
+            self._keeps_scripts and len(set(each)) == shard.shards
+            for each in zip(*group.all_gather(own), strict=True)
         )
-        if world.rank == 0:
+        if shard.shard == 0:
             return
-        seed = derive_seed(self.seed, torch.initial_seed(), world.rank)
+        seed = derive_seed(self.seed, torch.initial_seed(), shard.shard)
         if not has_torch:
             log.info("run.attach has seeded torch with %d, so that the ranks draw different numbers.", seed)
             torch.manual_seed(seed)
@@ -135,11 +136,11 @@ class Seeder:
 class NoOpSeeder(Seeder):
     """Leaves every generator as it is, since another library's trainer seeds them."""
 
-    def agree(self, world: Group, saved_seed: int | None, is_resumed: bool) -> None: ...
+    def agree(self, group: Group, saved_seed: int | None, is_resumed: bool) -> None: ...
 
     def seed_run(self) -> None: ...
 
-    def seed_rank(self, world: Group) -> None: ...
+    def seed_shard(self, group: Group, shard: DataShard) -> None: ...
 
     def close(self) -> None: ...
 

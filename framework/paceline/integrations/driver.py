@@ -116,7 +116,7 @@ class TrainerDriver:
         examples = int(count_examples(batch) or 1)
         self._examples, self.last_state = self._examples + examples, None
         self._training.lone_steps.begin(batch, examples)
-        if budget := self._training.budget:
+        if budget := self._training.stepper.budget:
             budget.note_batch(tensors_of(batch), examples)
 
     def forward(self) -> contextlib.AbstractContextManager[Any]:
@@ -225,7 +225,7 @@ class TrainerDriver:
                 raise PacelineError(
                     f"The ranks save a checkpoint at different steps, {steps}. Save at the same step on all."
                 )
-            return self._state.pack(scaled)
+            return self._state.collect(scaled)
 
     def _count_collectives(self) -> int:
         is_apart = self._runtime.topology.replicas.size > 1 and not self.is_in_lockstep

@@ -24,7 +24,7 @@ from paceline.errors import ConfigError, Preempted
 from paceline.integrations.driver import TrainerDriver, check_config
 from paceline.integrations.rank_state import Packed, pack, unpack
 from paceline.runtime.startup import ForeignTrainer
-from paceline.sync.rules import Gradient
+from paceline.sync.rules import sends_gradients
 
 __all__ = ["PacelineStrategy"]
 
@@ -224,9 +224,7 @@ class PacelineStrategy(DDPStrategy):
     def _averaged_models(self) -> list[Any]:
         """Return the models of `WeightAveraging` and its like, where each rank has its own."""
         models = [getattr(each, "_average_model", None) for each in self._trainer.callbacks]
-        return (
-            [] if isinstance(self._config.sync, Gradient) else [each for each in models if each is not None]
-        )
+        return [] if sends_gradients(self._config.sync) else [each for each in models if each is not None]
 
     def _before_fetch(self) -> None:
         """Restore the generators, from which the data set may draw for the first batch."""

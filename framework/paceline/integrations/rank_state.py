@@ -31,14 +31,14 @@ _AFRESH = (
 
 
 class RankState:
-    """Packs and restores one rank's state. Under sync=gradient, the trainer's own files have nearly all."""
+    """Collects and restores one rank's state. Under sync=gradient, the trainer's files have nearly all."""
 
     def __init__(self, run: RunState, rule: SyncRule) -> None:
         self._run, self._world, self._rule = run, run.world, rule
         settings = {f"sync.{key}": str(value) for key, value in vars(rule).items()}
         self._settings = digest_of_settings(settings | {"sync.name": rule.name})
 
-    def pack(self, scaled: Sequence[Any]) -> Packed:
+    def collect(self, scaled: Sequence[Any]) -> Packed:
         """Return a copy on the host. `scaled` has what an fp16 overflow moves on one rank alone."""
         run, is_own = self._run, not self._run.sync.is_in_lockstep
         state = {

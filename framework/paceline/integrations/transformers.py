@@ -19,7 +19,7 @@ from paceline.errors import ConfigError, PacelineError
 from paceline.integrations.driver import TrainerDriver, check_config
 from paceline.integrations.rank_state import Packed
 from paceline.runtime.startup import ForeignTrainer
-from paceline.sync.rules import Gradient
+from paceline.sync.rules import Gradient, sends_gradients
 
 __all__ = ["PacelineTrainer", "PacelineTrainerMixin"]
 
@@ -236,7 +236,7 @@ def _check_arguments(trainer: Any) -> None:
         "enable_jit_checkpoint saves at whichever step each rank has reached, which differs under a periodic "
         "rule. Set save_steps, or sync=gradient.": getattr(args, "enable_jit_checkpoint", False)
         and ranks > 1
-        and not isinstance(trainer.paceline_config.sync, Gradient),
+        and not sends_gradients(trainer.paceline_config.sync),
         f"This process sees {args.n_gpu} GPUs, so Trainer would use DataParallel. Start the script with "
         "`torchrun --nproc-per-node gpu`, or choose one GPU with CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
         f"The job has {ranks} ranks, but Trainer has not connected them, so each would train on all of the "

@@ -18,7 +18,7 @@ from paceline.settings import AUTO, flatten
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.compatibility import fit_islands_to, fsdp_ranks
 from paceline.sync.footprint import sync_bytes_of
-from paceline.sync.rules import Gradient, is_balanced
+from paceline.sync.rules import is_balanced, sends_gradients
 from paceline.train.balance.balancer import Balancer
 from paceline.train.balance.setup import check_balance_under_fsdp, limit_of
 from paceline.train.engine import Engine
@@ -59,7 +59,6 @@ class Training:
     evaluator: Evaluator
     checkpoints: Checkpointer
     state: RunState
-    budget: Budget | None
 
 
 def attach(
@@ -78,7 +77,7 @@ def attach(
     _register_optimizer_hooks(runtime, stepper, checks)
     runtime.report.publish()
     trial = _trial_hook(runtime, stepper, objects)
-    runtime.seeder.seed_rank(runtime.world)
+    runtime.seeder.seed_shard(runtime.world, runtime.topology.data_shard)
     balancer = _balancer_for(runtime, stepper)
     state = _state_of(runtime, stepper, objects, checks, balancer)
     checkpoints = _checkpointer_for(runtime, state, preemption)
@@ -115,7 +114,7 @@ def attach(
         most_batches=_TRIAL_EVALUATION_BATCHES if runtime.trial else None,
     )
     lone_steps = LoneSteps(engine, loops := Loops(engine))
-    return Training(model, engine, loops, lone_steps, stepper, evaluator, checkpoints, state, stepper.budget)
+    return Training(model, engine, loops, lone_steps, stepper, evaluator, checkpoints, state)
 
 
 def _stepper_for(
@@ -199,7 +198,7 @@ def _start_syncing(runtime: "Runtime", stepper: Stepper) -> None:
         stepper.optimizers,
         [runtime.scaler, *stepper.schedulers.all],
         StagingLender(runtime.worker.device, stepper.spent_parameters, runtime.memory.budget_bytes),
-        copies_buffers=runtime.trainer is not None and isinstance(config.sync, Gradient),
+        copies_buffers=runtime.trainer is not None and sends_gradients(config.sync),
         shard=config.memory.shard,
     )
 

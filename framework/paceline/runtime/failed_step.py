@@ -8,7 +8,7 @@ from paceline.recompute.review import estimate_optimizer_memory, is_estimable
 from paceline.runtime.startup import Runtime
 from paceline.settings import AUTO
 from paceline.sync.footprint import bucket_bytes, sync_bytes_of
-from paceline.sync.rules import Gradient
+from paceline.sync.rules import sends_gradients
 from paceline.tensors import local_tensor, parameters_of
 
 
@@ -55,7 +55,7 @@ def _shardings(
 ) -> Iterator[Saving]:
     """Yield the settings that would free more, cheapest first. `gradient_bytes` are other ranks' own."""
     ranks, memory = runtime.topology.sharers.size, runtime.config.memory
-    is_gradient = isinstance(runtime.config.sync, Gradient) or runtime.topology.island.size > 1
+    is_gradient = sends_gradients(runtime.config.sync) or runtime.topology.island.size > 1
     may_shard = ranks > 1 and runtime.trainer is None
     has_run_step = runtime.training is not None and runtime.training.stepper.has_run_a_step
     may_scatter = may_shard and has_run_step and memory.budget is None and memory.shard != "gradients"

@@ -69,7 +69,9 @@ class LiveReport:
             world_size=runtime.worker.size,
             memory=replace(
                 memory.record(),
-                recomputation=training.budget.plans.choices() if training and training.budget else [],
+                recomputation=budget.plans.choices()
+                if (budget := training and training.stepper.budget)
+                else [],
                 sharding_saves_bytes=training.stepper.sharding.saved_bytes() if training else None,
                 sync_parts={name: size for name, size in sync.held().items() if size},
             ),

@@ -39,7 +39,11 @@ from paceline.sync.collectives import Collectives
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import uses_all_to_all
-from paceline.sync.rules import NoSync, is_balanced, island_size_of
+from paceline.sync.rules import (
+    is_balanced,
+    island_size_of,
+    never_syncs,
+)
 from paceline.trackers import Trackers
 from paceline.train.balance.compute_timer import ComputeTimer
 from paceline.train.balance.setup import check_balance, first_shares
@@ -254,7 +258,7 @@ class Runtime:
         limits = self.sizes.limits if config.data.batch_size == AUTO else None
         shares = first_shares(config.sync, worker.size, self.sizes.batch_size, limits)
         self.timer = ComputeTimer(worker.waits, times_all=config.sync.balance == AUTO)
-        self.could_balance = shares is None and not (is_asynchronous or isinstance(config.sync, NoSync))
+        self.could_balance = shares is None and not (is_asynchronous or never_syncs(config.sync))
         self.step = StepState(clock, throughput, splits_batches=self.sizes.micro_batch_size is not None)
         is_scaled = self.trainer.scales_loss if self.trainer else is_fp16
         self.gradient_sync = GradientSync(self.sync, self.step, worker.findings, is_scaled)

@@ -60,9 +60,9 @@ class Teardown:
             training.engine.average_if_diverged(Op.END_RUN)
             training.stepper.finish(was_stopped=runtime.coordinator.stop_is_agreed)
         runtime.report.take_over_folder()
-        if training and training.budget:
-            training.budget.end_step()
-            training.budget.plans.plan_the_rest()
+        if training and (budget := training.stepper.budget):
+            budget.end_step()
+            budget.plans.plan_the_rest()
         runtime.memory.check_limit()
         snapshots = self._last_snapshots()
         self._save_model()

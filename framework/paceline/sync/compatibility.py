@@ -11,7 +11,7 @@ from paceline._torch import is_zero_redundancy
 from paceline.distributed.topology import Topology
 from paceline.errors import ConfigError, PacelineError
 from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard_modules
-from paceline.sync.rules import Gradient, NoSync, SyncRule
+from paceline.sync.rules import SyncRule, never_syncs, sends_gradients, sums_gradients
 from paceline.tensors import is_sharded, local_tensor
 
 _USE_THE_MESH = (
@@ -31,7 +31,7 @@ def check_compatible(
             "ZeroRedundancyOptimizer cannot work with islands. Use a plain optimizer, and set "
             "memory.shard=optimizer, which shards it inside each island."
         )
-    if isinstance(rule, NoSync):
+    if never_syncs(rule):
         return
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         world.worker.findings.warn(
@@ -41,7 +41,7 @@ def check_compatible(
             "run.attach the model itself. sync=gradient does what the wrapper did.",
             on_all_ranks=True,
         )
-    elif world.size > 1 and not isinstance(rule, Gradient) and any(map(is_zero_redundancy, optimizers)):
+    elif world.size > 1 and not sends_gradients(rule) and any(map(is_zero_redundancy, optimizers)):
         raise PacelineError(
             f"ZeroRedundancyOptimizer needs the same gradients on all ranks, but under sync={rule.name} each "
             "has its own, so every weight would learn from one rank's data. Set sync=gradient, or use a "
@@ -80,7 +80,7 @@ def fsdp_ranks(model: nn.Module) -> list[int] | None:
 def fit_islands_to(ranks: list[int], rule: SyncRule, topology: Topology) -> None:
     """Check that FSDP's ranks are an island. In a run with no islands, all ranks may be, and become one."""
     world, island = topology.world, topology.island
-    if rule.asynchronous or (isinstance(rule, Gradient) and rule.reduce == "sum"):
+    if rule.asynchronous or sums_gradients(rule):
         setting = f"sync={rule.name}" if rule.asynchronous else "sync.reduce=sum"
         raise ConfigError(
             f"{setting} cannot work with FSDP, whose ranks take a mean together. Set sync=gradient."

@@ -33,7 +33,7 @@ from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Replica, describe
 from paceline.sync.replica_slice import ReplicaSlice
 from paceline.sync.resharding import load_mean
-from paceline.sync.rules import NoSync, SyncRule, check_shares
+from paceline.sync.rules import SyncRule, check_shares, never_syncs
 from paceline.sync.saved_replicas import ReplicaLayout, SavedReplicas
 from paceline.sync.sharded_step import ShardedStep
 from paceline.sync.strategies import Strategies, choose_strategies
@@ -70,7 +70,7 @@ class SyncEngine:
         self._rule, self._topology, self._clock, self._coordinator = rule, topology, clock, coordinator
         self._group = group = topology.world
         self._memory = memory
-        self._has_peers = group.size > 1 and not isinstance(rule, NoSync)
+        self._has_peers = group.size > 1 and not never_syncs(rule)
         self.period, self.counters = Period(rule, group), SyncCounters()
         self.metrics = SyncMetrics(group.worker.waits, log_values)
         self._links = links = Links(rule, topology)

@@ -6,7 +6,14 @@ from torch.nn.parameter import is_lazy
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.sync.gradients.buckets import capacity_for
-from paceline.sync.rules import Gradient, SparseLink, SyncRule, fragments_of, island_size_of
+from paceline.sync.rules import (
+    Payload,
+    SyncRule,
+    fragments_of,
+    island_size_of,
+    payload_of,
+    sends_gradients,
+)
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
@@ -22,7 +29,7 @@ def sync_bytes(rule: SyncRule, trained_bytes: int, ranks: int, device_type: str)
     held_bytes = 0 if on_host else len(rule.state) * -(-trained_bytes // ranks)
     slice_bytes = -(-trained_bytes // (island_size := island_size_of(rule, ranks)))
     if rule.compress != "none" and ranks > island_size:
-        copies = 0 if on_host or isinstance(rule, Gradient) else 1 + isinstance(rule, SparseLink)
+        copies = 0 if on_host or sends_gradients(rule) else 1 + (payload_of(rule) is Payload.SPARSE_CHANGE)
         held_bytes += _COMPRESSOR_BYTES[device_type] + copies * slice_bytes
     if rule.overlap_steps:
         held_bytes += -(-slice_bytes // fragments_of(rule))
@@ -41,7 +48,7 @@ def bucket_bytes(shard: str, trained_bytes: int, ranks: int) -> int:
 
 
 def uses_all_to_all(rule: SyncRule) -> bool:
-    return rule.compress != "none" and not isinstance(rule, SparseLink)
+    return rule.compress != "none" and payload_of(rule) is not Payload.SPARSE_CHANGE
 
 
 def communicator_bytes(

@@ -29,8 +29,10 @@ def levels_of(flat: SyncContext, topology: Topology, links: Links) -> Levels:
     if island.size == 1 and not replica.is_sharded:
         return Levels(flat, None, flat)
 
+    across = IslandTransport(links.inside, links.between)
+
     def moved(context: SyncContext, group: Group, transport: Transport, shard: ReplicaSlice) -> SyncContext:
-        between = (replicas, links.between) if isinstance(transport, IslandTransport) else None
+        between = (replicas, links.between) if transport is across else None
         return replace(
             context,
             group=group,
@@ -42,7 +44,7 @@ def levels_of(flat: SyncContext, topology: Topology, links: Links) -> Levels:
 
     executor, whole = links.new_executor(is_inside=island.size > 1), flat.replica_slice
     world = replace(
-        moved(flat, topology.world, IslandTransport(links.inside, links.between), whole),
+        moved(flat, topology.world, across, whole),
         # Steps that all islands share always check in, so this only notes who has missed any.
         steady=SteadyState(topology.world),
         executor=executor,

@@ -1,10 +1,12 @@
 """Opens a run's transports, with the compressor and the executors that go with them."""
 
+from typing import cast
+
 from paceline.distributed.topology import Topology
 from paceline.sync.compression.compressor import open_compressor
 from paceline.sync.compression.sparse import SparseCompressor
 from paceline.sync.executor import CommExecutor, open_executor
-from paceline.sync.rules import SparseLink, SyncRule
+from paceline.sync.rules import Payload, SparseLink, SyncRule, payload_of
 from paceline.sync.transports import open_transport
 
 
@@ -22,8 +24,8 @@ class Links:
         self.inside = open_transport(rule.transport, island, count)
         self.between = open_transport(choice, replicas, count)
         self.compressor, self.sparse = None, None
-        if isinstance(rule, SparseLink) and not self.between.is_local:
-            self.sparse = SparseCompressor(rule, self.between)
+        if payload_of(rule) is Payload.SPARSE_CHANGE and not self.between.is_local:
+            self.sparse = SparseCompressor(cast(SparseLink, rule), self.between)
         elif rule.compress != "none" and not self.between.is_local:
             self.compressor = open_compressor(rule.compress, self.between)
         self._executors: list[CommExecutor] = []
@@ -40,7 +42,7 @@ class Links:
 
     def staging_bytes(self) -> int:
         """Return what the transports and the compressor hold on this rank's device."""
-        parts = (self.inside, self.between, self.compressor, self.sparse)
+        parts = (self.inside, self.between, self.compressor)
         return sum(part.bytes_on(self._worker.device) for part in parts if part)
 
     def close(self) -> None:

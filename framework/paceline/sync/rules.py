@@ -7,6 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from enum import Enum, auto
 from numbers import Real
 from typing import Any, ClassVar, dataclass_transform
 
@@ -33,6 +34,17 @@ _BALANCES = {"false": "none", "off": "none", "null": "none", "true": AUTO, "on":
 _rules: dict[str, type["SyncRule"]] = {}
 
 
+class Payload(Enum):
+    """What a rank sends under a rule. The strategy, and the memory and traffic to expect, follow from it."""
+
+    NOTHING = auto()
+    GRADIENTS = auto()
+    WEIGHTS = auto()
+    # The weights' change since the last sync. Ranks that start from one centre send their weights for it.
+    CHANGE = auto()
+    SPARSE_CHANGE = auto()
+
+
 @dataclass_transform(kw_only_default=True)
 @dataclass(kw_only=True)
 class SyncRule:
@@ -47,6 +59,8 @@ class SyncRule:
     state: ClassVar[tuple[str, ...]] = ()
     # Each rank exchanges with the centre on its own clock, and `update` gets that one rank's weights.
     asynchronous: ClassVar[bool] = False
+    # It is read through `payload_of`, since a public name here could clash with a key of a user's rule.
+    _payload = Payload.WEIGHTS
 
     every: int | str = 10
     max_share: float = 0.05
@@ -174,6 +188,22 @@ def check_shares(rule: SyncRule, ranks: int) -> None:
         )
 
 
+def payload_of(rule: SyncRule) -> Payload:
+    return rule._payload
+
+
+def sends_gradients(rule: SyncRule) -> bool:
+    return rule._payload is Payload.GRADIENTS
+
+
+def sums_gradients(rule: SyncRule) -> bool:
+    return sends_gradients(rule) and vars(rule)["reduce"] == "sum"
+
+
+def never_syncs(rule: SyncRule) -> bool:
+    return rule._payload is Payload.NOTHING
+
+
 def island_size_of(rule: SyncRule, ranks: int) -> int:
     """Return the size of an island among so many ranks. For `node`, they are taken to be on one."""
     return ranks if rule.island_size == NODE or ranks == 1 else int(rule.island_size)
@@ -245,6 +275,7 @@ class NoSync(SyncRule):
     """Ranks start from the same weights and then keep their own. Rank 0's are scored and saved."""
 
     name = "none"
+    _payload = Payload.NOTHING
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -253,6 +284,8 @@ class NoSync(SyncRule):
 
 class Gradient(SyncRule):
     """Gradients are combined at every step. `every` is the period for averaging buffers."""
+
+    _payload = Payload.GRADIENTS
 
     reduce: str = "mean"
 
@@ -311,6 +344,7 @@ class Downpour(SyncRule):
     """The centre takes the sum, or the mean, of the ranks' changes, and the ranks restart from it."""
 
     state = ("centre",)
+    _payload = Payload.CHANGE
 
     reduce: str = "sum"
 
@@ -363,6 +397,8 @@ class SlowLink(Diloco):
 
 class SparseLink(SyncRule):
     """Each rank sends the largest value in each `block` of its change, and keeps the rest for later."""
+
+    _payload = Payload.SPARSE_CHANGE
 
     every: int | str = 1
     compress: str = "sparse"

@@ -43,7 +43,7 @@ from paceline.errors import PacelineError
 from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
-from paceline.sync.swaps import SwapWatch
+from paceline.sync.watches import SwapWatch
 from paceline.train.balance.compute_timer import ComputeTimer
 from paceline.train.hooks import (
     BalanceHook,

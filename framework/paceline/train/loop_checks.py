@@ -47,7 +47,7 @@ class RateCheck:
     def __init__(self, optimizer: Optimizer, findings: Findings) -> None:
         self._optimizer, self._findings = optimizer, findings
         # The rates of the run's first step, and of its latest.
-        self.rates: tuple[list[float] | None, list[float] | None] = None, None
+        self._rates: tuple[list[float] | None, list[float] | None] = None, None
         self._restored: list[float] | None = None
         self._has_just_resumed = False
 
@@ -58,15 +58,18 @@ class RateCheck:
         """Allow the present rates. A schedule that is stepped between epochs may come back to its first."""
         self._restored = _rates_of(self._optimizer)
 
-    def resume(self, rates: Any) -> None:
-        self.rates, self._has_just_resumed = rates, True
+    def state_dict(self) -> dict[str, Any]:
+        return {"rates": self._rates}
+
+    def load_state_dict(self, state: State) -> None:
+        self._rates, self._has_just_resumed = state["rates"], True
         self.note_restored()
 
     def _after_optimizer_step(self, *_: object) -> None:
-        now, (first, latest) = _rates_of(self._optimizer), self.rates
+        now, (first, latest) = _rates_of(self._optimizer), self._rates
         if self._has_just_resumed and now == first not in (latest, self._restored):
             self._findings.warn(INEXACT, _RATES_AGAIN, "rates", on_all_ranks=True)
-        self.rates, self._has_just_resumed = (first or now, now), False
+        self._rates, self._has_just_resumed = (first or now, now), False
 
 
 class LoopChecks:
@@ -135,14 +138,14 @@ class LoopChecks:
         self._nodes, self._accumulated_at_resume = nodes_made(), 0
 
     def state_dict(self) -> dict[str, Any]:
-        rates = self._rates.rates if self._rates else (None, None)
-        return {"accumulated": (self._accumulated, self._accumulated_before), "rates": rates}
+        rates = self._rates.state_dict() if self._rates else {"rates": (None, None)}
+        return {"accumulated": (self._accumulated, self._accumulated_before), **rates}
 
     def load_state_dict(self, state: State) -> None:
         self._accumulated, self._accumulated_before = state["accumulated"]
         self._accumulated_at_resume = self._accumulated
         if self._rates:
-            self._rates.resume(state["rates"])
+            self._rates.load_state_dict(state)
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:

@@ -32,7 +32,16 @@ from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
 from paceline.sync.compression.sparse_codec import sent_share
-from paceline.sync.rules import Diloco, Gradient, NoSync, SparseLink, SyncRule, fragments_of, island_size_of
+from paceline.sync.rules import (
+    Diloco,
+    Gradient,
+    SparseLink,
+    SyncRule,
+    fragments_of,
+    island_size_of,
+    never_syncs,
+    sends_gradients,
+)
 from paceline.train.step.shard_setup import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
@@ -127,7 +136,7 @@ def _that_can_shard(points: list[GridPoint], measured: Measurement, ranks: int) 
 
 
 def _shares_gradients(rule: SyncRule) -> bool:
-    return isinstance(rule, Gradient) or rule.island_size != 1
+    return sends_gradients(rule) or rule.island_size != 1
 
 
 def predict(
@@ -172,7 +181,7 @@ def predict(
     else:
         sync_s *= factor
     step_s = step_s * (1 + waiting_share(measured, rule, ranks, period)) + sync_s / period
-    syncs, timed = ranks > 1 and not isinstance(rule, NoSync), dict(calibration.step_seconds)
+    syncs, timed = ranks > 1 and not never_syncs(rule), dict(calibration.step_seconds)
     return Prediction(
         point=point,
         world_size=ranks,
@@ -231,7 +240,7 @@ def _default_points(given: GridPoint, measured: Measurement) -> list[GridPoint]:
     own, rule = calibration.first_batch, rule_of(given, calibration.settings)
     larger = [size for size, _ in sorted(calibration.step_seconds) if size >= 2 * own][:1]
     axes = {BATCH: [str(size) for size in (own, *larger)]}
-    if not isinstance(rule, Gradient | NoSync) and isinstance(rule.every, int):
+    if not (sends_gradients(rule) or never_syncs(rule)) and isinstance(rule.every, int):
         axes[PERIOD] = [str(rule.every), str(10 * rule.every)]
     points = list(combinations(axes | {key: [value] for key, value in given.items()}))
     if not any(key.partition(".")[0] == RULE for key in given):
@@ -261,14 +270,14 @@ def compute_seconds(measured: Measurement, batch_size: int, ranks: int) -> float
 
 def period_of(rule: SyncRule, sync_s: float, step_s: float) -> int:
     """Return the steps between syncs of the whole model. The gradient rule's `every` is only for buffers."""
-    if isinstance(rule, Gradient):
+    if sends_gradients(rule):
         return 1
     return rule.every if isinstance(rule.every, int) else smallest_period(rule, sync_s, step_s)
 
 
 def waiting_share(measured: Measurement, rule: SyncRule, ranks: int, period: int) -> float:
     """Estimate the wait for the slowest rank at each sync, as a share of the compute."""
-    if isinstance(rule, NoSync) or rule.asynchronous:
+    if never_syncs(rule) or rule.asynchronous:
         return 0.0
     # Blom's estimate of the largest among that many normal draws.
     deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
@@ -291,10 +300,10 @@ def sync_seconds(
     measured: Measurement, rule: SyncRule, ranks: int, link_bytes_per_s: float | None, step_s: float
 ) -> float:
     """Estimate the time for which one sync of the whole model holds training up."""
-    if ranks == 1 or isinstance(rule, NoSync):
+    if ranks == 1 or never_syncs(rule):
         return 0.0
     calibration, wire = measured.calibration, assumed_link_rate(measured, link_bytes_per_s)
-    is_gradient = isinstance(rule, Gradient)
+    is_gradient = sends_gradients(rule)
     # Each rank sends this many copies of the model, as in a ring. It is 1 on the two ranks that were timed.
     copies = 2 * (ranks - 1) / ranks
     moments = 0.0

@@ -12,7 +12,6 @@ from paceline.state import State
 from paceline.sync.compression.codecs import open_codec
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import TransferPlan, Transport, Update, Wait
-from paceline.sync.transports.staged import StagedTransport
 
 # Irrational, and unrelated to each other: a result that rounded up whenever a change did would be biased.
 _SCATTER_STRIDE, _GATHER_STRIDE = (5**0.5 - 1) / 2, 2**0.5 - 1
@@ -100,9 +99,7 @@ class Compressor(ABC):
 class GpuCompressor(Compressor):
     """Codes a whole chunk in each launch, in the transport's own staging or in what it has borrowed."""
 
-    _transport: StagedTransport
-
-    def __init__(self, name: str, transport: StagedTransport) -> None:
+    def __init__(self, name: str, transport: Transport) -> None:
         super().__init__(name, transport, lanes=2)
 
     def _reduce_update_gather(
@@ -149,13 +146,10 @@ class HostCompressor(Compressor):
 
     def __init__(self, name: str, transport: Transport) -> None:
         super().__init__(name, transport, lanes=3 * transport.depth + 2)
-        self._values = torch.zeros(transport.chunk_bytes, dtype=torch.uint8, device=transport.device)
+        self._values = transport.staging
         # A chunk's results arrive where its changes left from.
         lanes, edge = list(self._lanes), 2 * transport.depth + 1
         self._by_owner, self._inbox = lanes[:edge], lanes[edge:]
-
-    def bytes_on(self, device: torch.device) -> int:
-        return super().bytes_on(device) + (self._values.nbytes if device == self._values.device else 0)
 
     def _reduce_update_gather(
         self,
@@ -236,9 +230,7 @@ class HostCompressor(Compressor):
 
 
 def open_compressor(name: str, transport: Transport) -> Compressor:
-    if isinstance(transport, StagedTransport):
-        return GpuCompressor(name, transport)
-    return HostCompressor(name, transport)
+    return (GpuCompressor if transport.packs_whole_chunks else HostCompressor)(name, transport)
 
 
 def _base_of(chunk: Chunk, bases: Sequence[Tensor]) -> Tensor | None:

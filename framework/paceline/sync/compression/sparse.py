@@ -10,7 +10,6 @@ from paceline.sync.layout import Chunk
 from paceline.sync.outer_state import FragmentPart
 from paceline.sync.rules import SparseLink
 from paceline.sync.transports.base import Transport
-from paceline.sync.transports.staged import StagedTransport
 
 # The ranks' weights are rounded to whole parts of this, so that their sums are exact.
 _WEIGHT_PARTS = 2**20
@@ -26,11 +25,7 @@ class SparseCompressor:
     def __init__(self, rule: SparseLink, transport: Transport) -> None:
         self._rule, self._transport = rule, transport
         self._codec = SparseCodec(rule.block, transport.device)
-        own_bytes = 0 if isinstance(transport, StagedTransport) else transport.chunk_bytes
-        self._own = torch.zeros(own_bytes, dtype=torch.uint8, device=transport.device)
-
-    def bytes_on(self, device: torch.device) -> int:
-        return self._own.nbytes if device == self._transport.device else 0
+        transport.staging.zero_()  # It is made now, before the run's memory is measured.
 
     def overhead(self) -> float:
         """Return what is allocated for a chunk, as a multiple of the staging."""
@@ -41,7 +36,7 @@ class SparseCompressor:
     def sync(self, part: FragmentPart, rank_weights: Sequence[float], check_finite: bool) -> None:
         """Set the part's tensors to the new base, which is the same on all ranks."""
         transport, has_worked = self._transport, bool(rank_weights[self._transport.rank])
-        staging = transport.staging if isinstance(transport, StagedTransport) else self._own
+        staging = transport.staging
         if check_finite and has_worked:
             transport.require_finite([piece for chunk in part.plan.chunks for piece in chunk.pieces])
         shares = [float(round(_WEIGHT_PARTS * each / sum(rank_weights))) for each in rank_weights]

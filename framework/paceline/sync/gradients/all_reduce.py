@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ from paceline.sync.finite import named_error
 from paceline.sync.gradients.buckets import Bucket, Filled, ReusablePlan
 from paceline.sync.layout import largest_magnitudes
 from paceline.sync.transports.base import NotFinite, TransferPlan, Transport, Wait
-from paceline.sync.transports.islands import IslandTransport
-from paceline.sync.transports.nccl import NcclTransport
 from paceline.tensors import bytes_of, in_memory_order
 
 
@@ -47,6 +45,8 @@ class BucketAllReduce(ABC):
     weights before the first bucket, and the parameters that they lack after the last.
     """
 
+    # Whether the host has to know this rank's weight, and so waits for one that is on a GPU.
+    reads_weights: ClassVar[bool]
     _step: Contribution
 
     def __init__(self, transport: Transport, compressor: Compressor | None, executor: CommExecutor) -> None:
@@ -117,6 +117,9 @@ class BucketAllReduce(ABC):
 
     @contextlib.contextmanager
     def _planned(self, bucket: Bucket, tensors: list[Tensor]) -> Iterator[TransferPlan]:
+        if not self._transport.has_reusable_plans:
+            yield self._transport.plan(tensors, divide_first=True)
+            return
         if (dtype := tensors[0].dtype) not in bucket.plans:
             bucket.plans[dtype] = ReusablePlan(self._transport, tensors, self._compressor is not None)
         with bucket.plans[dtype].bound_to(tensors) as plan:
@@ -126,9 +129,14 @@ class BucketAllReduce(ABC):
 class HostAllReduce(BucketAllReduce):
     """Passes each bucket to the transport or the compressor, which weighs and checks it as it sums."""
 
+    reads_weights = True
     _arrival: Wait | None = None
     _weights: list[float]
     _active: int
+
+    def __init__(self, transport: Transport, compressor: Compressor | None, executor: CommExecutor) -> None:
+        super().__init__(transport, compressor, executor)
+        self._averager = transport.compressed_by(compressor) if compressor else transport
 
     def begin(self, step: Contribution) -> None:
         self._step = step
@@ -181,9 +189,7 @@ class HostAllReduce(BucketAllReduce):
                     # In one call, the pipeline does not run dry between buckets.
                     plans = [plans[0].with_chunks([chunk for plan in plans for chunk in plan.chunks])]
                 for plan in plans:
-                    (self._compressor or self._transport).reduce_update_gather(
-                        plan, self._weights, check_finite=step.checks_now
-                    )
+                    self._averager.reduce_update_gather(plan, self._weights, check_finite=step.checks_now)
         except NotFinite as fault:
             named = {
                 f"The gradient of {name}": gradient
@@ -193,30 +199,15 @@ class HostAllReduce(BucketAllReduce):
             raise named_error(named, step.group, step.steps, fault) from None
 
 
-class IslandAllReduce(HostAllReduce):
-    """Passes each bucket through the islands, with weights that the host knows, even over NCCL."""
-
-    def __init__(
-        self, transport: IslandTransport, compressor: Compressor | None, executor: CommExecutor
-    ) -> None:
-        super().__init__(IslandTransport(transport.inside, transport.between, compressor), None, executor)
-
-    @contextlib.contextmanager
-    def _planned(self, bucket: Bucket, tensors: list[Tensor]) -> Iterator[TransferPlan]:
-        yield self._transport.plan(tensors, divide_first=True)
-
-
-class NcclAllReduce(BucketAllReduce):
+class InPlaceAllReduce(BucketAllReduce):
     """Scales each bucket by this rank's share, and sums it in place in one grouped launch for each dtype.
 
     The share is worked out on the GPU, so the host never learns the other ranks' weights, and never waits.
     """
 
-    _transport: NcclTransport
+    reads_weights = False
 
-    def __init__(
-        self, transport: NcclTransport, compressor: Compressor | None, executor: CommExecutor
-    ) -> None:
+    def __init__(self, transport: Transport, compressor: Compressor | None, executor: CommExecutor) -> None:
         super().__init__(transport, compressor, executor)
         self._totals = self._header.new_zeros(2)
         self._total_weight, self._active = self._totals
@@ -312,11 +303,7 @@ class NcclAllReduce(BucketAllReduce):
 def open_all_reduce(
     transport: Transport, compressor: Compressor | None, executor: CommExecutor
 ) -> BucketAllReduce:
-    if isinstance(transport, NcclTransport):
-        return NcclAllReduce(transport, compressor, executor)
-    if isinstance(transport, IslandTransport):
-        return IslandAllReduce(transport, compressor, executor)
-    return HostAllReduce(transport, compressor, executor)
+    return (InPlaceAllReduce if transport.sums_in_place else HostAllReduce)(transport, compressor, executor)
 
 
 def _flag_if_not_finite(flag: Tensor, magnitudes: Tensor) -> None:

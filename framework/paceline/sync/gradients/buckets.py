@@ -205,9 +205,7 @@ class ReusablePlan:
         stand_ins = torch.empty(starts[-1], dtype=tensors[0].dtype, device="meta").split_with_sizes(sizes)
         self._plan = transport.plan(stand_ins, divide_first=True)
         self._stand_ins = self._plan.views
-        # A staged transport packs whole chunks, and the others a slice at a time. A compressor stages once.
-        packs_chunks = self._plan.is_staged_twice
-        self._plan.is_staged_twice &= not is_compressed
+        self._plan.is_staged_twice &= not is_compressed  # A compressor stages once.
 
         def range_of(piece: Tensor, is_alone: bool) -> _Range:
             index = bisect.bisect(starts, offset := int(piece.storage_offset())) - 1
@@ -216,9 +214,9 @@ class ReusablePlan:
             return index, slice(offset - starts[index], offset - starts[index] + piece.numel())
 
         chunks = self._plan.chunks
+        parts = chunks if transport.packs_whole_chunks else [own for chunk in chunks for own in chunk.slices]
         self._parts: list[tuple[Chunk, list[_Range]]] = [
-            (part, [range_of(piece, len(part.pieces) == 1) for piece in part.pieces])
-            for part in (chunks if packs_chunks else [own for chunk in chunks for own in chunk.slices])
+            (part, [range_of(piece, len(part.pieces) == 1) for piece in part.pieces]) for part in parts
         ]
         self._cut = {index for _, ranges in self._parts for index, span in ranges if span is not None}
         for part, _ in self._parts:

@@ -16,7 +16,7 @@ from paceline.errors import PacelineError
 from paceline.state import State
 from paceline.sync.finite import GradientCheck
 from paceline.sync.gradients import buckets
-from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution, HostAllReduce
+from paceline.sync.gradients.all_reduce import BucketAllReduce, Contribution
 from paceline.sync.gradients.buckets import Bucket, ParameterList, gradient_of, has_gaps, mask_of, separate
 from paceline.sync.gradients.hooks import BackwardHooks, KnownGraphs
 from paceline.sync.replica import Replica, has_sync_batch_norm
@@ -68,7 +68,7 @@ class GradientReducer:
         self.is_local = transport.is_local
         self.sums = sums
         self._check_finite, self._is_on_host = check_finite, transport.device.type == "cpu"
-        self.reads_weights = isinstance(all_reduce, HostAllReduce)
+        self.reads_weights = all_reduce.reads_weights
         self._hooks = [
             BackwardHooks(ParameterList(parameters_of(optimizer), replica.name_of), group.device)
             for optimizer in replica.optimizers

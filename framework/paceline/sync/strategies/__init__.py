@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from paceline.sync.context import SyncContext
 from paceline.sync.levels import Levels
-from paceline.sync.rules import Gradient, NoSync
+from paceline.sync.rules import never_syncs, sends_gradients, sums_gradients
 from paceline.sync.strategies.base import NoSyncStrategy, Strategy
 from paceline.sync.strategies.fsdp import FsdpStrategy
 from paceline.sync.strategies.gradient import GradientStrategy
 from paceline.sync.strategies.islands import IslandStrategy
 from paceline.sync.strategies.parameter_server import ParameterServerStrategy
 from paceline.sync.strategies.periodic import PeriodicStrategy
-from paceline.sync.strategies.sparse import SparseStrategy, SparseStreamingStrategy
 from paceline.sync.strategies.streaming import StreamingStrategy
 
 
@@ -42,7 +41,7 @@ def choose_strategies(levels: Levels, schedulers: Sequence[Any]) -> Strategies:
     """Make the strategies that the rule asks for. No other code chooses a strategy."""
     world, inside, between = levels
     rule, has_fsdp = world.rule, world.replica.is_sharded
-    outer, late = None if isinstance(rule, Gradient) else _strategy_of_rule(between), None
+    outer, late = None if sends_gradients(rule) else _strategy_of_rule(between), None
     if outer and inside:
         late = None if has_fsdp else GradientStrategy(inside, schedulers)
         outer = IslandStrategy(inside, late, outer)
@@ -53,17 +52,15 @@ def choose_strategies(levels: Levels, schedulers: Sequence[Any]) -> Strategies:
         return Strategies(FsdpStrategy(world, outer), outer, handover)
     if inside and not outer and between.group.size == 1:
         world = replace(inside, counters=world.counters, metrics=world.metrics)
-    early = GradientStrategy(world, schedulers, isinstance(rule, Gradient) and rule.reduce == "sum", outer)
+    early = GradientStrategy(world, schedulers, sums_gradients(rule), outer)
     steady = early if world.steady is world.coordinator.steady else late
     return Strategies(early, outer, handover, early, late, steady)
 
 
 def _strategy_of_rule(context: SyncContext) -> Strategy:
     rule = context.rule
-    if isinstance(rule, NoSync):
+    if never_syncs(rule):
         return NoSyncStrategy(context)
     if rule.asynchronous:
         return ParameterServerStrategy(context)
-    if context.sparse:
-        return SparseStreamingStrategy(context) if rule.overlap_steps else SparseStrategy(context)
     return StreamingStrategy(context) if rule.overlap_steps else PeriodicStrategy(context)

@@ -15,7 +15,7 @@ from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
 from paceline.sync.resharding import load_mean
 from paceline.sync.saved_replicas import SavedReplicas
-from paceline.sync.swaps import SwapWatch
+from paceline.sync.watches import EditWatch, SwapWatch, WeightWatch
 from paceline.sync.weights import backed_up
 from paceline.tensors import tensors_in
 
@@ -218,9 +218,7 @@ class RuleStrategy(Strategy, ABC):
     def __init__(self, context: SyncContext, outer_state: OuterState) -> None:
         super().__init__(context)
         self._outer_state = outer_state
-        self._swaps = SwapWatch(self._replica) if "centre" in self._rule.state else None
-        optimizers = self._replica.optimizers if self._swaps else ()
-        self._hooks = [optimizer.register_step_post_hook(self._note_weights) for optimizer in optimizers]
+        self._watch = _watch_for(context)
         self._scores_swapped = False
 
     def start(self) -> None:
@@ -228,33 +226,35 @@ class RuleStrategy(Strategy, ABC):
             self._outer_state.reset_centre()
 
     def begin_epoch(self) -> None:
+        self._watch.begin_epoch()
         if self._counters.holds_consensus and self._outer_state.is_needed:
             # Weights that the script has loaded since attach become the centre, if every rank has them.
             self._world.check_in(Op.BEGIN_EPOCH)
             with self.transferring():
                 if self._context.holds_everywhere(self._have_equal_weights(is_portable=True)):
                     self.start()
-        self._note_weights()
+        self._watch.note()
 
     def end_step(self) -> None:
-        if self._swaps:
-            self._swaps.end_step()
+        self._watch.end_step()
+
+    def end_epoch(self) -> None:
+        if self._replica_slice.parts > 1:
+            self._watch.note()  # A rank whose batches ran out has just got its island's weights.
 
     @contextlib.contextmanager
     def consensus(self, check_in: CheckIn) -> Iterator[None]:
-        if self._swaps:
-            self._scores_swapped = any(
-                self._world.group.all_gather(self._swaps.has_swapped(self._clock.in_step))
-            )
+        if "centre" in self._rule.state:
+            has_swapped = self._watch.has_swapped(self._clock.in_step)
+            self._scores_swapped = any(self._world.group.all_gather(has_swapped))
         try:
-            with super().consensus(check_in):
+            with self._watch.evaluating(), super().consensus(check_in):
                 yield
         finally:
             self._scores_swapped = False
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._watch.close()
 
     def held(self) -> dict[str, int]:
         state, device = self._outer_state, self._group.device
@@ -265,17 +265,11 @@ class RuleStrategy(Strategy, ABC):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return self._outer_state.state_dict() | (self._swaps.state_dict() if self._swaps else {})
+        return self._outer_state.state_dict() | self._watch.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         self._outer_state.load_state_dict(state)
-        if self._swaps:
-            self._swaps.load_state_dict(state)
-
-    def _note_weights(self, *_: object) -> None:
-        """Note that an optimizer or a sync has set the weights, so that they do not pass for swapped ones."""
-        if self._swaps:
-            self._swaps.note()
+        self._watch.load_state_dict(state)
 
     def _centre_is_consensus(self) -> bool:
         return "centre" in self._rule.state and not (self._counters.holds_consensus or self._scores_swapped)
@@ -291,7 +285,7 @@ class RuleStrategy(Strategy, ABC):
     def _adopt_consensus(self) -> None:
         if self._centre_is_consensus():
             self._adopt_centre()
-        self._note_weights()
+        self._watch.note()
 
     def _holds_consensus(self) -> bool:
         return self._holds_centre() if self._centre_is_consensus() else super()._holds_consensus()
@@ -312,3 +306,10 @@ class RuleStrategy(Strategy, ABC):
         transport = self._context.transport
         views, _ = self._replica_slice.lay_out(self._outer_state.refresh())
         transport.reduce_update_gather(transport.plan(views), rank_weights_of(check_in))
+
+
+def _watch_for(context: SyncContext) -> WeightWatch:
+    replica = context.replica
+    if context.sparse:
+        return EditWatch(replica, context.counters.edited, context.group.worker.findings)
+    return SwapWatch(replica, replica.optimizers) if "centre" in context.rule.state else WeightWatch()

@@ -19,7 +19,7 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
 from paceline.sync.outer_state import OuterState, Placement
-from paceline.sync.rules import Downpour, SyncRule
+from paceline.sync.rules import Payload, SyncRule, payload_of
 from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.strategies.base import RuleStrategy
 from paceline.sync.transports.base import TransferPlan
@@ -66,7 +66,7 @@ class ParameterServerStrategy(RuleStrategy):
             self._outer_state.add_state()
             self._server.note_reset(afresh=False)
             self._group.barrier()
-        self._note_weights()
+        self._watch.note()
 
     def open_queue(self, batches: int, prefetched: int) -> Iterable[int] | None:
         group = self._group
@@ -97,7 +97,7 @@ class ParameterServerStrategy(RuleStrategy):
                 self._average_buffers(check_in)
             self.start()
             self._context.require_finite()
-        self._note_weights()
+        self._watch.note()
         self._counters.work = 0
 
     def shut_down(self) -> None:
@@ -134,7 +134,7 @@ class ParameterServerStrategy(RuleStrategy):
                 server.exchange(may_drop_gradients)
             goal = before.lerp(metrics.sample(self._replica_slice), 1 / self._rule.pull(self._group.size))
             metrics.write(self._clock.steps, server.sent_bytes - sent_before, drift(before, goal))
-        self._note_weights()
+        self._watch.note()
         self._steps_at_exchange, self._counters.holds_consensus = self._clock.steps, False
         self._counters.syncs += 1
 
@@ -174,7 +174,7 @@ class ParameterServer:
         self._lender = lender
         self._group, self._outer_state, self._pull = group, outer_state, rule.pull(group.size)
         # Downpour sends its change, and so remembers the centre that it last took. That is always offloaded.
-        self._sends_change = isinstance(rule, Downpour)
+        self._sends_change = payload_of(rule) is Payload.CHANGE
         self._taken: list[list[Tensor]] = []
         self._taken_placement = Placement(torch.device("cpu"), in_file=group.device.type == "cpu")
         self._staging = torch.zeros(5, _SLICE_BYTES, dtype=torch.uint8, device="cpu")

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline.sync.context import SyncContext, rank_weights_of, work_of
+from paceline.sync.context import ReplicaStatus, SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
@@ -51,24 +51,18 @@ class PeriodicStrategy(RuleStrategy):
         # The count of syncs and the global step at the latest evaluation.
         self._evaluated_at = (-1, -1)
 
+    def start(self) -> None:
+        super().start()
+        if edited := self._watch.take_edited():
+            self._outer_state.rebase_only(edited)
+
     def take_over(self, steps: list[int]) -> None:
         self.start()
-        self._note_weights()
+        self._watch.note()
 
     def sync(self, check_in: CheckIn) -> None:
-        metrics, rank_weights, steps = self._context.metrics, rank_weights_of(check_in), check_in.steps
-        # A script may read a step's gradients later in that step, and once the loop has ended.
-        may_drop_gradients = check_in.op != Op.FINISH and not self._clock.in_step
-        with self._context.memory.syncing(), self.transferring():
-            distance, sent_before = self._measure_drift(rank_weights), self._transport.sent_bytes
-            with metrics.timing():
-                self._apply_rule(rank_weights, self._fragment_weights(check_in), steps, may_drop_gradients)
-                self._sync_buffers_and_moments(check_in)
-            metrics.write(self._clock.steps, self._transport.sent_bytes - sent_before, distance)
-        self._note_weights()
-        self._counters.holds_consensus = False
-        self._counters.syncs += 1
-        self._end_period(check_in)
+        self._send_edited(check_in)
+        self._sync_whole_model(check_in)
 
     def reshard(self, saved: SavedReplicas) -> None:
         """Load the mean of the saved replicas, and apply the rule to it if they had trained since a sync."""
@@ -80,6 +74,40 @@ class PeriodicStrategy(RuleStrategy):
             self._apply_rule([1.0] * size, owed, [self._clock.steps] * size, ranks=len(saved.states))
         self._replica_slice.all_gather()
         self._adopt_consensus()
+
+    def _sync_whole_model(self, check_in: CheckIn) -> None:
+        metrics, rank_weights, steps = self._context.metrics, rank_weights_of(check_in), check_in.steps
+        # A script may read a step's gradients later in that step, and once the loop has ended.
+        may_drop_gradients = check_in.op != Op.FINISH and not self._clock.in_step
+        with self._context.memory.syncing(), self.transferring():
+            distance, sent_before = self._measure_drift(rank_weights), self._transport.sent_bytes
+            with metrics.timing():
+                self._apply_rule(rank_weights, self._fragment_weights(check_in), steps, may_drop_gradients)
+                self._sync_buffers_and_moments(check_in)
+            metrics.write(self._clock.steps, self._transport.sent_bytes - sent_before, distance)
+        self._watch.note()
+        self._counters.holds_consensus = False
+        self._counters.syncs += 1
+        self._end_period(check_in)
+
+    def _send_edited(self, check_in: CheckIn) -> None:
+        """Under a sparse rule, send whole the tensors that the script has set.
+
+        `run.sync` and a closing sync send all of them whole.
+        """
+        if not self._context.sparse:
+            return
+        statuses = map(ReplicaStatus._make, check_in.of_world.values)
+        edited = {name for status in statuses for name in status.edited}
+        stateless, is_periodic = self._outer_state.refresh(), check_in.op == Op.PERIODIC_SYNC
+        with_state = (name for name in self._replica.trained if name not in stateless)
+        if names := [name for name in with_state if name in edited or not is_periodic]:
+            with self._blocking():
+                sent_before = self._transport.sent_bytes
+                self._average_named(names, rank_weights_of(check_in), check_in.steps)
+                self._outer_state.rebase_only({*names})
+                self._context.metrics.carried_bytes += self._transport.sent_bytes - sent_before
+        self._watch.note_sent_whole(names, is_periodic)
 
     def _apply_rule(
         self,
@@ -163,6 +191,8 @@ class PeriodicStrategy(RuleStrategy):
 
     def _measure_drift(self, rank_weights: list[float]) -> Tensor | None:
         """Return how far a sample of the weights is from its mean. The sample is no part of `sync_bytes`."""
+        if self._context.sparse:
+            return None  # The sample could be larger than the sync.
         transport = self._transport
         sample, sent_bytes = self._context.metrics.sample(self._replica_slice), transport.sent_bytes
         transport.reduce_update_gather(transport.plan([mean := sample.clone()]), rank_weights)

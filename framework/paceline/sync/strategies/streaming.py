@@ -171,7 +171,7 @@ class StreamingStrategy(PeriodicStrategy):
         self._pending = PendingFragment(device, group.rank, context.executor, rule.merge_share())
         self._restart([0] * group.size)
         self._is_transferring, self._sent_before = False, 0
-        if rule.offload and device.type == "cuda" and group.worker.rank == 0:
+        if rule.offload and device.type == "cuda" and self._world.group.rank == 0:
             log.warning(
                 "sync.offload=true makes the host wait for each transfer, which undoes sync.overlap_steps."
             )
@@ -204,7 +204,7 @@ class StreamingStrategy(PeriodicStrategy):
             )
             if self._replica_slice.parts > 1:
                 self._replica_slice.all_gather(self._outer_state.names_in(fragment))
-        self._note_weights()
+        self._watch.note()
         self._in_flight = None
         if fragment == self._fragments - 1:
             self._context.metrics.write(self._clock.steps, self._sent, self._drift)
@@ -213,17 +213,19 @@ class StreamingStrategy(PeriodicStrategy):
 
     def sync(self, check_in: CheckIn) -> None:
         self.merge()
+        self._send_edited(check_in)
         if check_in.op == Op.PERIODIC_SYNC:
             self._launch(check_in)
         else:
             self._context.metrics.carried_bytes += self._sent
-            super().sync(check_in)
+            self._sync_whole_model(check_in)
             self._restart(check_in.steps)
 
     def end_epoch(self) -> None:
         self.wait()
         if self.owes_merge():
             self.merge()
+        super().end_epoch()
 
     def wait(self) -> None:
         if self._is_transferring:
@@ -303,7 +305,7 @@ class StreamingStrategy(PeriodicStrategy):
                 partial(self._weight_sync.check_snapshot, steps) if self._rule.check_finite else None,
             )
             self._is_transferring = True
-        self._note_weights()
+        self._watch.note()
         self._steps_at_launch = [
             steps if each == fragment else then for each, then in enumerate(self._steps_at_launch)
         ]

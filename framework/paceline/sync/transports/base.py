@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -137,6 +138,14 @@ class GatherPlan:
         return by_owner(self.views, self.chunk_bytes // len(self.views))
 
 
+class Averager(Protocol):
+    """A transport, or a compressor on top of one."""
+
+    def reduce_update_gather(
+        self, plan: TransferPlan, rank_weights: Sequence[float], *, check_finite: bool
+    ) -> None: ...
+
+
 class Transport(ABC):
     """Moves slices between the ranks of one group, through a staging buffer of a fixed size.
 
@@ -153,12 +162,25 @@ class Transport(ABC):
     lacks_cores = False
     # Whether nothing is ever sent. NCCL on one rank does send, which lets one GPU check and time that path.
     is_local = False
-    _stages_twice = False
+    # Whether it packs a whole chunk at once into `staging`, and not one slice at a time elsewhere.
+    packs_whole_chunks = False
+    # Whether it has `start_sum`, so that gradients are summed where they lie and the host never waits.
+    sums_in_place = False
+    # Whether a plan can be made from stand-ins, and then serve each step's gradients.
+    has_reusable_plans = True
+    _own_staging: Tensor | None = None
 
     def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
         """`device` is where `update` gets its slices."""
         self.rank, self.ranks, self.device = rank, ranks, device
         self.sent_bytes = 0
+
+    @property
+    def staging(self) -> Tensor:
+        """A buffer on `device` for a whole chunk, made on first use. A compressor codes in it."""
+        if self._own_staging is None:
+            self._own_staging = torch.zeros(self.chunk_bytes, dtype=torch.uint8, device=self.device)
+        return self._own_staging
 
     def plan(
         self,
@@ -171,7 +193,14 @@ class Transport(ABC):
         """Cut tensors into chunks. `TransferPlan` explains the options."""
         views = local_views(tensors)
         return TransferPlan(
-            views, self.chunk_bytes, self.ranks, exact, divide_first, fragments, has_state, self._stages_twice
+            views,
+            self.chunk_bytes,
+            self.ranks,
+            exact,
+            divide_first,
+            fragments,
+            has_state,
+            self.packs_whole_chunks,
         )
 
     @abstractmethod
@@ -207,9 +236,20 @@ class Transport(ABC):
     def connect_all_to_all(self, outgoing: Tensor, incoming: Tensor) -> None:  # noqa: B027
         """Allocate now whatever the first all-to-all would."""
 
-    @abstractmethod
+    def start_sum(self, tensors: list[Tensor], nbytes: int) -> list[Any]:
+        """Start summing dense tensors of one dtype where they lie, if the transport `sums_in_place`.
+
+        `wait()` on each of the results orders the current stream after the sum.
+        """
+        raise NotImplementedError
+
+    def compressed_by(self, compressor: Averager) -> Averager:
+        """Return what takes this transport's means, where `compressor` codes what goes between replicas."""
+        return compressor
+
     def bytes_on(self, device: torch.device) -> int:
         """Return the staging memory that this rank holds on that device."""
+        return self._own_staging.nbytes if self._own_staging is not None and device == self.device else 0
 
     def staging_in(self, buffer: Tensor | None) -> AbstractContextManager[None]:
         """Stage in a borrowed buffer, which has the same size on every rank. Only a GPU's transport can."""

@@ -55,7 +55,7 @@ class GlooTransport(HostTransport):
         self._gathering: deque[tuple[list[Any], Rows]] = deque()
 
     def bytes_on(self, device: torch.device) -> int:
-        return self._staging_bytes if device.type == "cpu" else 0
+        return super().bytes_on(device) + (self._staging_bytes if device.type == "cpu" else 0)
 
     def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
         inbox, slots = self._inbox.of(index, chunk), self._by_owner.of(index, chunk)

@@ -3,22 +3,21 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from paceline.sync.layout import slice_of, span_of
-from paceline.sync.transports.base import GatherPlan, NotFinite, TransferPlan, Transport, Update, Wait
+from paceline.sync.transports.base import (
+    Averager,
+    GatherPlan,
+    NotFinite,
+    TransferPlan,
+    Transport,
+    Update,
+    Wait,
+)
 from paceline.tensors import is_sharded, local_views
-
-
-class Averager(Protocol):
-    """A transport, or a compressor on top of one."""
-
-    def reduce_update_gather(
-        self, plan: TransferPlan, rank_weights: Sequence[float], *, check_finite: bool
-    ) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -35,6 +34,8 @@ class IslandTransport(Transport):
 
     It only averages and broadcasts. A rule's arithmetic runs on the transport between the islands.
     """
+
+    has_reusable_plans = False
 
     def __init__(self, inside: Transport, between: Transport, averager: Averager | None = None) -> None:
         """`averager` takes the place of `between` in a mean."""
@@ -114,6 +115,9 @@ class IslandTransport(Transport):
 
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:
         raise NotImplementedError("Only the transports inside and between islands have an all-to-all.")
+
+    def compressed_by(self, compressor: Averager) -> Averager:
+        return IslandTransport(self.inside, self.between, compressor)
 
     def bytes_on(self, device: torch.device) -> int:
         return self.inside.bytes_on(device) + self.between.bytes_on(device)

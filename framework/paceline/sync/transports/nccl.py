@@ -28,7 +28,7 @@ class NcclTransport(StagedTransport):
 
     name = "nccl"
     chunk_bytes = 4 * MiB
-    frees_processor = True
+    frees_processor = sums_in_place = True
 
     def __init__(self, group: Group, transport_count: int = 1) -> None:
         super().__init__(group.rank, group.size, group.device)
@@ -72,10 +72,7 @@ class NcclTransport(StagedTransport):
         self._pipeline(plan, rank_weights, update, pull)
 
     def start_sum(self, tensors: list[Tensor], nbytes: int) -> list[Any]:
-        """Start summing dense tensors of one dtype where they lie, on the process group's own stream.
-
-        `wait()` on each of the results orders the current stream after the sum.
-        """
+        """Start the sum on the process group's own stream."""
         return self._start_all_reduce(tensors, nbytes, self._sum)
 
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Wait:

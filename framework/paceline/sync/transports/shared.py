@@ -64,7 +64,7 @@ class SharedMemoryTransport(HostTransport):
 
     def bytes_on(self, device: torch.device) -> int:
         """Return the pages that this rank touches, which its resident size counts though they are shared."""
-        return self._touched_bytes
+        return super().bytes_on(device) + self._touched_bytes
 
     def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
         if rank_weights[self.rank]:

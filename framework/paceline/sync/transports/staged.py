@@ -19,20 +19,15 @@ class StagedTransport(Transport):
     A chunk takes the same launches whatever its size, so a sync is quicker with a larger, borrowed buffer.
     """
 
-    _stages_twice = True
+    packs_whole_chunks = True
 
     def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
         super().__init__(rank, ranks, device)
-        self._own: Tensor | None = None
         self._borrowed: Tensor | None = None
 
     @property
     def staging(self) -> Tensor:
-        if self._borrowed is not None:
-            return self._borrowed
-        if self._own is None:
-            self._own = torch.zeros(self.chunk_bytes, dtype=torch.uint8, device=self.device)
-        return self._own
+        return super().staging if self._borrowed is None else self._borrowed
 
     @contextlib.contextmanager
     def staging_in(self, buffer: Tensor | None) -> Iterator[None]:
@@ -42,9 +37,6 @@ class StagedTransport(Transport):
             yield
         finally:
             self._borrowed = None
-
-    def bytes_on(self, device: torch.device) -> int:
-        return 0 if self._own is None else self._own.nbytes
 
     def _pipeline(
         self, plan: TransferPlan, rank_weights: Sequence[float], update: Update | None, pull: float

@@ -106,7 +106,8 @@ class Checkpointer:
         self._resume.restore()
         self._keeper.take_over_folder()
         if self._resume.head:
-            self._head.resume(self._resume.head, self._resume.restore_generators)
+            self._head.load_state_dict(self._resume.head)
+            self._head.restore_at_head(self._resume.restore_generators)
             self._last_step = self._clock.global_step
         else:
             self._resume.restore_generators()

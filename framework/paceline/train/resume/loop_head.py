@@ -150,11 +150,13 @@ class LoopHead:
             "has_ended": self._has_ended,
         }
 
-    def resume(self, state: State, restore_generators: Callable[[], None]) -> None:
-        """Go on from a checkpoint. The generators are restored at the head, or now if there is none."""
+    def load_state_dict(self, state: State) -> None:
         self._asks, self._steps, self._line = True, max(2, state["steps"]), state["line"]
         self._had_ended = state.get("has_ended", False)
         self._is_head, self._resumed_at = self._line is not None, self._steps
+
+    def restore_at_head(self, restore_generators: Callable[[], None]) -> None:
+        """Restore the generators when the resumed script comes to the head, or now if there is none."""
         if self._is_head:
             self._restore_generators = restore_generators
         else:

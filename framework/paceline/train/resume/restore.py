@@ -96,14 +96,14 @@ class Resume:
         for name in loader.missing:
             findings.warn(INEXACT, _MISSING.format(name), name, on_all_ranks=True)
         if self._script:
-            self._run.script.restore_model(self._script)
+            self._run.script.load_state_dict(self._script)
         if self._script and self._rebuilds and self._run.script.differs_from(self._script):
             findings.warn(INEXACT, _OTHER_MODULES, "modules", on_all_ranks=True)
 
     def restore_opening(self, key: Key) -> None:
         """Undo what the script's code changed after that boundary, if the checkpoint has kept that."""
         if opening := self._script and self._script["openings"].get(key):
-            self._run.script.restore_model(opening)
+            self._run.script.load_state_dict(opening)
             self._restore_objects(self._loader(), self._run.script.small_objects, opening["objects"])
 
     def rewind_clock(self) -> None:

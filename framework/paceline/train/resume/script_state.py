@@ -114,7 +114,7 @@ class ScriptState:
     def differs_from(self, saved: State) -> bool:
         return bool(self._describe().structure != saved["structures"][1])
 
-    def restore_model(self, saved: State) -> None:
+    def load_state_dict(self, saved: State) -> None:
         """Put back the settings of a `state_dict` or of an opening, and the latter's frozen parameters."""
         modules = modules_of(self._model)
         for name in saved["settings"].keys() & modules.keys():

@@ -13,7 +13,7 @@ from paceline.memory.config import MemoryConfig
 from paceline.optimizer.partition import partition
 from paceline.optimizer.shard import SHARDS, OptimizerShard
 from paceline.optimizer.traits import Traits, traits_of
-from paceline.sync.rules import Gradient, SyncRule
+from paceline.sync.rules import SyncRule, sends_gradients, sums_gradients
 from paceline.tensors import address_of, parameters_of
 from paceline.train.step.gradient_sync import needs_closure
 
@@ -37,14 +37,14 @@ def check_sharding(memory: MemoryConfig, rule: SyncRule, ranks: int, has_trainer
         problem = "a trainer's checkpoint has only rank 0's optimizer. Use memory.offload_optimizer=true"
     elif ranks == 1:
         return
-    elif not isinstance(rule, Gradient) and rule.island_size == 1:
+    elif not sends_gradients(rule) and rule.island_size == 1:
         problem = (
             f"under sync={rule.name} each rank has gradients of its own, and so needs all of the optimizer. "
             "Set sync=gradient or sync.island_size, or use memory.offload_optimizer=true"
         )
     elif memory.shard == "gradients" and memory.budget is not None:
         problem = "memory.budget sends gradients only after backward. Set memory.shard=optimizer"
-    elif memory.shard == "gradients" and isinstance(rule, Gradient) and rule.reduce == "sum":
+    elif memory.shard == "gradients" and sums_gradients(rule):
         problem = "sync.reduce=sum has no weights for its micro-batches. Set memory.shard=optimizer"
     else:
         return
