@@ -22,7 +22,7 @@ from benchlib import models
 from benchlib.measuring import own_gpu, scratch_run, write_result
 from paceline.distributed.group import Group
 from paceline.distributed.topology import Topology
-from paceline.sync import links
+from paceline.sync import levels
 from paceline.sync.compression.codecs import open_codec
 from paceline.sync.transports import open_transport
 from paceline.sync.transports.base import Transport
@@ -101,7 +101,7 @@ def run_over_nccl(rule: paceline.SyncRule) -> Iterator[paceline.Run]:
         return NcclTransport(group)
 
     with (
-        mock.patch.object(links, "open_transport", open_nccl),
+        mock.patch.object(levels, "open_transport", open_nccl),
         scratch_run(device="cuda", sync=rule) as run,
     ):
         yield run

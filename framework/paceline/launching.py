@@ -28,7 +28,7 @@ from paceline.hydra.overrides import check_overrides
 from paceline.loopback import PARENT_VARIABLE
 from paceline.processes import ChildProcess, environment_for_one_process
 from paceline.report.assembly import load_run
-from paceline.report.notebook import is_notebook, show_inline
+from paceline.report.html import is_notebook, show_inline
 from paceline.run import Run
 from paceline.settings import check_integer
 

@@ -17,7 +17,7 @@ from paceline.config import Config
 from paceline.data.inspection import Collate, Count, check_source
 from paceline.data.micro_batches import Split
 from paceline.errors import PacelineError
-from paceline.report.notebook import inline_html
+from paceline.report.html import inline_html
 from paceline.runtime.attach import Training
 from paceline.runtime.startup import Origin, Runtime
 from paceline.runtime.teardown import Teardown

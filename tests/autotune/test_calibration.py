@@ -14,8 +14,7 @@ from torch import nn
 
 import paceline
 import toy
-from paceline.autotune.allocator_model import AllocatorModel
-from paceline.autotune.calibration import Calibration
+from paceline.autotune.calibration import AllocatorModel, Calibration
 from paceline.memory.tensor_meter import allocator_changes
 from paceline.records.schema import read_record
 

@@ -21,8 +21,7 @@ from torch.utils.data import (
 )
 
 import paceline
-from paceline.data.order import draw_order
-from paceline.data.sampler import DistributedBatchSampler, Finished
+from paceline.data.sampler import DistributedBatchSampler, Finished, draw_order
 from resuming import assert_all_resume_exactly, differences, every, from_each_checkpoint, names_in, outcome_of
 from toy import new_run, weights_of
 

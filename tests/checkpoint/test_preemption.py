@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.distributed import signals
-from paceline.train.resume import trigger
+from paceline.train.resume import saver
 from resuming import DATA, HELD_OUT, differences, make_parts, names_in, outcome_of, training
 from toy import attach, loss_of, make_data, new_run, read, stream, weights_of
 
@@ -149,7 +149,7 @@ def test_an_epoch_that_does_not_end_in_time_is_saved_all_the_same(cpu, tmp_path)
 
 
 def evaluating_for_long(run, inside_pass):
-    trigger._EVALUATION_GRACE_S = 0.5
+    saver._EVALUATION_GRACE_S = 0.5
     model, optimizer, scheduler = make_parts(run)
     run.attach(model, optimizer, scheduler=scheduler)
     is_first_attempt, scored = run.dir.name == "run" and not run.steps, []

@@ -12,8 +12,7 @@ from paceline.autotune import finder, trial
 from paceline.autotune.calibration import Curve
 from paceline.cli import main
 from paceline.cli.plan import advice, measurement, prediction
-from paceline.cli.plan.grid import Grid, rule_of
-from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
+from paceline.cli.plan.grid import DEFAULT_WORLD_SIZES, Grid, Hardware, rule_of
 from paceline.cli.plan.measurement import Measurement
 from paceline.cli.plan.prediction import forecast
 from paceline.errors import ConfigError

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from paceline.optimizer.partition import partition
+from paceline.optimizer.shard import partition
 from paceline.optimizer.traits import traits_of
 
 CPU = torch.device("cpu")

@@ -6,7 +6,7 @@ from torch import nn
 import paceline
 import toy
 from economy import expect_many_runs
-from paceline.sync import links
+from paceline.sync import levels
 from paceline.sync.transports.staged import StagedTransport
 
 CASES = {
@@ -58,8 +58,8 @@ def _train(name, rule, dtype):
 def _over_both():
     expect_many_runs()
     built_in = {name: _train(f"built-in {name}", *case) for name, case in CASES.items()}
-    open_built_in = links.open_transport
-    links.open_transport = lambda choice, group, count: (
+    open_built_in = levels.open_transport
+    levels.open_transport = lambda choice, group, count: (
         OverCollectives(group, count) if group.size > 1 else open_built_in(choice, group, count)
     )
     return {name: (built_in[name], _train(name, *case)) for name, case in CASES.items()}

@@ -13,7 +13,7 @@ import paceline
 import resuming
 import toy
 from economy import expect_many_runs
-from paceline.sync.compression.sparse_codec import SparseCodec, sent_share
+from paceline.sync.compression.sparse import SparseCodec, sent_share
 
 CPU, NUMBERS = torch.device("cpu"), itertools.count()
 

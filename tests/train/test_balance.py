@@ -16,7 +16,7 @@ import resuming
 import toy
 from economy import count_every_run, expect_many_runs
 from paceline.cli import main
-from paceline.train.balance import compute_timer
+from paceline.train import balance as balancing
 
 NUMBERS = itertools.count()
 TOKENS = torch.randint(islands.TOKENS, (77, 3), generator=torch.Generator().manual_seed(0))
@@ -206,9 +206,9 @@ class Device:
 
     def __init__(self):
         self.now = 0.0
-        compute_timer.stamp = lambda device: self.now
-        compute_timer.has_passed = lambda stamp: True
-        compute_timer.seconds_between = lambda start, end: end - start if end <= self.now < 0 else 0.0
+        balancing.stamp = lambda device: self.now
+        balancing.has_passed = lambda stamp: True
+        balancing.seconds_between = lambda start, end: end - start if end <= self.now < 0 else 0.0
         self.now = -1e6
 
     def compute(self, examples, slowness):

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from paceline.data.shares import cut
-from paceline.train.balance.solver import StepTime, level, overhead_between, propose
+from paceline.data.sampler import cut
+from paceline.train.balance import StepTime, level, overhead_between, propose
 
 NO_LIMITS = [math.inf] * 2
 

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from paceline.autotune.baseline import NO_COMMAND
 from paceline.autotune.calibration import Calibration
 from paceline.autotune.calibrator import LARGE
 from paceline.autotune.finder import BatchSearch, BudgetSearch, usable_bytes
-from paceline.autotune.trial import Trial, TrialFailed, run_trial
-from paceline.checkpoint.saved import Manifest
+from paceline.autotune.trial import NO_COMMAND, Trial, TrialFailed, run_trial
+from paceline.checkpoint.store import Manifest
 from paceline.data.sharding import DataConfig
 from paceline.distributed.device import identify, total_bytes_of
 from paceline.distributed.group import Group

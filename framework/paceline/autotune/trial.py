@@ -1,10 +1,11 @@
-"""Runs a trial: the user's own command again, in a fresh process that ends after a few batches.
+"""Runs a trial, such as the baseline's: the user's own command again, in a process that ends early.
 
 The parent passes a `Trial` in an environment variable. The child answers with JSON files in a temporary
 folder, whose modification time is its heartbeat.
 """
 
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -17,10 +18,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.autotune.calibration import Calibration
+from paceline.distributed.group import Group
 from paceline.distributed.launch import Launch
 from paceline.processes import ChildProcess, end_with_parent, environment_for_one_process
-from paceline.records.folder import write_json
+from paceline.records.folder import BASELINE_LOG, write_json
+from paceline.records.memory import Finding
 from paceline.records.schema import read_record
+from paceline.records.summary import Baseline
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,6 +35,11 @@ _RESULT_FILE, _FAILURE_FILE = "result.json", "failure.json"
 # A short timeout_s is meant for syncs, and not for importing torch and loading data.
 _LEAST_TIMEOUT_S = 30.0
 _SHOWN_LINES = 25
+
+NO_COMMAND = (
+    "only the first run of a script under python or torchrun can be run again, and not a notebook, nor a "
+    "script that starts its own ranks, as with mp.spawn"
+)
 
 
 @dataclass(frozen=True)
@@ -184,3 +195,29 @@ def starting_folder() -> str | None:
     """Return the folder where a script with a relative path was started, which it may since have left."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     return script.removesuffix(sys.argv[0]) or None if script.endswith(os.sep + sys.argv[0]) else None
+
+
+def measure_baseline(
+    world: Group, command: Sequence[str] | None, trial: Trial, run_dir: Path
+) -> tuple[Baseline | None, list[Finding]]:
+    """Run the trial on rank 0. The others wait on the host, so that it has the device to itself.
+
+    A baseline that fails costs a column of the report, and never the training.
+    """
+    baseline, findings = None, []
+    if world.rank == 0:
+        reason: object = NO_COMMAND
+        try:
+            if command is not None:
+                log_path = run_dir / BASELINE_LOG
+                baseline, reason = run_trial(
+                    command, trial, Baseline, log_path, world.worker.timeout_s, world.worker.stay_alive
+                )
+        except OSError as error:
+            reason = error
+        if baseline is None:
+            see = f" See {BASELINE_LOG} in the run's folder." if command else ""
+            last_line = str(reason).strip().splitlines()[-1].rstrip(".")
+            findings.append(Finding("baseline", None, f"There is no baseline: {last_line}.{see}"))
+            log.warning("%s", findings[0].message)
+    return world.broadcast(baseline), findings

@@ -11,8 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint.saved import Checkpoint, find_newest
-from paceline.checkpoint.store import remove_partial
+from paceline.checkpoint.store import Checkpoint, find_newest, remove_partial
 from paceline.distributed.group import Group
 from paceline.distributed.launch import name_ranks
 from paceline.errors import ConfigError

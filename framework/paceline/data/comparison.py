@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset, WeightedRandomSampler
 
-from paceline.data.fingerprints import Column, fingerprint, is_rich, stored_columns
+from paceline.data.fingerprints import (
+    MOST_INDICES,
+    Column,
+    drawn_indices,
+    fingerprint,
+    is_rich,
+    loaded_columns,
+    seeded_examples,
+    stored_columns,
+)
 from paceline.data.inspection import (
     batch_size_of,
     is_indexed,
@@ -19,8 +28,7 @@ from paceline.data.inspection import (
     plain_batching,
     sharding_sampler,
 )
-from paceline.data.probing import MOST_INDICES, drawn_indices, loaded_columns, seeded_examples
-from paceline.distributed.agreement import digest
+from paceline.distributed.group import digest
 from paceline.records.findings import Findings
 
 log = logging.getLogger(__name__)

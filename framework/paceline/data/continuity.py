@@ -10,10 +10,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from paceline import _torch
-from paceline.data.fingerprints import batch_columns, fingerprint, stored_columns
+from paceline.data.fingerprints import batch_columns, fingerprint, probe, stored_columns
 from paceline.data.inspection import is_bar, is_indexed, reference
 from paceline.data.loading import Counted
-from paceline.data.probing import probe
 from paceline.data.randomness import random_digest
 from paceline.records.findings import INEXACT, Findings
 

@@ -15,10 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from paceline.data.batch import Guessed
 from paceline.data.comparison import AllGather
 from paceline.data.counting import Guess, doubt_across_ranks, guess_for, warn_of_gradient_weights
-from paceline.data.fingerprints import Column, batch_columns
+from paceline.data.fingerprints import Column, batch_columns, first_fingerprints
 from paceline.data.inspection import is_indexed
 from paceline.data.loading import Counted
-from paceline.data.probing import first_fingerprints
 from paceline.data.randomness import random_state
 from paceline.distributed.topology import DataShard
 from paceline.distributed.worker import Worker

@@ -17,8 +17,7 @@ from paceline.data.continuity import RANDOM_AHEAD, RANDOM_WORKERS, BatchMarks, d
 from paceline.data.inspection import generators_of, is_hugging_face
 from paceline.data.loading import Counted
 from paceline.data.randomness import random_state, set_random_state
-from paceline.data.sampler import DistributedBatchSampler
-from paceline.data.shares import Shares
+from paceline.data.sampler import DistributedBatchSampler, Shares
 from paceline.data.wrappers import forget_loaded_place, lasting_holder, loses_examples
 from paceline.distributed.worker import Worker
 from paceline.state import State

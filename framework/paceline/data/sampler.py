@@ -1,17 +1,100 @@
-"""Cuts an epoch's examples into batches. Batch i goes to shard i modulo the number of shards."""
+"""Orders an epoch's examples, cuts them into batches, and gives each shard its batches or its share."""
 
 import bisect
+import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
+from torch.utils.data import RandomSampler, SequentialSampler
 
-from paceline.data.order import SamplerOrder, compacted
+from paceline.data.comparison import AllGather
 from paceline.state import State
+
+# From this step of an epoch on, the shares. With None, each rank keeps the batch that the sampler gives it.
+Change = tuple[int, Sequence[float] | None]
+
+
+@dataclass
+class SamplerOrder:
+    """All that is needed to draw the order of a SequentialSampler or a RandomSampler again.
+
+    Any other sampler depends on weights, indices or code that a resumed script may not have as they were.
+    """
+
+    sampler: Any
+    # The state of rank 0's generator before the draw.
+    generator: bytes
+
+    def draw(self) -> tuple[Any, torch.Tensor]:
+        """Return the order, and the state in which the sampler would have left its generator."""
+        sampler, outer = copy.copy(self.sampler), torch.Generator()
+        outer.set_state(torch.frombuffer(bytearray(self.generator), dtype=torch.uint8))
+        if type(sampler) is SequentialSampler:
+            return range(len(sampler)), outer.get_state()
+        generator, examples = outer, len(sampler.data_source)
+        dtype = torch.int32 if examples < 2**31 else torch.int64
+        if sampler.generator is None:
+            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=outer)
+            generator = torch.Generator().manual_seed(int(seed))
+        if sampler.replacement or len(sampler) != examples:
+            sampler.generator = generator
+            return np.fromiter(sampler, np.int32 if dtype is torch.int32 else np.int64), outer.get_state()
+        # The sampler's own list would take ten times the memory. It ends by drawing once more.
+        order = torch.randperm(examples, generator=generator, dtype=dtype, device="cpu").numpy()
+        if generator is outer:
+            torch.randperm(examples, generator=generator, dtype=dtype, device="cpu")
+        return order, outer.get_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator, "settings": _settings_of(self.sampler)}
+
+    @classmethod
+    def from_state_dict(cls, sampler: Any, state: State) -> "SamplerOrder | None":
+        """Return None if this is not the sampler that was saved."""
+        return cls(sampler, state["generator"]) if _settings_of(sampler) == state["settings"] else None
+
+
+def draw_order(sampler: Any, is_first_shard: bool, all_gather: AllGather) -> tuple[Any, SamplerOrder | None]:
+    """Return the order that rank 0's sampler draws, and any recipe. All ranks call it together."""
+    settings = _settings_of(sampler)
+    generator = getattr(sampler, "generator", None) or torch.default_generator
+    own = settings, settings and generator.get_state().numpy().tobytes()
+    all_settings, (state, *_) = zip(*all_gather(own), strict=True)
+    if settings is None or len(set(all_settings)) > 1:
+        return all_gather(compacted(sampler) if is_first_shard else None)[0], None
+    order, after = (recipe := SamplerOrder(sampler, state)).draw()
+    if is_first_shard:
+        generator.set_state(after)
+    return order, recipe
+
+
+def compacted(items: Iterable[Any]) -> Any:
+    """Return indices as an array of the narrowest type that holds them, and anything else as a list."""
+    items = items if isinstance(items, np.ndarray) else list(items)
+    if not len(items) or not (isinstance(items, np.ndarray) or all(map(_is_index, set(map(type, items))))):
+        return items
+    if (array := np.asarray(items)).dtype.kind not in "iu":
+        return list(items)
+    return array.astype(np.int32, copy=False) if max(array.max(), -int(array.min())) < 2**31 else array
+
+
+def _is_index(kind: type) -> bool:
+    return kind is int or issubclass(kind, np.integer)
+
+
+def _settings_of(sampler: Any) -> tuple[object, ...] | None:
+    """Return all but the generator's state that decides the order, or None if there can be no recipe."""
+    if type(sampler) not in (SequentialSampler, RandomSampler) or not isinstance(sampler.data_source, Sized):
+        return None
+    if (generator := getattr(sampler, "generator", None)) and generator.device.type != "cpu":
+        return None
+    return len(sampler), len(sampler.data_source), getattr(sampler, "replacement", None), generator is None
 
 
 class Finished(NamedTuple):
@@ -203,3 +286,69 @@ def even_out(batches: Any, ranks: int, can_split: bool, may_repeat: bool = True)
         batch, half = batches[index], len(batches[index]) // 2
         batches[index : index + 1] = [batch[:half], batch[half:]]
     return [*batches, *(batches[at % len(batches)] for at in range(-len(batches) % ranks * may_repeat))]
+
+
+def cut(examples: int, shares: Sequence[float], least: int) -> list[int]:
+    """Return whole numbers near the shares that add up to `examples`, and are each at least `least`."""
+    exact = [examples * share / sum(shares) for share in shares]
+    sizes = [max(int(each), least) for each in exact]
+    while (missing := examples - sum(sizes)) != 0:
+        step = 1 if missing > 0 else -1
+        free = [rank for rank, size in enumerate(sizes) if size + step >= least]
+        sizes[max(free, key=lambda rank: step * (exact[rank] - sizes[rank]))] += step
+    return sizes
+
+
+class Shares:
+    """Gives each rank its share of the examples that all ranks would have had in a step with equal batches.
+
+    A loader's workers take batches ahead of the loop. So a change holds from a step that no rank has drawn.
+    """
+
+    def __init__(self, first: Sequence[float]) -> None:
+        self.latest = list(first)
+        self.changes: list[Change] = []
+        # The steps of this epoch whose batches have been drawn, and those that have ended.
+        self._drawn = self._ended = 0
+        # The steps since an optimizer last stepped, and how many its gradients then came from.
+        self._accumulated = self._accumulation = 0
+        # A whole step's examples, and the fewest that a rank may get.
+        self.examples, self.least = 0, 1
+
+    def begin_epoch(self, sampler: DistributedBatchSampler, taken: int, changes: Sequence[Change]) -> None:
+        """Begin after `taken` steps. A resumed epoch has `changes` of its own."""
+        assert sampler.size is not None
+        self._drawn, self._ended, self.examples = taken, taken, sampler.size * len(self.latest)
+        self.least = min(1 + sampler.needs_pairs, sampler.size)
+        self.changes = [*changes] or [(0, self.latest)]
+
+    def sizes(self) -> list[int]:
+        """Return each rank's examples in a whole step, under the latest shares."""
+        return cut(self.examples, self.latest, self.least)
+
+    def end_step(self, has_trained: bool) -> None:
+        self._ended, self._accumulated = self._ended + 1, self._accumulated + 1
+        if has_trained:
+            self._accumulation, self._accumulated = self._accumulated, 0
+
+    def first_free_step(self) -> int | None:
+        """Return the first step not yet drawn that begins an accumulation of gradients, if that is known."""
+        if not self._accumulation:
+            return None
+        return self._drawn + (self._ended - self._accumulated - self._drawn) % self._accumulation
+
+    def change(self, step: int, shares: Sequence[float]) -> None:
+        self.latest = list(shares)
+        self.changes = [*self.changes, (step, self.latest)]
+
+    def batch(self, batches: Sequence[Any], number: int) -> Any:
+        """Return the examples that take the place of the sampler's batch of that number."""
+        step, rank = divmod(number, ranks := len(self.latest))
+        self._drawn = step + 1
+        shares = next(shares for first, shares in reversed(self.changes) if first <= step)
+        numbers = range(step * ranks, min((step + 1) * ranks, len(batches)))
+        examples = [index for each in numbers for index in batches[each]]
+        if shares is None or len(numbers) < ranks or len(examples) < self.least * ranks:
+            return batches[number]
+        sizes = cut(len(examples), shares, self.least)
+        return examples[sum(sizes[:rank]) : sum(sizes[: rank + 1])]

@@ -20,16 +20,17 @@ from paceline.data.inspection import (
     reference,
     sharding_sampler,
 )
-from paceline.data.order import SamplerOrder, draw_order
 from paceline.data.sampler import (
     BatchList,
     DistributedBatchSampler,
+    SamplerOrder,
     count_rounds,
+    draw_order,
     even_out,
     has_batch_norm,
     leaves_one,
 )
-from paceline.distributed.agreement import require_same
+from paceline.distributed.group import require_same
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError, PacelineError
 from paceline.records.findings import Findings

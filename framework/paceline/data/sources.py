@@ -9,7 +9,6 @@ from weakref import WeakSet
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from paceline.data.attributes import STOCK_SAMPLERS, SourceAttributes
 from paceline.data.comparison import AllGather
 from paceline.data.continuity import SharedIterators, check_rows
 from paceline.data.counting import recounted, with_doubts
@@ -33,10 +32,9 @@ from paceline.data.inspection import (
 from paceline.data.iterators import EpochIterator, ShardedIterator, StreamIterator, set_generators
 from paceline.data.loading import EVALUATION, BatchLoader, Counted, Seeded
 from paceline.data.randomness import derive_seed
-from paceline.data.resuming import RemainingBatches
-from paceline.data.sampler import BatchList, DistributedBatchSampler
+from paceline.data.resuming import STOCK_SAMPLERS, RemainingBatches, SourceAttributes
+from paceline.data.sampler import BatchList, DistributedBatchSampler, Shares
 from paceline.data.sharding import DataConfig, Sharder
-from paceline.data.shares import Shares
 from paceline.data.wrappers import (
     StreamSplitter,
     advancing,

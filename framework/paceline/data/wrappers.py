@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from paceline.data.comparison import AllGather
 from paceline.data.epochs import layers_of
+from paceline.data.fingerprints import first_examples
 from paceline.data.inspection import is_bar, is_hugging_face, state_holder
 from paceline.data.loading import Counted
-from paceline.data.probing import first_examples
 from paceline.distributed.topology import DataShard
 
 

@@ -31,7 +31,7 @@ from paceline.hydra.errors import check_own_keys, explain, is_config_error
 from paceline.hydra.overrides import check_overrides, quote_override, rewrite_arguments
 from paceline.hydra.sources import register_presets, replacing_file_sources
 from paceline.hydra.sweep import Sweep, base_command, job_command, write_result
-from paceline.report.notebook import is_notebook
+from paceline.report.html import is_notebook
 from paceline.run import Run
 from paceline.runtime.startup import Origin
 from paceline.settings import AUTO, flatten

@@ -16,10 +16,9 @@ from paceline.checkpoint.torch_state import StateLoader, plain_name
 from paceline.checkpoint.tree import TreePacker, TreeReader
 from paceline.errors import NewerFormat, PacelineError
 from paceline.records.findings import INEXACT
+from paceline.sync.resharding import ReplicaLayout, SavedReplicas
 from paceline.sync.rules import SyncRule
-from paceline.sync.saved_replicas import ReplicaLayout, SavedReplicas
-from paceline.train.resume.restore import ByRank
-from paceline.train.resume.state import RunState
+from paceline.train.resume.state import ByRank, RunState
 
 Packed = dict[str, Any]
 

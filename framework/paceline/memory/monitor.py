@@ -18,9 +18,8 @@ from paceline.memory.config import MemoryConfig
 from paceline.memory.cpu import CpuMeter
 from paceline.memory.gpu import GpuMeter
 from paceline.memory.meter import ErrorTrap, Headroom
-from paceline.memory.oom import explain_host_oom, explain_oom, find_oom, is_host_oom
+from paceline.memory.oom import Demand, FailedStep, explain_host_oom, explain_oom, find_oom, is_host_oom
 from paceline.memory.phases import BackwardHook, PhaseTracker
-from paceline.memory.remedies import Demand, FailedStep
 from paceline.memory.tensors import ModelTensors, owning, zero_sizes
 from paceline.records.memory import Finding, MemoryRecord
 from paceline.records.summary import Reading

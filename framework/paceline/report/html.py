@@ -1,5 +1,7 @@
-"""Writes report.html, one file that needs no network and runs no script."""
+"""Makes the report's page, for report.html and for a notebook. It needs no network and runs no script."""
 
+import html
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +14,7 @@ from paceline.records.folder import REPORT_FILE, write_text
 from paceline.records.memory import ITEMS, Choice, MemoryRecord, MemoryReport
 from paceline.records.summary import PHASES, Reading, Summary
 from paceline.report import tables, wording
-from paceline.report.assembly import RunRecord
+from paceline.report.assembly import RunRecord, load_run
 from paceline.report.charts import (
     HALF,
     SMALL,
@@ -337,3 +339,24 @@ def tradeoff_chart(choice: Choice) -> Chart | None:
     ]
     title = f"Peak against extra compute in {tradeoff_subject(choice)}"
     return line_chart(title, series, x_label="extra compute, %", from_zero=True, in_bytes=True)
+
+
+def is_notebook() -> bool:
+    """Say whether this process is a Jupyter kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def inline_html(run_dir: Path) -> str:
+    return _framed(load_run(run_dir))
+
+
+def show_inline(run: RunRecord) -> None:
+    text = f"Run {run.dir}\n{wording.headline(run.summary)}"
+    sys.modules["IPython"].display.display({"text/html": _framed(run), "text/plain": text}, raw=True)
+
+
+def _framed(run: RunRecord) -> str:
+    """Return the page in a frame, so that its styles and the notebook's stay apart."""
+    style = "width: 100%; height: 40rem; border: 0; resize: vertical"
+    return f'<iframe title="Paceline report" style="{style}" srcdoc="{html.escape(page_of(run))}"></iframe>'

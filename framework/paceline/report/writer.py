@@ -25,8 +25,7 @@ from paceline.records.folder import (
 from paceline.records.metrics import MetricsWriter
 from paceline.records.summary import Snapshot, Summary
 from paceline.report.assembly import RunRecord, assemble, read_snapshots
-from paceline.report.html import write_html
-from paceline.report.notebook import is_notebook, show_inline
+from paceline.report.html import is_notebook, show_inline, write_html
 from paceline.report.text import print_report
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.autotune.in_trial import CalibrationTrial, TimedTrial
-from paceline.checkpoint.saved import Manifest
+from paceline.checkpoint.store import Manifest
 from paceline.recompute.budget import Budget, TrainingState
 from paceline.recompute.plan_cache import PlanCache
 from paceline.records.folder import BUDGET_FILE
@@ -19,8 +19,7 @@ from paceline.sync.borrowing import StagingLender
 from paceline.sync.compatibility import fit_islands_to, fsdp_ranks
 from paceline.sync.footprint import sync_bytes_of
 from paceline.sync.rules import is_balanced, sends_gradients
-from paceline.train.balance.balancer import Balancer
-from paceline.train.balance.setup import check_balance_under_fsdp, limit_of
+from paceline.train.balance import Balancer, check_balance_under_fsdp, limit_of
 from paceline.train.engine import Engine
 from paceline.train.evaluation import Evaluator
 from paceline.train.hooks import TrialHook
@@ -28,16 +27,14 @@ from paceline.train.lone_steps import LoneSteps
 from paceline.train.loop import Loops
 from paceline.train.loop_checks import LoopChecks
 from paceline.train.resume.checkpointer import Checkpointer
-from paceline.train.resume.restore import Resume
 from paceline.train.resume.saver import PreemptionHandler, Saver
 from paceline.train.resume.script_state import ScriptState
-from paceline.train.resume.state import RunState
+from paceline.train.resume.state import Resume, RunState
 from paceline.train.resume.unsaved import UnsavedState
 from paceline.train.step.accumulation import OomRetry
 from paceline.train.step.fsdp_passes import FsdpPasses
-from paceline.train.step.optimizer_sharding import OptimizerSharding
+from paceline.train.step.optimizer_sharding import OptimizerSharding, check_fsdp
 from paceline.train.step.schedules import Schedulers
-from paceline.train.step.shard_setup import check_fsdp
 from paceline.train.step.split_check import SplitCheck
 from paceline.train.step.stepper import Stepper, StepSettings
 

@@ -14,15 +14,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from paceline.autotune.baseline import measure_baseline
 from paceline.autotune.in_trial import sizes_in
 from paceline.autotune.sizes import BatchSizer
-from paceline.autotune.trial import Trial, own_command
+from paceline.autotune.trial import Trial, measure_baseline, own_command
 from paceline.checkpoint.run_folder import open_folder
 from paceline.config import Config, for_trial, to_mapping
 from paceline.data.seeding import NoOpSeeder, Seeder
 from paceline.data.sources import Sources
-from paceline.distributed.agreement import require_same
+from paceline.distributed.group import require_same
 from paceline.distributed.launch import forget_earlier_error, tell_job_script_of
 from paceline.distributed.signals import SignalHandler, Signals
 from paceline.distributed.topology import Topology
@@ -45,15 +44,13 @@ from paceline.sync.rules import (
     never_syncs,
 )
 from paceline.trackers import Trackers
-from paceline.train.balance.compute_timer import ComputeTimer
-from paceline.train.balance.setup import check_balance, first_shares
+from paceline.train.balance import ComputeTimer, check_balance, first_shares
 from paceline.train.metrics import Metrics
-from paceline.train.resume.saver import PreemptionHandler
-from paceline.train.resume.trigger import CheckpointTrigger
+from paceline.train.resume.saver import CheckpointTrigger, PreemptionHandler
 from paceline.train.step.gradient_sync import GradientSync
+from paceline.train.step.optimizer_sharding import check_sharding
 from paceline.train.step.precision import Scaler, autocast_for
 from paceline.train.step.schedules import ScheduleScale
-from paceline.train.step.shard_setup import check_sharding
 from paceline.train.step.state import StepState
 from paceline.train.stopping import EarlyStopping, Stopper
 from paceline.train.throughput import ThroughputMeter

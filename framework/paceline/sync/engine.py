@@ -11,33 +11,29 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.distributed.agreement import require_same
-from paceline.distributed.group import Group
+from paceline.distributed.group import Group, require_same
 from paceline.distributed.topology import Topology
 from paceline.errors import PacelineError
 from paceline.state import State
-from paceline.sync.advice import advice_on
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.clock import Clock, Period
-from paceline.sync.compatibility import check_compatible
+from paceline.sync.compatibility import advice_on, check_compatible
 from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.executor import transferring
 from paceline.sync.finite import FiniteCheck, GradientCheck
-from paceline.sync.gradients.fsdp import FsdpGradients
-from paceline.sync.levels import levels_of
-from paceline.sync.links import Links
+from paceline.sync.levels import Links, levels_of
 from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Replica, describe
 from paceline.sync.replica_slice import ReplicaSlice
-from paceline.sync.resharding import load_mean
+from paceline.sync.resharding import ReplicaLayout, SavedReplicas, load_mean
 from paceline.sync.rules import SyncRule, check_shares, never_syncs
-from paceline.sync.saved_replicas import ReplicaLayout, SavedReplicas
 from paceline.sync.sharded_step import ShardedStep
 from paceline.sync.strategies import Strategies, choose_strategies
 from paceline.sync.strategies.base import Strategy
+from paceline.sync.strategies.fsdp import FsdpGradients
 from paceline.sync.strategies.gradient import GradientStrategy
 from paceline.sync.transports.staged import LocalTransport
 from paceline.sync.weights import WeightSync

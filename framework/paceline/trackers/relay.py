@@ -12,8 +12,7 @@ from typing import Any
 from paceline.distributed.worker import Worker
 from paceline.records.metrics import Row
 from paceline.sync.coordinator import Coordinator, Op
-from paceline.trackers.delivery import Delivery, Point
-from paceline.trackers.targets import Target, check_target, tracker_for
+from paceline.trackers.targets import Delivery, Point, Target, check_target, tracker_for
 
 _PERIOD_S = 0.25
 # Until it hears of a tracker, a rank keeps only its latest rows. The store limits a value's size.

@@ -44,7 +44,7 @@ from paceline.sync.clock import Clock
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.watches import SwapWatch
-from paceline.train.balance.compute_timer import ComputeTimer
+from paceline.train.balance import ComputeTimer
 from paceline.train.hooks import (
     BalanceHook,
     BudgetHook,

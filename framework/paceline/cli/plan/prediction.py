@@ -19,19 +19,19 @@ from paceline.cli.plan.grid import (
     RULE,
     Grid,
     GridPoint,
+    Hardware,
     Variant,
     combinations,
     rule_name,
     rule_of,
 )
-from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig
 from paceline.records.memory import Choice
 from paceline.sync import footprint
 from paceline.sync.clock import smallest_period
-from paceline.sync.compression.sparse_codec import sent_share
+from paceline.sync.compression.sparse import sent_share
 from paceline.sync.rules import (
     Diloco,
     Gradient,
@@ -42,7 +42,7 @@ from paceline.sync.rules import (
     never_syncs,
     sends_gradients,
 )
-from paceline.train.step.shard_setup import check_sharding
+from paceline.train.step.optimizer_sharding import check_sharding
 
 MICRO_BATCH, BUDGET = "data.micro_batch_size", "memory.budget"
 

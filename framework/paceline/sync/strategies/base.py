@@ -13,8 +13,7 @@ from paceline.sync.context import SyncContext, rank_weights_of, work_of
 from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
-from paceline.sync.resharding import load_mean
-from paceline.sync.saved_replicas import SavedReplicas
+from paceline.sync.resharding import SavedReplicas, load_mean
 from paceline.sync.watches import EditWatch, SwapWatch, WeightWatch
 from paceline.sync.weights import backed_up
 from paceline.tensors import tensors_in

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.distributed.agreement import digest
+from paceline.distributed.group import digest
 from paceline.state import State
 from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import CheckIn, Op
@@ -18,9 +18,8 @@ from paceline.sync.divergence import DivergenceCheck
 from paceline.sync.executor import transferring
 from paceline.sync.gradients.all_reduce import open_all_reduce
 from paceline.sync.gradients.buckets import ParameterList
-from paceline.sync.gradients.reducer import Exchange, GradientReducer
-from paceline.sync.gradients.scatter import ScatteringReducer
-from paceline.sync.saved_replicas import SavedReplicas
+from paceline.sync.gradients.reducer import Exchange, GradientReducer, ScatteringReducer
+from paceline.sync.resharding import SavedReplicas
 from paceline.sync.steady import ExchangeSignature, require_same_rates, require_same_signature
 from paceline.sync.strategies.base import Strategy
 

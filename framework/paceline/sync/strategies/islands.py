@@ -8,7 +8,7 @@ from typing import Any
 from paceline.state import State
 from paceline.sync.context import ReplicaStatus, SyncContext
 from paceline.sync.coordinator import CheckIn, Op
-from paceline.sync.saved_replicas import IslandSteps, SavedReplicas
+from paceline.sync.resharding import IslandSteps, SavedReplicas
 from paceline.sync.strategies.base import Strategy
 from paceline.sync.strategies.gradient import GradientStrategy
 

@@ -19,8 +19,8 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
 from paceline.sync.outer_state import OuterState, Placement
+from paceline.sync.resharding import SavedReplicas
 from paceline.sync.rules import Payload, SyncRule, payload_of
-from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.strategies.base import RuleStrategy
 from paceline.sync.transports.base import TransferPlan
 from paceline.tensors import in_memory_order

@@ -12,8 +12,8 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.layout import Chunk
 from paceline.sync.metrics import drift
 from paceline.sync.outer_state import FragmentPart, OuterState, Placement, apply
+from paceline.sync.resharding import SavedReplicas
 from paceline.sync.rules import SyncRule, fragments_of
-from paceline.sync.saved_replicas import SavedReplicas
 from paceline.sync.strategies.base import RuleStrategy
 from paceline.sync.transports.base import TransferPlan
 

@@ -15,8 +15,7 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import CommExecutor, transferring
 from paceline.sync.layout import Chunk
 from paceline.sync.outer_state import FragmentPart, Placement
-from paceline.sync.resharding import load_mean, ranges_of, read_ranges
-from paceline.sync.saved_replicas import SavedReplicas
+from paceline.sync.resharding import SavedReplicas, load_mean, ranges_of, read_ranges
 from paceline.sync.strategies.periodic import FragmentWeights, PeriodicStrategy
 
 log = logging.getLogger(__name__)

@@ -25,10 +25,8 @@ from paceline.train.resume.cursor import (
 from paceline.train.resume.loop_head import LoopHead
 from paceline.train.resume.loop_wrappers import LoopWrappers
 from paceline.train.resume.replay import Replay
-from paceline.train.resume.restore import Resume
-from paceline.train.resume.saver import Saver
-from paceline.train.resume.state import RunState
-from paceline.train.resume.trigger import CheckpointTrigger
+from paceline.train.resume.saver import CheckpointTrigger, Saver
+from paceline.train.resume.state import Resume, RunState
 from paceline.train.stopping import Stopper
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from paceline.data.resuming import SourceStates, load_states
 from paceline.state import State
 from paceline.train.resume.cursor import ResumeCursor
-from paceline.train.resume.restore import Resume
 from paceline.train.resume.script_state import Key, adding_groups_once
-from paceline.train.resume.state import RunState
+from paceline.train.resume.state import Resume, RunState
 
 _MOST_LOOPS_BEFORE_TRAINING = 2
 

@@ -11,7 +11,7 @@ from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.sync.coordinator import Op
 from paceline.sync.engine import SyncEngine
-from paceline.sync.gradients.fsdp import FsdpGradients
+from paceline.sync.strategies.fsdp import FsdpGradients
 from paceline.train.step.accumulation import MeanLoss, Weight, correct
 
 

@@ -1,1 +1,0 @@
-"""Gives unequal ranks unequal batches, for `sync.balance`. balancer.py is the way in."""
