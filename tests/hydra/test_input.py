@@ -388,12 +388,12 @@ def test_a_text_in_another_encoding_is_refused(home, read_text):
 
 
 def test_the_config_page_gives_every_key_and_default():
-    built_in = [kind for kind in vars(rules).values() if getattr(kind, "__module__", "") == rules.__name__]
+    built_in = [kind for kind in rules.rules_by_name().values() if kind.__module__ == rules.__name__]
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([\w.]+)` \| ([^|]+) \|(?: ([^|]+) \|(?=.*\|))?", page, re.MULTILINE)
     common = {key: yaml.safe_load(default.strip("`")) for key, default, owners in rows if not owners}
     names = set()
-    for rule in (kind for kind in built_in if isinstance(kind, type) and kind is not paceline.SyncRule):
+    for rule in built_in:
         own = {
             key: yaml.safe_load(default.strip("`"))
             for key, default, owners in rows
