@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,7 +14,8 @@ from paceline.autotune import finder, trial
 from paceline.autotune.calibration import Curve
 from paceline.cli import main
 from paceline.cli.plan import advice, measurement, prediction
-from paceline.cli.plan.grid import DEFAULT_WORLD_SIZES, Grid, Hardware, rule_of
+from paceline.cli.plan.grid import Grid, rule_of
+from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import Measurement
 from paceline.cli.plan.prediction import forecast
 from paceline.errors import ConfigError
@@ -320,3 +323,11 @@ def test_a_sparse_syncs_bytes_grow_with_the_ranks():
     rows, _ = predicted("sync=sparse_link sync.every=1 data.batch_size=16", world="2,8", link="1Mbit")
     two, eight = (each.world_size * 16 / each.samples_per_second for each in rows)
     assert eight / two == pytest.approx(7, rel=0.1)
+
+
+@pytest.mark.process
+def test_a_bad_option_is_refused_before_torch_is_imported(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "paceline", "plan", "train.py", "--link=fast"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert "such as 1Gbit" in ended.stderr and "paceline.cli" in imported and "torch" not in imported

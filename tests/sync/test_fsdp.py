@@ -162,3 +162,18 @@ def _unequal_rates():
 def test_islands_that_part_under_shared_gradients_are_reported(cpu, tmp_path):
     cpu(_unequal_rates, 4)
     assert "By step 4, the islands' weights differed" in str(toy.read(tmp_path, "memory.json")["warnings"])
+
+
+def _staging_bytes(rule):
+    with islands.new_run(rule, island_size=1, sync={"every": 1}) as run:
+        run.attach(islands.sharded(islands.make_model()))
+        return run._runtime.sync.held()["staging"]
+
+
+def _staging_by_rule():
+    return [_staging_bytes(rule) for rule in ("Gradient", "CompressedGradient", "SparseLink")]
+
+
+def test_fsdp_over_all_ranks_keeps_no_staging_for_a_compressor(cpu):
+    for dense, *compressed in cpu(_staging_by_rule, 2):
+        assert compressed == [dense] * 2

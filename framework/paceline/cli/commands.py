@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from paceline.cli.plan.grid import Hardware
+    from paceline.cli.plan.hardware import Hardware
 
     # Bad options are refused before the slow import of torch.
     hardware = Hardware.parse(arguments.world_size, arguments.device_memory, arguments.link)

@@ -28,7 +28,7 @@ from paceline.data.inspection import (
     plain_batching,
     sharding_sampler,
 )
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.records.findings import Findings
 
 log = logging.getLogger(__name__)

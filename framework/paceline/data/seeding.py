@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from paceline.data.randomness import derive_seed, random_state, seed_all, set_random_state
-from paceline.distributed.group import Group, digest
+from paceline.distributed.agreement import digest
+from paceline.distributed.group import Group
 from paceline.distributed.topology import DataShard
 
 log = logging.getLogger(__name__)

@@ -30,7 +30,7 @@ from paceline.data.sampler import (
     has_batch_norm,
     leaves_one,
 )
-from paceline.distributed.group import require_same
+from paceline.distributed.agreement import require_same
 from paceline.distributed.topology import DataShard
 from paceline.errors import ConfigError, PacelineError
 from paceline.records.findings import Findings

@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 
 from paceline.errors import ConfigError
 from paceline.hydra.limits import MAX_DEPTH, bracket_depth, too_deep
-from paceline.hydra.sources import quote_numeric_run_dir, read_config
+from paceline.hydra.yaml_file import quote_numeric_run_dir, read_config
 from paceline.settings import user_path
 
 _CONFIG_FLAGS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}

@@ -21,7 +21,7 @@ from paceline.checkpoint.run_folder import open_folder
 from paceline.config import Config, for_trial, to_mapping
 from paceline.data.seeding import NoOpSeeder, Seeder
 from paceline.data.sources import Sources
-from paceline.distributed.group import require_same
+from paceline.distributed.agreement import require_same
 from paceline.distributed.launch import forget_earlier_error, tell_job_script_of
 from paceline.distributed.signals import SignalHandler, Signals
 from paceline.distributed.topology import Topology

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.host_copy import HostCopy
 from paceline.records.findings import Findings
 from paceline.sync.replica import Replica

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline._torch import sum_norm_each, version_of
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.host_copy import HostCopy
 from paceline.tensors import bytes_of, in_memory_order
 

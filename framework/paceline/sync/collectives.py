@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.distributed.group import Group, require_same
+from paceline.distributed.agreement import require_same
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.settings import check_choice
 from paceline.sync.coordinator import Coordinator, Op

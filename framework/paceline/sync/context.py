@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from paceline.distributed.group import Group, require_same
+from paceline.distributed.agreement import require_same
+from paceline.distributed.group import Group
 from paceline.state import State
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck, Suspect

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.checksums import Fingerprint, checksums
 from paceline.sync.context import SyncContext

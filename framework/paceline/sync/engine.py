@@ -11,14 +11,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.distributed.group import Group, require_same
+from paceline.distributed.agreement import require_same
+from paceline.distributed.group import Group
 from paceline.distributed.topology import Topology
 from paceline.errors import PacelineError
 from paceline.state import State
+from paceline.sync.advice import advice_on
 from paceline.sync.borrowing import StagingLender
 from paceline.sync.buffer_check import BufferCheck
 from paceline.sync.clock import Clock, Period
-from paceline.sync.compatibility import advice_on, check_compatible
+from paceline.sync.compatibility import check_compatible
 from paceline.sync.context import SyncContext, SyncCounters, SyncPhase
 from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.executor import transferring

@@ -42,6 +42,7 @@ class Links:
     def form_one_island(self) -> None:
         """Follow `Topology.form_one_island`, in a run that began with no islands."""
         self.inside, self.between, self.compressor, self.sparse = self.between, self.inside, None, None
+        self.inside.free_staging()
 
     def new_executor(self, is_inside: bool) -> CommExecutor:
         """Return an executor whose transfers queue behind no other's."""

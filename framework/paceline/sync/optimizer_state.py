@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.distributed.group import Group, digest
+from paceline.distributed.agreement import digest
+from paceline.distributed.group import Group
 from paceline.optimizer.shard import SHARDS
 from paceline.sync.transports.base import Transport
 from paceline.sync.transports.islands import island_totals

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from paceline._torch import tables_of
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
 from paceline.fsdp import NOT_SHARDED, fsdp_modules_in, reshard_modules
 from paceline.records.findings import Findings

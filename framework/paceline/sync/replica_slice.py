@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.sync.checksums import checksums
 from paceline.sync.layout import slice_of, span_of
 from paceline.sync.replica import Replica

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from numbers import Real
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, cast, dataclass_transform
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class Payload(Enum):
     NOTHING = auto()
     GRADIENTS = auto()
     WEIGHTS = auto()
-    # The weights' change since the last sync. Ranks that start from one centre send their weights for it.
+    # What Downpour adds to its centre. Only an asynchronous rank has to send that in place of its weights.
     CHANGE = auto()
     SPARSE_CHANGE = auto()
 
@@ -197,7 +197,7 @@ def sends_gradients(rule: SyncRule) -> bool:
 
 
 def sums_gradients(rule: SyncRule) -> bool:
-    return sends_gradients(rule) and vars(rule)["reduce"] == "sum"
+    return sends_gradients(rule) and cast(Gradient, rule).reduce == "sum"
 
 
 def never_syncs(rule: SyncRule) -> bool:

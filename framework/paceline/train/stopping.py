@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.distributed.group import StepVote
+from paceline.distributed.agreement import StepVote
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.errors import ConfigError
 from paceline.settings import check_choice, check_integer, suggest

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.autotune.calibration import Calibration
-from paceline.cli.plan.grid import BATCH, Grid, Hardware, format_rate, rule_of
+from paceline.cli.plan.grid import BATCH, Grid, rule_of
+from paceline.cli.plan.hardware import Hardware, format_rate
 from paceline.cli.plan.prediction import (
     BUDGET,
     HOP_S,

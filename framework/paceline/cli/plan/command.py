@@ -7,7 +7,8 @@ from pathlib import Path
 from paceline.autotune.calibration import Calibration
 from paceline.autotune.trial import TrialFailed
 from paceline.cli.plan.advice import Advice, advise, assumptions, rule_for_link
-from paceline.cli.plan.grid import BATCH, DEFAULT_WORLD_SIZES, PERIOD, RULE, Grid, Hardware
+from paceline.cli.plan.grid import BATCH, PERIOD, RULE, Grid
+from paceline.cli.plan.hardware import DEFAULT_WORLD_SIZES, Hardware
 from paceline.cli.plan.measurement import MeasurementCache
 from paceline.cli.plan.prediction import Forecast, Prediction, forecast
 from paceline.errors import ConfigError, PacelineError

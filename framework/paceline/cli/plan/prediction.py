@@ -19,12 +19,12 @@ from paceline.cli.plan.grid import (
     RULE,
     Grid,
     GridPoint,
-    Hardware,
     Variant,
     combinations,
     rule_name,
     rule_of,
 )
+from paceline.cli.plan.hardware import Hardware
 from paceline.cli.plan.measurement import Measurement, Timings
 from paceline.errors import ConfigError
 from paceline.memory.config import MemoryConfig

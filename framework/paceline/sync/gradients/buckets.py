@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline._torch import may_share_storage
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.errors import PacelineError
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk

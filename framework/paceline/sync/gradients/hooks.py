@@ -18,7 +18,7 @@ from paceline._torch import (
     shares_storage,
     version_of,
 )
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.gradients.buckets import Bucket, Filled, ParameterList, gradient_of, has_gaps, mask_of
 

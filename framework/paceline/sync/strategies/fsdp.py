@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import disable_dynamo, reduces_unused_parameters
-from paceline.distributed.group import Group, digest
+from paceline.distributed.agreement import digest
+from paceline.distributed.group import Group
 from paceline.errors import PacelineError
 from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import SAME_PASSES, CheckIn, Op

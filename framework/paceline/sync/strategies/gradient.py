@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.state import State
 from paceline.sync.context import SyncContext, rank_weights_of
 from paceline.sync.coordinator import CheckIn, Op

@@ -247,6 +247,11 @@ class Transport(ABC):
         """Return what takes this transport's means, where `compressor` codes what goes between replicas."""
         return compressor
 
+    def free_staging(self) -> None:
+        """Free `staging`, unless the transport itself packs chunks into it."""
+        if not self.packs_whole_chunks:
+            self._own_staging = None
+
     def bytes_on(self, device: torch.device) -> int:
         """Return the staging memory that this rank holds on that device."""
         return self._own_staging.nbytes if self._own_staging is not None and device == self.device else 0

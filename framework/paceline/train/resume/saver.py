@@ -10,7 +10,7 @@ from typing import Protocol
 from paceline.checkpoint.layout import Contents
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointConfig, CheckpointStore, Manifest, NotSaved
-from paceline.distributed.group import StepVote
+from paceline.distributed.agreement import StepVote
 from paceline.distributed.heartbeat import Heartbeat
 from paceline.distributed.launch import tell_job_script_of
 from paceline.distributed.signals import Signals

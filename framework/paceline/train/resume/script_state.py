@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from paceline._torch import tables_of, version_of
 from paceline.checkpoint.torch_state import modules_of, state_of
 from paceline.checkpoint.tree import is_storable
-from paceline.distributed.group import digest
+from paceline.distributed.agreement import digest
 from paceline.settings import KiB
 from paceline.state import State
 from paceline.tensors import parameters_of
