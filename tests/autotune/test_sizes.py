@@ -12,6 +12,7 @@ import forked_trials
 import paceline
 import toy
 from forked_trials import run_forked
+from harness.platforms import HUGE_PAGES
 from jobs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -156,7 +157,7 @@ def test_the_lstm_example_takes_no_more_than_three_trials(sim, tmp_path):
 
 
 def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
-    # Here the run and its trials are fresh interpreters, whose resident size is what a user would see.
+    # Here the run and its trials are fresh interpreters with malloc's defaults, as a user's would be.
     ended = cpu.script(
         "train.py",
         "run_dir=run",
@@ -164,6 +165,7 @@ def test_on_cpu_the_process_stays_within_its_limit(cpu, launch, tmp_path):
         "memory.limit=1100MiB",
         "stop.max_steps=6",
         "sync.check_finite=false",
+        env=dict.fromkeys(HUGE_PAGES),
         timeout_s=240,
     )
     assert ended.returncode == 0, ended.stdout

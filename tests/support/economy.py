@@ -8,6 +8,7 @@ from paceline.recompute import planner
 from paceline.report.writer import RunWriter
 
 _close_meter = CpuMeter.close
+_counts_every_run = False
 
 
 def plan_hastily(set_attribute=setattr):
@@ -18,21 +19,22 @@ def plan_hastily(set_attribute=setattr):
 def expect_many_runs():
     """Plan hastily, draw no reports and keep no live snapshots. Runs still write their final records.
 
-    On the CPU, only a process's first run counts its tensors op by op, unless `count_every_run` came first.
+    On the CPU, only a process's first run counts its tensors op by op, unless `count_every_run` is called.
     """
     plan_hastily()
     gc.freeze()  # Runs collect garbage as they start.
     RunWriter._present = RunWriter.publish = lambda *_, **__: None
-    if CpuMeter.close is _close_meter:
-        CpuMeter.close = _close_the_last_meter
+    CpuMeter.close = _close_and_stop_counting
 
 
 def count_every_run():
     """Keep counting tensors on the CPU, for tests that read peaks, or assert that nothing leaks."""
-    CpuMeter.close = lambda meter: _close_meter(meter)
+    global _counts_every_run
+    _counts_every_run = True
 
 
-def _close_the_last_meter(meter):
+def _close_and_stop_counting(meter):
     _close_meter(meter)
-    CpuMeter.begin_early_step = lambda *_: None
-    CpuMeter.syncing = lambda *_: contextlib.nullcontext()
+    if not _counts_every_run:
+        CpuMeter.begin_early_step = lambda *_: None
+        CpuMeter.syncing = lambda *_: contextlib.nullcontext()

@@ -24,7 +24,7 @@ LIKE_THE_SIMULATOR = {
     "CUBLASLT_WORKSPACE_SIZE": "1024",
     "NVIDIA_TF32_OVERRIDE": "0",
 }
-# Page faults are a sixth of the tests' time, and malloc then asks for huge pages where the system has them.
+# malloc then asks for huge pages where the system has them, which spares the tests most page faults.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # What takes a rank longer to import than to train with.
 LIBRARIES = (
