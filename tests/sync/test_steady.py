@@ -308,7 +308,7 @@ def test_one_more_node_on_one_rank_keeps_the_order_of_nccl_calls(cuda):
     toy.assert_same(*cuda(_own_collective_in_backward, 2))
 
 
-def _lag_while_accumulating():
+def lag_while_accumulating():
     with toy.new_run(sync=paceline.Gradient(every=100, transport="collective"), timeout_s=1.5) as run:
         run.attach(model := nn.ParameterList([torch.zeros(1)]), optimizer := torch.optim.SGD(model, lr=1.0))
         for _ in run.batches(Sized(run.rank)):
@@ -323,7 +323,7 @@ def _lag_while_accumulating():
 
 
 def test_a_rank_that_lags_but_trains_is_not_timed_out(cpu):
-    assert cpu(_lag_while_accumulating, 2) == [-STEPS] * 2
+    assert cpu(lag_while_accumulating, 2) == [-STEPS] * 2
 
 
 def _preempted_after_one_rank_ran_out():

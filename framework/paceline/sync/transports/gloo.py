@@ -5,6 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from paceline.distributed.group import Group
-from paceline.distributed.host_group import FOREVER
 from paceline.settings import KiB, MiB
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import Wait
@@ -95,15 +95,9 @@ class GlooTransport(HostTransport):
         for peer, result in staged:
             chunk.slices[peer].unpack(result, pull)
 
-    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait:
-        return partial(
-            self._host.wait, self._receive(incoming, _ALL_TO_ALL_TAG) + self._send(outgoing, _ALL_TO_ALL_TAG)
-        )
-
-    def all_gather_untimed(self, rows: Tensor) -> Wait:
-        transfers = self._receive([(peer, rows[peer]) for peer in self.peers], _ALL_TO_ALL_TAG)
-        transfers += self._send([(peer, rows[self.rank]) for peer in self.peers], _ALL_TO_ALL_TAG)
-        return partial(self._host.wait, transfers, FOREVER)  # The heartbeat ends a wait for a stuck rank.
+    def _all_to_all(self, outgoing: Rows, incoming: Rows, timeout: timedelta | None) -> Wait:
+        transfers = self._receive(incoming, _ALL_TO_ALL_TAG) + self._send(outgoing, _ALL_TO_ALL_TAG)
+        return partial(self._host.wait, transfers, timeout)
 
     def _send(self, rows: Rows, tag: int) -> list[Any]:
         return [self._hosts[self.rank < peer].send(row, peer, tag) for peer, row in rows if row.numel()]

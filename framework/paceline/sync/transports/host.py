@@ -3,10 +3,12 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 from torch import Tensor
 
+from paceline.distributed.host_group import FOREVER
 from paceline.sync.layout import Chunk
 from paceline.sync.transports.base import GatherPlan, NotFinite, TransferPlan, Transport, Update, Wait
 
@@ -40,7 +42,8 @@ class HostTransport(Transport):
     """Pipelines each chunk through a scatter, a reduction by each slice's owner, and a gather.
 
     Successive chunks are in different stages at once, each in its own lane of the staging memory. A chunk is
-    small enough to stay in the cache from stage to stage.
+    small enough to stay in the cache from stage to stage. Up to `depth + 1` scatters and two gathers are
+    unfinished at a time, and each kind is finished in the order in which it was started.
     """
 
     # Whether a result can be sent straight from the tensor, without staging.
@@ -87,13 +90,23 @@ class HostTransport(Transport):
         if (own := incoming[self.rank]).data_ptr() != outgoing[self.rank].data_ptr():
             own.copy_(outgoing[self.rank])
         self.sent_bytes += own.nbytes * len(self.peers)
+        return self._all_to_all(self._of_peers(outgoing), self._of_peers(incoming), None)
+
+    def all_gather_untimed(self, rows: Tensor) -> Wait:
+        # The heartbeat ends a wait for a stuck rank.
         return self._all_to_all(
-            *([(peer, rows[peer]) for peer in self.peers] for rows in (outgoing, incoming))
+            self._of_peers(rows[self.rank].expand_as(rows)), self._of_peers(rows), FOREVER
         )
 
+    def _of_peers(self, rows: Tensor) -> Rows:
+        return [(peer, rows[peer]) for peer in self.peers]
+
     @abstractmethod
-    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait:
-        """Start to send each peer its outgoing row and to receive its incoming one. Return the wait."""
+    def _all_to_all(self, outgoing: Rows, incoming: Rows, timeout: timedelta | None) -> Wait:
+        """Start to send each peer its outgoing row and to receive its incoming one.
+
+        Return the wait, which must allow the peers `timeout`, or with None the run's `timeout_s`.
+        """
 
     def _update_slice(
         self,
@@ -139,7 +152,7 @@ class HostTransport(Transport):
 
     @abstractmethod
     def _start_scatter(self, index: int, chunk: Chunk, rank_weights: Sequence[float]) -> None:
-        """Start this rank's copy of each slice on its way to the owner."""
+        """Start this rank's copy of each slice on its way to the owner, unless this rank's weight is zero."""
 
     def _barrier(self) -> None:
         """Order the ranks' writes before their reads, where the transport needs that."""
@@ -162,7 +175,7 @@ class HostTransport(Transport):
 
     @abstractmethod
     def _finish_gather(self, index: int, chunk: Chunk, pull: float) -> None:
-        """Apply the other owners' results."""
+        """Wait for the other owners' results, and give each to its slice's `unpack`, with `pull`."""
 
 
 def _combine(

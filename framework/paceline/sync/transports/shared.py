@@ -7,6 +7,7 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 from torch import Tensor
@@ -71,7 +72,8 @@ class SharedMemoryTransport(HostTransport):
             for peer, slot in zip(self.peers, self._outbox.of(index, chunk), strict=True):
                 chunk.slices[peer].pack(slot)
 
-    def _all_to_all(self, outgoing: Rows, incoming: Rows) -> Wait:
+    def _all_to_all(self, outgoing: Rows, incoming: Rows, timeout: timedelta | None) -> Wait:
+        """Copy through the first lane. Its barriers wait for as long as the peers make progress."""
         for peer, row in outgoing:
             self._first_lane[peer, (self.rank - peer - 1) % self.ranks, : len(row)].copy_(row)
         self._barrier()
