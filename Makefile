@@ -13,9 +13,11 @@ SIDE_BY_SIDE := --numprocesses=$(WORKERS) --dist=loadgroup
 
 install: $(INSTALLED)
 
+# pip would compile the packages on one core.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -c 'import compileall; compileall.compile_dir("$(VENV)/lib", quiet=2, workers=0)'
 	touch $@
 
 # Overrides go in ARGS: make demo ARGS='data.path=book.txt sync.every=20'
