@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 import zipfile
 from importlib import metadata
@@ -89,8 +88,8 @@ def fresh_environment(folder):
 
 
 def git_url(sdist, folder):
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder, filter="data")
+    folder.mkdir()
+    succeed("tar", "xf", sdist, cwd=folder)
     (repository,) = folder.iterdir()
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for words in (["init"], ["add", "."], ["commit", "--message=all"]):

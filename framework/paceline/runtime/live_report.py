@@ -64,14 +64,13 @@ class LiveReport:
         """Return all that the report shows of this rank, as it is now."""
         runtime = self._runtime
         memory, sync, training = runtime.memory, runtime.sync, runtime.training
+        budget = training.stepper.budget if training else None
         return Snapshot(
             device=runtime.worker.device.type,
             world_size=runtime.worker.size,
             memory=replace(
                 memory.record(),
-                recomputation=budget.plans.choices()
-                if (budget := training and training.stepper.budget)
-                else [],
+                recomputation=budget.plans.choices() if budget else [],
                 sharding_saves_bytes=training.stepper.sharding.saved_bytes() if training else None,
                 sync_parts={name: size for name, size in sync.held().items() if size},
             ),

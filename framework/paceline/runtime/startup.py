@@ -38,11 +38,7 @@ from paceline.sync.collectives import Collectives
 from paceline.sync.coordinator import Coordinator, Op
 from paceline.sync.engine import SyncEngine
 from paceline.sync.footprint import uses_all_to_all
-from paceline.sync.rules import (
-    is_balanced,
-    island_size_of,
-    never_syncs,
-)
+from paceline.sync.rules import is_balanced, island_size_of, never_syncs
 from paceline.trackers import Trackers
 from paceline.train.balance import ComputeTimer, check_balance, first_shares
 from paceline.train.metrics import Metrics

@@ -6,14 +6,7 @@ from torch.nn.parameter import is_lazy
 from paceline.distributed.device import all_to_all_bytes
 from paceline.settings import MiB
 from paceline.sync.gradients.buckets import capacity_for
-from paceline.sync.rules import (
-    Payload,
-    SyncRule,
-    fragments_of,
-    island_size_of,
-    payload_of,
-    sends_gradients,
-)
+from paceline.sync.rules import Payload, SyncRule, fragments_of, island_size_of, payload_of, sends_gradients
 
 # By the type of device. A GPU's includes half-precision state while it is widened.
 _STAGING_BYTES = {"cpu": 6 * MiB, "cuda": 7 * MiB}
