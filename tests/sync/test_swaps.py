@@ -90,7 +90,7 @@ def _score_after_uneven_streams():
     """The islands' steps add 1 and 3 to the weights, so the centre is 8 after steps 4 to 7."""
     rule = paceline.Diloco(every=4, outer_lr=1.0, outer_momentum=0.0, island_size=2)
     with toy.new_run(sync=rule) as run:
-        model = nn.ParameterList([torch.zeros(8)])
+        model = nn.ParameterList([torch.zeros(8, device=run.device)])
         run.attach(model, torch.optim.SGD(model.parameters(), lr=1.0))
         for _ in run.epochs(1):
             for step in run.batches(iter(range(5 if run.rank == 1 else 6))):
@@ -101,3 +101,7 @@ def _score_after_uneven_streams():
 
 def test_a_rank_that_takes_its_islands_weights_has_swapped_none(cpu):
     assert cpu(_score_after_uneven_streams, 4) == [8] * 4
+
+
+def test_a_rank_that_takes_its_islands_weights_has_swapped_none_on_gpus(cuda):
+    assert cuda(_score_after_uneven_streams, 4) == [8] * 4

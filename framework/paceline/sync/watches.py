@@ -35,7 +35,10 @@ _SENT_WHOLE = (
 
 
 class WeightWatch:
-    """Tells the script's own writes to the weights from training's. This one serves rules that need not."""
+    """Tells the script's own writes to the weights from those of an optimizer or a sync.
+
+    This base class notices nothing, which is enough for a dense rule with no centre.
+    """
 
     _hooks: Sequence[RemovableHandle] = ()
 

@@ -244,7 +244,7 @@ class Transport(ABC):
         raise NotImplementedError
 
     def compressed_by(self, compressor: Averager) -> Averager:
-        """Return what takes this transport's means, where `compressor` codes what goes between replicas."""
+        """Return the object that averages under compression. With islands, only their link is compressed."""
         return compressor
 
     def free_staging(self) -> None:

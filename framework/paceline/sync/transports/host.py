@@ -93,10 +93,9 @@ class HostTransport(Transport):
         return self._all_to_all(self._of_peers(outgoing), self._of_peers(incoming), None)
 
     def all_gather_untimed(self, rows: Tensor) -> Wait:
+        outgoing = [(peer, rows[self.rank]) for peer in self.peers]
         # The heartbeat ends a wait for a stuck rank.
-        return self._all_to_all(
-            self._of_peers(rows[self.rank].expand_as(rows)), self._of_peers(rows), FOREVER
-        )
+        return self._all_to_all(outgoing, self._of_peers(rows), FOREVER)
 
     def _of_peers(self, rows: Tensor) -> Rows:
         return [(peer, rows[peer]) for peer in self.peers]
