@@ -26,6 +26,7 @@ from paceline.sync.coordinator import CheckIn, Coordinator, Op
 from paceline.sync.executor import transferring
 from paceline.sync.finite import FiniteCheck, GradientCheck
 from paceline.sync.levels import Links, levels_of
+from paceline.sync.loaded_weights import LoadedWeights
 from paceline.sync.metrics import LogFn, SyncMetrics
 from paceline.sync.optimizer_state import OptimizerStateSync
 from paceline.sync.replica import Replica, describe
@@ -146,6 +147,7 @@ class SyncEngine:
         dense_caches = {name: t for name, t in replica.caches.items() if t.layout is torch.strided}
         with transferring(group.worker):
             self._strategies = choose_strategies(levels, schedulers)
+            self.loaded = LoadedWeights(self._context, self._strategies)
             if replica.is_sharded:
                 self.fsdp = FsdpGradients(levels, self._strategies.handover)
             weight_sync.broadcast(
@@ -180,6 +182,7 @@ class SyncEngine:
         self.replica.refresh()
         if self._has_peers:
             self._share_added()
+        self.loaded.begin_epoch()
         for strategy in self._strategies.each():
             strategy.begin_epoch()
         self._context.buffer_check.before_step()
@@ -188,10 +191,12 @@ class SyncEngine:
     def begin_lone_steps(self, has_trained: bool, has_set_weights: Sequence[bool]) -> None:
         """Begin a series whose first step may be over, and say which ranks had loaded weights before it."""
         # A rule must not take the weights after that step for its starting point.
-        self.counters.holds_consensus &= not has_trained
+        if has_trained:
+            self.counters.holds_consensus = False
+            self.loaded.watch.forget()
         self.begin_epoch()
         if has_trained and any(has_set_weights):
-            self.restart_from_loaded(has_set_weights)
+            self.loaded.restart_whole(has_set_weights)
             self.counters.holds_consensus = False
 
     def advise(self, steps: int | None) -> None:
@@ -247,8 +252,15 @@ class SyncEngine:
             self._context.buffer_check.before_step()
 
     def sync_now(self) -> None:
+        is_between_epochs = self.loaded.watch.is_watching
+        if not self._rule.asynchronous:
+            self.loaded.keep(Op.ASKED_SYNC)
+        elif self.loaded.watch.changed():
+            return  # It takes all ranks to move the centre to loaded weights, so that waits until they meet.
         self._active.sync_now()
         self._context.buffer_check.before_step()
+        if is_between_epochs:
+            self.loaded.watch.note()
 
     def end_epoch(self) -> None:
         for strategy in self._strategies.each():
@@ -257,22 +269,9 @@ class SyncEngine:
 
     def finish(self) -> None:
         """Leave every rank with the consensus model."""
+        self.loaded.keep(Op.FINISH)
         self._active.finish(self._context.check_in(Op.FINISH))
         self.counters.holds_consensus = True
-
-    def restart_from_loaded(self, has_replaced: Sequence[bool]) -> None:
-        """Start afresh from the weights that the script has loaded on those ranks. All ranks call it.
-
-        A rule would otherwise take them for the result of training.
-        """
-        context, steps = self._context, self._group.all_gather(self._clock.steps)
-        rank_weights = list(map(float, has_replaced))
-        with self._transferring():
-            if self._has_peers and context.differ(self._group.all_gather(self.replica.fingerprint(True))):
-                context.weight_sync.average(rank_weights, steps)
-                context.weight_sync.average_buffers(rank_weights, steps)
-            self.counters.work, self.counters.holds_consensus = 0, True
-            self._active.take_over(steps)
 
     def has_set_weights(self) -> bool:
         """Say whether the script has changed the weights since `attach` or the closing sync. It is local."""
@@ -281,6 +280,8 @@ class SyncEngine:
     def note_uncounted_step(self) -> None:
         """Note an optimizer step between steps, so that a closing sync is not left out."""
         self.counters.work += not (self.counters.holds_consensus or self.counters.work)
+        if self.loaded.watch.is_watching:
+            self.loaded.watch.note()
 
     def average_if_diverged(self, op: str) -> bool:
         """Average replicas that have all changed and parted outside any loop, and say whether they had.
@@ -315,7 +316,7 @@ class SyncEngine:
     def shut_down(self) -> None:
         """Wait for every transfer and check, at the end of a run that has not failed. All ranks call it."""
         strategies = self._strategies.each()
-        self._wait()
+        self._strategies.wait()
         self.metrics.flush(wait=True)
         if any(
             self._coordinator.all_gather(Op.END_RUN, bool(strategies) and self._context.has_fault(wait=True))
@@ -361,6 +362,7 @@ class SyncEngine:
                 "steady": steady.state_dict(),
                 "lender": self._context.lender.state_dict(),
                 **self.counters.state_dict(),
+                **self.loaded.watch.state_dict(),
                 **timings,
                 **_UNUSED_STATE,
                 **(compressor.state_dict() if compressor else {}),
@@ -391,11 +393,12 @@ class SyncEngine:
     def load_state_dict(self, state: State) -> None:
         """Load one rank's state, to which `restore` has added the others', since they hold its slices too."""
         steady, island = self._coordinator.steady, self._topology.island
-        self._wait()
+        self._strategies.wait()
         self._clock.load_state_dict(state["clock"])
         self.replica.load_state_dict(state["replica"])
         self.counters.load_state_dict(state)
         self.metrics.load_state_dict(state)
+        self.loaded.watch.load_state_dict(state)
         steady.forget()
         if state["is_same_layout"]:
             steady.joined = set(state.get("behind_inside", ()))
@@ -420,6 +423,7 @@ class SyncEngine:
         strategy = self._strategies.at(self._clock.global_step - any(saved.work))
         with strategy.transferring():
             strategy.reshard(saved)
+            self.loaded.reshard(saved, strategy)
         for name, buffer in self.replica.local.items():
             if copies := saved.copies_of(name):
                 load_mean(buffer, [copies[self._group.rank % len(copies)]], [1.0])
@@ -453,11 +457,5 @@ class SyncEngine:
                 self._context.weight_sync.broadcast(0, [*added.values()])
         replica.forget_added()
 
-    def _wait(self) -> None:
-        """Wait for every strategy's transfers. A rank that is idle since the warm-up joins later ones."""
-        for strategy in self._strategies.each():
-            strategy.wait()
-
     def _transferring(self) -> AbstractContextManager[None]:
-        self._wait()
-        return transferring(self._group.worker)
+        return self._strategies.transferring(self._group)

@@ -4,7 +4,7 @@ import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -216,18 +216,33 @@ class OuterState:
         for params in self.parameter_sets:
             _rebase(params)
 
-    def rebase_only(self, names: Container[str]) -> None:
-        """Do that for these parameters alone, and drop their errors."""
+    def restart(self, names: Container[str]) -> None:
+        """Give these parameters the state that they would start with, on whose values the ranks agree."""
+        self.refresh()
         for params in self.parameter_sets:
-            for partition, base, error in zip(
-                params.plan.partitions, params.bases, params.errors, strict=True
-            ):
-                (ranges,), start = ranges_of([partition], self._replica_slice), 0
-                for piece, (name, _, count) in zip(partition.pieces, ranges, strict=True):
-                    if name in names:
-                        base[start : start + count].view(piece.shape).copy_(piece)
-                        error[start : start + count].zero_()
-                    start += count
+            for key, flats in params.state.items():
+                for span, piece in self.spans_of(names, self.owned(params.plan), flats):
+                    span.copy_(piece) if key == "centre" else span.zero_()
+        self.rebase_only(names)
+
+    def rebase_only(self, names: Container[str]) -> None:
+        """Measure these parameters' changes from their present values, and drop their errors."""
+        for params in self.parameter_sets:
+            for base, piece in self.spans_of(names, params.plan.partitions, params.bases):
+                base.copy_(piece)
+            for error, _ in self.spans_of(names, params.plan.partitions, params.errors):
+                error.zero_()
+
+    def spans_of(
+        self, names: Container[str], chunks: Sequence[Chunk], flats: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the place in the chunks' flat tensors of each piece of these parameters, and the piece."""
+        for chunk, ranges, flat in zip(chunks, ranges_of(chunks, self._replica_slice), flats, strict=False):
+            start = 0
+            for piece, (name, _, count) in zip(chunk.pieces, ranges, strict=True):
+                if name in names:
+                    yield flat[start : start + count].view(piece.shape), piece
+                start += count
 
     def update(
         self,

@@ -1,4 +1,4 @@
-"""Notices what the script itself does to the weights between syncs: a swap, or an edit."""
+"""Notices what the script itself does to the weights between syncs: a swap, an edit, or a load."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +14,7 @@ from paceline._torch import local_part_of, version_of
 from paceline.host_copy import HostCopy
 from paceline.records.findings import Findings
 from paceline.state import State
-from paceline.sync.checksums import sample_of, sums_of
+from paceline.sync.checksums import checksums, sample_of, sums_of
 from paceline.sync.replica import Replica
 from paceline.tensors import address_of, addresses_of, bytes_of, in_memory_order
 
@@ -32,6 +32,12 @@ _SENT_WHOLE = (
     "{:.0%} of the weights, such as {}, are changed in every step by something other than an attached "
     "optimizer, so sync=sparse_link sends them whole. Attach every optimizer, or choose sync=slow_link."
 )
+
+_SPREAD_NUMEL = 16
+# A change by so many roundings is what remains of one that was undone, as by a schedule-free optimizer.
+_ROUNDINGS = 4
+# For each tensor, its checksum and a sample of its values.
+_Reading = dict[str, tuple[list[int], list[float]]]
 
 
 class WeightWatch:
@@ -300,3 +306,66 @@ class EditWatch(WeightWatch):
 
     def _names_in(self, download: HostCopy | None) -> list[str]:
         return [*compress(self._views, download.wait().tolist())] if download else []
+
+
+class LoadWatch:
+    """Compares the trained weights with those that the last epoch has left. Each reading waits for a GPU."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._noted: _Reading | None = None
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the run is between epochs. That is the same on all ranks."""
+        return self._noted is not None
+
+    def note(self) -> None:
+        """Take the present weights as those that training has left."""
+        self._noted = self._read()
+
+    def forget(self) -> None:
+        self._noted = None
+
+    def changed(self) -> list[str]:
+        """Return the names of the tensors that the script has set since the note."""
+        if (then := self._noted) is None:
+            return []
+        now, trained = self._read(), self._replica.trained
+        changed = [name for name in now if name in then and now[name] != then[name]]
+        moved = [name for name in changed if now[name][1] != then[name][1]]
+        far = [name for name in moved if not _is_rounding(then[name][1], now[name][1], trained[name].dtype)]
+        # A checksum cannot tell rounding from an edit, so it counts only if the samples show little rounding.
+        return changed if 2 * len(far) >= len(moved) else far
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch_end": self._noted, "loaded": self.changed()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Take this watch's key from the sync's whole state. The first release did not save it."""
+        noted = state.get("epoch_end")
+        self._noted = noted and {name: (list(sums), list(values)) for name, (sums, values) in noted.items()}
+
+    def _read(self) -> _Reading:
+        self._replica.refresh()
+        views = {name: in_memory_order(tensor) for name, tensor in self._replica.trained.items()}
+        if not (samples := [*map(_spread_sample, views.values())]):
+            return {}
+        parts = torch.cat(samples).cpu().split([*map(len, samples)])
+        readings = zip(views, checksums(views.values(), is_portable=True), parts, strict=True)
+        return {name: (list(sums), part.tolist()) for name, sums, part in readings}
+
+
+def _spread_sample(view: Tensor) -> Tensor:
+    while view.dim() > 1:
+        view = view[len(view) // 2]
+    # An odd stride seldom stays in one column of a matrix.
+    return view[:: len(view) // _SPREAD_NUMEL | 1][:_SPREAD_NUMEL].double()
+
+
+def _is_rounding(then: list[float], now: list[float], dtype: torch.dtype) -> bool:
+    if len(then) != len(now):
+        return False
+    epsilon, typical = torch.finfo(dtype).eps, sum(map(abs, then)) / len(then)
+    pairs = zip(then, now, strict=True)
+    return all(abs(new - old) <= _ROUNDINGS * epsilon * max(abs(old), typical) for old, new in pairs)

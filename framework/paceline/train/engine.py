@@ -216,11 +216,12 @@ class Engine:
         """Take part in the other ranks' syncs until their batches have run out too."""
         was_in_step = self.clock.in_step
         self.timer.cancel()
-        global_step = self._join_the_others(left_early)
-        self.sources.end_epoch(self.world.all_gather)
-        self.checkpoints.end_batches(was_in_step, is_outermost)
-        self.clock.end_epoch(global_step)
-        self.sync.end_epoch()
+        with self.sync.loaded.leaving_batches(was_in_step):
+            global_step = self._join_the_others(left_early)
+            self.sources.end_epoch(self.world.all_gather)
+            self.checkpoints.end_batches(was_in_step, is_outermost)
+            self.clock.end_epoch(global_step)
+            self.sync.end_epoch()
         self.checkpoints.end_epoch()
         self._stop_measuring()
 
@@ -283,7 +284,7 @@ class Engine:
             self.checkpoints.after_lone_steps(has_replaced)
         self.clock.end_epoch(global_step)
         if any(by_rank := self.world.all_gather(has_replaced)):
-            self.sync.restart_from_loaded(by_rank)
+            self.sync.loaded.restart_whole(by_rank)
         self.sync.end_epoch()
         self._stop_measuring()
         if is_replayed:

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from paceline.distributed.group import Group
 from paceline.sync.context import SyncContext
+from paceline.sync.executor import transferring
 from paceline.sync.levels import Levels
 from paceline.sync.rules import never_syncs, sends_gradients, sums_gradients
 from paceline.sync.strategies.base import NoSyncStrategy, Strategy
@@ -35,6 +38,16 @@ class Strategies(NamedTuple):
 
     def each(self) -> list[Strategy]:
         return [strategy for strategy in (self.lockstep, self.outer) if strategy]
+
+    def wait(self) -> None:
+        """Wait for every strategy's transfers. A rank that is idle since the warm-up joins later ones."""
+        for strategy in self.each():
+            strategy.wait()
+
+    def transferring(self, group: Group) -> AbstractContextManager[None]:
+        """Return the context for any use of the transport, once that is free."""
+        self.wait()
+        return transferring(group.worker)
 
 
 def choose_strategies(levels: Levels, schedulers: Sequence[Any]) -> Strategies:

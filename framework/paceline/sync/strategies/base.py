@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +38,17 @@ class Strategy:
     def take_over(self, steps: list[int]) -> None:
         """Start from weights that a warm-up or the script has left, after those steps of the ranks."""
         self.start()
+
+    def remembers_weights(self) -> bool:
+        """Say whether a sync measures from earlier weights, and so takes loaded ones for training."""
+        return False
+
+    def restart(self, names: Collection[str]) -> None:
+        """Start afresh for these tensors, which the script has set and on which the ranks agree."""
+
+    def has_swapped(self) -> bool:
+        """Say whether the script has replaced the weights in this step. This waits for a GPU."""
+        return False
 
     def begin_epoch(self) -> None:
         """Prepare for a `run.batches` loop."""
@@ -223,6 +234,17 @@ class RuleStrategy(Strategy, ABC):
     def start(self) -> None:
         if self._outer_state.is_needed:
             self._outer_state.reset_centre()
+
+    def remembers_weights(self) -> bool:
+        # A sparse sync finds what the script has set by itself, even inside an epoch.
+        return self._outer_state.is_needed and not self._context.sparse
+
+    def restart(self, names: Collection[str]) -> None:
+        self._outer_state.restart({*names})
+        self._watch.note()
+
+    def has_swapped(self) -> bool:
+        return self._watch.has_swapped(in_step=True)
 
     def begin_epoch(self) -> None:
         self._watch.begin_epoch()

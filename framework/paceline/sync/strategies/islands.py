@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from paceline.state import State
@@ -34,6 +34,15 @@ class IslandStrategy(Strategy):
     def take_over(self, steps: list[int]) -> None:
         self._count_from(steps)
         self._between.take_over(self._steps.of_islands)
+
+    def remembers_weights(self) -> bool:
+        return self._between.remembers_weights()
+
+    def restart(self, names: Collection[str]) -> None:
+        self._between.restart(names)
+
+    def has_swapped(self) -> bool:
+        return self._between.has_swapped()
 
     def begin_epoch(self) -> None:
         for each in self._both:

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,6 +52,15 @@ class ParameterServerStrategy(RuleStrategy):
     def start(self) -> None:
         super().start()
         self._server.note_reset(afresh=True)
+        self._group.barrier()  # No rank asks for a shard that is not ready.
+
+    def take_over(self, steps: list[int]) -> None:
+        super().take_over(steps)
+        self._steps_at_exchange = self._clock.steps
+
+    def restart(self, names: Collection[str]) -> None:
+        super().restart(names)
+        self._server.note_restart({*names})
         self._group.barrier()  # No rank asks for a shard that is not ready.
 
     def begin_epoch(self) -> None:
@@ -195,6 +204,12 @@ class ParameterServer:
             self._taken.append(self._taken_placement.zeros(params.plan.partitions))
             for partition, taken in zip(params.plan.partitions, self._taken[-1], strict=True):
                 partition.pack_once(taken)
+
+    def note_restart(self, names: Container[str]) -> None:
+        """Note that the weights of these parameters now equal the centre."""
+        for params, taken in zip(self._outer_state.parameter_sets, self._taken, strict=False):
+            for span, piece in self._outer_state.spans_of(names, params.plan.partitions, taken):
+                span.copy_(piece)
 
     def exchange(self, may_drop_gradients: bool) -> None:
         """Send this rank's weights to every shard, and move them towards what the rule replies."""

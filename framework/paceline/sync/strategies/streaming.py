@@ -1,7 +1,7 @@
 """The streaming strategy of `sync.overlap_steps`: one fragment at a time is synced while training goes on."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from paceline.sync.layout import Chunk
 from paceline.sync.outer_state import FragmentPart, Placement
 from paceline.sync.resharding import SavedReplicas, load_mean, ranges_of, read_ranges
 from paceline.sync.strategies.periodic import FragmentWeights, PeriodicStrategy
+from paceline.sync.weights import backed_up
 
 log = logging.getLogger(__name__)
 
@@ -182,6 +183,12 @@ class StreamingStrategy(PeriodicStrategy):
     def take_over(self, steps: list[int]) -> None:
         super().take_over(steps)
         self._restart(steps)
+
+    def restart(self, names: Collection[str]) -> None:
+        # What is on its way was made from the earlier values of these tensors.
+        with backed_up([self._replica.trained[name] for name in names], self._group.device):
+            self.merge()
+        super().restart(names)
 
     def advance(self) -> bool:
         if self.owes_merge():
