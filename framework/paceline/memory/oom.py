@@ -21,13 +21,15 @@ from paceline.memory.allocator import FRAGMENTATION_ADVICE
 from paceline.memory.meter import Headroom
 from paceline.memory.timeline import LEAK_ADVICE
 from paceline.records.memory import ModuleMemory
-from paceline.settings import format_bytes, parse_size
+from paceline.settings import MiB, format_bytes, parse_size
 from paceline.tensors import tensors_in
 
 # Growth between steps of this share of the device is the cause, and not the batch.
 _LEAKED_SHARE = 0.3
 # Allowances for the allocator's gaps: round the training state, and between activations.
 _USABLE_SHARE, _GAPS_FACTOR = 0.97, 1.3
+# This much of a pass may not shrink with the batch: cuBLAS has a workspace for forward and one for backward.
+_WORKSPACE_BYTES = 64 * MiB
 # A pass that stopped partway is taken to need this many times what it had asked for by then.
 _UNFINISHED_FACTOR = 4
 # The batch finder's trials see at least this many steps.
@@ -225,11 +227,12 @@ class Diagnosis:
         freed_bytes = sum(each.held_bytes for each in chosen) + max(each.temporary_bytes for each in chosen)
         usable_bytes = self._spare_bytes - int((1 - _USABLE_SHARE) * self._room_bytes)
         left_bytes = usable_bytes - temporary_bytes + freed_bytes
-        if left_bytes <= 0 or (site.phase == "sync" and not chosen[-1].held_bytes):
+        pass_bytes = _GAPS_FACTOR * self._demand.finished_pass_bytes
+        least_pass_bytes = min(pass_bytes, _WORKSPACE_BYTES)
+        if left_bytes <= least_pass_bytes or (site.phase == "sync" and not chosen[-1].held_bytes):
             return None
         changes = " and ".join(each.change for each in chosen)
         fix = f"{changes[0].upper()}{changes[1:]}, which frees about {format_bytes(freed_bytes)}"
-        pass_bytes = _GAPS_FACTOR * self._demand.finished_pass_bytes
         if site.phase in ("optimizer", "sync") and 0 < pass_bytes <= left_bytes:
             return f"{fix}."
         if site.in_epoch:
