@@ -1,5 +1,6 @@
 """Streams of `datasets` and loaders of torchdata lose no example in a resume."""
 
+import functools
 import itertools
 import multiprocessing
 
@@ -14,10 +15,15 @@ from toy import weights_of
 EXAMPLES, EPOCHS = 36, 3
 
 
-def numbers(shuffles):
+@functools.cache
+def table():
     import datasets
 
-    stream = datasets.Dataset.from_dict({"number": range(EXAMPLES)}).to_iterable_dataset(num_shards=6)
+    return datasets.Dataset.from_dict({"number": range(EXAMPLES)})
+
+
+def numbers(shuffles):
+    stream = table().to_iterable_dataset(num_shards=6)
     return stream.shuffle(seed=1, buffer_size=8) if shuffles else stream
 
 

@@ -9,7 +9,8 @@ import paceline
 from architectures import ARCHITECTURES
 from taping import differences, dropping, everything_after, evicting
 
-pytestmark = pytest.mark.slow
+# One worker takes them all, so that the other need not import transformers and torchvision.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("architectures")]
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["fp32", "bf16"])
