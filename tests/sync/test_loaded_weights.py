@@ -1,9 +1,7 @@
 """Weights that the script sets between epochs, or before a `break`, are kept under every rule."""
 
 import itertools
-import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -75,7 +73,7 @@ ENDINGS = [
 ]
 
 
-def test_a_run_that_loads_its_best_weights_and_stops_ends_on_them(cpu):
+def test_a_run_that_loads_its_best_weights_and_stops_ends_on_them(cpu, no_script_warnings):
     assert cpu(_wrong_endings, 2, ENDINGS, timeout_s=120) == [[], []]
 
 
@@ -133,12 +131,11 @@ def _reset_one(model, optimizer, epoch):
 def _rolling_back():
     found = {}
     for rule in WITH_A_CENTRE:
-        fresh = _counted(rule, _leave, epochs=1)
         found[rule] = {
             "at rest": _counted(rule, _reset_all, gains=(1, 0)),
             "one at rest": _counted(rule, _reset_one, gains=(1, 0))[0],
             "one at the end": _counted(rule, _reset_one, epochs=1),
-            "fresh": fresh,
+            "fresh": _counted(rule, _leave, epochs=1),
         }
     return found
 
@@ -193,19 +190,66 @@ def test_a_change_that_is_undone_and_an_optimizers_step_do_not_restart_the_rule(
         assert stepped.unique().tolist() == [28]
 
 
+def _kinds_in(run):
+    return [each["kind"] for each in toy.read(run.dir, "memory.json", ".")["warnings"]]
+
+
 def _warnings_of_habits():
     kinds = []
     for rule, between in [("diloco", _zero_a_few), ("diloco", _reset_all), ("average", _zero_a_few)]:
         with new_run(rule) as run:
             _counting(run, between, epochs=4, gains=[1] * 4)
-        kinds.append(
-            [each["kind"] for each in json.loads(Path(run.dir, "memory.json").read_text())["warnings"]]
-        )
+        kinds.append(_kinds_in(run))
     return kinds
 
 
 def test_only_a_rule_that_restarts_in_every_epoch_warns(cpu):
     assert cpu(_warnings_of_habits, 2)[0] == [["rule_restarted"], [], []]
+
+
+def _load(model, step):
+    if step == 5:
+        model.load_state_dict(BEST)
+
+
+def _load_and_load_back(model, step):
+    own = toy.weights_of(model)
+    _load(model, step)
+    if step == 5:
+        model.load_state_dict({name: (each * 3 / 3).to(each.dtype) for name, each in own.items()})
+
+
+def _clip(model, step):
+    for parameter in model.parameters():
+        parameter.clamp_(-0.01 * (step + 1), 0.01 * (step + 1))
+
+
+def _warnings_amid_steps(rule, habit, is_before):
+    with new_run(rule) as run:
+        model, loss_fn = toy.attach(run)
+        act = torch.no_grad()(partial(habit, model))
+        for step, batch in enumerate(run.batches(toy.stream(run.rank, 8))):
+            if is_before:
+                act(step)
+            run.step(loss_fn, batch)
+            if not is_before:
+                act(step)
+    return _kinds_in(run)
+
+
+def _each_amid_steps():
+    cases = [*itertools.product(["diloco"], (_load, _load_and_load_back, _clip), (True, False))]
+    return [
+        _warnings_amid_steps(*case) for case in [*cases, ("warm-up", _load, False), ("average", _load, False)]
+    ]
+
+
+def test_a_rule_with_a_centre_warns_of_a_model_that_is_loaded_amid_its_steps(cpu):
+    assert cpu(_each_amid_steps, 2)[0] == [["loaded_in_step"]] * 2 + [[]] * 6
+
+
+def test_it_warns_on_gpus(cuda):
+    assert cuda(_warnings_amid_steps, 2, "diloco", _load, False)[0] == ["loaded_in_step"]
 
 
 def _saving_after(reset, run):

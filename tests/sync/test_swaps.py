@@ -105,3 +105,21 @@ def test_a_rank_that_takes_its_islands_weights_has_swapped_none(cpu):
 
 def test_a_rank_that_takes_its_islands_weights_has_swapped_none_on_gpus(cuda):
     assert cuda(_score_after_uneven_streams, 4) == [8] * 4
+
+
+def _score_after_a_break():
+    with toy.new_run(sync=DILOCO) as run:
+        model = nn.ParameterList([torch.zeros(8)])
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=1.0))
+        for _ in run.epochs(1):
+            for step in run.batches(iter(range(9))):
+                run.step(lambda _: -model[0].sum(), step)
+                if step == 5:
+                    model[0].data.fill_(100 + 2 * run.rank)
+                    break
+            score = _score(run, model)
+        return score
+
+
+def test_weights_that_were_swapped_in_before_a_break_are_scored(cpu):
+    assert cpu(_score_after_a_break, 2) == [101, 101]

@@ -44,7 +44,7 @@ class LoadedWeights:
     def leaving_batches(self, is_in_step: bool) -> Iterator[None]:
         """Surround the end of a `run.batches` loop, and keep weights that were loaded before its `break`."""
         replica, loaded = self._replica, {}
-        if is_in_step and self._strategy.has_swapped():
+        if is_in_step and self._strategy.accept_swap():
             replica.refresh()
             loaded = replica.trained | replica.averaged | replica.copied
         # That step may still owe a sync, and other ranks may have more of them.

@@ -1,6 +1,7 @@
 """Notices what the script itself does to the weights between syncs: a swap, an edit, or a load."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import compress, groupby
 from typing import Any, NamedTuple
@@ -170,6 +171,49 @@ class SwapWatch(WeightWatch):
 def _changed(before: _WeightSample, after: _WeightSample) -> list[tuple[str, int]]:
     then = before.elements()
     return [key for key, value in after.elements().items() if then.get(key, value) != value]
+
+
+class RollbackWatch(SwapWatch):
+    """Also reports a whole model that the script has loaded amid its steps, and that training goes on from.
+
+    torch's version counters show such a write with no wait. The sample then shows whether it has been undone.
+    """
+
+    def __init__(self, replica: Replica, on_load: Callable[[], None]) -> None:
+        super().__init__(replica, replica.optimizers)
+        self._on_load = on_load
+        self._hooks = [
+            *self._hooks,
+            *(each.register_step_pre_hook(self._check) for each in replica.optimizers),
+        ]
+        self._versions = self._read_versions()
+        # Whether the last step and this one had such a write. One in every step is a part of training.
+        self._was_written, self._is_written = True, False
+
+    def note(self, *_: object) -> None:
+        super().note()
+        self._versions = self._read_versions()
+
+    def end_step(self) -> None:
+        self._check()
+        self._was_written, self._is_written = self._is_written, False
+        super().end_step()
+
+    def _check(self, *_: object) -> None:
+        before, self._versions = self._versions, self._read_versions()
+        if self._replica.optimizers and before and all(map(operator.ne, before, self._versions)):
+            self._is_written = True
+            if not self._was_written and self._has_moved_far():
+                self._on_load()
+
+    def _has_moved_far(self) -> bool:
+        """Say whether many elements differ in their two highest bytes, which rounding seldom reaches."""
+        then, now = self._latest.elements(), self._sample().elements()
+        moved = sum(then.get(key, value)[-2:] != value[-2:] for key, value in now.items())
+        return moved > _CLIPPED_SHARE * len(now)
+
+    def _read_versions(self) -> list[int]:
+        return [version_of(tensor) for tensor in self._tensors[:1] + self._tensors[-1:]]
 
 
 class EditWatch(WeightWatch):

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,9 +15,14 @@ from paceline.sync.coordinator import CheckIn, Op
 from paceline.sync.executor import transferring
 from paceline.sync.outer_state import OuterState
 from paceline.sync.resharding import SavedReplicas, load_mean
-from paceline.sync.watches import EditWatch, SwapWatch, WeightWatch
+from paceline.sync.watches import EditWatch, RollbackWatch, WeightWatch
 from paceline.sync.weights import backed_up
 from paceline.tensors import tensors_in
+
+_LOADED_AMID_STEPS = (
+    "The script has replaced the weights at step {}, and sync={} takes that for training, so its next sync "
+    "may overshoot them or go back. Load weights between epochs, after the loop, or just before a `break`."
+)
 
 
 class Strategy:
@@ -46,8 +52,8 @@ class Strategy:
     def restart(self, names: Collection[str]) -> None:
         """Start afresh for these tensors, which the script has set and on which the ranks agree."""
 
-    def has_swapped(self) -> bool:
-        """Say whether the script has replaced the weights in this step. This waits for a GPU."""
+    def accept_swap(self) -> bool:
+        """Say whether the script has replaced the weights in this step, and do not warn of it. It waits."""
         return False
 
     def begin_epoch(self) -> None:
@@ -243,8 +249,10 @@ class RuleStrategy(Strategy, ABC):
         self._outer_state.restart({*names})
         self._watch.note()
 
-    def has_swapped(self) -> bool:
-        return self._watch.has_swapped(in_step=True)
+    def accept_swap(self) -> bool:
+        if has_swapped := self._watch.has_swapped(in_step=True):
+            self._watch.note()
+        return has_swapped
 
     def begin_epoch(self) -> None:
         self._watch.begin_epoch()
@@ -333,4 +341,13 @@ def _watch_for(context: SyncContext) -> WeightWatch:
     replica = context.replica
     if context.sparse:
         return EditWatch(replica, context.counters.edited, context.group.worker.findings)
-    return SwapWatch(replica, replica.optimizers) if "centre" in context.rule.state else WeightWatch()
+    if "centre" in context.rule.state:
+        return RollbackWatch(replica, partial(_warn_of_load, context))
+    return WeightWatch()
+
+
+def _warn_of_load(context: SyncContext) -> None:
+    clock, rule = context.clock, context.rule
+    if clock.global_step >= rule.warmup_steps and not context.counters.holds_consensus:
+        text = _LOADED_AMID_STEPS.format(clock.steps, rule.name)
+        context.group.worker.findings.warn("loaded_in_step", text, on_all_ranks=True)

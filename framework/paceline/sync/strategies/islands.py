@@ -41,8 +41,8 @@ class IslandStrategy(Strategy):
     def restart(self, names: Collection[str]) -> None:
         self._between.restart(names)
 
-    def has_swapped(self) -> bool:
-        return self._between.has_swapped()
+    def accept_swap(self) -> bool:
+        return self._between.accept_swap()
 
     def begin_epoch(self) -> None:
         for each in self._both:
