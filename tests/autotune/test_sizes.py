@@ -42,7 +42,7 @@ def train(run, cfg):
 train()
 """
 # With AdamW, these take all of 2 GiB unless they are sharded.
-LAYERS = "    model[0].more = nn.Sequential(*(nn.Linear(2048, 2048, device=run.device) for _ in range(12)))\n"
+LAYERS = "    model[0].more = nn.Sequential(*(nn.Linear(2048, 2048, device=run.device) for _ in range(14)))\n"
 
 
 @pytest.fixture
@@ -78,12 +78,12 @@ def test_a_model_that_fits_only_in_shards_gets_a_batch_that_trains(sim, launch, 
             "ballast.sum()", "model[0].more(ballast.new_ones(2048)).sum()"
         )
     )
-    settings = ["memory.limit=1100MiB", "sync=gradient", "memory.shard=gradients", "stop.max_steps=6"]
+    settings = ["memory.limit=1250MiB", "sync=gradient", "memory.shard=gradients", "stop.max_steps=6"]
     ended = launch(sim, *settings, f"memory.offload_optimizer={offloads}", "data.batch_size=auto", ranks=2)
     assert ended.returncode == 0, ended.stdout
     peaks = [each["peak_allocated_bytes"] for each in toy.read(tmp_path, "memory.json")["ranks"]]
     assert max(peaks) == pytest.approx(toy.read(tmp_path, "sizes.json")["predicted_peak_bytes"], rel=0.05)
-    assert max(peaks) > 545 * 2**20
+    assert max(peaks) > 660 * 2**20
 
 
 def test_a_large_cards_communicator_finds_room_under_a_low_limit(sim, launch, tmp_path):

@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import threading
 
-from paceline.distributed.group import Group
 from paceline.memory.cpu import CpuMeter
 from paceline.recompute import planner
 from paceline.report.writer import RunWriter
@@ -27,7 +25,6 @@ def expect_many_runs():
     gc.freeze()  # Runs collect garbage as they start.
     RunWriter._present = RunWriter.publish = lambda *_, **__: None
     CpuMeter.close = _close_and_stop_counting
-    Group.close = _close_in_the_background
 
 
 def count_every_run():
@@ -41,8 +38,3 @@ def _close_and_stop_counting(meter):
     if not _counts_every_run:
         CpuMeter.begin_early_step = lambda *_: None
         CpuMeter.syncing = lambda *_: contextlib.nullcontext()
-
-
-def _close_in_the_background(group):
-    """Let the next run start while gloo's thread sleeps through its last polls, of 10 ms each."""
-    threading.Thread(target=[vars(group).pop("host", None)].clear).start()

@@ -100,6 +100,8 @@ def from_each_checkpoint(script, folder="case", checkpoint=None, **settings):
     checkpoint, saved = checkpoint or every(1), f"{folder}/saved"
     undisturbed = outcome_of(script, f"{folder}/undisturbed", **settings)
     outcomes = {"saved": outcome_of(script, saved, checkpoint=checkpoint, **settings)}
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # Rank 0 may still be deleting a checkpoint that was replaced.
     for name in names_in(saved):
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             copy_as_of(name, saved, f"{folder}/{name}")
