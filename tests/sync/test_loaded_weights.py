@@ -1,5 +1,6 @@
 """Weights that the script sets between epochs, or before a `break`, are kept under every rule."""
 
+import copy
 import itertools
 from functools import partial
 
@@ -13,6 +14,7 @@ import paceline
 import resuming
 import toy
 from economy import expect_many_runs
+from manual import blocks
 
 RULES = {
     "average": paceline.Average(every=4),
@@ -75,6 +77,25 @@ ENDINGS = [
 
 def test_a_run_that_loads_its_best_weights_and_stops_ends_on_them(cpu, no_script_warnings):
     assert cpu(_wrong_endings, 2, ENDINGS, timeout_s=120) == [[], []]
+
+
+def _the_manuals_loop(rule):
+    """Returns the best score, and that of the final model."""
+    with new_run(rule) as run:
+        (model, loss_fn), held_out = toy.attach(run), toy.make_data(16, seed=1)
+        answers = iter([True, False])
+        names = {"run": run, "model": model, "loss_fn": loss_fn, "copy": copy, "held_out": held_out}
+        names |= {"data": toy.make_data(6 * 2 * run.batch_size), "is_best": lambda _: next(answers)}
+        logged, evaluate = [], run.evaluate
+        run.evaluate = lambda *arguments: logged.append(evaluate(*arguments)) or logged[-1]
+        exec(next(each for each in blocks("docs/sync.md", "python") if "is_best" in each), names)
+    return logged[0]["loss"], toy.loss_of(model.eval(), held_out.tensors).item()
+
+
+@pytest.mark.parametrize("rule", ["diloco", "easgd"])
+def test_the_manuals_loop_ends_on_the_model_that_was_scored(cpu, rule):
+    for best, final in cpu(_the_manuals_loop, 2, rule):
+        assert final == pytest.approx(best, rel=1e-5)
 
 
 def test_it_does_on_gpus(cuda):
@@ -172,22 +193,112 @@ def _undo_but_for_rounding(model, optimizer, epoch):
         assert not torch.equal(own, parameter)
 
 
+def _round_a_few(model, optimizer, epoch):
+    model[0][1:4] = model[0][1:4].nextafter(torch.tensor(0.0))
+
+
 def _step_the_optimizer(model, optimizer, epoch):
     """As a script does that has gradients left over from its accumulation."""
     optimizer.step()
 
 
 def _as_training():
-    habits = (_leave, _swap_and_undo, _undo_but_for_rounding)
+    habits = (_leave, _swap_and_undo, _undo_but_for_rounding, _round_a_few)
     return [_counted("diloco", each)[0] for each in habits], _counted("downpour", _step_the_optimizer)[0]
 
 
 def test_a_change_that_is_undone_and_an_optimizers_step_do_not_restart_the_rule(cpu):
-    for (plain, swapped, rounded), stepped in cpu(_as_training, 2):
+    for (plain, swapped, *rounded), stepped in cpu(_as_training, 2):
         toy.assert_same(plain, swapped)
-        toy.assert_near(rounded, plain)
+        toy.assert_near(rounded, [plain] * 2)
         # Downpour sums the two ranks' 14 steps.
         assert stepped.unique().tolist() == [28]
+
+
+def _decaying(breaks):
+    """It accumulates over two steps, and shrinks the weights after each update."""
+    with new_run("diloco", run_dir=f"run{breaks}") as run:
+        model = toy.make_model()
+        run.attach(model, optimizer := toy.make_optimizer(model))
+        for _ in run.epochs(2):
+            for step, batch in enumerate(run.batches(toy.stream(run.rank, 6 + breaks)), 1):
+                toy.loss_of(model, batch).backward()
+                if step % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    for parameter in model.parameters():
+                        parameter.detach().mul_(0.99)
+                if breaks and step == 6:
+                    break
+    return toy.weights_of(model), _kinds_in(run)
+
+
+def test_what_follows_every_update_is_no_load_at_a_break(cpu):
+    (plain, _), (broken, kinds) = (cpu(_decaying, 2, breaks)[0] for breaks in (False, True))
+    toy.assert_same(plain, broken)
+    assert kinds == []
+
+
+def _small_load_in_bf16():
+    with new_run("diloco") as run:
+        model = nn.ParameterList([torch.ones(100, dtype=torch.bfloat16)])
+        run.attach(model, torch.optim.SGD(model.parameters(), lr=2**-8))
+        for _ in run.epochs(1):
+            for _ in run.batches(iter(range(3))):
+                run.step(lambda _: model[0].sum(), None)
+            model[0].data.fill_(1 - 2**-8)
+    return model[0].unique().tolist()
+
+
+def test_a_last_load_is_kept_though_16_bits_can_hardly_tell_it(cpu):
+    assert cpu(_small_load_in_bf16, 2) == [[1 - 2**-8]] * 2
+
+
+def _updating_after_a_load(counts_the_step):
+    with new_run("diloco") as run:
+
+        def between(model, optimizer, epoch):
+            _reset_all(model, optimizer, epoch)
+            for parameter in model:
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
+            if counts_the_step:
+                run.end_step()
+
+        weights = _counting(run, between, epochs=1)["weights"]
+    return [each.unique().tolist() for each in weights.values()], _kinds_in(run)
+
+
+@pytest.mark.parametrize("counts_the_step", [False, True])
+def test_a_load_is_kept_through_an_update_between_epochs(cpu, counts_the_step):
+    assert cpu(_updating_after_a_load, 2, counts_the_step) == [([[-100]] * 2, [])] * 2
+
+
+def _stopping_on_the_best(run):
+    model, loss_fn = toy.attach(run)
+    for _ in run.epochs(2):
+        for batch in run.batches(toy.stream(run.rank, 9)):
+            run.step(loss_fn, batch)
+            if run.steps == 5:
+                model.load_state_dict(BEST)
+                run.stop()
+                break
+    return {"weights": toy.weights_of(model)}
+
+
+def _stopped_and_saved():
+    with new_run("diloco", run_dir="run", checkpoint=resuming.every(100)) as run:
+        _stopping_on_the_best(run)
+
+
+def _resumed_with_no_step():
+    with new_run("diloco", run_dir="run", stop={"max_steps": 6}) as run:
+        return _stopping_on_the_best(run)["weights"]
+
+
+def test_a_checkpoint_at_a_stop_holds_what_was_loaded_before_the_break(cpu):
+    cpu(_stopped_and_saved, 2)
+    toy.assert_same(BEST, *cpu(_resumed_with_no_step, 2))
 
 
 def _kinds_in(run):
@@ -224,7 +335,7 @@ def _clip(model, step):
         parameter.clamp_(-0.01 * (step + 1), 0.01 * (step + 1))
 
 
-def _warnings_amid_steps(rule, habit, is_before):
+def _warnings_amid_steps(rule, habit, is_before, syncs=False):
     with new_run(rule) as run:
         model, loss_fn = toy.attach(run)
         act = torch.no_grad()(partial(habit, model))
@@ -234,6 +345,8 @@ def _warnings_amid_steps(rule, habit, is_before):
             run.step(loss_fn, batch)
             if not is_before:
                 act(step)
+            if syncs and step == 5:
+                run.sync()
     return _kinds_in(run)
 
 
@@ -246,6 +359,11 @@ def _each_amid_steps():
 
 def test_a_rule_with_a_centre_warns_of_a_model_that_is_loaded_amid_its_steps(cpu):
     assert cpu(_each_amid_steps, 2)[0] == [["loaded_in_step"]] * 2 + [[]] * 6
+
+
+@pytest.mark.parametrize(("habit", "kinds"), [(_load, ["loaded_in_step"]), (_load_and_load_back, [])])
+def test_it_warns_though_the_script_syncs_at_once(cpu, habit, kinds):
+    assert cpu(_warnings_amid_steps, 2, "diloco", habit, False, True)[0] == kinds
 
 
 def test_it_warns_on_gpus(cuda):

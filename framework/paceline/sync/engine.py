@@ -193,7 +193,7 @@ class SyncEngine:
         # A rule must not take the weights after that step for its starting point.
         if has_trained:
             self.counters.holds_consensus = False
-            self.loaded.watch.forget()
+            self.loaded.watch.after_update()
         self.begin_epoch()
         if has_trained and any(has_set_weights):
             self.loaded.restart_whole(has_set_weights)
@@ -257,10 +257,11 @@ class SyncEngine:
             self.loaded.keep(Op.ASKED_SYNC)
         elif self.loaded.watch.changed():
             return  # It takes all ranks to move the centre to loaded weights, so that waits until they meet.
+        self._active.check_for_load()
         self._active.sync_now()
         self._context.buffer_check.before_step()
         if is_between_epochs:
-            self.loaded.watch.note()
+            self.loaded.watch.start()
 
     def end_epoch(self) -> None:
         for strategy in self._strategies.each():
@@ -280,8 +281,7 @@ class SyncEngine:
     def note_uncounted_step(self) -> None:
         """Note an optimizer step between steps, so that a closing sync is not left out."""
         self.counters.work += not (self.counters.holds_consensus or self.counters.work)
-        if self.loaded.watch.is_watching:
-            self.loaded.watch.note()
+        self.loaded.watch.after_update()
 
     def average_if_diverged(self, op: str) -> bool:
         """Average replicas that have all changed and parted outside any loop, and say whether they had.

@@ -3,17 +3,16 @@
 A rule with a centre would take such a change for training. It would overshoot it, or go back to the centre.
 """
 
-import contextlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from paceline.sync.context import SyncContext
 from paceline.sync.coordinator import Op
+from paceline.sync.load_watch import LoadWatch
 from paceline.sync.resharding import SavedReplicas, load_mean
 from paceline.sync.rules import never_syncs
 from paceline.sync.strategies import Strategies
 from paceline.sync.strategies.base import Strategy
-from paceline.sync.watches import LoadWatch
 from paceline.sync.weights import backed_up
 
 log = logging.getLogger(__name__)
@@ -40,24 +39,30 @@ class LoadedWeights:
         self.watch = LoadWatch(context.replica)
         self._streak = 0
 
-    @contextlib.contextmanager
-    def leaving_batches(self, is_in_step: bool) -> Iterator[None]:
-        """Surround the end of a `run.batches` loop, and keep weights that were loaded before its `break`."""
+    def across_last_syncs(self, is_in_step: bool, join: Callable[[], int]) -> int:
+        """Call `join`, and keep a model that was loaded before a `break` through the syncs that are left.
+
+        `join` returns the furthest rank's global step, and so does this.
+        """
         replica, loaded = self._replica, {}
-        if is_in_step and self._strategy.accept_swap():
+        if is_in_step and self._strategy.accept_load():
             replica.refresh()
             loaded = replica.trained | replica.averaged | replica.copied
-        # That step may still owe a sync, and other ranks may have more of them.
         with backed_up([*loaded.values()], self._group.device):
-            yield
-        if self._strategy.remembers_weights():
-            self._restart_from(self._group.all_gather([name for name in loaded if name in replica.trained]))
+            global_step = join()
+        if (strategy := self._strategies.at(global_step)).remembers_weights():
+            by_rank = self._group.all_gather([name for name in loaded if name in replica.trained])
+            if self._restart_from(by_rank, strategy):
+                self._context.counters.holds_consensus = False  # A resume may go on with this epoch.
+        return global_step
+
+    def end_epoch(self) -> None:
         if self._has_peers or self._strategy.remembers_weights():
-            self.watch.note()
+            self.watch.start()
 
     def begin_epoch(self) -> None:
         if self._clock.global_step < self._strategies.handover:
-            self.watch.forget()  # The gradient strategy compares the ranks, and copies rank 0's weights.
+            self.watch.stop()  # The gradient strategy compares the ranks, and copies rank 0's weights.
         names = self.keep(Op.BEGIN_EPOCH)
         self._streak = self._streak + 1 if names else 0
         if self._streak == _HABIT_EPOCHS and self._strategy.remembers_weights():
@@ -68,16 +73,16 @@ class LoadedWeights:
         """Go on from what the script has set since the last epoch, and return those tensors' names."""
         if not self.watch.is_watching:
             return []
-        names = self.watch.changed()
-        self.watch.forget()
+        names = self.watch.changed(is_final=op == Op.FINISH)
+        self.watch.stop()
         gathered = self._context.coordinator.all_gather(op, (self._replica.digest, names))
         digests, by_rank = zip(*gathered, strict=True)
         if len(set(digests)) > 1:
             self._context.require_same_models()
         # `run.sync` asks for the mean of all ranks.
-        return self._restart_from(by_rank, counts_all_ranks=op == Op.ASKED_SYNC)
+        return self._restart_from(by_rank, self._strategy, counts_all_ranks=op == Op.ASKED_SYNC)
 
-    def restart_whole(self, has_loaded: Sequence[bool]) -> None:
+    def restart_whole(self, has_loaded: Sequence[bool], strategy: Strategy | None = None) -> None:
         """Start afresh from the model that the script has loaded on those ranks."""
         context, steps = self._context, self._group.all_gather(self._clock.steps)
         rank_weights = list(map(float, has_loaded))
@@ -87,7 +92,7 @@ class LoadedWeights:
                     context.weight_sync.average(rank_weights, steps)
                 context.weight_sync.average_buffers(rank_weights, steps)
             context.counters.work, context.counters.holds_consensus = 0, True
-            self._strategy.take_over(steps)
+            (strategy or self._strategy).take_over(steps)
 
     def reshard(self, saved: SavedReplicas, strategy: Strategy) -> None:
         """Put back what the script had set between epochs, once `strategy` has loaded the saved consensus."""
@@ -102,32 +107,34 @@ class LoadedWeights:
         if names:
             strategy.restart(names)
         if self.watch.is_watching:
-            self.watch.note()
+            self.watch.start()
 
     @property
     def _strategy(self) -> Strategy:
         return self._strategies.at(self._clock.global_step)
 
-    def _restart_from(self, by_rank: Sequence[list[str]], counts_all_ranks: bool = False) -> list[str]:
+    def _restart_from(
+        self, by_rank: Sequence[list[str]], strategy: Strategy, counts_all_ranks: bool = False
+    ) -> list[str]:
         """Give all ranks the mean of the tensors that any has set, and start the rule afresh for those."""
         context, trained, names = self._context, self._replica.trained, self._named_in(by_rank)
         # Under FSDP, a change to a tensor may reach only some of its shards.
         size = context.ranks_per_replica
         firsts = [rank - rank % size for rank in range(self._group.size)]
         rank_weights = _shares_of([counts_all_ranks or any(by_rank[at : at + size]) for at in firsts])
-        if not names or (all(rank_weights) and not self._strategy.remembers_weights()):
+        if not names or (all(rank_weights) and not strategy.remembers_weights()):
             return []  # The next sync takes the same mean.
         log.info(
             "The script has set %d of %d trained tensors, such as %s.", len(names), len(trained), names[0]
         )
         if len(names) == len(trained):
-            self.restart_whole([*map(bool, rank_weights)])
+            self.restart_whole([*map(bool, rank_weights)], strategy)
         with self._strategies.transferring(self._group):
             if len(names) < len(trained):
                 plan = context.transport.plan([trained[name] for name in names], exact=True)
                 context.transport.reduce_update_gather(plan, rank_weights)
                 context.weight_sync.average_buffers(rank_weights, self._group.all_gather(self._clock.steps))
-            self._strategy.restart(names)
+            strategy.restart(names)
         return names
 
     def _named_in(self, lists: Sequence[Collection[str]]) -> list[str]:

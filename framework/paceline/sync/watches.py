@@ -1,4 +1,4 @@
-"""Notices what the script itself does to the weights between syncs: a swap, an edit, or a load."""
+"""Notices what the script itself does to the weights between syncs: a swap, a rollback or an edit."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from paceline._torch import local_part_of, version_of
 from paceline.host_copy import HostCopy
 from paceline.records.findings import Findings
 from paceline.state import State
-from paceline.sync.checksums import checksums, sample_of, sums_of
+from paceline.sync.checksums import sample_of, sums_of
 from paceline.sync.replica import Replica
 from paceline.tensors import address_of, addresses_of, bytes_of, in_memory_order
 
@@ -34,12 +34,6 @@ _SENT_WHOLE = (
     "optimizer, so sync=sparse_link sends them whole. Attach every optimizer, or choose sync=slow_link."
 )
 
-_SPREAD_NUMEL = 16
-# A change by so many roundings is what remains of one that was undone, as by a schedule-free optimizer.
-_ROUNDINGS = 4
-# For each tensor, its checksum and a sample of its values.
-_Reading = dict[str, tuple[list[int], list[float]]]
-
 
 class WeightWatch:
     """Tells the script's own writes to the weights from those of an optimizer or a sync.
@@ -57,6 +51,13 @@ class WeightWatch:
 
     def end_step(self) -> None:
         """Look at what the step has done to the weights."""
+
+    def check_for_load(self, *_: object) -> None:
+        """Report a model that the script has loaded since the last note."""
+
+    def has_loaded(self) -> bool:
+        """Say whether the script has loaded a model since the last note. This waits for a GPU."""
+        return False
 
     def has_swapped(self, in_step: bool) -> bool:
         """Say whether the script has replaced the weights since the last note. This waits for a GPU."""
@@ -181,13 +182,16 @@ class RollbackWatch(SwapWatch):
 
     def __init__(self, replica: Replica, on_load: Callable[[], None]) -> None:
         super().__init__(replica, replica.optimizers)
-        self._on_load = on_load
+        self._on_load, self._versions = on_load, self._read_versions()
         self._hooks = [
             *self._hooks,
-            *(each.register_step_pre_hook(self._check) for each in replica.optimizers),
+            *(each.register_step_pre_hook(self.check_for_load) for each in replica.optimizers),
+            *(each.register_step_post_hook(self._note_update) for each in replica.optimizers),
         ]
-        self._versions = self._read_versions()
-        # Whether the last step and this one had such a write. One in every step is a part of training.
+        # Like `_last_step`, for the last step in which an optimizer stepped. What follows every update is
+        # a part of training.
+        self._last_update, self._has_updated = self._last_step, False
+        # Whether the script wrote to the whole model up to that update's end, and has done so since.
         self._was_written, self._is_written = True, False
 
     def note(self, *_: object) -> None:
@@ -195,22 +199,34 @@ class RollbackWatch(SwapWatch):
         self._versions = self._read_versions()
 
     def end_step(self) -> None:
-        self._check()
-        self._was_written, self._is_written = self._is_written, False
+        self.check_for_load()
         super().end_step()
+        if self._has_updated:
+            self._last_update, self._has_updated = self._last_step, False
+            self._was_written, self._is_written = self._is_written, False
 
-    def _check(self, *_: object) -> None:
+    def check_for_load(self, *_: object) -> None:
         before, self._versions = self._versions, self._read_versions()
-        if self._replica.optimizers and before and all(map(operator.ne, before, self._versions)):
+        if before and all(map(operator.ne, before, self._versions)):
             self._is_written = True
-            if not self._was_written and self._has_moved_far():
+            if not self._was_written and self.has_loaded():
                 self._on_load()
 
-    def _has_moved_far(self) -> bool:
-        """Say whether many elements differ in their two highest bytes, which rounding seldom reaches."""
+    def has_loaded(self) -> bool:
+        if not self._replica.optimizers:
+            return False  # The change may be this step's own training.
         then, now = self._latest.elements(), self._sample().elements()
-        moved = sum(then.get(key, value)[-2:] != value[-2:] for key, value in now.items())
-        return moved > _CLIPPED_SHARE * len(now)
+        clipped = {name for name, _ in _changed(*self._last_update)}
+        # Rounding seldom reaches the three highest bytes.
+        moved = [name for (name, at), new in now.items() if then.get((name, at), new)[-3:] != new[-3:]]
+        return sum(name not in clipped for name in moved) > _CLIPPED_SHARE * len(now)
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._last_update = self._last_step
+
+    def _note_update(self, *_: object) -> None:
+        self._has_updated = True
 
     def _read_versions(self) -> list[int]:
         return [version_of(tensor) for tensor in self._tensors[:1] + self._tensors[-1:]]
@@ -350,66 +366,3 @@ class EditWatch(WeightWatch):
 
     def _names_in(self, download: HostCopy | None) -> list[str]:
         return [*compress(self._views, download.wait().tolist())] if download else []
-
-
-class LoadWatch:
-    """Compares the trained weights with those that the last epoch has left. Each reading waits for a GPU."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._noted: _Reading | None = None
-
-    @property
-    def is_watching(self) -> bool:
-        """Whether the run is between epochs. That is the same on all ranks."""
-        return self._noted is not None
-
-    def note(self) -> None:
-        """Take the present weights as those that training has left."""
-        self._noted = self._read()
-
-    def forget(self) -> None:
-        self._noted = None
-
-    def changed(self) -> list[str]:
-        """Return the names of the tensors that the script has set since the note."""
-        if (then := self._noted) is None:
-            return []
-        now, trained = self._read(), self._replica.trained
-        changed = [name for name in now if name in then and now[name] != then[name]]
-        moved = [name for name in changed if now[name][1] != then[name][1]]
-        far = [name for name in moved if not _is_rounding(then[name][1], now[name][1], trained[name].dtype)]
-        # A checksum cannot tell rounding from an edit, so it counts only if the samples show little rounding.
-        return changed if 2 * len(far) >= len(moved) else far
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epoch_end": self._noted, "loaded": self.changed()}
-
-    def load_state_dict(self, state: State) -> None:
-        """Take this watch's key from the sync's whole state. The first release did not save it."""
-        noted = state.get("epoch_end")
-        self._noted = noted and {name: (list(sums), list(values)) for name, (sums, values) in noted.items()}
-
-    def _read(self) -> _Reading:
-        self._replica.refresh()
-        views = {name: in_memory_order(tensor) for name, tensor in self._replica.trained.items()}
-        if not (samples := [*map(_spread_sample, views.values())]):
-            return {}
-        parts = torch.cat(samples).cpu().split([*map(len, samples)])
-        readings = zip(views, checksums(views.values(), is_portable=True), parts, strict=True)
-        return {name: (list(sums), part.tolist()) for name, sums, part in readings}
-
-
-def _spread_sample(view: Tensor) -> Tensor:
-    while view.dim() > 1:
-        view = view[len(view) // 2]
-    # An odd stride seldom stays in one column of a matrix.
-    return view[:: len(view) // _SPREAD_NUMEL | 1][:_SPREAD_NUMEL].double()
-
-
-def _is_rounding(then: list[float], now: list[float], dtype: torch.dtype) -> bool:
-    if len(then) != len(now):
-        return False
-    epsilon, typical = torch.finfo(dtype).eps, sum(map(abs, then)) / len(then)
-    pairs = zip(then, now, strict=True)
-    return all(abs(new - old) <= _ROUNDINGS * epsilon * max(abs(old), typical) for old, new in pairs)

@@ -216,12 +216,13 @@ class Engine:
         """Take part in the other ranks' syncs until their batches have run out too."""
         was_in_step = self.clock.in_step
         self.timer.cancel()
-        with self.sync.loaded.leaving_batches(was_in_step):
-            global_step = self._join_the_others(left_early)
-            self.sources.end_epoch(self.world.all_gather)
-            self.checkpoints.end_batches(was_in_step, is_outermost)
-            self.clock.end_epoch(global_step)
-            self.sync.end_epoch()
+        join = partial(self._join_the_others, left_early)
+        global_step = self.sync.loaded.across_last_syncs(was_in_step, join)
+        self.sources.end_epoch(self.world.all_gather)
+        self.checkpoints.end_batches(was_in_step, is_outermost)
+        self.clock.end_epoch(global_step)
+        self.sync.end_epoch()
+        self.sync.loaded.end_epoch()
         self.checkpoints.end_epoch()
         self._stop_measuring()
 

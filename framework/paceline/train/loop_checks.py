@@ -191,6 +191,8 @@ class LoopChecks:
     def _before_optimizer_step(self, *_: object) -> None:
         if not (self._clock.in_step or self._uncounted or self._has_seen_uncounted_step):
             self._had_set_weights = self._sync.has_set_weights()
+        if not (self._clock.in_step or self.is_evaluating):
+            self._sync.loaded.watch.before_update()
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._clock.in_step or self.is_evaluating:

@@ -52,9 +52,12 @@ class Strategy:
     def restart(self, names: Collection[str]) -> None:
         """Start afresh for these tensors, which the script has set and on which the ranks agree."""
 
-    def accept_swap(self) -> bool:
-        """Say whether the script has replaced the weights in this step, and do not warn of it. It waits."""
+    def accept_load(self) -> bool:
+        """Say whether the script has loaded a model in this step, and give no warning of it. It waits."""
         return False
+
+    def check_for_load(self) -> None:
+        """Warn if the script has loaded a model that the next sync would take for training."""
 
     def begin_epoch(self) -> None:
         """Prepare for a `run.batches` loop."""
@@ -249,10 +252,13 @@ class RuleStrategy(Strategy, ABC):
         self._outer_state.restart({*names})
         self._watch.note()
 
-    def accept_swap(self) -> bool:
-        if has_swapped := self._watch.has_swapped(in_step=True):
+    def accept_load(self) -> bool:
+        if has_loaded := self._watch.has_loaded():
             self._watch.note()
-        return has_swapped
+        return has_loaded
+
+    def check_for_load(self) -> None:
+        self._watch.check_for_load()
 
     def begin_epoch(self) -> None:
         self._watch.begin_epoch()
@@ -348,6 +354,6 @@ def _watch_for(context: SyncContext) -> WeightWatch:
 
 def _warn_of_load(context: SyncContext) -> None:
     clock, rule = context.clock, context.rule
-    if clock.global_step >= rule.warmup_steps and not context.counters.holds_consensus:
+    if clock.in_epoch and clock.global_step >= rule.warmup_steps:
         text = _LOADED_AMID_STEPS.format(clock.steps, rule.name)
         context.group.worker.findings.warn("loaded_in_step", text, on_all_ranks=True)

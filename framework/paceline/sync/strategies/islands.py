@@ -41,8 +41,11 @@ class IslandStrategy(Strategy):
     def restart(self, names: Collection[str]) -> None:
         self._between.restart(names)
 
-    def accept_swap(self) -> bool:
-        return self._between.accept_swap()
+    def accept_load(self) -> bool:
+        return self._between.accept_load()
+
+    def check_for_load(self) -> None:
+        self._between.check_for_load()
 
     def begin_epoch(self) -> None:
         for each in self._both:
