@@ -41,7 +41,7 @@ def train(run, cfg):
 
 train()
 """
-# With AdamW, these take all of 2 GiB unless they are sharded.
+# With AdamW, these do not fit in 1250 MiB beside the context unless they are sharded.
 LAYERS = "    model[0].more = nn.Sequential(*(nn.Linear(2048, 2048, device=run.device) for _ in range(14)))\n"
 
 

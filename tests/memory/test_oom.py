@@ -88,21 +88,24 @@ def test_a_model_that_is_too_large_is_told_from_a_batch_that_is(sim, tmp_path, o
 
 
 @pytest.mark.parametrize(
-    ("layers", "fix"),
+    ("layers", "is_quartered", "fix"),
     [
-        (7, {"shard": "optimizer"}),
+        (7, True, {"shard": "optimizer"}),
+        (9, False, {"shard": "gradients"}),
         # With these two, the next cheaper setting leaves room for the state, but not for cuBLAS.
-        (8, {"shard": "gradients"}),
-        (9, {"offload_optimizer": True}),
-        (11, {"offload_optimizer": True}),
-        (14, {"shard": "gradients", "offload_optimizer": True}),
+        (8, True, {"shard": "gradients"}),
+        (9, True, {"offload_optimizer": True}),
+        (11, True, {"offload_optimizer": True}),
+        (14, True, {"shard": "gradients", "offload_optimizer": True}),
     ],
 )
-def test_the_cheapest_sharding_that_fits_is_named_and_then_fits(sim, tmp_path, layers, fix):
+def test_the_cheapest_sharding_that_fits_is_named_and_then_fits(sim, tmp_path, layers, is_quartered, fix):
     settings = {"layers": layers, "sync": paceline.Gradient(check_finite=False), "values": False}
-    # Collectives really move the weights, and an offloaded optimizer really steps, so sizes are quartered.
-    settings |= {"width": WIDTH // 2, "env": {"GPUSIM_CTX_MIB": 75, "GPUSIM_NCCL_MIB": 25}}
-    limit = {"limit": "512MiB"}
+    limit = {"limit": "2GiB"}
+    if is_quartered:
+        # That saves time, since collectives really move the weights, and an offloaded optimizer really steps.
+        settings |= {"width": WIDTH // 2, "env": {"GPUSIM_CTX_MIB": 75, "GPUSIM_NCCL_MIB": 25}}
+        limit = {"limit": "512MiB"}
     assert any(each.exit_code for each in sim.outcomes(exhaust, 2, memory=limit, **settings))
     message = next(text for (kind, _), text in findings(tmp_path).items() if kind == "out_of_memory")
     words = " ".join(f"memory.{key}={str(value).lower()}" for key, value in fix.items())

@@ -98,7 +98,7 @@ def test_the_manuals_loop_ends_on_the_model_that_was_scored(cpu, rule):
         assert final == pytest.approx(best, rel=1e-5)
 
 
-def test_it_does_on_gpus(cuda):
+def test_a_run_on_gpus_ends_on_its_loaded_weights(cuda):
     cases = [
         ("overlap", 6, "after an epoch", (0,)),
         ("int8", 6, "after an epoch"),
@@ -107,7 +107,7 @@ def test_it_does_on_gpus(cuda):
     assert cuda(_wrong_endings, 2, cases, timeout_s=120) == [[], []]
 
 
-def test_it_does_on_one_rank(tmp_path, monkeypatch):
+def test_a_run_on_one_rank_ends_on_its_loaded_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with toy.new_run(sync=RULES["diloco"], device="cpu") as run:
         model, loss_fn = toy.attach(run)

@@ -222,7 +222,10 @@ class OuterState:
         for params in self.parameter_sets:
             for key, flats in params.state.items():
                 for span, piece in self.spans_of(names, self.owned(params.plan), flats):
-                    span.copy_(piece) if key == "centre" else span.zero_()
+                    if key == "centre":
+                        span.copy_(piece)
+                    else:
+                        span.zero_()
         self.rebase_only(names)
 
     def rebase_only(self, names: Container[str]) -> None:

@@ -222,7 +222,8 @@ class Engine:
         self.checkpoints.end_batches(was_in_step, is_outermost)
         self.clock.end_epoch(global_step)
         self.sync.end_epoch()
-        self.sync.loaded.end_epoch()
+        if not is_outermost:  # Otherwise `finish` follows, before the script can set any weight.
+            self.sync.loaded.end_epoch()
         self.checkpoints.end_epoch()
         self._stop_measuring()
 

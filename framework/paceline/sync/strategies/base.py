@@ -53,7 +53,10 @@ class Strategy:
         """Start afresh for these tensors, which the script has set and on which the ranks agree."""
 
     def accept_load(self) -> bool:
-        """Say whether the script has loaded a model in this step, and give no warning of it. It waits."""
+        """Say whether the script has loaded a model in this step. The caller keeps it, so nothing warns.
+
+        This waits for a GPU.
+        """
         return False
 
     def check_for_load(self) -> None:

@@ -169,7 +169,7 @@ class StreamingStrategy(PeriodicStrategy):
         super().__init__(context)
         rule, group, device = self._rule, self._group, self._transport.device
         self._pending = PendingFragment(device, group.rank, context.executor, rule.merge_share())
-        self._restart([0] * group.size)
+        self._reset_fragments([0] * group.size)
         self._is_transferring, self._sent_before = False, 0
         if rule.offload and device.type == "cuda" and self._world.group.rank == 0:
             log.warning(
@@ -182,7 +182,7 @@ class StreamingStrategy(PeriodicStrategy):
 
     def take_over(self, steps: list[int]) -> None:
         super().take_over(steps)
-        self._restart(steps)
+        self._reset_fragments(steps)
 
     def restart(self, names: Collection[str]) -> None:
         # What is on its way was made from the earlier values of these tensors.
@@ -225,7 +225,7 @@ class StreamingStrategy(PeriodicStrategy):
         else:
             self._context.metrics.carried_bytes += self._sent
             self._sync_whole_model(check_in)
-            self._restart(check_in.steps)
+            self._reset_fragments(check_in.steps)
 
     def end_epoch(self) -> None:
         self.wait()
@@ -268,7 +268,7 @@ class StreamingStrategy(PeriodicStrategy):
         if self._in_flight:
             self._read_contents(self._in_flight.fragment, state["mates"])
 
-    def _restart(self, steps: list[int]) -> None:
+    def _reset_fragments(self, steps: list[int]) -> None:
         # For each fragment, the ranks' steps when its sync last began.
         self._steps_at_launch = [steps] * self._fragments
         self._in_flight = None
@@ -357,7 +357,7 @@ class StreamingStrategy(PeriodicStrategy):
                 self._load_fragment(
                     fragment, saved, work if any(work) and self._rule.weighs_work() else rank_weights
                 )
-        self._restart([self._clock.steps] * size)
+        self._reset_fragments([self._clock.steps] * size)
         return owed if any(owed) else None
 
     def _load_fragment(self, fragment: int, saved: SavedReplicas, rank_weights: Sequence[float]) -> None:
